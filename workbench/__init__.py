@@ -1,0 +1,26 @@
+"""Find, locate and report numerical bugs in ML backends."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Names load on first use: importing the package must not load torch, and workers lack most of our dependencies.
+_HOMES = {
+    "Case": "cases.case",
+    "Investigation": "results.investigation",
+    "WorkbenchError": "results.errors",
+    "InputError": "results.errors",
+    "UnavailableError": "results.errors",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

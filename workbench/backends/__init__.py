@@ -1,0 +1,1 @@
+"""Where a model runs: one small protocol, one file an engine."""

@@ -1,0 +1,1 @@
+"""What is run: the catalogue, and loaders for users' models and inputs."""

@@ -1,0 +1,93 @@
+"""What is run: a model, or its stages, and the samples to feed it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from workbench.results.errors import InputError
+
+Sample = tuple[tuple[Any, ...], dict[str, Any]]
+FEEDS = ("auto", "reference", "chained")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A model and its inputs.
+
+    Attributes:
+        model: A module, or a dict of named stages. Each later stage takes the tensors that the one before gave.
+        inputs: A tuple of arguments, a dict of keyword arguments, or a list of those: samples, run in that order.
+        name: What reports call it.
+        notes: What a reader of the report must know, such as "the weights are random".
+        image_range: Set when the model gives back its input image, as an autoencoder does: the range of its values.
+        feed: What later stages get. "chained": the backend's own output. "reference": the reference's, which judges
+            each stage alone. "auto": chained, until a stage goes wrong.
+        freeze: Give engines that export the operators which ran on each sample, with sizes and positions worked out
+            beforehand. For models whose shapes depend on their inputs' values, which torch.export refuses.
+        unquantized: The model before quantization, so that quantization's own loss can be reported apart.
+    """
+
+    model: nn.Module | Mapping[str, nn.Module] = field(repr=False)
+    inputs: Any = field(repr=False)
+    _: KW_ONLY
+    name: str = ""
+    notes: Sequence[str] = ()
+    image_range: tuple[float, float] | None = None
+    feed: Literal["auto", "reference", "chained"] = "auto"
+    freeze: bool = False
+    unquantized: nn.Module | Mapping[str, nn.Module] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.feed not in FEEDS:
+            raise InputError(f"feed={self.feed!r} is unknown. Use one of: {', '.join(FEEDS)}.")
+        stages_of(self.model)
+        samples_of(self.inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Prebuilt:
+    """A `.pte` file and its inputs. There is no model behind it to compute a reference from."""
+
+    path: Path
+    inputs: list[tuple[torch.Tensor, ...]]
+    notes: Sequence[str] = ()
+
+
+def stages_of(model: Any) -> dict[str, nn.Module]:
+    stages = dict(model) if isinstance(model, Mapping) else {"model": model}
+    if not stages or not all(isinstance(k, str) and isinstance(v, nn.Module) for k, v in stages.items()):
+        raise InputError(
+            f"The model is a {type(model).__name__}. Pass a torch.nn.Module, or a dict of them with a name for each "
+            "stage; wrap a function in a module's forward."
+        )
+    return stages
+
+
+def samples_of(inputs: Any) -> list[Sample]:
+    samples: list[Sample] = []
+    if isinstance(inputs, list) and len(inputs) > 1 and all(isinstance(item, torch.Tensor) for item in inputs):
+        raise InputError(
+            "inputs is a list of tensors, which could be one call's arguments or several samples. "
+            "Pass (a, b) for arguments, or [(a,), (b,)] for samples."
+        )
+    for item in inputs if isinstance(inputs, list) else [inputs]:
+        if isinstance(item, torch.Tensor):
+            samples.append(((item,), {}))
+        elif isinstance(item, tuple):
+            samples.append((item, {}))
+        elif isinstance(item, Mapping):
+            samples.append(((), dict(item)))
+        else:
+            raise InputError(
+                f"inputs holds a {type(item).__name__}. Pass a tuple of arguments, a dict of keyword arguments, or a "
+                "list of those."
+            )
+    if not samples:
+        raise InputError("inputs is an empty list. Pass at least one sample, such as (torch.randn(1, 3, 64, 64),).")
+    return samples

@@ -1,0 +1,1 @@
+"""The facts about a machine, and their redaction."""

@@ -1,0 +1,1 @@
+"""Chooses the next probe from what is known so far."""

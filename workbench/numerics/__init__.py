@@ -1,0 +1,1 @@
+"""Pure functions on tensors: statistics, comparison, error patterns."""

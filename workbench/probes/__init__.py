@@ -1,0 +1,1 @@
+"""Experiments, one a file. Each returns records and neither prints nor plots."""

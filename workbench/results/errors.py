@@ -1,0 +1,21 @@
+"""The errors that users meet. Each class fixes the command's exit status."""
+
+
+class WorkbenchError(Exception):
+    """Root of every error that the workbench raises on purpose."""
+
+    exit_status = 3
+
+
+class InputError(WorkbenchError):
+    """The call is wrong, or a file cannot be read."""
+
+    exit_status = 2
+
+
+class UnavailableError(WorkbenchError):
+    """Something could not run: a missing package, driver or device, or a model that the engine refuses."""
+
+
+class Cancelled(WorkbenchError):
+    """The user stopped the work."""

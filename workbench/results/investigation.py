@@ -1,0 +1,159 @@
+"""What an investigation found: a view of its events, the same while it runs and when it is opened later."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from workbench.results import records
+from workbench.results.display import ShowsItself
+from workbench.results.errors import InputError
+from workbench.results.records import Conclusion, Culprit, Finding, Hypothesis, Record, Run, Ruling, Table, Verdict
+from workbench.results.store import Store
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import torch
+
+R = TypeVar("R")
+
+# Two records that agree on these fields say the same thing, and the later one stands.
+_IDENTITY: dict[type, tuple[str, ...]] = {
+    records.Engine: ("backend",),
+    records.Expected: ("backend", "stage", "sample", "output"),
+    Ruling: ("backend", "stage"),
+    Finding: ("backend", "stage", "kind"),
+    Hypothesis: ("backend", "stage", "question"),
+    Table: ("backend", "stage", "name"),
+    records.Origin: ("backend", "stage"),
+    records.Workaround: ("backend", "stage", "title"),
+    records.Reproducer: ("backend", "stage"),
+    records.Trigger: ("backend", "stage"),
+    Conclusion: ("backend",),
+}
+_WORST_FIRST = get_args(records.Kind)
+
+
+class Investigation(ShowsItself):
+    """The result of `wb.investigate` or `wb.load`."""
+
+    def __init__(self, store: Store, events: Iterable[Record] = ()) -> None:
+        self._store = store
+        self._events = list(events)
+        self._live: Any = None  # the case and backends, while the process that ran them lasts
+
+    @property
+    def folder(self) -> Path:
+        return self._store.folder
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of `verdicts`."""
+        found = set(self.verdicts.values())
+        return "faulty" if "faulty" in found else "healthy" if found == {"healthy"} else "inconclusive"
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        """Each backend's verdict."""
+        return {conclusion.backend: conclusion.verdict for conclusion in conclusions(self)}
+
+    @property
+    def reason(self) -> str:
+        """Why the verdict is what it is, in plain words."""
+        verdict = self.verdict
+        return " ".join(conclusion.reason for conclusion in conclusions(self) if conclusion.verdict == verdict)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Worst first: faults before notes, and located faults before others."""
+        return sorted(select(self, Finding), key=lambda f: (f.note, not f.culprits, _WORST_FIRST.index(f.kind)))
+
+    @property
+    def culprit(self) -> Culprit | None:
+        return next((finding.culprits[0] for finding in self.findings if finding.culprits and not finding.note), None)
+
+    @property
+    def hypotheses(self) -> list[Hypothesis]:
+        return select(self, Hypothesis)
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        """One row for each output of each call."""
+        import pandas as pd
+
+        return pd.DataFrame(map(vars, ruled_runs(self)), columns=[field.name for field in dataclasses.fields(Run)])
+
+    def table(self, name: str) -> pd.DataFrame:
+        """A probe's table, such as "layers", over all backends and stages. Empty if that probe did not run."""
+        import pandas as pd
+
+        tables = select(self, Table, name=name)
+        return pd.DataFrame([{"backend": t.backend, "stage": t.stage, **row} for t in tables for row in t.rows])
+
+    def tensor(self, hash: str) -> torch.Tensor:
+        """A saved tensor, by a hash from `runs` or a table."""
+        return self._store.get(hash)
+
+    def __repr__(self) -> str:
+        return f"<Investigation of {opened(self).name}: {self.verdict}. {self.reason}>"
+
+
+def load(folder: str | os.PathLike[str]) -> Investigation:
+    store = Store(Path(folder).expanduser())
+    events = list(store.read(get_args(Record)))
+    if not events or not isinstance(events[0], records.Opened):
+        raise InputError(f"{folder} holds an investigation that ended before it saved anything. Run it again.")
+    return Investigation(store, events)
+
+
+def add(investigation: Investigation, record: Record) -> None:
+    investigation._store.append(record)
+    investigation._events.append(record)
+
+
+def store_of(investigation: Investigation) -> Store:
+    return investigation._store
+
+
+def select(investigation: Investigation, kind: type[R], **fields: object) -> list[R]:
+    """The records of one kind that still stand and have these field values, in order of first appearance."""
+    found = [
+        event
+        for event in tuple(investigation._events)  # a copy, since another thread may be adding to it
+        if isinstance(event, kind) and all(getattr(event, name) == value for name, value in fields.items())
+    ]
+    if kind not in _IDENTITY:
+        return found
+    return list({tuple(getattr(event, name) for name in _IDENTITY[kind]): event for event in found}.values())
+
+
+def opened(investigation: Investigation) -> records.Opened:
+    return select(investigation, records.Opened)[0]
+
+
+def conclusions(investigation: Investigation) -> list[Conclusion]:
+    """One for each backend, also for those that a stop or a kill left unfinished."""
+    reached = {conclusion.backend: conclusion for conclusion in select(investigation, Conclusion)}
+    for finding in investigation.findings:
+        known = reached.get(finding.backend)
+        if not finding.note and (known is None or known.verdict != "faulty"):
+            reached[finding.backend] = Conclusion(finding.backend, "faulty", finding.summary)
+    return [
+        reached.get(name) or Conclusion(name, "inconclusive", f"The work on {name} ended before it reached a verdict.")
+        for name in opened(investigation).backends
+    ]
+
+
+def ruled_runs(investigation: Investigation) -> list[Run]:
+    """The runs, with the status that the per-operator check gave to those above the floor."""
+    faulty = {(ruling.backend, ruling.stage): ruling.faulty for ruling in select(investigation, Ruling)}
+
+    def ruled(run: Run) -> Run:
+        if (run.backend, run.stage) not in faulty or run.status not in ("elevated", "wrong"):
+            return run
+        return dataclasses.replace(run, status="wrong" if faulty[run.backend, run.stage] else "ok")
+
+    return [ruled(run) for run in select(investigation, Run)]

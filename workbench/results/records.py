@@ -1,0 +1,242 @@
+"""The events of an investigation. The terminal, the widgets and the store all listen to the same stream of them.
+
+These classes are the saved format. A field may be added with a default; none may be renamed or removed without a
+migration in `store.py`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Verdict = Literal["healthy", "faulty", "inconclusive"]
+Kind = Literal[
+    "crash", "hang", "state-leak", "stale-memory", "non-finite", "all-zero", "wrong", "unstable", "lower-precision",
+    "jitter",
+]  # fmt: skip
+Answer = Literal["confirmed", "ruled out", "undecided", "not tested"]
+
+# "elevated": above the floor, but too near it to call a fault without checking each operator.
+# "inherited": wrong, but fed a wrong input by the stage before. "unjudged": there was nothing to compare with.
+Status = Literal["ok", "elevated", "wrong", "all-zero", "non-finite", "crash", "hang", "inherited", "unjudged"]
+FAILED: tuple[Status, ...] = ("wrong", "all-zero", "non-finite", "crash", "hang")
+NAN = float("nan")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What was asked. Always the first event."""
+
+    name: str
+    created: str  # ISO 8601, UTC
+    version: str  # of the workbench
+    backends: tuple[str, ...]  # labels, as every other record names them
+    specs: tuple[str, ...]  # the full SPEC of each
+    stages: tuple[str, ...]
+    samples: int = 1
+    source: str | None = None  # the CASE text; None for a model passed in Python
+    settings: dict[str, Any] = field(default_factory=dict)
+    input_paths: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()  # of the first sample, as "float32[1, 3, 64, 64]"
+    notes: tuple[str, ...] = ()  # what a reader must know about the case, such as "the weights are random"
+    reference: str = "float64 on the CPU"  # empty when there is none
+    command: str = ""  # a shell command or Python call that runs this again
+    image_range: tuple[float, float] | None = None  # set when the last stage gives an NCHW image in this range
+    input_image: str | None = None  # tensor hash of the first sample's image
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The machine that led the investigation, redacted."""
+
+    collect_env: str  # the text that the PyTorch and ExecuTorch issue forms ask for
+    sections: dict[str, dict[str, str]] = field(default_factory=dict)  # what that text lacks, by heading
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What a backend really ran on. A later record for the same backend replaces an earlier one."""
+
+    backend: str
+    engine: str  # with its version
+    device: str
+    dtype: str = ""  # what it claims to compute in
+    placement: str = ""  # how much of the graph fell back to the CPU, as a sentence
+    simulated: bool = False  # a test device: every view must say so
+    facts: dict[str, str] = field(default_factory=dict)  # driver, versions, precision flags, variables
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output of the reference, and how far rounding alone moves it."""
+
+    backend: str
+    stage: str
+    sample: int
+    output: str
+    tensor: str  # hash
+    floor_tensor: str  # hash of each element's RMS error on an ideal engine
+    floor_error: float  # RMS error of an ideal engine ÷ RMS of the reference
+    floor_worst: float  # its worst absolute error
+    floor_psnr: float
+    input_psnr: float = NAN  # of the reference against the input image
+
+
+@dataclass(frozen=True)
+class Run:
+    """One output of one call. Counts start at 0; a figure that could not be measured is NaN."""
+
+    backend: str
+    run: int  # one pass over every sample and stage
+    process: int
+    call: int  # how often this stage had been called in this process before
+    sample: int
+    stage: str
+    output: str
+    status: Status
+    feed: str = "input"  # "input", "chained" (the backend's own previous stage) or "reference"
+    min: float = NAN
+    max: float = NAN
+    mean: float = NAN
+    std: float = NAN
+    absmax: float = NAN
+    zero_share: float = NAN
+    nan_count: int = 0
+    inf_count: int = 0
+    psnr: float = NAN
+    sqnr: float = NAN
+    cosine: float = NAN
+    worst_error: float = NAN
+    error: float = NAN  # RMS error ÷ RMS of the reference
+    floor_ratio: float = NAN  # the error as a multiple of the noise floor, by the measure that is highest
+    bits: float = NAN  # of mantissa that survive
+    input_psnr: float = NAN
+    hash: str = ""  # names the tensor in the store; of many different outputs, only the first are kept
+    seconds: float = NAN
+    detail: str = ""  # where the zeros are, the signal of a crash, the file of a recording
+
+
+@dataclass(frozen=True)
+class Ruling:
+    """The per-operator check's decision on a stage's runs that were above the floor."""
+
+    backend: str
+    stage: str
+    faulty: bool
+
+
+@dataclass(frozen=True)
+class Culprit:
+    op: str  # as torch.export names it
+    module: str  # empty for the model's own forward
+    engine_op: str | None = None
+    proven: bool = False  # it fails alone, and the model heals when it is pinned
+    source: str = ""  # "file.py:12: the line"
+    inputs: tuple[str, ...] = ()  # "float32[1, 3, 6, 5] strides (90, 1, 15, 3)"
+    evidence: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A later finding of the same kind, backend and stage replaces an earlier one."""
+
+    kind: Kind
+    backend: str
+    stage: str
+    summary: str  # one sentence, with the figures
+    culprits: tuple[Culprit, ...] = ()
+    note: bool = False  # leaves the verdict healthy
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """A question that a probe asked. A later answer to the same question replaces an earlier one."""
+
+    backend: str
+    stage: str
+    probe: str  # the name to pass to `wb.probe`
+    question: str
+    answer: Answer
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """A probe's tidy table, such as "layers". A later one of the same name, backend and stage replaces it."""
+
+    name: str
+    backend: str
+    stage: str
+    rows: tuple[dict[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The first step on the way to the engine that is wrong."""
+
+    backend: str
+    stage: str
+    step: str
+    project: str  # "owner/name" on GitHub, or words such as "the device's vendor"
+
+
+@dataclass(frozen=True)
+class Workaround:
+    """Lines to paste, which were run and healed the model."""
+
+    backend: str
+    stage: str
+    title: str
+    code: str
+    language: str = "python"
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A script that was run both ways in fresh processes."""
+
+    backend: str
+    stage: str
+    code: str
+    operators: int
+    summary: str
+    graph: dict[str, Any] | None = None  # the reduced case, whose tensors are in the store
+
+
+@dataclass(frozen=True)
+class Trigger:
+    backend: str
+    stage: str
+    expression: str | None  # Python, over the sizes and arguments that the summary names; never evaluated
+    summary: str
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """One backend's verdict. A later one replaces an earlier one."""
+
+    backend: str
+    verdict: Verdict
+    reason: str
+
+
+@dataclass(frozen=True)
+class Closed:
+    seconds: float
+    stopped: bool = False  # by the user, before the work was done
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What is happening now. The only event that is not saved."""
+
+    message: str
+    done: int = 0
+    total: int = 0  # 0 when the length of this step is unknown
+
+
+Record = (
+    Opened | Environment | Engine | Expected | Run | Ruling | Finding | Hypothesis | Table | Origin | Workaround
+    | Reproducer | Trigger | Conclusion | Closed
+)  # fmt: skip
+Event = Record | Progress

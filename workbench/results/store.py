@@ -1,0 +1,138 @@
+"""A folder that only grows: a log with one JSON event a line, and tensors named by their hash."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.results.codec import plain, typed
+from workbench.results.errors import InputError, UnavailableError
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT = 1
+INVESTIGATION_LOG = "investigation.jsonl"
+SWEEP_LOG = "sweep.jsonl"
+MAX_LOG_BYTES = 1 << 30  # about a million runs
+MAX_LINE_BYTES = 1 << 27
+_OUR_FILES = (INVESTIGATION_LOG, SWEEP_LOG, "report.json", "report.html", "issue.md", "repro.py", "sweep.csv")
+
+
+class Store:
+    def __init__(self, folder: Path, log: str = INVESTIGATION_LOG) -> None:
+        self.folder, self.log = folder, folder / log
+
+    @classmethod
+    def create(cls, folder: str | os.PathLike[str], log: str = INVESTIGATION_LOG) -> Store:
+        store = cls(check_unused(folder), log)
+        try:
+            store.folder.mkdir(parents=True, exist_ok=True)
+            with store.log.open("x", encoding="utf-8") as file:
+                file.write(json.dumps({"format": FORMAT}) + "\n")
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder for out.") from None
+        return store
+
+    def append(self, record: Any) -> None:
+        line = json.dumps({"event": type(record).__name__, **plain(record, tagged=True)}, allow_nan=False)
+        with _saving(self.folder), self._inside(self.log).open("r+b") as file:
+            # A kill or a full disk can leave half a line, which was never an event.
+            end = file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                start = file.seek(max(0, end - MAX_LINE_BYTES))
+                file.truncate(file.seek(start + file.read().rfind(b"\n") + 1))
+            file.write(line.encode() + b"\n")
+
+    def read(self, kinds: Iterable[type]) -> Iterator[Any]:
+        """Every whole record in the log. `kinds` are the classes that it may hold."""
+        by_name = {kind.__name__: kind for kind in kinds}
+        if not self._inside(self.log).is_file():
+            raise InputError(f"{self.folder} holds no {self.log.name}. Pass a folder that the workbench saved.")
+        if self.log.stat().st_size > MAX_LOG_BYTES:
+            raise InputError(f"{self.log} is larger than the limit of {MAX_LOG_BYTES >> 20} MiB.")
+        with self.log.open("rb") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=1):
+                if not line.strip():
+                    continue
+                try:
+                    data = json.loads(line.decode("utf-8-sig"))
+                    if number == 1:
+                        self._check_format(data["format"])
+                    else:
+                        yield typed(data, by_name[data["event"]])
+                except (ValueError, KeyError, TypeError, RecursionError) as error:
+                    if not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES:
+                        return
+                    raise InputError(f"Line {number} of {self.log} is damaged ({error}). Get a fresh copy.") from None
+
+    def put(self, name: str, tensor: torch.Tensor) -> None:
+        from safetensors.torch import save
+
+        if not self.has(name):
+            write_whole(self._tensor_path(name), save({"tensor": tensor.detach().contiguous()}))
+
+    def has(self, name: str) -> bool:
+        return bool(name) and self._tensor_path(name).is_file()
+
+    def get(self, name: str) -> torch.Tensor:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+
+        try:
+            return load_file(self._tensor_path(name))["tensor"]
+        except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+            raise InputError(f"Tensor {name} of {self.folder} is missing or damaged ({error}).") from None
+
+    def _tensor_path(self, name: str) -> Path:
+        if not re.fullmatch("[0-9a-f]{8,64}", name):
+            raise InputError(f"{name[:70]!r} is not a tensor's hash. Take one from the hash column of runs.")
+        return self._inside(self.folder / "tensors" / f"{name}.safetensors")
+
+    def _inside(self, path: Path) -> Path:
+        if not path.resolve().is_relative_to(self.folder.resolve()):
+            raise InputError(f"{path} is a link that leads out of its folder. Replace it with the file itself.")
+        return path
+
+    def _check_format(self, version: int) -> None:
+        if version != FORMAT:
+            raise InputError(
+                f"{self.folder} has format {version}, and this release reads format {FORMAT}. "
+                "Upgrade numerics-workbench to open it."
+            )
+
+
+def check_unused(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    for name in _OUR_FILES:
+        if os.path.lexists(path / name):
+            raise InputError(f"{path} already holds {name}, which is never overwritten. Choose another folder for out.")
+    return path
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Write a file so that a reader finds the old one or the new one, never a part. Replaces a link, not its target."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.part")
+    try:
+        with _saving(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _saving(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot save to {folder}: {error.strerror}. What was finished is kept; free some space or choose "
+            "another folder."
+        ) from None
