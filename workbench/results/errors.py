@@ -19,3 +19,11 @@ class UnavailableError(WorkbenchError):
 
 class Cancelled(WorkbenchError):
     """The user stopped the work."""
+
+
+class Crashed(WorkbenchError):
+    """An engine died in the middle of a call. Probes turn this into a finding."""
+
+
+class Hung(WorkbenchError):
+    """An engine did not finish a call in time. Probes turn this into a finding."""

@@ -1,0 +1,147 @@
+"""What an engine must do, and the further abilities that it may have.
+
+A backend is a class whose keyword arguments are its SPEC options. It is constructed both in the user's process and in
+workers, so its constructor only checks options (raising InputError), and its module imports the engine inside methods.
+Methods marked "worker" run only there, possibly in an environment that has just torch and the engine.
+
+The model that an engine gets takes tensors and returns a tuple of tensors, whatever the user's looks like.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import torch
+from torch import nn
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+class Program(Protocol):
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Worker. Raise Crashed or Hung for an engine in another process, and UnavailableError for a lost device."""
+
+
+class Described(Protocol):
+    def describe(self) -> Mapping[str, str]:
+        """Worker. "engine" and "device" as they really are, and any other facts for the report.
+
+        Raises UnavailableError, naming what to install, when the backend cannot run here. A test device adds
+        "simulated".
+        """
+
+
+class Backend(Described, Protocol):
+    def load(self, model: nn.Module, inputs: Tensors) -> Program:
+        """Worker. Make the model ready for inputs of these shapes, strides and dtypes, without running it."""
+
+
+@runtime_checkable
+class Compiler(Described, Protocol):
+    """In place of `load`: an engine that builds files once, for many processes to open."""
+
+    build_imports: Sequence[str]  # slow modules that `build` needs; they must touch no device when imported
+
+    def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
+        """Worker. Write the engine's files into an empty folder, which may be moved afterwards."""
+
+    def open(self, folder: Path) -> Program:
+        """Worker."""
+
+
+# Abilities of a program. The worker looks for these methods by name.
+
+
+class Placed(Program, Protocol):
+    def placement(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
+        """Operator counts by the engine's own names: those on the named engine, and those that fell back."""
+
+
+class Relaunchable(Program, Protocol):
+    """A program that runs in processes of its own, perhaps on another machine. Its worker is kept between them."""
+
+    def relaunch(self) -> None:
+        """Make the next call the first of a fresh process."""
+
+    def close(self) -> None:
+        """Remove what was copied to the other machine."""
+
+    def facts(self) -> Mapping[str, str]:
+        """What the calls so far showed, such as log lines."""
+
+
+# Abilities of a backend, asked for in the user's process.
+
+
+@runtime_checkable
+class Eager(Protocol):
+    """Runs the model's own Python on a torch device, where the worker can watch, move and synchronise operators."""
+
+    device: str
+
+
+@runtime_checkable
+class Narrowing(Protocol):
+    computes_in: str | None  # a dtype's name, when an option makes it compute in less than the model's dtype
+
+
+@runtime_checkable
+class Adapting(Protocol):
+    def adapt(self, model: nn.Module) -> tuple[nn.Module, str] | None:
+        """A copy of the model with its weights as the engine will store them, and a sentence that says so."""
+
+
+@runtime_checkable
+class OpensFiles(Protocol):
+    def adopt(self, path: Path, folder: Path) -> None:
+        """Fill `folder` as `build` would, from a user's file. Raises InputError if it is not for this engine."""
+
+
+@runtime_checkable
+class Scripted(Protocol):
+    """Can be written out as Python, for reproducers and workarounds.
+
+    A recipe is source that imports what it needs (never the workbench) and defines `load(model, inputs)`, which returns
+    a function from input tensors to a sequence of CPU tensors.
+    """
+
+    def recipe(self) -> str: ...
+
+    def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
+        """Titles and recipes that might avoid faults in these operators ("aten.gelu.default"), likeliest first."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A point on the way to an engine, as a backend that stops there."""
+
+    label: str
+    project: str  # whose fault it is if this is the first wrong step
+    backend: type
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@runtime_checkable
+class Layered(Protocol):
+    def steps(self) -> Sequence[Step]:
+        """From the exported program to the backend itself."""
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A documented setting that is not in force now, and might change a result."""
+
+    about: Literal["precision", "memory", "race"]
+    title: str  # "turning TF32 off"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    code: str = ""  # the same for the user's own program, where `env` does not say it all
+
+
+@runtime_checkable
+class Switchable(Protocol):
+    def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
+        """`facts` are what `describe` gave."""
