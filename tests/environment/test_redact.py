@@ -1,0 +1,77 @@
+import socket
+
+import pytest
+
+from workbench.environment.redact import redact
+
+PROSE = (
+    "The root cause: the model fails the test in aten.max.default of model.blocks.0.mlp (tests/test/model.py), "
+    "a hang on llvmpipe at http://localhost:8888 in a vm; hash 3f9a1c22b7d04e5f. Use --set KEY=VALUE, EOS_TOKEN=2, "
+    "sorted(key=len), token=token and q @ model.weight, under /srv/root/model/x.py with sk-learn-compatible-estimators."
+)
+
+
+@pytest.fixture
+def log_in(monkeypatch):
+    def log_in(user, host, home=None):
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        monkeypatch.setenv("HOME", home or f"/home/{user}")
+        monkeypatch.setenv("USER", user)
+        monkeypatch.setenv("LOGNAME", user)
+        monkeypatch.setenv("HOSTNAME", host)
+
+    return log_in
+
+
+@pytest.mark.parametrize("user", ["root", "model", "test", "max", "hang"])
+@pytest.mark.parametrize("host", ["localhost", "vm", "3f9a1c22b7d0"])
+def test_names_that_are_also_words_leave_ordinary_text_alone(log_in, user, host):
+    log_in(user, host, "/root")
+    assert redact(PROSE) == PROSE
+
+
+def test_names_that_are_also_words_go_where_they_can_only_be_names(log_in):
+    log_in("root", "vm", "/root")
+    assert (
+        redact("root@vm:/root/a /rootfs /tmp/pytest-of-root/0") == "<user>@<host>:~/a /rootfs /tmp/pytest-of-<user>/0"
+    )
+    log_in("max", "vm")
+    assert redact("/scratch/max/max.py") == "/scratch/<user>/max.py"
+
+
+@pytest.mark.parametrize(
+    ("text", "published"),
+    [
+        ('File "/home/zelda/net.py", line 3', 'File "~/net.py", line 3'),
+        ("PATH=/usr/bin:/home/zelda/bin", "PATH=/usr/bin:~/bin"),
+        ("/home/zeldaf/x and C:\\Users\\bob\\x", "/home/<user>/x and C:\\Users\\<user>\\x"),
+        ("/data/zelda_runs, by Zelda.", "/data/<user>_runs, by <user>."),
+        ("on hyrule7.corp.example, or hyrule7", "on <host>, or <host>"),
+        ("https://bob:p@ss@example.org/simple", "https://<redacted>@example.org/simple"),
+        ("https://example.org/f?a=1&access_token=abc&b=2", "https://example.org/f?a=1&access_token=<redacted>&b=2"),
+        ("use hf_" + "aB3" * 11 + ".", "use <redacted>."),
+        ("ghp_" + "aB3" * 12, "<redacted>"),
+        ("Authorization: Bearer abcdef.123456.xyz", "Authorization: Bearer <redacted>"),
+        ("cuda,env.VENDOR_API_KEY=abc,dtype=half", "cuda,env.VENDOR_API_KEY=<redacted>,dtype=half"),
+        ("os.environ['MY_TOKEN'] = 'a b'", "os.environ['MY_TOKEN'] = '<redacted>'"),
+        ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----\nrest", "<redacted>\nrest"),
+    ],
+)
+def test_private_text_is_replaced_once(log_in, text, published):
+    log_in("zelda", "hyrule7.corp.example")
+    assert redact(text) == published
+    assert redact(published) == published
+
+
+def test_a_secret_variable_is_hidden_wherever_its_value_appears(monkeypatch):
+    text = "login with plum-tart-77 failed; parallelism is disabled-for-now"
+    assert redact(text) == text
+
+    monkeypatch.setenv("DB_PASSWORD", "plum-tart-77")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "disabled-for-now")
+    assert redact(text) == "login with <redacted> failed; parallelism is disabled-for-now"
+
+
+def test_a_home_at_the_file_system_root_replaces_nothing(log_in):
+    log_in("nobody", "vm", "/")
+    assert redact("/usr/lib and 1 / 2") == "/usr/lib and 1 / 2"

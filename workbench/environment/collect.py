@@ -1,0 +1,171 @@
+"""The environment block of a report: what `torch.utils.collect_env` gives, and what it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import operator
+import os
+import platform
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from importlib import metadata
+
+from workbench import __version__
+from workbench.environment import vulkan
+from workbench.environment.redact import SECRET, is_secret_name, redact
+from workbench.results.records import Environment
+
+_PACKAGES = re.compile(
+    r"torch|torchao|executorch|onnx|onnxscript|onnxruntime.*|(pytorch-)?triton.*|transformers|diffusers|numpy"
+    r"|torch-(fl|npu|musa|mlu|gcu|xla|directml|neuronx|dipu|supa|sdaa|vacc|br)|flag-?(gems|tree|cx)"
+    r"|intel-extension-for-pytorch|habana-torch-plugin|flash-attn|xformers"
+)
+_VARIABLES = re.compile(
+    r"(PYTORCH|TORCH\w*|ATEN|TRITON|CUDA|CUBLAS\w*|CUDNN|NVIDIA|HIP|HSA|ROCR|ROCM|ROCBLAS|MIOPEN|AMD|SYCL|ZE|ONEAPI"
+    r"|ONEDNN|DNNL|MKL|OMP|OPENBLAS|XNNPACK|VK|MESA|LP|GALLIVM|RADV|ANV|MVK|ET|ETVK|EXECUTORCH|ORT|FLAGOS|FLAGGEMS|GEMS"
+    r"|ASCEND|ACL|NPU|MUSA|MLU|CNNL|XLA|PJRT|MALLOC)_\w+|LD_PRELOAD|LD_LIBRARY_PATH|TASK_QUEUE_ENABLE"
+)
+# Containers set these for their own runtime: they are long, and change no result.
+_NOISE = re.compile(r"NVIDIA_(REQUIRE_|PRODUCT_|BUILD_|VISIBLE_)\w*")
+_FLAGS = (
+    "cuda.matmul.allow_tf32",
+    "cuda.matmul.fp32_precision",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "cudnn.allow_tf32",
+    "cudnn.conv.fp32_precision",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "mkldnn.enabled",
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
+)
+_ASK_TORCH = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+from torch.utils.collect_env import get_pretty_env_info
+from workbench.environment.collect import precision_flags
+print("\\n" + json.dumps([get_pretty_env_info(), precision_flags()]))
+"""
+_SECONDS = 120
+_first_call = threading.Lock()
+
+
+def collect() -> Environment:
+    """This machine, redacted. Never raises, and touches no device here: child processes do that, once."""
+    with _first_call:
+        text, default_flags = _ask_torch()
+        devices = _attempt(_vulkan_section)
+    sections = {
+        "Packages": _attempt(package_versions),
+        "Vulkan": devices,
+        # Importing torch would load every installed vendor plugin, and without it no flag can have been changed.
+        "Precision flags": _attempt(precision_flags) if "torch" in sys.modules else default_flags,
+        "Variables": _attempt(relevant_variables),
+    }
+    return Environment(
+        redact(text),
+        {title: {key: redact(value) for key, value in rows.items()} for title, rows in sections.items() if rows},
+    )
+
+
+def precision_flags() -> dict[str, str]:
+    """The torch settings that change results, as they stand in this process."""
+    import torch
+
+    readers: dict[str, Callable[[], object]] = {
+        "float32_matmul_precision": torch.get_float32_matmul_precision,
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability,
+        **{name: functools.partial(operator.attrgetter(name), torch.backends) for name in _FLAGS},
+    }
+    flags = {}
+    for name, read in readers.items():
+        # An older torch lacks some, and a newer one refuses the old TF32 flags once the new ones are set.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            flags[name] = str(read())
+    return flags
+
+
+def relevant_variables() -> dict[str, str]:
+    """The variables that steer torch, engines and drivers, redacted."""
+    return {
+        name: SECRET if is_secret_name(name) else redact(value)
+        for name, value in sorted(os.environ.items())
+        if _VARIABLES.fullmatch(name) and not _NOISE.fullmatch(name)
+    }
+
+
+def package_versions() -> dict[str, str]:
+    """torch, the engines and vendor plugins, from their metadata: none of them is imported."""
+    return dict(_package_versions(tuple(sys.path)))
+
+
+@functools.cache
+def _package_versions(path: tuple[str, ...]) -> dict[str, str]:
+    # Folder names are enough to choose from; parsing every package's metadata takes a large part of a second.
+    found: dict[str, str] = {}
+    for folder in filter(os.path.isdir, path):
+        for entry in os.listdir(folder):
+            if not entry.endswith((".dist-info", ".egg-info")):
+                continue
+            name = re.sub(r"[_.]+", "-", entry.rpartition(".")[0].partition("-")[0]).lower()
+            package = metadata.Distribution.at(os.path.join(folder, entry))
+            is_plugin = "[torch.backends]" in (package.read_text("entry_points.txt") or "")
+            if name not in found and (is_plugin or _PACKAGES.fullmatch(name)) and package.version:
+                found[name] = package.version
+    return {"numerics-workbench": __version__, **dict(sorted(found.items()))}
+
+
+@functools.cache
+def _ask_torch() -> tuple[str, dict[str, str]]:
+    try:
+        child = subprocess.run(
+            [sys.executable, "-c", _ASK_TORCH, json.dumps([str(entry) for entry in sys.path] + [_package_parent()])],
+            env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_SECONDS,
+        )
+        if child.returncode == 0:
+            text, flags = json.loads(child.stdout.strip().rpartition("\n")[2])
+            return text, flags
+        reason = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+    except subprocess.TimeoutExpired:
+        reason = f"no answer in {_SECONDS} s"
+    except (OSError, ValueError) as error:
+        reason = str(error)
+    basics = f"Python version: {platform.python_version()}\nPython platform: {platform.platform()}"
+    return f"torch.utils.collect_env failed: {reason}\n{basics}", {}
+
+
+def _package_parent() -> str:
+    return os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+@functools.cache
+def _vulkan_section() -> dict[str, str]:
+    survey = vulkan.survey()
+    if not survey.devices:
+        return {"Devices": f"none: {survey.problem}"}
+    rows = {}
+    for index, device in enumerate(survey.devices):
+        for name, value in device.facts().items():
+            label = name.removeprefix("Vulkan ").removeprefix("device")
+            rows[f"Device {index} {label}".strip()] = value
+    return rows
+
+
+def _attempt(section: Callable[[], dict[str, str]]) -> dict[str, str]:
+    try:
+        return section()
+    except Exception as error:  # a missing section must not cost the user their report
+        return {"Could not collect": f"{type(error).__name__}: {error}"}

@@ -1,0 +1,158 @@
+"""Remove home paths, user and host names, and secrets from text that will be published.
+
+A name is replaced wherever it stands as a word, unless it is also an ordinary word ("root", "model", "max"). Those are
+replaced only where they can be nothing but a name, as in `root@vm`.
+"""
+
+from __future__ import annotations
+
+import functools
+import getpass
+import os
+import re
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+SECRET = "<redacted>"
+
+# Accounts and hosts that say nothing about their owner.
+_GENERIC = frozenset(
+    {
+        "admin", "android", "app", "build", "cuda", "data", "debian", "default", "desktop", "dev", "docker", "fedora",
+        "gpu", "guest", "home", "host", "intel", "jovyan", "jupyter", "laptop", "linux", "local", "localhost", "main",
+        "mesa", "model", "models", "nobody", "node", "nvidia", "python", "pytorch", "root", "runner", "server", "shell",
+        "test", "tests", "torch", "ubuntu", "user", "vm", "work", "workbench", "worker",
+    }
+)  # fmt: skip
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:\w*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|APIKEY)|CREDENTIALS?)(?:_|$)"
+    r"|_(?:PASS|KEY|PAT|AUTH|COOKIE)(?:_|$)"
+)
+_TOKENS = re.compile(
+    r"(?<![A-Za-z0-9])(?:"
+    r"(?:hf|api_org|npm|gh[pousr])_[A-Za-z0-9]{20,}|github_pat_\w{20,}"
+    r"|(?:sk|glpat|pypi|xox[abeprs])-(?=[\w-]*[A-Z0-9])[\w-]{20,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{30,}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{8,})"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+)
+# In each, the first group stays and the rest is the secret.
+_LABELLED = re.compile(
+    r"(://)[^\s/'\"<>]+(?=@)"
+    r"|(\bBearer |\bAuthorization: (?:Basic|[Tt]oken) )[\w.~+/=-]{12,}"
+    r"|([?&](?i:(?:[\w-]{1,30}[_-])?(?:token|key|sig|signature|credential|password))=)[^\s&'\"<>]+"
+    r"|((?:password|passwd|api_key|access_token|auth_token)=)[^\s&,'\"<>()]+"
+    r"|((?:token|secret|password|api_key)=['\"]?)(?=[\w.+/-]*\d)[\w.+/-]{16,}"
+)
+_ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]+)(=|['"]: (?=['"])|['"]\] = (?=['"]))('[^'\n]*'|"[^"\n]*"|[^\s,'"`]+)""")
+_OTHER_HOMES = re.compile(r"(/home/|/Users/|\b[A-Za-z]:\\+Users\\+)\w[\w.-]*(?<!\.)")
+
+
+def is_secret_name(name: str) -> bool:
+    """Does a variable of this name usually hold a secret? HF_TOKEN does; TOKENIZERS_PARALLELISM does not."""
+    return _SECRET_NAME.search(name.upper()) is not None
+
+
+def redact(text: str) -> str:
+    """`text` as it may be published. Redacting it again changes nothing."""
+    global _current
+    # Copying os.environ costs more than redacting a short string does; comparing the dict behind it costs little.
+    variables = getattr(os.environ, "_data", os.environ)
+    seen, redactor = _current
+    if seen != variables:
+        redactor = functools.lru_cache(maxsize=4096)(_redactor())
+        _current = dict(variables), redactor
+    return redactor(text)
+
+
+_current: tuple[dict | None, Callable[[str], str]] = (None, str)
+
+
+def _redactor() -> Callable[[str], str]:
+    secrets = sorted(_secret_values(), key=len, reverse=True)
+    rules = [*_home_rules(), *_name_rules()]
+
+    def apply(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, SECRET)
+        text = _TOKENS.sub(SECRET, text)
+        text = _LABELLED.sub(lambda match: match[match.lastindex or 0] + SECRET, text)
+        text = _ASSIGNMENT.sub(_hide_value, text)
+        for needle, pattern, replacement in rules:
+            if needle in text.lower():
+                text = pattern.sub(replacement, text)
+        return _OTHER_HOMES.sub(r"\1<user>", text)
+
+    return apply
+
+
+def _hide_value(match: re.Match[str]) -> str:
+    name, sign, value = match.groups()
+    bare = value.strip("'\"")
+    if not is_secret_name(name) or re.fullmatch(r"\d{0,5}|true|false|none", bare.lower()):
+        return match[0]
+    return name + sign + value.replace(bare, SECRET)
+
+
+def _secret_values() -> set[str]:
+    # A very short value turns up by chance, inside hashes and numbers. A path says where a secret is, not what it is.
+    return {
+        value
+        for name, value in os.environ.items()
+        if is_secret_name(name)
+        and len(value) >= (8 if re.fullmatch(r"[0-9a-f.]+", value) else 6)
+        and not (os.path.isabs(value) and os.path.exists(value))
+        and not _is_ordinary(value)
+    }
+
+
+def _home_rules() -> list[tuple[str, re.Pattern[str], str]]:
+    home = os.path.expanduser("~")
+    spellings = {home, os.path.realpath(home), home.replace("\\", "/"), home.replace("\\", "\\\\")}
+    homes = sorted((path.rstrip("/\\") for path in spellings if os.path.isabs(path)), key=len, reverse=True)
+    start, end = r"(?:(?<![\w.~>)}-])|(?<=-[IL])|(?<=\\n))", r"(?![\w-]|\.\w)"
+    return [(path.lower(), re.compile(start + re.escape(path) + end), "~") for path in homes if len(path) > 2]
+
+
+def _name_rules() -> list[tuple[str, re.Pattern[str], str]]:
+    host = socket.gethostname()
+    hosts = {host, host.partition(".")[0]} - {"", "localhost", "localhost.localdomain"}
+    users = {os.environ.get(name, "") for name in ("USER", "LOGNAME", "USERNAME", "SUDO_USER")} | {_account()}
+    names = [(name, "<host>") for name in hosts] + [(name, "<user>") for name in users if name]
+    rules = []
+    for name, label in sorted(names, key=lambda pair: (-len(pair[0]), pair)):
+        word = re.escape(name)
+        if label == "<host>":
+            places = [rf"(?:(?<=[\w>]@)|(?<=://)|(?<=\bhost=)|(?<=\bHOSTNAME=)){word}(?![\w-]|\.\w)"]
+        else:
+            places = [
+                rf"(?<![\w.<-]){word}(?=@[\w<])",
+                rf"(?:(?<=pytest-of-)|(?<=torchinductor_)|(?<=\buser=)|(?<=\bLOGNAME=)){word}(?![\w-])",
+            ]
+        if not _is_ordinary(name):
+            places.append(rf"(?<![A-Za-z0-9<])(?<!aten\.){word}(?![A-Za-z0-9])")
+        elif name.lower() not in _GENERIC:
+            places.append(rf"(?<=/){word}(?=/)")
+        rules.append((name.lower(), re.compile("|".join(places), re.IGNORECASE), label))
+    return rules
+
+
+def _account() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError, ImportError):  # a container's user id may have no name
+        return ""
+
+
+@functools.cache
+def _is_ordinary(name: str) -> bool:
+    """Could `name` be meant as a word? Any word in our own source could: "hang" is a name and a fault."""
+    name = name.lower()
+    if len(name) < 4 or name in _GENERIC or (name.isdigit() and len(name) < 8):
+        return True
+    if not name.isalnum():
+        return False
+    word = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])")
+    sources = (path.read_text("utf-8", "replace").lower() for path in Path(__file__).parents[1].rglob("*.py"))
+    return any(name in source and word.search(source) for source in sources)
