@@ -1,0 +1,52 @@
+"""Each hazard is flagged, and its healthy twin is not."""
+
+import pytest
+
+from workbench.audit import audit
+
+
+def hazards_of(path, method="forward"):
+    return [hazard for hazard in audit(path).hazards if hazard.method == method]
+
+
+def test_fp32_scales_in_an_fp16_graph_are_flagged_and_fp16_scales_are_not(ptes):
+    (hazard,) = hazards_of(ptes["linears"], "fp32_scales")
+
+    assert (hazard.kind, hazard.operator) == ("scale-dtype", "et_vk.linear_dq8ca_q4gsw.default")
+    assert "float32 weight scales in a float16 graph" in hazard.summary
+    assert hazards_of(ptes["linears"], "fp16_32_rows") == []
+
+
+@pytest.mark.parametrize(("dtype", "most_rows"), [("fp16", 32), ("fp32", 64)])
+def test_the_scratch_buffer_is_flagged_from_the_first_row_that_does_not_fit(ptes, dtype, most_rows):
+    (hazard,) = hazards_of(ptes["linears"], f"{dtype}_{most_rows + 1}_rows")
+
+    assert hazard.kind == "scratch-overflow"
+    assert f"M={most_rows + 1} rows with K=64" in hazard.summary
+    assert f"at most {most_rows} rows" in hazard.advice
+    assert hazards_of(ptes["linears"], f"{dtype}_{most_rows}_rows") == []
+
+
+def test_the_same_long_layer_is_quiet_on_xnnpack(ptes):
+    assert hazards_of(ptes["xnnpack"]) == []
+
+
+def test_force_fp16_is_flagged_and_a_cast_in_the_model_is_not(ptes):
+    assert [hazard.kind for hazard in hazards_of(ptes["forced"])] == ["forced-fp16"]
+    assert hazards_of(ptes["cast"]) == []
+    assert ["VulkanBackend", "float32, float16"] in audit(ptes["cast"]).operators[["runs_on", "dtypes"]].values.tolist()
+
+
+def test_a_channels_last_export_is_a_hazard_and_a_contiguous_image_only_a_note(ptes):
+    kinds = {hazard.kind for hazard in hazards_of(ptes["channels_last"])}
+    contiguous = audit(ptes["split"])
+
+    assert {"channels-last-input", "vulkan-dim-order"} <= kinds
+    assert contiguous.hazards == ()
+    assert [note.split(".")[0] for note in contiguous.notes] == ["Input 0 of forward must be contiguous"]
+
+
+def test_exact_gelu_is_flagged_on_vulkan_but_not_on_the_cpu_or_when_tanh_was_asked_for(ptes):
+    assert "tanh-gelu" in {hazard.kind for hazard in hazards_of(ptes["channels_last"])}
+    assert hazards_of(ptes["split"], "forward") == []
+    assert hazards_of(ptes["split"], "tanh") == []

@@ -1,0 +1,38 @@
+"""The two public calls."""
+
+from pathlib import Path
+
+from workbench.audit import hazards, precision
+from workbench.audit.container import open_pte
+from workbench.audit.declared import Signature
+from workbench.audit.methods import read_methods, read_signatures
+from workbench.audit.result import Audit
+from workbench.results.errors import InputError
+
+
+def audit(path: str | Path) -> Audit:
+    """Say where each operator of a `.pte` runs, in which dtype, and which known faults the file is open to."""
+    with open_pte(Path(path)) as pte:
+        methods = read_methods(pte)
+        return Audit(
+            name=Path(path).name,
+            size=pte.size,
+            methods=methods,
+            precision=precision.judge(methods),
+            hazards=hazards.find(methods),
+            notes=hazards.notes(methods),
+        )
+
+
+def read_signature(path: str | Path, *, method: str | None = None) -> Signature:
+    """Return the inputs, outputs and delegates of `method`: by default `forward`, or else the only method."""
+    with open_pte(Path(path)) as pte:
+        signatures = {signature.method: signature for signature in read_signatures(pte)}
+    if method is None:
+        method = next(iter(signatures)) if len(signatures) == 1 else "forward"
+    if method not in signatures:
+        raise InputError(
+            f"{Path(path).name} has no method named {method}; it has {', '.join(signatures)}. "
+            "Name one of those, or export the one you mean as forward."
+        )
+    return signatures[method]
