@@ -1,0 +1,126 @@
+"""Turns a CASE, in any of its forms, into something to run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from workbench.cases import hub, script
+from workbench.cases.autoencoder import autoencoder, sd_vae
+from workbench.cases.case import Case, Prebuilt
+from workbench.cases.exported import exported_program, prebuilt
+from workbench.cases.inputs import with_inputs
+from workbench.cases.language import prefill
+from workbench.cases.quantize import linear_8da4w
+from workbench.cases.qwen import qwen_vision
+from workbench.cases.vision import smolvlm_vision, vision_tower
+from workbench.results.errors import InputError
+
+Source = str | os.PathLike[str] | Callable[..., Any]
+
+# A built-in loader takes the input files, and then its settings as keywords.
+_BUILT_IN: dict[str, tuple[Callable[..., Case], str]] = {
+    "sd-vae": (sd_vae, "Stable Diffusion's VAE on a photo: encoder, seeded latent sampling, decoder"),
+    "smolvlm-vision": (smolvlm_vision, "The vision tower of SmolVLM-256M on a photo"),
+    "qwen3.5-vision": (qwen_vision, "Qwen3.5's 24-block vision tower, with random weights or your checkpoint"),
+    "linear-8da4w": (linear_8da4w, "One linear layer with 8-bit dynamic activations and 4-bit weights"),
+}
+CATALOGUE: dict[str, str] = {name: description for name, (_, description) in _BUILT_IN.items()}
+
+
+def load_case(
+    source: Source,
+    settings: Mapping[str, Any] | None = None,
+    input_paths: Sequence[str | os.PathLike[str]] = (),
+    *,
+    signature: Any = None,
+) -> Case | Prebuilt:
+    """Load a catalogue name, a Hugging Face id or folder, FILE.py:FUNC, a .pt2, a .pte, or a function like FUNC.
+
+    Args:
+        settings: Values for the case's `parameters`.
+        input_paths: Images or tensor files to use in place of the case's own inputs.
+        signature: For a .pte, what `workbench.audit.read_signature` gives for it.
+    """
+    settings, paths = settings or {}, [Path(path).expanduser() for path in input_paths]
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"The input {path} is not a file. Give the path of an image or a tensor file.")
+
+    if callable(source):
+        return with_inputs(script.call_factory(source, settings, getattr(source, "__name__", "the factory")), paths)
+    source = os.fspath(source)
+    if _is_script(source):
+        case = script.call_file(source, settings)
+        _carry_by_value()
+        return with_inputs(case, paths)
+
+    loader, name = _loader(source, signature), _name(source)
+    arguments = script.checked_settings(loader, settings, name)
+    with script.seeded(0):
+        loaded = loader(paths, **arguments)
+    return dataclasses.replace(loaded, name=name) if isinstance(loaded, Case) else loaded
+
+
+def parameters(source: Source) -> dict[str, Any]:
+    """The case's settings and their defaults. No model is built, but a FILE.py is run."""
+    if callable(source):
+        return script.defaults(source)
+    source = os.fspath(source)
+    return script.defaults(script.import_function(source) if _is_script(source) else _loader(source, None))
+
+
+def runs_code(source: Source) -> bool:
+    """Whether loading this runs code from a file: a FILE.py, or the pickles in a .pt2."""
+    return not callable(source) and (_is_script(os.fspath(source)) or os.fspath(source).lower().endswith(".pt2"))
+
+
+def _is_script(source: str) -> bool:
+    return re.search(r"\.py(:[^/\\]*)?\Z", source) is not None
+
+
+def _loader(source: str, signature: Any) -> Callable[..., Case | Prebuilt]:
+    if source in _BUILT_IN:
+        return _BUILT_IN[source][0]
+    path = Path(source).expanduser()
+    if source.lower().endswith((".pt2", ".pte")):
+        if not os.path.isfile(path):
+            raise InputError(f"There is no file {path}. Check the path.")
+        if source.lower().endswith(".pt2"):
+            return functools.partial(exported_program, path)
+        return functools.partial(prebuilt, path, signature)
+    if source and (os.path.isdir(path) or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.exists(path))):
+        return functools.partial(_pretrained_loader(source), source)
+    raise InputError(
+        f"{source!r} is not a case.{script.near(source, CATALOGUE)} Use one of {', '.join(CATALOGUE)}; a Hugging Face "
+        "id (owner/model) or folder; FILE.py:FUNC; a .pt2; or a .pte."
+    )
+
+
+def _pretrained_loader(source: str) -> Callable[..., Case]:
+    config, _ = hub.read_config(source)
+    if "_class_name" in config:
+        return autoencoder
+    causal = any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+    return prefill if causal and "vision_config" not in config else vision_tower
+
+
+def _name(source: str) -> str:
+    """A local path is cut to its last part, since reports are published."""
+    path = Path(source).expanduser()
+    return path.resolve().name if source not in _BUILT_IN and path.exists() else source
+
+
+def _carry_by_value() -> None:
+    """A worker cannot import a user's file under the name that we gave it, so its classes travel whole."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(script.MODULE_PREFIX):
+            cloudpickle.register_pickle_by_value(module)

@@ -1,0 +1,65 @@
+"""Loads a transformers model from safetensors, without running any code that came with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from workbench.cases import hub
+from workbench.cases.checks import require
+from workbench.results.errors import InputError
+
+ATTENTIONS = ("sdpa", "eager")
+
+
+def load_transformer(source: str, attention: str | None, pick: Callable[[Any], Any] = lambda model: model) -> Any:
+    """The part that `pick` chooses, in float32 and eval mode."""
+    config, _ = hub.read_config(source)
+    transformers = require("transformers", source)
+    kind = config.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise InputError(
+            f"This transformers does not know the model type {kind!r} of {source}, and code that comes with a model is "
+            "never run. Run `pip install --upgrade transformers`, or load it yourself in FILE.py:FUNC."
+        )
+    folder = hub.weight_files(source)[0].parent
+    with hub.loading(source), _no_progress_bars(transformers):
+        named = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], None)
+        is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+        model, info = (named if is_model else transformers.AutoModel).from_pretrained(
+            folder,
+            # Only the two plain attentions: a configuration may name a kernel to download and run.
+            attn_implementation=attention or ("sdpa" if getattr(named, "_supports_sdpa", False) else "eager"),
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    part = pick(model)
+    # transformers fills in missing weights at random, and only logs it.
+    prefix = next(name for name, module in model.named_modules() if module is part)
+    if missing := sorted(key for key in info["missing_keys"] if key.startswith(prefix)):
+        raise InputError(f"{source} lacks {len(missing)} weights, such as {missing[0]}. Save or download it again.")
+    return part.float().eval()
+
+
+def normalisation(source: str) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and standard deviation that the model's image processor applies to values from 0 to 1."""
+    processor = hub.read_json(source, "preprocessor_config.json")
+    if processor is None:
+        processor = (hub.read_json(source, "processor_config.json") or {}).get("image_processor", {})
+    if processor.get("do_normalize") is False:
+        return [0.0], [1.0]
+    return processor.get("image_mean") or [0.5], processor.get("image_std") or [0.5]
+
+
+@contextmanager
+def _no_progress_bars(transformers: Any) -> Iterator[None]:
+    logging = transformers.utils.logging
+    enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if enabled:
+            logging.enable_progress_bar()

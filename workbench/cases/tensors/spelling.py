@@ -1,0 +1,99 @@
+"""How people and programs spell text: encodings, table delimiters and numbers."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import re
+from pathlib import Path
+
+from workbench.cases.tensors.stored import MAX_TEXT_BYTES, checked_size, reading
+from workbench.results.errors import InputError
+
+Lines = list[tuple[int, str]]  # Each with its number in the file.
+Rows = list[tuple[int, list[str]]]
+
+# As C, Java, Python and Microsoft's C library print them.
+_SPECIAL = r"(?i:nan(?:\(\w{0,12}\))?|inf(?:inity)?|∞|1\.#(?:inf|ind|[qs]nan)0*)"
+NUMBER = rf"[-+−]?(?:{_SPECIAL}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?)"
+_NUMBER = re.compile(NUMBER)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def read_lines(path: Path) -> Lines:
+    """The lines that are not blank."""
+    checked_size(path, MAX_TEXT_BYTES)
+    with reading(path, "text"):
+        data = path.read_bytes()
+        if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            text = data.decode("utf-32")
+        elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # What `>` writes in Windows PowerShell.
+            text = data.decode("utf-16")
+        else:
+            try:
+                text = data.decode("utf-8-sig")
+            except UnicodeDecodeError:
+                text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path.name} is not text. Name raw values .bin, or save the text as UTF-8.")
+    text = _COLOURS.sub("", text).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
+    return [(place, line) for place, line in enumerate(re.split(r"\r*\n|\r", text), 1) if line.strip()]
+
+
+def split_table(path: Path, lines: Lines) -> tuple[Rows, str]:
+    """The rows that have something in them, as stripped cells; and the decimal mark."""
+    lines = [(place, line) for place, line in lines if not re.fullmatch(r"sep=.|[-+=:|\s]+", line.strip())]
+    # The last lines decide, since a title may hold any character.
+    ending = [re.sub(r'"[^"]*"', "", line) for _, line in lines[-5:]]
+    counts = {mark: sum(mark in (line if mark != "\t" else line.strip()) for line in ending) for mark in "\t;|,"}
+    delimiter = next(
+        (mark for mark, count in counts.items() if 2 * count > len(ending) or count == max(counts.values()) > 0), " "
+    )
+    if delimiter == "," and any(re.search(r"\d,\d+(?:[eE][-+]?\d+)? +[-+]?\d", line) for line in ending):
+        delimiter = " " if not any(re.search(r"\d\.\d", line) for line in ending) else ","
+
+    rows: Rows = []
+    for place, line in lines:
+        line = line.strip().strip("|") if delimiter == "|" else line.strip(" ")
+        if '"' in line:
+            with reading(path, "a table"):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        else:
+            cells = line.split(None if delimiter == " " else delimiter)
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            rows.append((place, cells))
+    while rows and all(not cells[0] for _, cells in rows):
+        rows = [(place, cells[1:]) for place, cells in rows]
+    return rows, decimal_mark(
+        path, [(place, cell) for place, cells in rows for cell in cells if "," in cell or "." in cell]
+    )
+
+
+def decimal_mark(path: Path, words: Lines) -> str:
+    """A comma, if the numbers show that it cannot be separating thousands."""
+    commas = [(place, word) for place, word in words if "," in word and _NUMBER.fullmatch(word)]
+    if not commas:
+        return "."
+    points = any("." in word and _NUMBER.fullmatch(word) for _, word in words)
+    if points or all(re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", word) for _, word in commas):
+        place, word = commas[0]
+        raise InputError(
+            f"{path.name}, line {place}: the comma in {word[:40]!r} could mark decimals or thousands. "
+            "Write numbers with a decimal point and no thousands separator."
+        )
+    return ","
+
+
+def number(word: str, path: Path, place: int, mark: str) -> float:
+    if not _NUMBER.fullmatch(word) or (mark == "." and "," in word):
+        raise InputError(
+            f"{path.name}, line {place}: {repr(word[:40]) if word else 'an empty cell'} is not a number. "
+            "Write values such as -1.5, 2e-3, nan or inf."
+        )
+    plain = word.replace("−", "-").replace(",", ".").lower()
+    if "inf" in plain or "∞" in plain:
+        return float("-inf" if plain[0] == "-" else "inf")
+    return float("nan" if "n" in plain else plain.removesuffix("f"))
