@@ -1,0 +1,199 @@
+"""A .pte that runs through the user's `executor_runner`.
+
+A runner with `--server_mode` stays alive between calls, and executes once for each line on its input. An older one
+cannot: there, call k of a process is a new process with `--num_executions=k`, all k on the latest inputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from workbench.backends.remote import logs
+from workbench.backends.remote.launch import Launch, ticks
+from workbench.backends.remote.shell import Shell
+from workbench.backends.remote.transports import Adb
+from workbench.results.errors import Hung, InputError, UnavailableError, WorkbenchError
+
+Layout = tuple[Sequence[int], torch.dtype, Sequence[int]]  # shape, dtype and dim order
+Signature = Sequence[Layout]
+
+_LOAD_SECONDS = 120  # at least; a phone's driver can take a minute to compile shaders
+_WRITE_SECONDS = 5  # an output file whose size has stood still this long is finished
+_KEPT_LINES = 40
+
+
+class RunnerProgram:
+    def __init__(
+        self,
+        shell: Shell,
+        executable: str,
+        runner_flags: frozenset[str],
+        env: Mapping[str, str],
+        inputs: Signature,
+        outputs: Signature,
+        timeout: float,
+    ) -> None:
+        self._shell, self._executable, self._runner_flags, self._env = shell, executable, runner_flags, env
+        self._inputs, self._outputs, self._timeout = inputs, outputs, timeout
+        self._serves = "server_mode" in runner_flags
+        self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype, _ in outputs]
+        self._flags: list[str] = []
+        self._pushed: dict[int, bytes] = {}
+        self._launch: Launch | None = None
+        self._calls = 0  # in the current process
+        self._has_worked = self._logs_loading = False
+        self._load_seconds = 0.0
+        self._facts: dict[str, str] = {}
+        self._lines: list[str] = []
+
+    def load(self, pte: Path, method: str) -> None:
+        """Copy the model, and load it once without executing: a failure to load must never pass for a crash."""
+        self._shell.write("model.pte", pte)
+        optional = {"print_output": "none", "method_name": method}
+        self._flags = ["--model_path=../model.pte"]
+        self._flags += [f"--{name}={value}" for name, value in optional.items() if name in self._runner_flags]
+        idle = ["--server_mode", "--output_file=out"] if self._serves else ["--num_executions=0"]
+        env = {"VK_LOADER_DEBUG": "layer", **self._env}
+        started, seconds = time.monotonic(), max(self._timeout, _LOAD_SECONDS)
+        self._launch = Launch(self._shell, self._executable, [*self._flags, *idle], env)
+        status = self._launch.wait(seconds)
+        self._load_seconds = time.monotonic() - started
+        log = self._launch.log()
+        self.relaunch()
+        self._logs_loading = logs.LOADED in log
+        if status is None:
+            raise UnavailableError(f"The runner did not load the model within {seconds:g} s.")
+        if status and not self._logs_loading:
+            raise logs.load_failure(status, log)
+        if device := logs.vulkan_device(log):
+            self._facts["Vulkan device used"] = device
+        if not self._serves:
+            self._facts["Repeated calls"] = (
+                "this runner has no --server_mode, so call k is a new process that executes the same inputs k times; "
+                "state that leaks from one input to another cannot show"
+            )
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        try:
+            self._push(inputs)
+            launch, seconds = self._execute()
+            self._await_outputs(launch, seconds)
+            outputs = [self._pull(launch, index) for index in range(len(self._outputs))]
+        except WorkbenchError:
+            with contextlib.suppress(UnavailableError):  # the first error says more than the lost connection does
+                self.relaunch()
+            raise
+        except BaseException:
+            self.close()
+            raise
+        self._has_worked = True
+        return outputs
+
+    def relaunch(self) -> None:
+        self._calls = 0
+        self._stop()
+
+    def close(self) -> None:
+        self._shell.close()
+        if self._launch:
+            self._launch.abandon()
+            self._launch = None
+
+    def facts(self) -> dict[str, str]:
+        with contextlib.suppress(UnavailableError):
+            self._keep_log()
+        title = "logcat" if isinstance(self._shell.transport, Adb) else "Runner's log"
+        return {**self._facts, **({title: "\n".join(self._lines)} if self._lines else {})}
+
+    def _push(self, inputs: Sequence[torch.Tensor]) -> None:
+        given = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs]
+        wanted = [f"{dtype}{list(shape)}" for shape, dtype, _ in self._inputs]
+        if given != wanted:
+            raise InputError(f"The .pte takes ({', '.join(wanted)}), but the inputs are ({', '.join(given)}).")
+        for index, (tensor, (_, _, order)) in enumerate(zip(inputs, self._inputs, strict=True)):
+            laid_out = tensor.detach().cpu().permute(tuple(order)).resolve_conj().resolve_neg().contiguous()
+            content = ctypes.string_at(laid_out.data_ptr(), laid_out.nbytes)
+            if self._pushed.get(index) != content:
+                self._shell.write(f"in-{index}.bin", content)
+                self._pushed[index] = content
+
+    def _execute(self) -> tuple[Launch, float]:
+        """Start one call. Returns its process and the time that it is allowed."""
+        self._calls += 1
+        seconds = self._timeout * (1 if self._serves else self._calls)
+        if self._serves and self._launch:
+            if self._launch.run("rm -f out-*.bin && echo removed") != "removed":
+                raise UnavailableError(f"Old outputs cannot be removed from {self._shell.folder}. Pass folder=DIR.")
+        else:
+            self._stop()
+            files = ",".join(f"../in-{index}.bin" for index in range(len(self._inputs)))
+            mode = "--server_mode" if self._serves else f"--num_executions={self._calls}"
+            flags = [*self._flags, f"--inputs={files}", "--output_file=out", mode]
+            self._launch = Launch(self._shell, self._executable, flags, self._env)
+            seconds += 2 * self._load_seconds
+        if self._serves:
+            self._launch.send_line()
+        return self._launch, seconds
+
+    def _await_outputs(self, launch: Launch, seconds: float) -> None:
+        # Outputs are written in order, so the call is over when all have their size. That needs no log.
+        question = f"grep -c '{logs.CALL_DONE}' log; wc -c out-*.bin"
+        sizes: dict[int, int] = {}
+        changed = 0.0
+        for elapsed in ticks(seconds):
+            status = launch.status()
+            answer = launch.run(f"{{ {question}; }} 2>/dev/null")
+            latest = {int(index): int(size) for size, index in re.findall(r"(\d+) out-(\d+)\.bin", answer)}
+            if latest != sizes:
+                sizes, changed = latest, elapsed
+            if sizes == dict(enumerate(self._sizes)):
+                return
+            done = re.match(r"(\d+)$", answer, re.MULTILINE)
+            if (done and int(done[1]) >= self._calls) or (
+                sizes and (status == 0 or elapsed - changed > _WRITE_SECONDS)
+            ):
+                break
+            if status is not None:
+                raise logs.call_failure(
+                    status, launch.log(), logs_loading=self._logs_loading, has_worked=self._has_worked
+                )
+        else:
+            if not sizes:
+                if self._calls == 1 and self._logs_loading and logs.LOADED not in launch.log():
+                    raise UnavailableError(f"The runner did not load the model again within {seconds:.0f} s.")
+                raise Hung(f"The runner did not finish a call within {self._timeout:g} s.")
+        raise self._wrong_sizes([sizes[index] for index in sorted(sizes)])
+
+    def _pull(self, launch: Launch, index: int) -> torch.Tensor:
+        shape, dtype, order = self._outputs[index]
+        content = self._shell.read(f"{launch.folder}/out-{index}.bin")
+        if len(content) != self._sizes[index]:
+            raise self._wrong_sizes([*self._sizes[:index], len(content), *self._sizes[index + 1 :]])
+        flat = torch.frombuffer(bytearray(content), dtype=dtype) if content else torch.empty(0, dtype=dtype)
+        return flat.reshape([shape[dim] for dim in order]).permute(
+            [list(order).index(dim) for dim in range(len(shape))]
+        )
+
+    def _wrong_sizes(self, sizes: list[int]) -> UnavailableError:
+        return UnavailableError(
+            f"The runner wrote outputs of {sizes} bytes, but the .pte declares {self._sizes}. "
+            "Export the model with static shapes and only tensors as outputs, and check that the disk has room."
+        )
+
+    def _keep_log(self) -> None:
+        if self._launch:
+            self._lines = list(dict.fromkeys([*self._lines, *logs.notable(self._launch.log())]))[-_KEPT_LINES:]
+
+    def _stop(self) -> None:
+        if self._launch:
+            self._keep_log()
+            self._launch.stop()
+            self._launch = None

@@ -1,0 +1,110 @@
+"""The user's `executor_runner`, on this machine or another."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import posixpath
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.remote import logs, machine, recipe, transports
+from workbench.backends.remote.launch import Launch
+from workbench.backends.remote.program import RunnerProgram, Signature
+from workbench.backends.remote.shell import Shell, quote_path
+from workbench.results.errors import InputError, UnavailableError
+
+_HELP_SECONDS = 30
+
+
+class Runner:
+    """Constructing one only checks its options.
+
+    With `via`, a `runner` that is a file here is copied over; any other is taken as a path on the other machine.
+    `options` are the transport's: `serial` for adb; `host`, `port`, `identity` and `config` for ssh; `folder` for all.
+    """
+
+    def __init__(
+        self, runner: str, via: str | None = None, *, env: Mapping[str, str] | None = None, **options: Any
+    ) -> None:
+        self._transport = transports.choose(via, options)
+        self._env = {name: str(value) for name, value in (env or {}).items()}
+        for name in self._env:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise InputError(f"{name!r} cannot be the name of a variable: use letters, digits and underscores.")
+        runner = str(runner)
+        if not runner or "\n" in runner:
+            raise InputError(f"runner={runner!r} is not a path. Pass the path of your executor_runner.")
+        here = os.path.expanduser(runner)
+        if via is None and not os.path.isfile(here):
+            here = shutil.which(here) or ""
+            if not here:
+                raise InputError(f"runner={runner} is not a file. To build an executor_runner, see {logs.BUILD_GUIDE}")
+        if via is None and not os.access(here, os.X_OK):
+            raise InputError(f"runner={runner} is not executable. Run chmod +x on it.")
+        self._path = os.path.abspath(here) if os.path.isfile(here) else runner
+        self._copied = via is not None and os.path.isfile(here)
+
+    def describe(self) -> dict[str, str]:
+        with contextlib.closing(Shell(self._transport)) as shell:
+            if not self._copied:
+                self._locate(shell)
+            if isinstance(self._transport, transports.Adb):
+                return machine.describe_phone(shell)
+            return machine.describe_computer(shell, self._env)
+
+    def open(
+        self, pte: Path, inputs: Signature, outputs: Signature, *, timeout: float, method: str = "forward"
+    ) -> RunnerProgram:
+        """Copy everything once and check that the model loads. `timeout` is in seconds, for each call."""
+        if not outputs:
+            raise InputError(f"{pte.name} has no tensor outputs, so there is nothing to judge.")
+        with contextlib.ExitStack() as on_failure:
+            shell = on_failure.enter_context(contextlib.closing(Shell(self._transport)))
+            executable = self._copy(shell) if self._copied else self._locate(shell)
+            flags = self._flags_of(shell, executable)
+            program = RunnerProgram(shell, executable, flags, self._env, inputs, outputs, timeout)
+            on_failure.callback(program.close)
+            program.load(pte, method)
+            on_failure.pop_all()
+        return program
+
+    def recipe_lines(self) -> list[str]:
+        """Source that defines `load_pte(buffer, inputs, outputs)`, which returns a function from tensors to tensors.
+
+        `inputs` and `outputs` are examples, whose shapes, dtypes and dim orders are those that were exported.
+        """
+        return recipe.lines(self._transport, self._path, self._copied, self._env)
+
+    def _copy(self, shell: Shell) -> str:
+        shell.write("runner", Path(self._path))
+        shell.run("chmod 700 runner")
+        return f"{shell.folder}/runner"
+
+    def _locate(self, shell: Shell) -> str:
+        word = quote_path(self._path)
+        path = shell.run(f'(cd "$home"; if [ -f {word} ]; then printf %s {word}; else command -v {word}; fi)')
+        if not path:
+            raise UnavailableError(f"runner={self._path} is a file neither here nor on {self._transport.name}.")
+        return posixpath.join(shell.home, path)
+
+    def _flags_of(self, shell: Shell, executable: str) -> frozenset[str]:
+        launch = Launch(shell, executable, ["--help"], self._env)
+        try:
+            launch.wait(_HELP_SECONDS)
+            text = launch.run("head -n 2000 log")
+            launch.stop()
+        finally:
+            launch.abandon()
+        flags = frozenset(re.findall(r"^ +-(\w+) \(", text, re.MULTILINE))
+        if "model_path" not in flags:
+            raise UnavailableError(
+                f"{self._path} is no executor_runner for {self._transport.name} ({shell.run('uname -m')}): "
+                f"{transports.last_lines(text)[:300] or 'it printed nothing for --help'}. Build it for that machine."
+            )
+        if missing := sorted({"inputs", "output_file", "num_executions"} - flags):
+            raise UnavailableError(f"{self._path} has no --{missing[0]} flag. Build it from a newer ExecuTorch.")
+        return flags
