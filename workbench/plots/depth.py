@@ -1,0 +1,86 @@
+"""Error against depth: where in the model the output leaves the noise floor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from workbench.plots import canvas
+from workbench.plots.canvas import floats, label
+from workbench.plots.selection import place
+from workbench.results.investigation import Investigation, select
+from workbench.results.records import Table
+
+SUSPECT_RATIO = 6  # the multiple of its allowance above which the per-operator check suspects an operator
+MAX_NAMED = 3
+
+
+def layer_tables(inv: Investigation) -> list[Table]:
+    """The "layers" tables that have rows, those with a suspect first."""
+    tables = [table for table in select(inv, Table, name="layers") if table.rows]
+    return sorted(tables, key=lambda table: not any(row.get("suspect") for row in table.rows))
+
+
+def error_by_depth(
+    inv: Investigation, *, backend: str | None = None, stage: str | None = None, layer: int | None = None
+) -> Figure:
+    """Accumulated error over the floor's band, and under it each operator's own error. `layer` marks one index."""
+    table = next((t for t in layer_tables(inv) if backend in (None, t.backend) and stage in (None, t.stage)), None)
+    if table is None:
+        return canvas.message("No operator has been checked.")
+    x, error, floor, ratio = (
+        floats(row.get(name) for row in table.rows) for name in ("index", "error", "floor", "own_ratio")
+    )
+    x = x if np.isfinite(x).all() else np.arange(len(x), dtype=float)
+    suspect = np.array([bool(row.get("suspect")) for row in table.rows])
+
+    accumulated = not np.isnan(error).all()
+    figure, panels = canvas.new_figure(4.3 if accumulated else 2.8, 1 + accumulated, sharex=True)
+    canvas.heading(figure, f"Error against depth: {place(inv, table.backend, table.stage)}")
+    dots: dict[str, Any] = {"marker": "o", "markersize": 4 if len(x) <= 80 else 2, "color": canvas.BLUE}
+    if accumulated:
+        low, high = canvas.log_limits(error, floor)
+        canvas.log_scale(panels[0], low, high)
+        panels[0].fill_between(x, low, floor.clip(low, high), color=canvas.FAINT, label="noise floor")
+        panels[0].plot(x, error.clip(low, high), linewidth=1.2, clip_on=False, **dots)
+        panels[0].set_ylabel("accumulated\nrelative error")
+
+    own = panels[-1]
+    high = max(canvas.log_limits(ratio)[1], 100.0) * (30 if suspect.any() else 1)  # room for the names
+    canvas.log_scale(own, 0.01, high)
+    # A suspect without a ratio gave NaN where it should not have, which is off the scale.
+    ratio = np.where(suspect & np.isnan(ratio), np.inf, ratio).clip(0.01, high / 10)
+    own.axhspan(0.01, SUSPECT_RATIO, color=canvas.FAINT, zorder=0)
+    own.axhline(SUSPECT_RATIO, color=canvas.GREY, linestyle="--", linewidth=1, label="limit for a sound operator")
+    own.plot(x[~suspect], ratio[~suspect], linestyle="", clip_on=False, **dots)
+    own.set_ylabel("own error\n÷ allowance")
+    if suspect.any():
+        own.plot(x[suspect], ratio[suspect], "s", color=canvas.RED, label="suspect")
+        _name_suspects(own, table, x, ratio, np.flatnonzero(suspect)[:MAX_NAMED])
+    for axes in panels:
+        axes.vlines(x[suspect], 0, 1, transform=axes.get_xaxis_transform(), color=canvas.RED, alpha=0.3, linewidth=1)
+        if layer is not None:
+            axes.axvline(layer, color=canvas.INK, linestyle=":", label="chosen layer")
+    canvas.whole_numbers(own, "operator, in order of execution")
+    canvas.legend(figure)
+    return figure
+
+
+def _name_suspects(axes: Axes, table: Table, x: np.ndarray, ratio: np.ndarray, chosen: np.ndarray) -> None:
+    """Each name gets a line of its own, since neighbours would overlap."""
+    for line, position in enumerate(chosen):
+        leftwards = x[position] > (x.min() + x.max()) / 2
+        axes.annotate(
+            label(table.rows[position].get("op", ""), 36),
+            (x[position], 0.98),
+            xycoords=axes.get_xaxis_transform(),
+            xytext=(-7 if leftwards else 7, -12 * line),
+            textcoords="offset points",
+            ha="right" if leftwards else "left",
+            va="top",
+            fontsize=9,
+            color=canvas.INK,
+        ).set_in_layout(False)

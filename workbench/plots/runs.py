@@ -1,0 +1,195 @@
+"""Figures over repeated runs. They need the runs' statistics only, never a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter
+
+from workbench.plots import canvas
+from workbench.plots.canvas import LOOKS, floats, label
+from workbench.plots.selection import DEAD, backend_name, badness, matching, place, series, worst
+from workbench.results.investigation import Investigation, opened, select
+from workbench.results.records import Expected, Run
+
+NO_RUNS = "No runs yet."
+MAX_ROWS = 24
+MAX_CELLS = 250  # across the health strip; with more runs, a cell shows the worst of several
+
+
+def psnr_by_run(
+    inv: Investigation, *, backend: str | None = None, stage: str | None = None, output: str | None = None
+) -> Figure:
+    """PSNR against the reference for each call, with the noise floor drawn in and dead runs marked."""
+    runs = series(inv, backend, stage, output)
+    focus = worst(inv, runs)
+    if focus is None:
+        return canvas.message(NO_RUNS)
+    figure, (axes,) = canvas.new_figure()
+    canvas.heading(figure, f"PSNR by run: {place(inv, focus.backend, focus.stage, focus.output)}")
+    expected = select(inv, Expected, backend=focus.backend, stage=focus.stage, output=focus.output)
+    floors, psnr = floats(e.floor_psnr for e in expected), floats(run.psnr for run in runs)
+    floors = floors[np.isfinite(floors)]
+    if floors.size:
+        axes.axhspan(floors.min(), floors.max(), color=canvas.FAINT, zorder=0)
+        axes.axhline(floors.min(), color=canvas.GREY, linestyle="--", label="noise floor (an ideal engine)")
+
+    # An exact output has no finite PSNR and a dead one may have none: each gets a labelled row beyond the scale.
+    known = np.concatenate([psnr[np.isfinite(psnr)], floors])
+    low, high = (known.min(), known.max()) if known.size else (0.0, 0.0)
+    room = max(0.18 * (high - low), 4.0)
+    ticks = {t: f"{t:g}" for t in axes.yaxis.get_major_locator().tick_values(low - room / 2, high + room / 2)}
+    ticks = {t: text for t, text in ticks.items() if known.size and low - room / 2 <= t <= high + room / 2}
+    exact, missing = np.isposinf(psnr), np.isnan(psnr) | np.isneginf(psnr)
+    if exact.any():
+        psnr[exact] = high = high + 1.3 * room
+        ticks[high] = "exact"
+    if missing.any():
+        psnr[missing] = low = low - 1.3 * room
+        ticks[low] = "none"
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.set(ylim=(low - room * 0.7, high + room * 0.7), ylabel="PSNR (dB)")
+    _mark_calls(axes, runs, psnr)
+    canvas.whole_numbers(axes, "run")
+    canvas.legend(figure)
+    return figure
+
+
+def statistics_by_run(
+    inv: Investigation, *, backend: str | None = None, stage: str | None = None, output: str | None = None
+) -> Figure:
+    """Min, max, mean and std of each call, with dead runs marked. All that a log of statistics can show."""
+    runs = series(inv, backend, stage, output)
+    focus = worst(inv, runs)
+    if focus is None:
+        return canvas.message(NO_RUNS)
+    figure, panels = canvas.new_figure(3.8, 2, 2, sharex=True)
+    canvas.heading(figure, f"Statistics by run: {place(inv, focus.backend, focus.stage, focus.output)}")
+    for axes, name in zip(panels, ("min", "max", "mean", "std"), strict=True):
+        values = floats(getattr(run, name) for run in runs)
+        _mark_calls(axes, runs, np.where(np.isfinite(values), values, np.nan))
+        axes.set_ylabel(name)
+        axes.margins(y=0.15)
+        axes.ticklabel_format(axis="y", useOffset=False)
+        canvas.whole_numbers(axes, "run" if name in ("mean", "std") else "")
+    canvas.legend(figure)
+    return figure
+
+
+def health_strip(inv: Investigation, *, backend: str | None = None, stage: str | None = None) -> Figure:
+    """Run × stage: each cell has the worst status of that stage's calls in that run."""
+    runs = matching(inv, backend=backend, stage=stage)
+    if not runs:
+        return canvas.message(NO_RUNS)
+    numbers = sorted({run.run for run in runs})
+    step = -(-len(numbers) // MAX_CELLS)
+    column = {number: position // step for position, number in enumerate(numbers)}
+    by_sample = len({(run.backend, run.stage, run.sample) for run in runs}) <= MAX_ROWS
+    rows: dict[tuple[str, str, int | None], dict[int, Run]] = {}
+    for run in runs:
+        cells = rows.setdefault((run.backend, run.stage, run.sample if by_sample else None), {})
+        cells[column[run.run]] = min(cells.get(column[run.run], run), run, key=badness)
+    worst_rows = sorted(rows, key=lambda key: min(map(badness, rows[key].values())))[:MAX_ROWS]
+    shown = [key for key in rows if key in worst_rows]
+
+    width = column[numbers[-1]] + 1
+    colours = np.ones((len(shown), width, 3))
+    marks: dict[str, list[tuple[int, int]]] = {}
+    for y, key in enumerate(shown):
+        for x, run in rows[key].items():
+            colours[y, x] = to_rgb(_cell_colour(run.status))
+            marks.setdefault(run.status, []).append((x, y))
+
+    figure, (axes,) = canvas.new_figure(1.35 + 0.27 * len(shown))
+    backends = list(dict.fromkeys(key[0] for key in shown))
+    cut = f" (worst {len(shown)} of {len(rows)} rows)" if len(shown) < len(rows) else ""
+    canvas.heading(figure, f"Status by run{cut}: {', '.join(backend_name(inv, name) for name in backends)}")
+    edges = np.arange(width + 1) - 0.5, np.arange(len(shown) + 1) - 0.5
+    axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.2 if width <= 60 else 0)
+    for status, points in marks.items():
+        if status not in ("ok", "unjudged") and width <= 60:
+            axes.plot(*zip(*points, strict=True), LOOKS[status].marker, color="white", markersize=5, markeredgewidth=0)
+    axes.set_yticks(range(len(shown)), [_row_name(inv, key, len(backends) > 1) for key in shown])
+    axes.set(xlim=(-0.5, width - 0.5), ylim=(len(shown) - 0.5, -0.5))
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+    canvas.whole_numbers(axes, "run" if step == 1 else f"run (a cell is the worst of {step})")
+    firsts = floats(numbers[::step])
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{firsts[int(x)]:g}" if 0 <= x < width else ""))
+    keys = [
+        Line2D([], [], color=_cell_colour(status), marker=look.marker, linestyle="", label=status)
+        for status, look in LOOKS.items()
+        if status in marks
+    ]
+    canvas.legend(figure, keys)
+    return figure
+
+
+def equal_runs(
+    inv: Investigation,
+    *,
+    backend: str | None = None,
+    stage: str | None = None,
+    output: str | None = None,
+    sample: int | None = None,
+) -> Figure:
+    """Which runs gave the same bits: one row for each different output, in order of first appearance."""
+    runs = [run for run in series(inv, backend, stage, output) if run.hash and sample in (None, run.sample)]
+    if not runs:
+        return canvas.message("No run has an output to compare.")
+    outputs: dict[int, dict[str, int]] = {}
+    for run in runs:
+        seen = outputs.setdefault(run.sample, {})
+        seen.setdefault(run.hash, len(seen) + 1)
+    sample = max(outputs, key=lambda number: len(outputs[number]))
+    runs, rank = [run for run in runs if run.sample == sample], outputs[sample]
+
+    figure, (axes,) = canvas.new_figure(1.6 + 0.2 * min(len(rank), 8))
+    canvas.heading(figure, f"Equal runs: {place(inv, runs[0].backend, runs[0].stage, runs[0].output, sample)}")
+    _mark_calls(axes, runs, floats(rank[run.hash] for run in runs))
+    axes.set_yticks(range(1, len(rank) + 1, -(-len(rank) // 8)))
+    axes.set(ylim=(len(rank) + 0.6, 0.4), ylabel="distinct output")
+    axes.grid(axis="y", color=canvas.FAINT)
+    canvas.whole_numbers(axes, "run")
+    canvas.legend(figure)
+    return figure
+
+
+def _mark_calls(axes: Axes, runs: Sequence[Run], values: np.ndarray) -> None:
+    """A mark for each call in the look of its status, a line through dead ones, and a ring on a process's first."""
+    x = floats(run.run for run in runs)
+    statuses = np.array([run.status for run in runs])
+    size = 5.5 if len(runs) <= 100 else 3.0
+    for status, look in reversed(LOOKS.items()):
+        chosen = statuses == status
+        if chosen.any():
+            axes.plot(x[chosen], values[chosen], look.marker, color=look.colour, markersize=size, label=status)
+            if status in DEAD:
+                full_height: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "zorder": 1}
+                axes.vlines(x[chosen], 0, 1, color=look.colour, alpha=0.3, linewidth=size / 4, **full_height)
+    first = np.array([run.call == 0 for run in runs])
+    if not first.all() and len({run.process for run in runs}) > 1:
+        ring: dict[str, Any] = {"fillstyle": "none", "markersize": size + 6, "markeredgewidth": 0.7}
+        axes.plot(x[first], values[first], "o", color=canvas.GREY, label="first call of a process", **ring)
+    margin = max(0.6, 0.02 * np.ptp(x), 1e-9 * np.abs(x).max())
+    axes.set_xlim(x.min() - margin, x.max() + margin)
+
+
+def _cell_colour(status: str) -> str:
+    # Pale for what is fine, so that failures stand out by darkness where a cell is too narrow for its mark.
+    return {"ok": "#a9d3ee", "unjudged": "#cfd4da"}.get(status, LOOKS[status].colour)
+
+
+def _row_name(inv: Investigation, key: tuple[str, str, int | None], several_backends: bool) -> str:
+    backend, stage, sample = key
+    case = opened(inv)
+    parts = [backend] if several_backends else []
+    parts += [stage] if len(case.stages) > 1 else []
+    parts += [f"sample {sample}"] if sample is not None and case.samples > 1 else []
+    return label(" · ".join(parts), 34)

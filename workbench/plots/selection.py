@@ -1,0 +1,104 @@
+"""Chooses the runs and tensors that a figure shows. Whatever the caller leaves open goes to the worst run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, opened, ruled_runs, select, store_of
+from workbench.results.records import Engine, Expected, Run
+
+if TYPE_CHECKING:
+    import torch
+
+WORST_FIRST = ("crash", "hang", "non-finite", "all-zero", "wrong", "elevated", "inherited", "unjudged", "ok")
+NO_OUTPUT = ("crash", "hang")
+DEAD = (*NO_OUTPUT, "non-finite", "all-zero")
+
+
+def matching(inv: Investigation, **fields: object) -> list[Run]:
+    """The runs with these field values. None matches anything, and a call that gave no output matches every output."""
+    wanted = {name: value for name, value in fields.items() if value is not None}
+    return [
+        run
+        for run in ruled_runs(inv)
+        if all(getattr(run, k) == v or (k == "output" and run.status in NO_OUTPUT) for k, v in wanted.items())
+    ]
+
+
+def badness(run: Run) -> tuple[int, float]:
+    """Sorts the worst run first."""
+    return WORST_FIRST.index(run.status), 0.0 if math.isnan(run.floor_ratio) else -run.floor_ratio
+
+
+def worst(inv: Investigation, runs: Iterable[Run]) -> Run | None:
+    """The run to look at first: one that gave an output, in the stage of the worst finding."""
+    blamed = [(finding.backend, finding.stage) for finding in inv.findings[:1]]
+    return min(
+        runs,
+        key=lambda run: (run.status in NO_OUTPUT, (run.backend, run.stage) not in blamed, badness(run)),
+        default=None,
+    )
+
+
+def series(inv: Investigation, backend: str | None, stage: str | None, output: str | None) -> list[Run]:
+    """Every call that gave one output of one stage on one backend, or should have."""
+    focus = worst(inv, matching(inv, backend=backend, stage=stage, output=output))
+    return matching(inv, backend=focus.backend, stage=focus.stage, output=focus.output) if focus else []
+
+
+def worst_kept(inv: Investigation, runs: Iterable[Run]) -> Run | None:
+    """The worst of the runs whose tensor is in the store."""
+    runs = list(runs)
+    present = {name for name in {run.hash for run in runs} if kept(inv, name)}
+    return worst(inv, (run for run in runs if run.hash in present))
+
+
+def expectations(inv: Investigation) -> dict[tuple[str, str, int, str], Expected]:
+    return {slot(expected): expected for expected in select(inv, Expected)}
+
+
+def slot(record: Run | Expected) -> tuple[str, str, int, str]:
+    """Runs with the same slot should give the same tensor."""
+    return record.backend, record.stage, record.sample, record.output
+
+
+def kept(inv: Investigation, name: object) -> bool:
+    try:
+        return isinstance(name, str) and store_of(inv).has(name)
+    except InputError:  # not a hash, or a link out of the folder
+        return False
+
+
+def tensor(inv: Investigation, name: object) -> torch.Tensor | None:
+    """A tensor of the store, or None where it was not kept or cannot be read."""
+    try:
+        return inv.tensor(str(name)) if kept(inv, name) else None
+    except InputError:
+        return None
+
+
+def image_range(inv: Investigation, stage: str) -> tuple[float, float] | None:
+    """The range of a stage's values if its output is an image."""
+    case = opened(inv)
+    return case.image_range if case.stages[-1:] == (stage,) else None
+
+
+def backend_name(inv: Investigation, backend: str) -> str:
+    simulated = any(engine.simulated for engine in select(inv, Engine, backend=backend))
+    return f"simulated {backend}" if simulated else backend
+
+
+def place(inv: Investigation, backend: str, stage: str, output: str | None = None, sample: int | None = None) -> str:
+    """Names what a figure shows, without the parts of which there is only one."""
+    case = opened(inv)
+    parts = [backend_name(inv, backend)]
+    if stage and len(case.stages) > 1:
+        parts.append(stage)
+    if output and len({run.output for run in select(inv, Run, stage=stage) if run.status not in NO_OUTPUT}) > 1:
+        parts.append(f"output {output}")
+    if sample is not None and case.samples > 1:
+        parts.append(f"sample {sample}")
+    return " · ".join(parts)

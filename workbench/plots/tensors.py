@@ -1,0 +1,219 @@
+"""Figures of the tensors themselves. These show the user's data, so an export can leave them out."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from workbench.plots import canvas, planes, selection
+from workbench.plots.planes import Pair
+from workbench.results.investigation import Investigation
+from workbench.results.records import Expected
+
+if TYPE_CHECKING:
+    import torch
+
+NOT_KEPT = "This output was not kept."
+EMPTY = "This output has no elements."
+MAX_PIXELS = 256
+MAX_POINTS = 2000
+
+
+class _Chosen(NamedTuple):
+    output: torch.Tensor
+    reference: torch.Tensor | None
+    expected: Expected | None
+    stage: str
+    name: str
+
+
+def output_and_error(
+    inv: Investigation, *, channel: int | None = None, token: int | None = None, **selectors: Any
+) -> Figure:
+    """Reference, output and error map of one call. Select by backend, stage, output, sample and run."""
+    chosen = _choose(inv, selectors)
+    if chosen is None:
+        return canvas.message(NOT_KEPT)
+    return side_by_side(
+        chosen.reference,
+        chosen.output,
+        channel=channel,
+        token=token,
+        image_range=selection.image_range(inv, chosen.stage),
+        title=chosen.name,
+    )
+
+
+def side_by_side(
+    reference: torch.Tensor | None,
+    output: torch.Tensor,
+    *,
+    channel: int | None = None,
+    token: int | None = None,
+    image_range: tuple[float, float] | None = None,
+    title: str = "",
+) -> Figure:
+    """Any two tensors and their difference. Axes that do not fit, and were not chosen, are cut at the worst element."""
+    if not output.numel():
+        return canvas.message(EMPTY)
+    whole = Pair.of(reference, output)
+    image = channel is None and planes.is_image(output.shape, image_range)
+    index = planes.choose_slice(whole, image=image, channel=channel, token=token)
+    pair = whole[index]
+    figure = _lines(pair) if pair.output.ndim < 2 else _maps(pair, image_range if image else None)
+    shown = f"shape {list(output.shape)}"
+    if pair.output.size < whole.output.size:
+        shown = f"{planes.index_text(index)} of {list(output.shape)}"
+    if reference is not None and whole.reference is None:
+        shown += f", but the reference's is {list(reference.shape)}"
+    canvas.heading(figure, ": ".join(filter(None, [title, f"magnitudes, {shown}" if output.is_complex() else shown])))
+    return figure
+
+
+def histogram(inv: Investigation, **selectors: Any) -> Figure:
+    """The values of one call's output against the reference's. Select by backend, stage, output, sample and run."""
+    chosen = _choose(inv, selectors)
+    if chosen is None or not chosen.output.numel():
+        return canvas.message(NOT_KEPT if chosen is None else EMPTY)
+    output = Pair.of(None, chosen.output).output.ravel()
+    reference = np.empty(0) if chosen.reference is None else Pair.of(None, chosen.reference).output.ravel()
+    bins = int(np.clip(np.sqrt(output.size), 10, 80))
+    edges = np.linspace(*planes.finite_range(np.concatenate([output, reference])), bins + 1)
+    got, wanted = (np.histogram(values[np.isfinite(values)], edges)[0] for values in (output, reference))
+
+    figure, (axes,) = canvas.new_figure(2.6)
+    canvas.heading(figure, f"Values: {chosen.name}")
+    canvas.log_scale(axes, 0.5, max(got.max(), wanted.max(), 6) * 2)
+    if reference.size:
+        axes.stairs(wanted.clip(0.5), edges, baseline=0.5, fill=True, color="#cfd4da", label="reference")
+    lost = int(np.isnan(output).sum())
+    name = f"output ({lost:,} NaN or infinite values not shown)" if lost else "output"
+    axes.stairs(got.clip(0.5), edges, baseline=0.5, color=canvas.BLUE, linewidth=1.3, label=name)
+    axes.set(xlabel="magnitude" if chosen.output.is_complex() else "value", ylabel="elements")
+    canvas.legend(figure)
+    return figure
+
+
+def error_profile(inv: Investigation, **selectors: Any) -> Figure:
+    """RMS error of each token, channel, row or column. Select by backend, stage, output, sample and run."""
+    chosen = _choose(inv, selectors)
+    if chosen is None or not chosen.output.numel():
+        return canvas.message(NOT_KEPT if chosen is None else EMPTY)
+    error = Pair.of(chosen.reference, chosen.output).error
+    if error is None:
+        return canvas.message("There is no reference of the same shape.")
+    floor_tensor = selection.tensor(inv, chosen.expected.floor_tensor) if chosen.expected else None
+    floor = None if floor_tensor is None else Pair.of(None, floor_tensor).output
+
+    names = {error.ndim - 2: "row", error.ndim - 1: "column"} if error.ndim >= 4 else {}
+    names |= {axis: name for name, axis in planes.named_axes(error.shape).items()}
+    along = [axis for axis, size in enumerate(error.shape) if size > 1][-3:] or [0]
+    profiles = [_rms_along(error, axis) for axis in along]
+    floors = [_rms_along(floor, axis) for axis in along] if floor is not None and floor.shape == error.shape else []
+    low, high = canvas.log_limits(*profiles, *floors)
+
+    figure, panels = canvas.new_figure(2.6, 1, len(along), sharey=True)
+    canvas.heading(figure, f"Error along each axis: {chosen.name}")
+    canvas.log_scale(panels[0], low, high)
+    panels[0].set_ylabel("RMS error")
+    for number, (axes, axis) in enumerate(zip(panels, along, strict=True)):
+        if floors:
+            x, peaks = _peaks(floors[number])
+            edges = np.append(x, error.shape[axis]) - 0.5
+            axes.stairs(peaks.clip(low, high), edges, baseline=low, fill=True, color=canvas.FAINT, label="noise floor")
+        x, peaks = _peaks(profiles[number])
+        _dots(axes, x, peaks.clip(low), canvas.BLUE, "error")
+        canvas.whole_numbers(axes, f"{names[axis]} (axis {axis})" if axis in names else f"axis {axis}")
+    canvas.legend(figure)
+    return figure
+
+
+def _choose(inv: Investigation, selectors: dict[str, Any]) -> _Chosen | None:
+    run = selection.worst_kept(inv, selection.matching(inv, **selectors))
+    output = selection.tensor(inv, run.hash) if run else None
+    if run is None or output is None:
+        return None
+    expected = selection.expectations(inv).get(selection.slot(run))
+    reference = selection.tensor(inv, expected.tensor) if expected else None
+    name = f"{selection.place(inv, run.backend, run.stage, run.output, run.sample)} · run {run.run}"
+    return _Chosen(output, reference, expected, run.stage, name)
+
+
+def _maps(pair: Pair, image_range: tuple[float, float] | None) -> Figure:
+    values = {"reference": pair.reference, "output": pair.output}
+    shown = {name: plane for name, plane in values.items() if plane is not None}
+    figure, panels = canvas.new_figure(3.2, 1, len(shown) + (pair.error is not None), sharex=True, sharey=True)
+    height, width = pair.output.shape[-2:]
+    layout: dict[str, Any] = {
+        "extent": (-0.5, width - 0.5, height - 0.5, -0.5),
+        "aspect": "equal" if 0.5 <= height / width <= 2 else "auto",
+        "interpolation": "nearest",
+    }
+    # The reference sets the scale: one huge error would otherwise flatten both pictures.
+    low, high = planes.finite_range(next(iter(shown.values())))
+    for axes, (name, plane) in zip(panels, shown.items(), strict=False):
+        small = planes.shrink(plane, MAX_PIXELS, MAX_PIXELS)
+        if image_range:
+            axes.imshow(planes.rgb(small, image_range), **layout)
+        else:
+            drawn = axes.imshow(small, cmap=planes.VALUE_COLOURS, vmin=low, vmax=high, **layout)
+        axes.set_title(f"{name} (pink: not finite)" if np.isnan(plane).any() else name, fontsize=9, color=canvas.INK)
+    if not image_range:
+        _colour_bar(figure, drawn, panels[: len(shown)])
+    if pair.error is not None:
+        error = planes.shrink(pair.error.max(axis=0) if image_range else pair.error, MAX_PIXELS, MAX_PIXELS, peaks=True)
+        top = planes.largest_finite(error) or 1.0
+        drawn = panels[-1].imshow(error, cmap=planes.ERROR_COLOURS, vmin=0, vmax=top, **layout)
+        name = "|error| (cyan: not finite)" if np.isinf(error).any() else "|error|"
+        panels[-1].set_title(name, fontsize=9, color=canvas.INK)
+        _colour_bar(figure, drawn, panels[-1:])
+    for axis in (panels[0].xaxis, panels[0].yaxis):
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    return figure
+
+
+def _colour_bar(figure: Figure, drawn: Any, panels: list[Axes]) -> None:
+    bar = figure.colorbar(drawn, ax=panels, location="bottom", aspect=18 * len(panels), pad=0.03, format="%.3g")
+    bar.set_ticks(list(drawn.get_clim()))
+    bar.ax.tick_params(labelsize=9, labelcolor=canvas.INK)
+    for text, side in zip(bar.ax.get_xticklabels(), ("left", "right"), strict=True):
+        text.set(horizontalalignment=side)
+
+
+def _lines(pair: Pair) -> Figure:
+    figure, panels = canvas.new_figure(2.6 if pair.error is None else 3.6, 1 + (pair.error is not None), sharex=True)
+    x = np.arange(pair.output.size)[:: -(-pair.output.size // MAX_POINTS)]
+    if pair.reference is not None and pair.error is not None:
+        ring: dict[str, Any] = {"marker": "o", "markersize": 8} if x.size <= 80 else {}
+        panels[0].plot(x, pair.reference.ravel()[x], color="#b8bec6", linewidth=2, label="reference", **ring)
+        _dots(panels[1], *_peaks(pair.error.ravel()), canvas.RED, "|error|")
+        panels[1].set_ylabel("|error|")
+    _dots(panels[0], x, pair.output.ravel()[x], canvas.BLUE, "output")
+    panels[0].set_ylabel("value")
+    canvas.whole_numbers(panels[-1], "element")
+    canvas.legend(figure)
+    return figure
+
+
+def _dots(axes: Axes, x: np.ndarray, values: np.ndarray, colour: str, name: str) -> None:
+    """Values that are not finite are marked along the top edge."""
+    finite = np.isfinite(values)
+    axes.plot(x[finite], values[finite], "o", color=colour, markersize=3.5 if x.size <= 80 else 1.8, label=name)
+    if not finite.all():
+        top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "markersize": 4, "label": "NaN or infinite"}
+        axes.plot(x[~finite], np.full((~finite).sum(), 0.96), "D", color=canvas.PINK, **top)
+
+
+def _peaks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    starts = np.arange(0, values.size, -(-values.size // MAX_POINTS))
+    return starts, np.maximum.reduceat(values, starts)
+
+
+def _rms_along(values: np.ndarray, axis: int) -> np.ndarray:
+    others = tuple(other for other in range(values.ndim) if other != axis)
+    with np.errstate(over="ignore"):
+        return np.sqrt(np.square(values).mean(axis=others))

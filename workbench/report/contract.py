@@ -1,0 +1,53 @@
+"""report.json and layers.json, which outside scripts rely on. Keys may be added; none may change."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from workbench.report.summary import summarize
+from workbench.results.investigation import Investigation, ruled_runs, select
+from workbench.results.records import Table
+
+FORMAT = 1
+
+
+def report_data(inv: Investigation) -> dict[str, Any]:
+    summary = summarize(inv)
+    runs = ruled_runs(inv)
+    specs = dict(zip(summary.case.backends, summary.case.specs, strict=False))
+    return {
+        "format": FORMAT,
+        "verdict": summary.verdict,
+        "culprit": inv.culprit,
+        "findings": inv.findings,
+        "title": summary.title,
+        "reason": inv.reason,
+        "warnings": summary.warnings,
+        "backends": [
+            {
+                "backend": outcome.backend,
+                "spec": specs.get(outcome.backend),
+                "verdict": outcome.verdict,
+                "reason": outcome.reason,
+                "engine": outcome.engine,
+                "statuses": Counter(run.status for run in runs if run.backend == outcome.backend),
+            }
+            for outcome in summary.outcomes
+        ],
+        "hypotheses": summary.hypotheses,
+        "origins": summary.origins,
+        "trigger": summary.triggers[0].expression if summary.triggers else None,  # an expression, as in a sweep's file
+        "triggers": summary.triggers,
+        "workarounds": summary.workarounds,
+        "reproducers": [{k: v for k, v in vars(record).items() if k != "graph"} for record in summary.reproducers],
+        "case": summary.case,
+        "environment": {"collect_env": summary.collect_env, "sections": summary.facts},
+        "seconds": summary.seconds,
+    }
+
+
+def layers_data(inv: Investigation) -> dict[str, Any] | None:
+    tables = select(inv, Table, name="layers")
+    rows = [{**row, "backend": table.backend, "stage": table.stage} for table in tables for row in table.rows]
+    return {"format": FORMAT, "layers": rows} if tables else None

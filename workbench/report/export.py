@@ -1,0 +1,119 @@
+"""What leaves the machine: the issue as Markdown, the HTML report, or a zip of the whole investigation.
+
+Nothing here sends anything. It writes a file, and the user decides where that goes.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workbench.plots.selection import kept
+from workbench.report.files import report_files
+from workbench.report.forms import FORMS
+from workbench.report.issue import Issue, Template, issue
+from workbench.report.page import drawings, page
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, store_of
+from workbench.results.store import write_whole
+
+__all__ = ["SUFFIXES", "TEMPLATES", "Issue", "Outgoing", "export", "issue", "outgoing"]
+
+SUFFIXES = (".md", ".html", ".zip")
+TEMPLATES = tuple(FORMS)
+ZIP_FOLDER = "investigation"
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """One file of an export."""
+
+    name: str
+    content: bytes = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
+
+
+def export(
+    inv: Investigation,
+    path: str | os.PathLike[str],
+    *,
+    template: Template = None,
+    title: str | None = None,
+    notes: str = "",
+    include_data: bool = False,
+) -> Path:
+    """Write an investigation as one file to share, and return its path.
+
+    Args:
+        inv: What `investigate` or `load` returned.
+        path: Its suffix chooses the form: `.md` for the issue, `.html` for the report, or `.zip` for a folder that
+            `load` opens once it is unpacked.
+        template: The issue form: "executorch", "pytorch", "torch-compile", "onnxruntime", "generic", or the path of
+            your own Jinja file. By default, the form of the project at fault.
+        title: Replaces the issue's title.
+        notes: Your own words, shown as plain text after the conclusion.
+        include_data: Also include your tensors and images, and the pictures drawn from them.
+    """
+    if not isinstance(inv, Investigation):
+        raise InputError(f"export takes an investigation, not a {type(inv).__name__}. Open a folder with load first.")
+    target = Path(path).expanduser()
+    if os.path.isdir(target):
+        raise InputError(f"{target} is a folder. Pass a file's name, such as {target / 'report.zip'}.")
+    suffix = target.suffix.lower()
+    files = outgoing(inv, suffix, template=template, title=title, notes=notes, include_data=include_data)
+    write_whole(target, _zipped(files) if suffix == ".zip" else files[0].content)
+    return target
+
+
+def outgoing(
+    inv: Investigation,
+    suffix: str,
+    *,
+    template: Template = None,
+    title: str | None = None,
+    notes: str = "",
+    include_data: bool = False,
+) -> list[Outgoing]:
+    """Exactly what `export` writes with these arguments: the one file, or each member of the zip."""
+    if suffix not in SUFFIXES:
+        raise InputError(
+            f"Cannot export to a file ending in {suffix!r}. End its name in one of: {', '.join(SUFFIXES)}."
+        )
+    files: dict[str, str | bytes]
+    if suffix == ".zip":
+        # repro.py comes from the log, which is redacted. The folder's own copy holds this machine's paths.
+        reports = report_files(inv, template=template, title=title, notes=notes, include_data=include_data)
+        files = {f"{ZIP_FOLDER}/{name}": data for name, data in (dict(reports) | _saved(inv, include_data)).items()}
+    else:
+        text = issue(inv, template=template, title=title, notes=notes, include_data=include_data)
+        if suffix == ".md":
+            files = {"issue.md": text.markdown}
+        else:
+            drawn = drawings(inv, include_data=include_data)
+            files = {"report.html": page(inv, text, drawn, notes=notes, include_data=include_data)}
+    return [Outgoing(name, d.encode(errors="replace") if isinstance(d, str) else d) for name, d in files.items()]
+
+
+def _saved(inv: Investigation, include_data: bool) -> dict[str, bytes]:
+    """The store's own files, and nothing else that may lie in its folder."""
+    store = store_of(inv)
+    tensors = sorted(store.folder.glob("tensors/*.safetensors")) if include_data else []
+    paths = [store.log, *(path for path in tensors if kept(inv, path.stem))]
+    try:
+        return {path.relative_to(store.folder).as_posix(): path.read_bytes() for path in paths}
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Export as .md or .html instead.") from None
+
+
+def _zipped(files: list[Outgoing]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for file in files:
+            archive.writestr(file.name, file.content)
+    return buffer.getvalue()

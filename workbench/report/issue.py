@@ -1,0 +1,116 @@
+"""The text of a GitHub issue: a title, one string for each field of the form, and a link to the form."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from workbench.report import render, tables
+from workbench.report.forms import FORMS, form_for
+from workbench.report.pictures import error_sketch
+from workbench.report.summary import summarize
+from workbench.report.text import clip, escape
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, select
+from workbench.results.records import FAILED, Run
+
+MAX_BODY = 65_536  # GitHub's limit, in characters
+Template = str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Issue:
+    title: str
+    fields: dict[str, str]  # Markdown, by the label of the form's field
+    link: str | None  # opens the form with the title filled in; None when no project is known to be at fault
+
+    @property
+    def markdown(self) -> str:
+        """The whole of issue.md."""
+        fields = "\n".join(f"### {label}\n\n{text}" for label, text in self.fields.items())
+        link = f"\n<!-- To file this, open {self.link} -->\n" if self.link else ""
+        return f"# {escape(self.title)}\n\n{fields}{link}"
+
+
+def issue(
+    inv: Investigation,
+    *,
+    template: Template = None,
+    title: str | None = None,
+    notes: str = "",
+    include_data: bool = False,
+) -> Issue:
+    """The fullest issue that fits GitHub's limit. The arguments are those of `export`."""
+    summary = summarize(inv, title, notes)
+    own = None if template is None or template in FORMS else _read_template(template)
+    form = form_for(summary, None if template is None else "generic" if own else str(template))
+    failures = (run for run in select(inv, Run) if run.status in FAILED and run.detail)
+    context = {
+        "report": summary,
+        "observed": tables.observed(inv, 16),
+        "details": (tables.every_call(inv, 12, brief=True), *tables.probe_tables(inv, 12, brief=True)),
+        "logs": tuple(dict.fromkeys(f"{run.status}: {run.detail}" for run in failures))[:5],
+        "sketch": error_sketch(inv) if include_data else None,
+        "shortened": False,
+    }
+    for attempt in _ever_shorter(context):
+        if own:
+            fields = {"Description": _render_own(own, template, attempt)}
+        else:
+            fields = {
+                label: "\n".join(render.markdown(f"issue/{part}.md.j2", **attempt) for part in parts)
+                for label, parts in form.fields.items()
+            }
+        result = Issue(summary.title, fields, form.link(summary.title))
+        if len(result.markdown) <= MAX_BODY:
+            return result
+    raise InputError(f"The template {template} gives more than GitHub's {MAX_BODY:,} characters. Shorten it.")
+
+
+def _ever_shorter(context: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield context
+    context = {**context, "details": (), "shortened": True}
+    yield context
+    for items, characters in ((60, 12_000), (20, 4000), (10, 1000), (4, 300), (2, 80), (1, 40)):
+        yield {name: _shorten(value, items, characters) for name, value in context.items()}
+
+
+def _shorten(value: Any, items: int, characters: int) -> Any:
+    """A copy with no collection or string over these lengths. Half a script is of no use, so long code goes whole."""
+    if isinstance(value, str):
+        return clip(value, characters)
+    if isinstance(value, tuple):
+        return tuple(_shorten(item, items, characters) for item in value[:items])
+    if isinstance(value, dict):
+        return {clip(k, characters): _shorten(v, items, characters) for k, v in list(value.items())[:items]}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {name: _shorten(item, items, characters) for name, item in vars(value).items()}
+        if len(getattr(value, "code", "")) > characters:
+            fields["code"] = ""
+        return dataclasses.replace(value, **fields)
+    return value
+
+
+def _read_template(path: str | os.PathLike[str]) -> jinja2.Template:
+    file = Path(path).expanduser()
+    if not os.path.isfile(file):
+        raise InputError(f"template={str(path)!r} is no file. Pass a Jinja file, or one of: {', '.join(FORMS)}.")
+    try:
+        return render.markdown_environment().from_string(file.read_text(encoding="utf-8-sig"))
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"Line {error.lineno} of the template {path} is not valid Jinja: {error.message}") from None
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read the template {path} as UTF-8 text: {error}") from None
+
+
+def _render_own(template: jinja2.Template, path: Template, context: dict[str, Any]) -> str:
+    try:
+        return render.markdown(template, **context)
+    except Exception as error:  # a template is a program, and can raise anything
+        raise InputError(f"The template {path} failed: {error}. It can use: {', '.join(context)}.") from None

@@ -1,0 +1,36 @@
+"""Results as static HTML for a notebook's output: no script, and legible where styles are stripped, as on GitHub."""
+
+from __future__ import annotations
+
+import functools
+
+from markupsafe import escape
+
+from workbench.plots import figures
+from workbench.report import render, tables
+from workbench.report.pictures import draw
+from workbench.report.summary import summarize
+from workbench.results.investigation import Investigation
+from workbench.results.records import Finding
+
+MAX_FIGURES = 2
+
+
+@functools.singledispatch
+def static_html(result: object) -> str:
+    return f"<pre>{escape(repr(result))}</pre>"
+
+
+@static_html.register
+def _investigation(result: Investigation) -> str:
+    return render.html(
+        "investigation_cell.html.j2",
+        report=summarize(result),
+        observed=tables.observed(result, 12),
+        figures=draw(figures(result)[:MAX_FIGURES]),
+    )
+
+
+@static_html.register
+def _finding(result: Finding) -> str:
+    return render.html("finding_cell.html.j2", finding=result)

@@ -1,0 +1,97 @@
+"""The Jinja environments. In both, a value is escaped unless it says that it is markup already."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import json
+import re
+from importlib import resources
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from markupsafe import Markup
+
+from workbench.report import text
+from workbench.report.grid import Grid
+from workbench.results.codec import plain
+
+_OPTIONS: dict[str, Any] = {
+    "loader": jinja2.PackageLoader("workbench.report"),
+    "undefined": jinja2.StrictUndefined,
+    "trim_blocks": True,
+    "lstrip_blocks": True,
+}
+
+
+def html(template: str, **context: Any) -> str:
+    return _html_environment().get_template(template).render(context)
+
+
+def markdown(template: str | jinja2.Template, **context: Any) -> str:
+    """Macros would be escaped a second time, so Markdown templates share text by `include` and by filters."""
+    return markdown_environment().get_template(template).render(context).strip() + "\n"
+
+
+def strict_json(data: Any) -> str:
+    """NaN and infinities become strings."""
+    return json.dumps(plain(data), indent=2, allow_nan=False) + "\n"
+
+
+def data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def markdown_table(table: Grid) -> text.Markdown:
+    if not table.rows:
+        return text.Markdown()
+    lines = [
+        [text.escape(name) for name in table.columns],
+        ["--:" if numeric else "---" for numeric in table.numeric],
+        *([text.escape(cell) for cell in row] for row in table.rows),
+    ]
+    more = f"\n\n{text.counted(table.omitted, 'more row')} not shown." if table.omitted else ""
+    return text.Markdown("\n".join(f"| {' | '.join(line)} |" for line in lines) + more)
+
+
+@functools.cache
+def markdown_environment() -> jinja2.Environment:
+    """Sandboxed, because users' own templates run in it too."""
+    environment = ImmutableSandboxedEnvironment(finalize=text.escape, **_OPTIONS)
+    environment.filters.update(
+        code=text.code,
+        counted=text.counted,
+        fenced=text.fenced,
+        number=text.number,
+        paragraphs=text.paragraphs,
+        table=markdown_table,
+    )
+    return environment
+
+
+@functools.cache
+def _html_environment() -> jinja2.Environment:
+    environment = jinja2.Environment(autoescape=True, finalize=_printable, **_OPTIONS)
+    environment.filters.update(counted=text.counted, data_url=data_url, number=text.number, slug=_slug)
+    environment.globals.update(asset=_asset, asset_hash=_asset_hash)
+    return environment
+
+
+def _printable(value: object) -> object:
+    return text.printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _slug(words: str) -> str:
+    return re.sub("[^a-z]+", "-", words.lower())
+
+
+@functools.cache
+def _asset(name: str) -> Markup:
+    return Markup((resources.files("workbench.report") / "templates" / name).read_text(encoding="utf-8"))
+
+
+def _asset_hash(name: str) -> str:
+    """Lets the page's content security policy allow our script and no other."""
+    return "sha256-" + base64.b64encode(hashlib.sha256(_asset(name).encode()).digest()).decode()

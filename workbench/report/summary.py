@@ -1,0 +1,164 @@
+"""One summary of an investigation feeds the issue, the HTML report and the notebook. Users' templates get it too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from workbench.report.text import clip, one_line
+from workbench.results import records
+from workbench.results.investigation import Investigation, conclusions, opened, select
+from workbench.results.records import Culprit, Engine, Finding, Hypothesis, Verdict
+
+MAX_TITLE = 200  # GitHub allows 256 characters
+_VERDICTS = ("faulty", "inconclusive", "healthy")
+_SYMPTOMS = {
+    "crash": "Crash",
+    "hang": "Hang",
+    "state-leak": "Output that depends on earlier calls",
+    "stale-memory": "Output that depends on stale memory",
+    "non-finite": "NaN or infinite output",
+    "all-zero": "Zeroed output",
+    "wrong": "Wrong output",
+    "unstable": "Output that changes between runs",
+    "lower-precision": "Lower precision than declared",
+    "jitter": "Rounding that changes between runs",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One backend's verdict."""
+
+    backend: str
+    verdict: Verdict
+    reason: str
+    engine: Engine | None
+    findings: tuple[Finding, ...]  # those that the reason does not already quote
+
+
+@dataclass(frozen=True)
+class Located:
+    backend: str
+    stage: str
+    culprit: Culprit
+
+
+@dataclass(frozen=True)
+class Summary:
+    title: str
+    notes: str  # the user's
+    verdict: Verdict
+    case: records.Opened
+    warnings: tuple[str, ...]  # what a reader must know first: a simulated device, unfinished work
+    outcomes: tuple[Outcome, ...]  # worst first
+    culprits: tuple[Located, ...]
+    origins: tuple[records.Origin, ...]
+    triggers: tuple[records.Trigger, ...]
+    reproducers: tuple[records.Reproducer, ...]
+    workarounds: tuple[records.Workaround, ...]
+    hypotheses: tuple[Hypothesis, ...]  # confirmed first
+    collect_env: str
+    facts: dict[str, dict[str, str]]  # what collect_env lacks, by heading
+    seconds: float | None
+
+    def place(self, record: Any) -> str:
+        """A record's backend and stage, without those of which there is only one."""
+        backend = record.backend if len(self.case.backends) > 1 else ""
+        return " · ".join(filter(None, [backend, record.stage if len(self.case.stages) > 1 else ""]))
+
+    def evidence(self, hypothesis: Hypothesis) -> str:
+        """A hypothesis's evidence, unless the conclusion has given it word for word."""
+        said = [text for o in self.outcomes for text in (o.reason, *(finding.summary for finding in o.findings))]
+        repeated = len(hypothesis.evidence) > 60 and any(hypothesis.evidence in text for text in said)
+        return "See the conclusion above." if repeated else hypothesis.evidence
+
+
+def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> Summary:
+    findings = inv.findings
+    engines = {engine.backend: engine for engine in select(inv, Engine)}
+    outcomes = [
+        Outcome(
+            c.backend,
+            c.verdict,
+            c.reason,
+            engines.get(c.backend),
+            tuple(f for f in findings if f.backend == c.backend and f.summary not in c.reason),
+        )
+        for c in sorted(conclusions(inv), key=lambda c: _VERDICTS.index(c.verdict))
+    ]
+    environment = (select(inv, records.Environment) or [records.Environment("")])[-1]
+    facts = {f"Backend {name}": engine.facts for name, engine in engines.items()} | environment.sections
+    closed = select(inv, records.Closed)
+    return Summary(
+        title=clip(one_line(title or "") or one_line(_title(inv)), MAX_TITLE),
+        notes=notes.strip(),
+        verdict=inv.verdict,
+        case=opened(inv),
+        warnings=_warnings(inv),
+        outcomes=tuple(outcomes),
+        culprits=_culprits(findings),
+        origins=worst_first(inv, records.Origin),
+        triggers=worst_first(inv, records.Trigger),
+        reproducers=worst_first(inv, records.Reproducer),
+        workarounds=worst_first(inv, records.Workaround),
+        hypotheses=tuple(sorted(inv.hypotheses, key=lambda h: get_args(records.Answer).index(h.answer))),
+        collect_env=environment.collect_env,
+        facts={heading: section for heading, section in facts.items() if section},
+        seconds=closed[-1].seconds if closed else None,
+    )
+
+
+def worst_first(inv: Investigation, kind: type) -> tuple[Any, ...]:
+    """The records of one kind, in the order of the findings that they belong to."""
+    places = dict.fromkeys((finding.backend, finding.stage) for finding in inv.findings)
+    rank = {place: position for position, place in enumerate(places)}
+    found: list[Any] = select(inv, kind)
+    return tuple(sorted(found, key=lambda record: rank.get((record.backend, record.stage), len(rank))))
+
+
+def _culprits(findings: list[Finding]) -> tuple[Located, ...]:
+    """One fault may be of several kinds, whose findings then name the same operators."""
+    distinct: dict[tuple[str, ...], Located] = {}
+    for finding in findings:
+        for culprit in () if finding.note else finding.culprits:
+            key = (finding.backend, finding.stage, culprit.op, culprit.module, culprit.source, *culprit.inputs)
+            if key not in distinct or culprit.proven > distinct[key].culprit.proven:
+                distinct[key] = Located(finding.backend, finding.stage, culprit)
+    return tuple(distinct.values())
+
+
+def _warnings(inv: Investigation) -> tuple[str, ...]:
+    warnings = [
+        f"{engine.backend} is a simulated device: these results say nothing of real hardware."
+        for engine in select(inv, Engine, simulated=True)
+    ]
+    closed = select(inv, records.Closed)
+    if not closed:
+        warnings.append("This investigation has not finished: it is still running, or was cut off.")
+    elif closed[-1].stopped:
+        warnings.append("This investigation was stopped early, and shows what was finished by then.")
+    return tuple(warnings)
+
+
+def _title(inv: Investigation) -> str:
+    case = opened(inv)
+    fault = next((finding for finding in inv.findings if not finding.note), None)
+    backends = [fault.backend] if fault else [name for name, v in inv.verdicts.items() if v == inv.verdict]
+    simulated = any(engine.backend in backends for engine in select(inv, Engine, simulated=True))
+    prefix, where = "[simulated] " if simulated else "", clip(", ".join(backends), 60)
+    subject = clip(case.name, 60)
+    if fault is None:
+        opening = {"healthy": "No fault found in", "inconclusive": "No verdict for", "faulty": "Fault in"}[inv.verdict]
+        return f"{prefix}{opening} {subject} on {where}"
+
+    proven = list(dict.fromkeys(culprit.op for culprit in fault.culprits if culprit.proven))
+    if not proven:
+        stage = f" ({fault.stage})" if fault.stage and len(case.stages) > 1 else ""
+        suspect = f", suspect {fault.culprits[0].op}" if fault.culprits else ""
+        return f"{prefix}{_SYMPTOMS[fault.kind]} from {subject}{stage} on {where}{suspect}"
+    operators = " and ".join(proven) if len(proven) <= 2 else f"{proven[0]} and {len(proven) - 1} other operators"
+    rules = [t.expression for t in select(inv, records.Trigger, backend=fault.backend, stage=fault.stage)]
+    # A trigger is found for one reduced operator, and must not be claimed for a second.
+    when = f" when {rules[0]}" if len(proven) == 1 and rules and rules[0] and len(rules[0]) <= 50 else ""
+    return f"{prefix}{_SYMPTOMS[fault.kind]} from {operators} on {where}{when}"

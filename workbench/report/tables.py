@@ -1,0 +1,94 @@
+"""The tables of a report: expected against observed, every call, and what the probes measured."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any
+
+from workbench.plots.selection import NO_OUTPUT, WORST_FIRST, badness, expectations, slot
+from workbench.report.grid import Grid, grid
+from workbench.results.investigation import Investigation, ruled_runs, select
+from workbench.results.records import FAILED, NAN, Run, Table
+
+_STATISTICS = ("min", "max", "mean", "std")
+_HASHES = ("tensor", "expected")
+_BRIEF_LAYERS = ("index", "op", "module", "shape", "own_error", "own_ratio", "error", "floor", "suspect")
+
+
+def observed(inv: Investigation, limit: int) -> Grid:
+    """A row for each status of each output, with the figures of the worst call among them."""
+    runs, expected = ruled_runs(inv), expectations(inv)
+    groups: dict[tuple[str, str, str], dict[str, list[Run]]] = {}
+    for run in runs:
+        groups.setdefault((run.backend, run.stage, run.output), {}).setdefault(run.status, []).append(run)
+    calls = Counter(key[:2] for key in {(r.backend, r.stage, r.run, r.sample, r.feed) for r in runs})
+    where = _varying(runs, "backend", "stage", "output")
+
+    rows = []
+    for by_status in groups.values():
+        for status in sorted(by_status, key=WORST_FIRST.index):
+            group = by_status[status]
+            run = min(group, key=badness)
+            row: dict[str, Any] = {name: getattr(run, name) for name in where}
+            row |= {"status": status, "calls": f"{len(group)} of {calls[run.backend, run.stage]}"}
+            if reference := expected.get(slot(run)):
+                row |= {
+                    "relative error": run.error,
+                    "noise floor": reference.floor_error,
+                    "× floor": run.floor_ratio,
+                    "worst element": run.worst_error,
+                    "PSNR (dB)": run.psnr,
+                    "bits kept": run.bits,
+                    "PSNR to input (dB)": run.input_psnr,
+                }
+            else:
+                row |= {name: getattr(run, name) for name in _STATISTICS}
+            rows.append(row | {"NaN or Inf": run.nan_count + run.inf_count or None})
+    return grid(rows, limit=limit, mark=_failed)
+
+
+def every_call(inv: Investigation, limit: int, *, brief: bool = False) -> Grid:
+    runs = ruled_runs(inv)
+    names = [*_varying(runs, "backend", "stage", "sample", "output", "feed"), "status", *_STATISTICS, "psnr"]
+    if not brief:
+        names += ["absmax", "zero_share", "sqnr", "cosine", "error", "worst_error", "floor_ratio", "bits", "seconds"]
+    names += [name for name in ("nan_count", "inf_count") if any(getattr(run, name) for run in runs)]
+
+    def row(run: Run) -> dict[str, Any]:
+        cells = {name: getattr(run, name) for name in ("run", "process", "call", *names)}
+        if "cosine" in cells and math.isfinite(run.cosine):
+            cells["cosine"] = f"{run.cosine:.6f}"  # three digits would show every useful value as 1
+        return cells | {"hash": run.hash[:8], "detail": run.detail}
+
+    return grid(map(row, runs), "Every call", limit, _failed)
+
+
+def probe_tables(inv: Investigation, limit: int, *, brief: bool = False) -> list[Grid]:
+    tables = [table for table in select(inv, Table) if table.rows]
+    where = _varying([*tables, *select(inv, Run)], "backend", "stage")
+    grids = []
+    for table in tables:
+        rows = list(table.rows)
+        if table.name == "layers":
+            names = _BRIEF_LAYERS if brief else dict.fromkeys([*_BRIEF_LAYERS, *rows[0]])
+            rows = [{name: row.get(name, NAN) for name in names if name not in _HASHES} for row in rows]
+        title = " · ".join(filter(None, [table.name.capitalize(), *(getattr(table, name) for name in where)]))
+        grids.append(grid(rows, title, limit, lambda row: row.get("suspect") is True))
+    return [table for table in grids if table.rows]
+
+
+def _varying(records: list[Any], *names: str) -> list[str]:
+    """The fields that tell records apart. Outputs are told apart within a stage."""
+
+    def varies(name: str) -> bool:
+        if name != "output":
+            return len({getattr(record, name) for record in records} - {""}) > 1
+        outputs = {(run.stage, run.output) for run in records if run.status not in NO_OUTPUT}
+        return len(outputs) > len({stage for stage, _ in outputs})
+
+    return [name for name in names if varies(name)]
+
+
+def _failed(row: Any) -> bool:
+    return row["status"] in FAILED
