@@ -106,16 +106,18 @@ class _Search:
         return self._outcome(None, confirmed=False)
 
     def _explore(self) -> None:
+        self._learn_what_runs()
         choices_only = all(len(axis.values) <= FEW_VALUES or not axis.ordered for axis in self.space.axes)
         if self.space.size <= min(FILLED * (1 + choices_only), self.left + len(self.tried)):
             self._ask(list(map(tuple, self.space.grid().tolist())), "search")
             return
         first = max(self.batch, min(12, self.left // 4))
-        if failing := self._rows(True):
-            self._ask(self.picker.around(failing, first // 2), "search")
-        else:  # a threshold shows at one end or the other
-            self._ask([tuple(count - 1 for count in self.space.shape), (0,) * len(self.space.shape)], "search")
-        self._ask(self.picker.spread(first - first // 2 * bool(failing)), "search")
+        if len(self.tried) < first:
+            if failing := self._rows(True):
+                self._ask(self.picker.around(failing, first // 2), "search")
+            else:  # a threshold shows at one end or the other
+                self._ask([(0,) * len(self.space.shape), tuple(count - 1 for count in self.space.shape)], "search")
+            self._ask(self.picker.spread(first - first // 2 * bool(failing)), "search")
         while not (self._rows(True) and self._rows(False)) and len(self._rows(True, False)) < self.patience:
             if not self._ask(self.picker.spread(max(4, self.batch)), "search"):
                 return
@@ -133,7 +135,8 @@ class _Search:
         """True if it held on both sides, False if it could not be tested, and None if it must be fitted again."""
         if len(self.tried) == self.space.size:
             return True
-        each_side = min(self.each_side, self.left // 2)
+        # A longer rule has more ways to be wrong.
+        each_side = min(max(4, self.each_side) + 4 * (len(rule.conditions) - 1), self.left // 2)
         rows = self.picker.testing(rule, each_side) if each_side else []
         if not rows:
             return bool(each_side)
@@ -141,6 +144,9 @@ class _Search:
         predicted = rule.holds(self.space.columns(self.space.array(rows))).tolist()
         results = [(self.tried[row].failed, expected) for row, expected in zip(rows, predicted, strict=True)]
         if any(failed is not None and failed != expected for failed, expected in results):
+            # The next rule is fitted to these points, so they cannot count as tests of it.
+            tests = {row: point for row, point in self.tried.items() if point.role == "confirmation"}
+            self.tried |= {row: Tried(point.values, point.failed, "search") for row, point in tests.items()}
             return None
         return True if {failed for failed, _ in results} >= set(predicted) else None
 

@@ -1,0 +1,61 @@
+"""`wb.compare`: before and after."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+
+from workbench.report.comparison import comparison_markdown
+from workbench.results import comparison, investigation, sweep
+from workbench.results.comparison import Comparison, Side
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, select
+from workbench.results.layer_changes import Layer, layer_changes, read_dump
+from workbench.results.records import Table
+from workbench.results.store import SWEEP_LOG
+from workbench.results.sweep import Sweep
+
+Comparable = Investigation | Sweep | str | os.PathLike[str]
+
+
+def compare(before: Comparable, after: Comparable) -> Comparison:
+    """What was fixed, what broke, and what differs between two builds, drivers or environments.
+
+    Takes two investigations or two sweeps, as objects or folders. A `layers.json` can be compared with another, or
+    with an investigation that has a table of layers.
+    """
+    old, new = _opened(before), _opened(after)
+    if isinstance(old, Sweep) and isinstance(new, Sweep):
+        result = comparison.of_sweeps(old, new)
+    elif isinstance(old, Sweep) or isinstance(new, Sweep):
+        raise InputError("One of the two is a sweep and the other is not. Pass two investigations or two sweeps.")
+    elif isinstance(old, Investigation) and isinstance(new, Investigation):
+        result = comparison.of_investigations(old, new)
+    else:
+        (old_side, old_layers), (new_side, new_layers) = _layers(old), _layers(new)
+        result = Comparison(old_side, new_side, layers=tuple(layer_changes(old_layers, new_layers)))
+    return dataclasses.replace(result, markdown=comparison_markdown(result))
+
+
+def _opened(given: Comparable) -> Investigation | Sweep | Path:
+    if isinstance(given, Investigation | Sweep):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{given!r:.40} cannot be compared. Pass an investigation, a sweep, or its folder.")
+    path = Path(given).expanduser()
+    if os.path.isfile(path):
+        return path
+    return sweep.load(path) if os.path.exists(path / SWEEP_LOG) else investigation.load(path)
+
+
+def _layers(source: Investigation | Path) -> tuple[Side, list[Layer]]:
+    if isinstance(source, Path):
+        layers = read_dump(source)
+        suspects = sum(bool(layer.get("suspect")) for layer in layers)
+        reason = f"A dump holds no verdict. Suspects: {suspects} of {len(layers)} layers."
+        return Side(f"{source.resolve().parent.name}/{source.name}", "inconclusive", reason), layers
+    tables = select(source, Table, name="layers")
+    if not tables:
+        raise InputError(f"{source.folder} has no table of layers to compare with the dump. Pass two folders.")
+    return comparison.side_of(source), [{**row, "stage": table.stage} for table in tables for row in table.rows]

@@ -1,0 +1,18 @@
+"""Put two investigations or two sweeps in one table: what was fixed, what broke, and what differs."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="DIR", help="the earlier investigation or sweep, or a layers.json")
+    parser.add_argument("after", metavar="DIR", help="the later one; the exit status follows its verdict")
+
+
+def run(args: argparse.Namespace) -> int:
+    from workbench.api.compare import compare
+
+    comparison = compare(args.before, args.after)
+    print(comparison.markdown, end="")
+    return {"healthy": 0, "faulty": 1, "inconclusive": 3}[comparison.verdict]

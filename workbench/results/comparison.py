@@ -1,0 +1,238 @@
+"""Two investigations, sweeps or layer dumps side by side: what was fixed, what broke, and what differs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from workbench.results import sweep as sweeps
+from workbench.results.display import ShowsItself
+from workbench.results.figures import Figures, worst_figures
+from workbench.results.investigation import Investigation, opened, ruled_runs, select
+from workbench.results.layer_changes import LayerChange, layer_changes
+from workbench.results.records import Engine, Environment, Table, Verdict
+from workbench.results.sweep import Point, Sweep
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+CHANGES = ("broke", "fixed", "still faulty", "undecided", "still healthy", "only before", "only after")
+_CHANGE = {
+    ("healthy", "faulty"): "broke",
+    ("faulty", "healthy"): "fixed",
+    ("faulty", "faulty"): "still faulty",
+    ("healthy", "healthy"): "still healthy",
+}
+
+
+@dataclass(frozen=True)
+class State:
+    verdict: str
+    kinds: str
+    figures: Figures
+
+
+@dataclass(frozen=True)
+class Row:
+    """One stage of an investigation, or one point of a sweep."""
+
+    subject: str
+    before: State | None
+    after: State | None
+
+    @property
+    def change(self) -> str:
+        if self.before is None or self.after is None:
+            return "only after" if self.before is None else "only before"
+        return _CHANGE.get((self.before.verdict, self.after.verdict), "undecided")
+
+
+@dataclass(frozen=True)
+class Side:
+    title: str
+    verdict: Verdict
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(ShowsItself):
+    """The result of `wb.compare`.
+
+    Attributes:
+        differences: Each fact about the case, engine or machine that differs, with its value before and after.
+        markdown: All of it, to paste into a pull request.
+    """
+
+    before: Side
+    after: Side
+    rows: tuple[Row, ...] = ()
+    differences: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    layers: tuple[LayerChange, ...] | None = None  # those that differ, in order; None if there were none to compare
+    markdown: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        """The second one's."""
+        return self.after.verdict
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(row.change for row in self.rows)
+        parts = [f"{counts[change]} {change}" for change in CHANGES if counts[change]]
+        if self.layers is not None:
+            count = len(self.layers)
+            parts.append(f"{count or 'no'} layer{'s differ' if count > 1 else ' differs'}")
+        text = ", ".join(parts) or "nothing to compare"
+        return f"{text[0].upper()}{text[1:]}."
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One row for each stage or point."""
+        import pandas as pd
+
+        def cells(state: State | None) -> dict[str, object]:
+            state = state or State("", "", Figures())
+            return {"verdict": state.verdict, "kinds": state.kinds, **vars(state.figures)}
+
+        columns = [f"{name}_{side}" for name in cells(None) for side in ("before", "after")]
+        rows = [
+            [
+                row.subject,
+                row.change,
+                *(cells(state)[name] for name in cells(None) for state in (row.before, row.after)),
+            ]
+            for row in self.rows
+        ]
+        return pd.DataFrame(rows, columns=["subject", "change", *columns])
+
+    def __repr__(self) -> str:
+        return f"<Comparison: {self.before.verdict} before, {self.after.verdict} after. {self.summary}>"
+
+
+def of_investigations(before: Investigation, after: Investigation) -> Comparison:
+    rows: list[Row] = []
+    differences = _differences(_case_facts(before), _case_facts(after))
+    layers: list[LayerChange] | None = None
+    pairs = _paired_backends(opened(before).backends, opened(after).backends)
+    for old, new in pairs:
+        backend = " → ".join(dict.fromkeys(filter(None, (old, new))))
+        old_states, new_states = _stage_states(before, old), _stage_states(after, new)
+        for stage in {**old_states, **new_states}:
+            subject = f"{backend}: {stage}" if len(pairs) > 1 else stage
+            rows.append(Row(subject, old_states.get(stage), new_states.get(stage)))
+            tables = [select(i, Table, name="layers", backend=b, stage=stage) for i, b in ((before, old), (after, new))]
+            if all(tables):
+                layers = [*(layers or ()), *layer_changes(tables[0][0].rows, tables[1][0].rows, subject)]
+        if old and new:
+            facts = (_backend_facts(before, old), _backend_facts(after, new))
+            differences |= {f"{backend}: " * (len(pairs) > 1) + k: v for k, v in _differences(*facts).items()}
+    differences |= _differences(*(_machine_facts(select(side, Environment)) for side in (before, after)))
+    sides = (side_of(before), side_of(after))
+    return Comparison(*sides, tuple(rows), differences, None if layers is None else tuple(layers))
+
+
+def of_sweeps(before: Sweep, after: Sweep) -> Comparison:
+    old, new = ({point.key: point for point in sweeps.points_of(side)} for side in (before, after))
+    points = sorted({**old, **new}.values(), key=sweeps.size_of)
+    rows = [Row(sweeps.label(p.values), _point_state(old.get(p.key)), _point_state(new.get(p.key))) for p in points]
+    rows.sort(key=lambda row: CHANGES.index(row.change))
+    differences = _differences(_sweep_facts(before), _sweep_facts(after))
+    return Comparison(_sweep_side(before), _sweep_side(after), tuple(rows), differences)
+
+
+def _paired_backends(old: tuple[str, ...], new: tuple[str, ...]) -> list[tuple[str, str]]:
+    """By name, and the rest in order if there are as many on each side. An empty name stands for none."""
+    pairs = [(name, name) for name in old if name in new]
+    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    if len(gone) == len(added):
+        return pairs + list(zip(gone, added, strict=True))
+    return pairs + [(name, "") for name in gone] + [("", name) for name in added]
+
+
+def _stage_states(investigation: Investigation, backend: str) -> dict[str, State]:
+    if not backend:
+        return {}
+    faults = [finding for finding in investigation.findings if finding.backend == backend and not finding.note]
+    runs, verdict = ruled_runs(investigation), investigation.verdicts[backend]
+    states = {}
+    for stage in dict.fromkeys([*opened(investigation).stages, *(fault.stage for fault in faults)]):
+        kinds = ", ".join(fault.kind for fault in faults if fault.stage == stage)
+        statuses = {run.status for run in runs if (run.backend, run.stage) == (backend, stage)}
+        clean = verdict == "healthy" or (verdict == "faulty" and statuses == {"ok"})
+        own = "faulty" if kinds else "healthy" if clean else "inconclusive"
+        states[stage] = State(own, kinds, worst_figures(investigation, backend, stage))
+    return states
+
+
+def _point_state(point: Point | None) -> State | None:
+    return State(point.result, point.kinds, point.figures) if point else None
+
+
+def side_of(investigation: Investigation) -> Side:
+    title = _title(opened(investigation).name, opened(investigation).backends, select(investigation, Engine))
+    return Side(title, investigation.verdict, investigation.reason)
+
+
+def _sweep_side(sweep: Sweep) -> Side:
+    asked = sweeps.swept(sweep)
+    return Side(_title(asked.name, [asked.backend], _engines(sweep)), sweep.verdict, sweep.reason)
+
+
+def _title(name: str, backends: Iterable[str], engines: list[Engine]) -> str:
+    return f"{name} on {' and '.join(backends)}" + " (simulated)" * any(engine.simulated for engine in engines)
+
+
+def _engines(sweep: Sweep) -> list[Engine]:
+    return [point.engine for point in sweeps.points_of(sweep) if point.engine]
+
+
+def _case_facts(investigation: Investigation) -> dict[str, str]:
+    asked = opened(investigation)
+    facts = {"Case": asked.name, "Inputs": "; ".join(asked.inputs), "Samples": str(asked.samples)}
+    return facts | {"Reference": asked.reference} | {f"Setting {k}": str(v) for k, v in asked.settings.items()}
+
+
+def _backend_facts(investigation: Investigation, backend: str) -> dict[str, str]:
+    asked = opened(investigation)
+    facts = {"Backend": dict(zip(asked.backends, asked.specs, strict=False)).get(backend, backend)}
+    for engine in select(investigation, Engine, backend=backend):
+        facts |= _engine_facts(engine) | {"Computes in": engine.dtype, "Placement": engine.placement}
+    return facts
+
+
+def _sweep_facts(sweep: Sweep) -> dict[str, str]:
+    asked = sweeps.swept(sweep)
+    facts = {"Case": asked.name, "Backend": asked.backend}
+    facts |= {f"Setting {name}": str(value) for name, value in asked.settings.items()}
+    facts |= {f"Parameter {name}": values for name, values in asked.params.items()}
+    return facts | _merged(map(_engine_facts, _engines(sweep))) | _machine_facts(sweeps.workers_of(sweep).values())
+
+
+def _engine_facts(engine: Engine) -> dict[str, str]:
+    return {**engine.facts, "Engine": engine.engine, "Device": engine.device}
+
+
+def _machine_facts(environments: Iterable[Environment]) -> dict[str, str]:
+    def facts(environment: Environment) -> dict[str, str]:
+        pairs = (line.partition(":") for line in environment.collect_env.splitlines())
+        # Clock speeds differ from one call to the next on one machine.
+        found = {k.strip(): v.strip() for k, _, v in pairs if v.strip() and "MHz" not in k and "BogoMIPS" not in k}
+        return found | {f"{title}: {k}": v for title, rows in environment.sections.items() for k, v in rows.items()}
+
+    return _merged(map(facts, environments))
+
+
+def _merged(many: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Every value that each fact takes: a sweep's workers need not be alike."""
+    values: dict[str, set[str]] = {}
+    for facts in many:
+        for name, value in facts.items():
+            values.setdefault(name, set()).add(value)
+    return {name: "; ".join(sorted(found)) for name, found in values.items()}
+
+
+def _differences(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    pairs = {name: (before.get(name, ""), after.get(name, "")) for name in {**before, **after}}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

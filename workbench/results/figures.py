@@ -1,0 +1,38 @@
+"""The few figures that stand for a whole investigation in a table: those of its worst run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from workbench.results.investigation import Investigation, ruled_runs, select, store_of
+from workbench.results.records import FAILED, NAN, Expected, Run
+
+
+@dataclass(frozen=True)
+class Figures:
+    cosine: float = NAN
+    error: float = NAN  # RMS error ÷ RMS of the reference
+    scale: float = NAN  # RMS of the output ÷ RMS of the reference
+    floor_ratio: float = NAN
+
+
+def worst_figures(investigation: Investigation, backend: str, stage: str | None = None) -> Figures:
+    runs = [run for run in ruled_runs(investigation) if run.backend == backend and stage in (None, run.stage)]
+    if not runs:
+        return Figures()
+    worst = max(runs, key=lambda run: (run.status in FAILED, -1 if math.isnan(run.error) else run.error))
+    return Figures(worst.cosine, worst.error, _scale(investigation, worst), worst.floor_ratio)
+
+
+def _scale(investigation: Investigation, run: Run) -> float:
+    where = {"backend": run.backend, "stage": run.stage, "sample": run.sample, "output": run.output}
+    expected, store = select(investigation, Expected, **where), store_of(investigation)
+    if not expected or not store.has(expected[0].tensor) or run.nan_count or run.inf_count:
+        return NAN
+
+    def rms(name: str) -> float:
+        return float(store.get(name).abs().double().square().mean().sqrt())
+
+    size = rms(run.hash) if store.has(run.hash) else math.hypot(run.mean, run.std)
+    return size / reference if (reference := rms(expected[0].tensor)) else NAN
