@@ -43,7 +43,7 @@ class Backend(Described, Protocol):
 class Compiler(Described, Protocol):
     """In place of `load`: an engine that builds files once, for many processes to open."""
 
-    build_imports: Sequence[str]  # slow modules that `build` needs; they must touch no device when imported
+    build_imports: Sequence[str]  # slow modules to import once for all workers; they must touch no device
 
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
         """Worker. Write the engine's files into an empty folder, which may be moved afterwards."""
@@ -80,7 +80,7 @@ class Relaunchable(Program, Protocol):
 class Eager(Protocol):
     """Runs the model's own Python on a torch device, where the worker can watch, move and synchronise operators."""
 
-    device: str
+    eager_device: str
 
 
 @runtime_checkable

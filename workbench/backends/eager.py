@@ -1,0 +1,168 @@
+"""Eager torch on any device: cpu, cuda, mps, xpu, or a vendor's PrivateUse1 plugin."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from workbench.backends.protocol import Step, Switch, Tensors
+from workbench.results.errors import UnavailableError
+from workbench.worker.device import DeviceProgram
+
+_TF32 = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {}"
+
+_RECIPE = """\
+import torch
+{settings}
+
+def load(model, inputs):
+    model = model.to({device!r})
+    return lambda *inputs: [y.cpu() for y in model(*[x.to({device!r}) for x in inputs])]
+"""
+
+_INTERCEPT = """\
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+{settings}
+
+class {name}(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+{body}
+
+
+def load(model, inputs):
+    model = model.to({device!r})
+
+    def run(*inputs):
+        inputs = [x.to({device!r}) for x in inputs]
+        with {name}():
+            outputs = model(*inputs)
+        return [y.cpu() for y in outputs]
+
+    return run
+"""
+
+_MOVE = """\
+        if getattr(func, "__name__", "").strip("_") not in {names}:
+            return func(*args, **(kwargs or {{}}))
+        moved, options = tree_map_only(torch.Tensor, lambda x: x.cpu(), (args, kwargs or {{}}))
+        result = func(*moved, **options)
+        if result is moved[0]:  # it worked in place
+            return args[0].copy_(result)
+        return tree_map_only(torch.Tensor, lambda y: y.to({device!r}), result)"""
+
+_WAIT = """\
+        result = func(*args, **(kwargs or {{}}))
+        torch.{kind}.synchronize()
+        return result"""
+
+# What the Python function is called, where that is not the operator's name.
+_FUNCTIONS = {"upsample": "interpolate", "silu_": "silu", "add_": "iadd", "mul_": "imul", "log_sigmoid": "logsigmoid"}
+
+
+@dataclass(frozen=True)
+class TorchDevice:
+    device: str
+    tf32: bool | None = None  # None leaves torch's defaults, which allow it for cuDNN's convolutions
+
+    @property
+    def eager_device(self) -> str:
+        return self.device
+
+    @property
+    def _kind(self) -> str:
+        return self.device.partition(":")[0]
+
+    def describe(self) -> Mapping[str, str]:
+        self.configure()
+        try:
+            landed = torch.zeros(1).to(self.device).device
+        except Exception as error:
+            raise UnavailableError(
+                f"torch {torch.__version__} has no usable {self.device} device here ({str(error).splitlines()[0]}). "
+                "Install a torch built for it and its driver, or pass python=PATH for an environment that has them."
+            ) from None
+        if landed.type != self._kind:
+            raise UnavailableError(f"Tensors sent to {self.device} end up on {landed}. Check the plugin.")
+        module = getattr(torch, self._kind, None)
+        facts = {"engine": f"torch {torch.__version__}, eager", "device": device_name(self.device)}
+        if self._kind == "cuda":
+            facts["cuda"] = f"{torch.version.cuda or torch.version.hip}, cuDNN {torch.backends.cudnn.version()}"
+            in_use = torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32
+            facts["tf32"] = "allowed" if in_use else "off"
+        if getattr(module, "simulated", False):
+            facts["simulated"] = "yes"
+        return facts
+
+    def configure(self) -> None:
+        if self.tf32 is not None:
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = bool(self.tf32)
+
+    def load(self, model: nn.Module, inputs: Tensors) -> DeviceProgram:
+        self.configure()
+        return DeviceProgram(model, self.device)
+
+    def recipe(self) -> str:
+        return _RECIPE.format(device=self.device, settings=self.settings())
+
+    def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
+        if self._kind == "cpu":
+            return []
+        short = [op.split(".")[1] for op in ops]
+        spelled = {_FUNCTIONS.get(re.sub("^upsample.*", "upsample", name), name) for name in short}
+        names = tuple(sorted(spelled | {name.strip("_") for name in short}))
+        options = [(f"Run {', '.join(short)} on the CPU", "OnCpu", _MOVE.format(names=names, device=self.device))]
+        return [
+            (title, _INTERCEPT.format(name=name, body=body, device=self.device, settings=self.settings()))
+            for title, name, body in [
+                *options[: bool(ops)],
+                ("Synchronise after every operator", "Synchronised", _WAIT.format(kind=self._kind)),
+            ]
+        ]
+
+    def steps(self) -> Sequence[Step]:
+        if self._kind == "cpu":
+            return [Step("eager torch on the CPU", "pytorch/pytorch", TorchDevice, vars(self))]
+        project = "pytorch/pytorch" if self._kind in ("cuda", "mps", "xpu") else f"the vendor of {self._kind}"
+        return [
+            Step("eager torch on the CPU", "pytorch/pytorch", TorchDevice, {"device": "cpu"}),
+            Step(f"the kernels of {self._kind}", project, TorchDevice, vars(self)),
+        ]
+
+    def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
+        found = []
+        if facts.get("tf32") == "allowed":
+            found.append(Switch("precision", "turning TF32 off", {"tf32": False}, code=_TF32.format(False)))
+        if self._kind == "cuda":
+            found.append(Switch("memory", "turning off memory pooling", env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}))
+            found.append(Switch("race", "blocking kernel launches", env={"CUDA_LAUNCH_BLOCKING": "1"}))
+        elif self._kind in ("npu", "musa", "mlu"):
+            variable = f"PYTORCH_NO_{self._kind.upper()}_MEMORY_CACHING"
+            found.append(Switch("memory", "turning off memory pooling", env={variable: "1"}))
+        return found
+
+    def settings(self) -> str:
+        return "" if self.tf32 is None else f"\n{_TF32.format(bool(self.tf32))}\n"
+
+
+def device_name(device: str) -> str:
+    place = torch.device(device)
+    if place.type == "cpu":
+        return processor()
+    with contextlib.suppress(Exception):  # plugins offer what they like
+        return f"{device} ({getattr(torch, place.type).get_device_name(place.index or 0)})"
+    return device
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
+    return f"CPU ({model[1] if model else platform.processor() or platform.machine()})"

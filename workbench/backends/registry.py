@@ -1,0 +1,50 @@
+"""Which class a backend's name stands for. Other packages add names under the entry point group below."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from workbench.results.errors import InputError, UnavailableError
+
+GROUP = "workbench.backends"
+DEVICES = ("cpu", "cuda", "mps", "xpu")
+KNOWN_PLUGINS = {"npu": "torch_npu", "musa": "torch_musa", "mlu": "torch_mlu", "flagos": "torch_fl"}
+_BUILT_IN = {
+    "inductor": "inductor:Inductor",
+    "vulkan": "vulkan:Vulkan",
+    "executorch": "executorch:ExecuTorch",
+    "executorch-xnnpack": "executorch_xnnpack:Xnnpack",
+    "executorch-vulkan": "executorch_vulkan:ExecuTorchVulkan",
+    "onnxruntime": "onnxruntime:OnnxRuntime",
+    "recorded": "recorded:Recorded",
+}
+
+
+def backend_names() -> list[str]:
+    return [*DEVICES, *_engines()]
+
+
+def backend_class(name: str, *, vendor: bool) -> tuple[type, dict[str, Any]]:
+    """The class, and the arguments that the name fixes. With `vendor`, any name may be a plugin's device."""
+    engines = _engines()
+    if name in engines:
+        try:
+            return engines[name].load(), {}
+        except Exception as error:
+            raise UnavailableError(f"The backend {name} does not import ({error}). Reinstall its package.") from None
+    device = re.fullmatch(r"([a-z_]\w*)(:\d+)?", name)
+    if device and (vendor or device[1] in DEVICES):
+        return EntryPoint(name, "workbench.backends.eager:TorchDevice", GROUP).load(), {"device": name}
+    near = difflib.get_close_matches(name, backend_names(), n=1)
+    raise InputError(
+        f"There is no backend {name!r}.{f' Did you mean {near[0]}?' if near else ''} "
+        f"Use one of {', '.join(backend_names())}; for a vendor's device add its plugin, as in flagos:0,plugin=torch_fl."
+    )
+
+
+def _engines() -> dict[str, EntryPoint]:
+    ours = {name: EntryPoint(name, f"workbench.backends.{home}", GROUP) for name, home in _BUILT_IN.items()}
+    return {**ours, **{entry.name: entry for entry in entry_points(group=GROUP) if entry.name not in ours}}

@@ -1,0 +1,124 @@
+"""SPEC text: `name[,key=value...]`."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.registry import KNOWN_PLUGINS, backend_class
+from workbench.numerics.formats import dtype_name, parse_dtype
+from workbench.results.errors import InputError
+
+# Every backend takes these; the rest go to its class.
+COMMON = ("dtype", "plugin", "python", "timeout", "threads", "switches", "quantize", "group_size", "scale_dtype")
+_PATHS = ("plugin", "python", "runner", "path", "identity")
+_TEXT = (*_PATHS, "switches", "serial", "host", "stage")
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return self._text(self.options, self.env)
+
+    def get(self, option: str) -> Any:
+        if option == "plugin" and option not in self.options:
+            return KNOWN_PLUGINS.get(self.name.partition(":")[0])
+        return self.options.get(option)
+
+    def backend(self) -> tuple[type, dict[str, Any]]:
+        """The class and its keyword arguments."""
+        kind, fixed = backend_class(self.name, vendor=bool(self.get("plugin") or self.get("python")))
+        own = {key: value for key, value in self.options.items() if key not in COMMON or self.name == "recorded"}
+        parameters = inspect.signature(kind).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            valid = [name for name in parameters if name not in fixed]
+            if unknown := sorted(own.keys() - set(valid)):
+                choices = ", ".join(dict.fromkeys([*valid, *COMMON, "env.NAME"]))
+                raise InputError(f"The backend {self.name} has no option {unknown[0]!r}. It takes: {choices}.")
+        return kind, {**own, **fixed}
+
+    def changed(self, options: Mapping[str, Any], env: Mapping[str, str]) -> Spec:
+        return dataclasses.replace(self, options={**self.options, **options}, env={**self.env, **env})
+
+    def _text(self, options: Mapping[str, Any], env: Mapping[str, str]) -> str:
+        def spell(value: Any) -> str:
+            return "+".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+        pairs = [*options.items(), *((f"env.{name}", value) for name, value in env.items())]
+        return ",".join([self.name, *(f"{key}={spell(value)}" for key, value in pairs)])
+
+
+def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
+    """`extra` holds the same keys as Python keyword arguments, with `env` as a dict."""
+    # A comma splits only before "key=", so that paths and shapes may hold commas.
+    name, *pairs = (part.strip() for part in re.split(r",(?=\s*[\w.]+\s*=)", str(text)))
+    if "," in name or not name:
+        raise InputError(f"{text!r} is not a backend. Write name[,key=value...], such as cpu,dtype=bfloat16.")
+    given: dict[str, Any] = {}
+    for pair in pairs:
+        key, value = (side.strip() for side in pair.split("=", 1))
+        given[key] = value if key in _TEXT or key.startswith("env.") else literal(value)
+    for key, value in (extra or {}).items():
+        given.update({f"env.{k}": v for k, v in value.items()} if key == "env" else {key: value})
+
+    env = {key.removeprefix("env."): str(value) for key, value in given.items() if key.startswith("env.")}
+    options = {key: _checked(key, value) for key, value in given.items() if not key.startswith("env.")}
+    spec = Spec(name, {key: value for key, value in options.items() if value is not None}, env)
+    kind, arguments = spec.backend()
+    kind(**arguments)
+    return spec
+
+
+def labels(specs: Sequence[Spec]) -> list[str]:
+    """Short names for reports: paths and variables appear only where they tell two backends apart."""
+
+    def short(spec: Spec) -> str:
+        return spec._text({k: v for k, v in spec.options.items() if k not in (*_PATHS, "timeout", "switches")}, {})
+
+    names = [str(s) if sum(short(other) == short(s) for other in specs) > 1 else short(s) for s in specs]
+    if len(set(names)) < len(names):
+        raise InputError("The same backend is given twice. Give it once; runs sets how often it is repeated.")
+    return names
+
+
+def literal(text: str) -> Any:
+    try:
+        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
+        return text
+
+
+def _checked(key: str, value: Any) -> Any:
+    if value is None:
+        return None
+    if key in ("dtype", "scale_dtype"):
+        return dtype_name(parse_dtype(value))
+    if key in ("timeout", "threads") and (type(value) not in (int, float) or value <= 0):
+        raise InputError(f"{key}={value!r} is not a positive number.")
+    if key == "switches" and not re.fullmatch(r"\w*\{op\}\w*=.*", str(value)):
+        raise InputError(f"switches={value} is not a pattern such as FLAGOS_OP_{{op}}=cuda.")
+    if key not in _PATHS:
+        return value
+    path = os.path.expanduser(os.fspath(value))
+    if key == "python":
+        if not (found := shutil.which(path)):
+            raise InputError(f"python={value} is not a program. Pass an environment's interpreter: ENV/bin/python.")
+        return os.path.abspath(found)  # not resolved: a virtual environment's python is a link out of it
+    if key == "plugin" and path.endswith(".py"):
+        if not Path(path).is_file():
+            raise InputError(f"plugin={value} does not exist. Pass a .py file or the name of a module.")
+        return os.path.abspath(path)
+    return path

@@ -1,0 +1,104 @@
+"""Parts of a graph, as graphs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+from workbench.graph import ops
+from workbench.graph.evaluate import Arithmetic
+from workbench.graph.ir import Graph, Node, Tensors
+from workbench.numerics.layout import restride
+
+
+def producers(graph: Graph) -> dict[str, Node]:
+    return {name: node for node in graph.nodes for name in node.outputs}
+
+
+def needed_for(graph: Graph, values: Iterable[str], given: Collection[str] = ()) -> list[Node]:
+    """The nodes that compute these values from the `given` ones, in the graph's order."""
+    return Index(graph).needed_for(values, given)
+
+
+class Index:
+    """Answers questions about a small part of a graph without walking all of it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.producer = producers(graph)
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+
+    def needed_for(self, values: Iterable[str], given: Collection[str] = ()) -> list[Node]:
+        found: set[Node] = set()
+        pending = list(values)
+        while pending:
+            node = self.producer.get(pending.pop())
+            if node is not None and node not in found:
+                found.add(node)
+                pending += [name for name in (*node.inputs, *node.after) if name not in given]
+        return sorted(found, key=self.position.__getitem__)
+
+
+def piece(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
+    """These nodes alone. What they take from the rest of the graph becomes an input."""
+    made = {name for node in nodes for name in node.outputs}
+    taken = [name for name in dict.fromkeys([*(n for node in nodes for n in node.inputs), *outputs]) if name not in made]
+    constants = {name: graph.constants[name] for name in taken if name in graph.constants}
+    inputs = tuple(name for name in taken if name not in constants)
+    return Graph(inputs, tuple(nodes), tuple(outputs), {name: graph.layouts[name] for name in (*taken, *made)}, constants)
+
+
+def upto(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """The graph with the same inputs and other outputs, less what those do not need."""
+    return dataclasses.replace(piece(graph, needed_for(graph, outputs), outputs), inputs=graph.inputs, layouts=graph.layouts)
+
+
+def span(graph: Graph, nodes: Sequence[Node]) -> Graph:
+    """These nodes with all that they need of weights and constants. It gives what the rest of the graph uses."""
+    chosen, varying = set(nodes), graph.varying()
+    wanted = {name for node in graph.nodes if node not in chosen for name in node.inputs} | set(graph.outputs)
+    outputs = [name for node in nodes for name in node.outputs if name in wanted]
+    outside = varying - {name for node in nodes for name in node.outputs}
+    return piece(graph, needed_for(graph, outputs, outside), outputs)
+
+
+def observable(graph: Graph) -> list[Node]:
+    """The nodes whose outputs can be read without changing which kernel runs them.
+
+    Engines match a quantize, dequantize and multiply as one pattern, and fold what depends on weights alone.
+    """
+    varying, hidden, nodes = graph.varying(), set(), []
+    for node in graph.nodes:
+        passes_on = node.is_view or node.site.short_op in ("to", "_to_copy", "reshape")
+        inside = ops.is_quantization(node.site) or (passes_on and node.inputs[0] in hidden)
+        is_output = not set(node.outputs).isdisjoint(graph.outputs)
+        if inside and not is_output:
+            hidden.update(node.outputs)
+        elif node.outputs[0] in varying or is_output:
+            nodes.append(node)
+    return nodes
+
+
+def units(graph: Graph) -> dict[Node, Graph]:
+    """Each observable node as a graph, together with the unobservable nodes that feed it."""
+    nodes, index = observable(graph), Index(graph)
+    seen = {name for node in nodes for name in node.outputs}
+    return {node: piece(graph, index.needed_for(node.outputs, seen), node.outputs) for node in nodes}
+
+
+def values_at(graph: Graph, inputs: Tensors, names: Sequence[str]) -> Tensors:
+    """What an exact engine would hold for these values, in their own dtypes and strides."""
+    exact = Arithmetic(upto(graph, names)).run(inputs)
+    layouts = [graph.layouts[name] for name in names]
+    return tuple(restride(value.to(lay.dtype), lay.stride) for value, lay in zip(exact, layouts, strict=True))
+
+
+def fold_bookkeeping(graph: Graph, weights: Collection[str]) -> Graph:
+    """Work out beforehand what depends on neither the inputs nor the `weights`: positions, masks, sizes."""
+    live = dataclasses.replace(graph, inputs=(*graph.inputs, *weights, *graph.written())).varying()
+    kept = [node for node in needed_for(graph, graph.outputs) if node.outputs[0] in live]
+    rest = piece(graph, kept, graph.outputs)
+    folded = [name for name in rest.inputs if name not in graph.inputs]
+    values = values_at(dataclasses.replace(graph, inputs=()), (), folded)
+    constants = {**rest.constants, **dict(zip(folded, values, strict=True))}
+    return dataclasses.replace(rest, inputs=graph.inputs, layouts=graph.layouts, constants=constants)

@@ -1,0 +1,191 @@
+"""Runs a graph on the CPU in arithmetic of our choice: exact, or that of an engine whose only error is rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from workbench.graph import ops
+from workbench.graph.ir import Graph, Node, Tensors, leaves, named_arguments, replace, resolve
+from workbench.numerics.formats import is_inexact, is_narrow, roundoff
+from workbench.numerics.layout import restride
+
+Values = dict[str, torch.Tensor]
+
+# The RMS error of a sum of n terms taken in order is about this × √n roundings of the result.
+_SUM_GROWTH = 0.3
+
+
+class Arithmetic:
+    """float64 throughout. Weights are widened one operator at a time, so no float64 copy of the model exists.
+
+    `narrow` is set for an engine that is told to compute an fp32 model in less: it rounds weights and inputs to that.
+    """
+
+    def __init__(self, graph: Graph, narrow: torch.dtype | None = None) -> None:
+        self.graph, self.narrow = graph, narrow
+
+    def claimed(self, name: str) -> torch.dtype:
+        dtype = self.graph.layouts[name].dtype
+        return self.narrow if self.narrow and dtype == torch.float32 else dtype
+
+    def run(self, inputs: Tensors, check: Callable[[], None] = lambda: None) -> Tensors:
+        values = self.start(inputs)
+        for _ in self.steps(values):
+            check()
+        return tuple(values[name] for name in self.graph.outputs)
+
+    def start(self, inputs: Tensors) -> Values:
+        written = self.graph.written()
+        values = {**self.graph.constants, **dict(zip(self.graph.inputs, inputs, strict=True))}
+        for name, tensor in values.items():
+            if is_inexact(tensor.dtype):
+                tensor = tensor.to(self.claimed(name)) if self.narrow else tensor
+            if name in written:
+                tensor = _widen(tensor, torch.float64).clone()
+            values[name] = restride(tensor, self.graph.layouts[name].stride) if name in written else tensor
+        return values
+
+    def steps(self, values: Values) -> Iterator[Node]:
+        """Yields each node when its outputs are in `values`, and then drops what is no longer needed."""
+        dropped, written = self.graph.last_uses(), self.graph.written()
+        for node in self.graph.nodes:
+            with torch.no_grad():
+                outputs = self._view(node, values) if node.is_view else self.compute(node, values)
+                if node.writes:
+                    outputs = [values[name].copy_(new) for name, new in zip(node.writes, outputs, strict=False)]
+            for name, tensor in zip(node.outputs, outputs, strict=False):
+                if name in written and not node.is_view and not node.writes:
+                    # Later views must alias it just as they did when it was traced.
+                    tensor = _widen(tensor, torch.float64)
+                    tensor = restride(tensor, self.graph.layouts[name].stride)
+                values[name] = tensor
+            yield node
+            for name in dropped[node]:
+                values.pop(name, None)
+
+    def compute(self, node: Node, values: Values) -> list[torch.Tensor]:
+        return self.call(node, {name: values[name] for name in node.inputs}, torch.float64)
+
+    def call(self, node: Node, arguments: Values, work: torch.dtype) -> list[torch.Tensor]:
+        """One operator in the dtype `work`, on copies of whatever it would change."""
+        if ops.is_quantization(node.site):
+            work = torch.float32  # torchao refuses float64
+        wide = {name: _widen(tensor, work) for name, tensor in arguments.items()}
+        wide.update({name: wide[name].clone() for name in node.writes})
+        args, kwargs = replace(node.bind(wide.__getitem__), torch.dtype, lambda dtype: _wider(dtype, work))
+        op = resolve(node.site.op)
+        args, kwargs = self._spell_out_defaults(node, op, args, kwargs, work)
+        results = list(leaves(op(*args, **kwargs), torch.Tensor)) or [wide[name] for name in node.writes]
+        return [_widen(tensor, work) for tensor in results]
+
+    def _spell_out_defaults(self, node: Node, op: Any, args: Any, kwargs: Any, work: torch.dtype) -> tuple[Any, Any]:
+        """Some defaults depend on the dtype, and must not change with it."""
+        dtype = self.graph.layouts[node.outputs[0]].dtype
+        if node.site.short_op == "rms_norm" and named_arguments(node).get("eps") is None:
+            computes_in = torch.promote_types(dtype, torch.float32)
+            return args[:3], {**kwargs, "eps": torch.finfo(computes_in).eps}
+        if node.site.short_op == "nan_to_num" and is_inexact(dtype):
+            given, info = named_arguments(node), torch.finfo(dtype)
+            limits = {"nan": 0.0, "posinf": info.max, "neginf": info.min}
+            return args[:1], {key: limit if given.get(key) is None else given[key] for key, limit in limits.items()}
+        if not node.inputs and is_inexact(dtype) and any(a.name == "dtype" for a in op._schema.arguments):
+            return args, {**kwargs, "dtype": _wider(dtype, work)}
+        return args, kwargs
+
+    def _view(self, node: Node, values: Values) -> list[torch.Tensor]:
+        source = node.inputs[0]
+        layout, base = self.graph.layouts[source], values[source]
+        if node.site.op == "aten.view.dtype":  # reads the bits, so they must be the traced dtype's
+            base = base.to(layout.dtype)
+        if node.site.short_op not in ("as_strided", "view", "view_as", "_unsafe_view", "view_as_complex"):
+            args, kwargs = node.bind(lambda name: base if name == source else values[name])
+            return list(leaves(resolve(node.site.op)(*args, **kwargs), torch.Tensor))
+        if tuple(base.shape) == layout.shape:
+            base = restride(base, layout.stride)
+        args, kwargs = node.bind(lambda name: base if name == source else values[name])
+        return [resolve(node.site.op)(*args, **kwargs)]
+
+
+class Rounding(Arithmetic):
+    """An ideal engine. It rounds each result to the claimed dtype, and errs at random by what sound arithmetic may.
+
+    Args:
+        trial: Seeds the errors, and its parity decides which way values at the edge of a step fall.
+        lenient: For one operator on inputs read back from an engine. Those inputs may themselves have been rounded on
+            the way out, and functions may be approximated to several ulps.
+        narrow_sums: Accumulate in the claimed dtype, and not in fp32 as is usual.
+    """
+
+    def __init__(
+        self, graph: Graph, narrow: torch.dtype | None, trial: int, *, lenient: bool = False, narrow_sums: bool = False
+    ) -> None:
+        super().__init__(graph, narrow)
+        self.lenient, self.narrow_sums = lenient, narrow_sums
+        self.direction = 1 if trial % 2 else -1
+        self.random = torch.Generator().manual_seed(trial)
+
+    def compute(self, node: Node, values: Values) -> list[torch.Tensor]:
+        floats = [name for name in (*node.outputs, *node.inputs) if is_inexact(self.graph.layouts[name].dtype)]
+        if not floats:
+            return super().compute(node, values)
+        dtype = self.claimed(floats[0])
+        work = torch.float32 if all(is_narrow(self.claimed(name)) for name in floats) else torch.float64
+        inner = roundoff(dtype) if self.narrow_sums else min(roundoff(dtype), roundoff(torch.float32))
+        length = ops.terms(node, self.graph, values.__getitem__)
+        drift = inner * _SUM_GROWTH * math.sqrt(length) if length > 1 else 0.0
+        if ops.approximates(node.site) and not self.narrow_sums:
+            drift += inner * (16 if self.lenient else 1)
+
+        arguments = {name: values[name] for name in node.inputs}
+        self._disturb(node, arguments, drift + inner if length > 1 else 0.0, work)
+        results = self.call(node, arguments, work)
+        return [self._round(tensor, self.claimed(name), drift) for name, tensor in zip(node.outputs, results, strict=False)]
+
+    def _disturb(self, node: Node, arguments: Values, sums: float, work: torch.dtype) -> None:
+        """Noise on the inputs shows how much an operator's cancellation or conditioning magnifies its rounding."""
+        at_step = ops.steps(node, self.graph) and (self.lenient or ops.is_quantization(node.site))
+        if not (at_step or sums or self.lenient) or (ops.is_quantization(node.site) and not at_step):
+            return
+        for name, tensor in arguments.items():
+            # Counts, masks and positions are exact on every engine.
+            if not tensor.is_floating_point() or _is_whole(tensor):
+                continue
+            own = roundoff(self.claimed(name))
+            wide = tensor.to(work)
+            size = self.direction * 4 * own if at_step else self._noise(wide) * (sums + own * self.lenient / 2)
+            arguments[name] = torch.where(wide.abs() < 2**24, wide + wide * size, wide)
+            if at_step or not self.lenient or ops.is_product(node.site):
+                return
+
+    def _round(self, exact: torch.Tensor, dtype: torch.dtype, drift: float) -> torch.Tensor:
+        if not is_inexact(dtype):
+            return exact
+        rounded = exact.to(dtype)
+        needs_rounding = rounded != exact if dtype != exact.dtype else exact.real != exact.real.round()
+        if not needs_rounding.any():
+            return rounded
+        moved = (exact + exact * self._noise(exact) * math.hypot(roundoff(dtype) / 4, drift)).to(dtype)
+        if dtype.itemsize == 1:  # float8 has no kernels for what follows
+            return moved
+        return torch.where(needs_rounding & moved.isfinite(), moved, rounded)
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        """Uniform, of unit variance."""
+        return torch.empty(like.shape).uniform_(-(3**0.5), 3**0.5, generator=self.random)
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    head = tensor[(0,) * (tensor.dim() - 1)].double() if tensor.numel() else tensor.double()
+    return bool((head == head.round()).all() and (tensor.double() == tensor.double().round()).all())
+
+
+def _wider(dtype: torch.dtype, work: torch.dtype) -> torch.dtype:
+    return work.to_complex() if dtype.is_complex else work if dtype.is_floating_point else dtype
+
+
+def _widen(tensor: torch.Tensor, work: torch.dtype) -> torch.Tensor:
+    return tensor.to(_wider(tensor.dtype, work))

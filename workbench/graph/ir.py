@@ -1,0 +1,133 @@
+"""A model as the operator calls that it made on one sample, under the names that torch.export gives them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from workbench.numerics.layout import Layout
+from workbench.results.errors import UnavailableError
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor argument, by the name of the value."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """Names one call in every run of a model, whichever device runs it."""
+
+    op: str  # "aten.gelu.default"
+    module: str
+    occurrence: int = 0  # how many calls of this operator the module had made before
+
+    @property
+    def short_op(self) -> str:
+        return self.op.split(".")[1]
+
+    def __str__(self) -> str:
+        return f"{self.op} in {self.module}" if self.module else self.op
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    site: Site
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    outputs: tuple[str, ...]
+    source: tuple[str, int] = ("", 0)  # file and line
+    is_view: bool = False
+    writes: tuple[str, ...] = ()  # the arguments that it changes in place
+    after: tuple[str, ...] = ()  # outputs of nodes that wrote to its arguments through another view
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(ref.name for ref in leaves((self.args, self.kwargs), Ref)))
+
+    def bind(self, lookup: Callable[[str], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return replace((self.args, self.kwargs), Ref, lambda ref: lookup(ref.name))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+    layouts: Mapping[str, Layout]  # of every value
+    constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    def last_uses(self) -> dict[Node, list[str]]:
+        """The values that can be dropped after each node."""
+        last = {name: node for node in self.nodes for name in (*node.inputs, *node.outputs)}
+        dropped: dict[Node, list[str]] = {node: [] for node in self.nodes}
+        for name in last.keys() - set(self.outputs):
+            dropped[last[name]].append(name)
+        return dropped
+
+    def varying(self) -> set[str]:
+        """The values that depend on the inputs."""
+        names = set(self.inputs)
+        for node in self.nodes:
+            if not names.isdisjoint((*node.inputs, *node.after)):
+                names.update(node.outputs)
+        return names
+
+    def written(self) -> set[str]:
+        """The values whose memory some node changes in place."""
+        names: set[str] = set()
+        for node in reversed(self.nodes):
+            names.update(node.writes)
+            if node.is_view and not names.isdisjoint(node.outputs):
+                names.add(node.inputs[0])
+        return names
+
+
+def resolve(op: str) -> torch._ops.OpOverload:
+    namespace, name, overload = op.split(".")
+    try:
+        if namespace == "torchao":
+            import_module("torchao.quantization")
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload)
+    except (AttributeError, ImportError):
+        raise UnavailableError(
+            f"The model calls {op}, which this Python environment does not have. Install or import what defines it."
+        ) from None
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The arguments that were given, by their names in the operator's schema."""
+    names = [argument.name for argument in resolve(node.site.op)._schema.arguments]
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def identifier(text: str) -> str:
+    return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
+
+
+def leaves(tree: Any, kind: type) -> Iterator[Any]:
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item, kind)
+
+
+def replace(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {key: replace(item, kind, change) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [replace(item, kind, change) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return tree

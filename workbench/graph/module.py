@@ -1,0 +1,49 @@
+"""A graph as a torch module, which any engine can take like a user's model."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from workbench.graph.ir import Graph, replace, resolve
+
+# Strides can differ from those that were traced, and reshape is a view whenever a view is possible.
+_STRIDE_PROOF = {"aten.view.default": "aten.reshape.default", "aten._unsafe_view.default": "aten.reshape.default"}
+
+
+def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
+    root, code = nn.Module(), fx.Graph()
+    values: dict[str, Any] = {name: code.placeholder(name) for name in graph.inputs}
+    written, outputs = graph.written(), set(graph.outputs)
+    for name, tensor in graph.constants.items():
+        # Delegates take only parameters and buffers as weights.
+        if tensor.is_floating_point() and name not in written:
+            root.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        else:
+            root.register_buffer(name, tensor)
+        values[name] = code.get_attr(name)
+
+    def snapshot(name: str) -> Any:
+        return code.call_function(torch.ops.aten.clone.default, (values[name],)) if name in written else values[name]
+
+    values = {name: snapshot(name) for name in values}
+    results = dict(values)
+    for node in graph.nodes:
+        op = resolve(_STRIDE_PROOF.get(node.site.op, node.site.op))
+        args, kwargs = replace(node.bind(values.__getitem__), torch.device, lambda _: torch.device(device))
+        call = code.call_function(op, args, kwargs)
+        returns = op._schema.returns
+        for index, name in enumerate(node.outputs):
+            if not returns:
+                values[name] = values[node.writes[index]]
+            elif len(returns) == 1 and isinstance(returns[0].type, torch.TensorType):
+                values[name] = call
+            else:
+                values[name] = code.call_function(operator.getitem, (call, index))
+            if name in outputs:
+                results[name] = snapshot(name)
+    code.output(tuple(results[name] for name in graph.outputs))
+    return fx.GraphModule(root, code).eval()

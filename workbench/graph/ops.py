@@ -1,0 +1,98 @@
+"""What kind of arithmetic each operator does, which decides how much error it is allowed.
+
+An operator that nothing here matches gets one rounding. That errs on the strict side, which costs only time: an output
+above the floor is then checked operator by operator.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+
+import torch
+
+from workbench.graph.ir import Graph, Node, Site, named_arguments
+
+_PRODUCT = re.compile(r"linear|_?(add|badd|addb)?b?m[mv]|matmul|v?dot|inner|tensordot|einsum|bilinear")
+_RESAMPLING = re.compile(r"_?upsample_(bi|tri)?(linear|cubic).*|grid_sampler.*")
+_OTHER_SUMS = re.compile(
+    r".*(conv|attention|norm|softmax|sum|avg_pool|lstm|gru|rnn|fft|stft|dist|loss|transformer|embedding_bag).*"
+    r"|(nan)?mean|var(_mean)?|std(_mean)?|(cum)?prod|linalg_.*|inverse|det|cholesky.*|cosine_similarity|trace"
+    r"|index_add|index_reduce|index_put|scatter_add|scatter_reduce|col2im|cross_entropy.*"
+)
+_STEPS = re.compile(
+    r"eq|ne|[gl][te]|sign|sgn|signbit|heaviside|threshold|hardshrink|round|floor|ceil|trunc|frac|fmod|remainder"
+    r"|floor_divide|bucketize|searchsorted|histc|(fake_)?quantize.*|nonzero|_?unique.*"
+)
+_CHOICES = re.compile(r"arg(max|min|sort)|topk|sort|max|min|kthvalue|median|cumm(ax|in)|.*max_pool.*_with_indices")
+_BASIC = re.compile(r"add|sub|rsub|mul|neg|abs|to|_to_copy|type_as|copy|square")
+
+
+def _matches(pattern: re.Pattern[str], site: Site) -> bool:
+    return bool(pattern.fullmatch(site.short_op.rstrip("_")))
+
+
+def is_product(site: Site) -> bool:
+    return _matches(_PRODUCT, site) or "conv" in site.short_op
+
+
+def accumulates(site: Site) -> bool:
+    return _matches(_PRODUCT, site) or _matches(_RESAMPLING, site) or _matches(_OTHER_SUMS, site)
+
+
+def approximates(site: Site) -> bool:
+    """Engines choose their own formula for it, as for exp or gelu; IEEE 754 does not fix its last bits."""
+    return not _matches(_BASIC, site) and not is_product(site)
+
+
+def is_quantization(site: Site) -> bool:
+    return site.op.startswith(("torchao.", "quantized_decomposed."))
+
+
+def chooses(node: Node, graph: Graph) -> bool:
+    """It gives the index of a best element, which a near tie can change."""
+    return _matches(_CHOICES, node.site) and graph.layouts[node.outputs[-1]].dtype == torch.int64
+
+
+def steps(node: Node, graph: Graph) -> bool:
+    """The smallest change of a float input can move its output by a whole step."""
+    if not any(graph.layouts[name].dtype.is_floating_point for name in node.inputs):
+        return False
+    truncates = _matches(_BASIC, node.site) and not graph.layouts[node.outputs[0]].dtype.is_floating_point
+    return _matches(_STEPS, node.site) or truncates or bool(node.kwargs.get("rounding_mode"))
+
+
+def has_steps(graph: Graph) -> bool:
+    varying = graph.varying()
+    return any(steps(n, graph) or chooses(n, graph) for n in graph.nodes if n.outputs[0] in varying)
+
+
+def terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int:
+    """About how many roundings add up in one element of the output."""
+    if not accumulates(node.site) or not node.inputs:
+        return 1
+    op, named = node.site.short_op.rstrip("_"), named_arguments(node)
+    shapes = [graph.layouts[name].shape or (1,) for name in node.inputs]
+    first, result = shapes[0], graph.layouts[node.outputs[0]]
+    if _matches(_RESAMPLING, node.site):
+        return max(first[2:]) ** 2  # the source coordinate is rounded, so its error grows with the size itself
+    if "conv" in op and len(shapes) > 1:
+        return math.prod(shapes[1][2:]) * first[1 - len(shapes[1])]
+    if op in ("linear", "matmul", "mm", "bmm"):
+        return first[-1]
+    if "normalized_shape" in named:
+        return math.prod(named["normalized_shape"])
+    if "group_norm" in op:
+        return math.prod(first[1:]) // named.get("num_groups", named.get("group", 1))
+    if "batch_norm" in op or "instance_norm" in op:
+        return math.prod(first) // first[1] if named.get("training") or named.get("use_input_stats") else 1
+    if op == "index_put" and not named.get("accumulate"):
+        return 1
+    if op.startswith(("index_", "scatter_")):
+        indices = [value(n) for n in node.inputs if not graph.layouts[n].dtype.is_floating_point and value(n).numel()]
+        return max((int(index.unique(return_counts=True)[1].max()) for index in indices), default=1)
+    if isinstance(named.get("dim"), int):
+        return first[named["dim"]]
+    shrinkage = math.prod(first) // max(1, result.numel)
+    return shrinkage if shrinkage > 1 and len(shapes) == 1 else max(shrinkage, *map(max, shapes))

@@ -1,0 +1,63 @@
+"""The reference of a graph and its noise floor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from workbench.graph import ops
+from workbench.graph.evaluate import Arithmetic, Rounding
+from workbench.graph.ir import Graph, Tensors
+from workbench.numerics.floor import Floor
+from workbench.numerics.formats import is_inexact, roundoff
+
+Floors = tuple[Floor, ...]
+
+
+def trials_for(graph: Graph) -> int:
+    """Few elements need more trials for a steady floor, and can afford them."""
+    elements = sum(graph.layouts[node.outputs[0]].numel for node in graph.nodes if not node.is_view)
+    elements += sum(tensor.numel() for tensor in graph.constants.values())
+    smallest = min((graph.layouts[name].numel for name in graph.outputs), default=0)
+    return 8 if elements < 1 << 20 else 4 if elements < 1 << 23 or smallest < 64 else 2
+
+
+def measure_floors(
+    graph: Graph,
+    inputs: Tensors,
+    narrow: torch.dtype | None = None,
+    *,
+    trial_inputs: Sequence[Tensors] = (),
+    check: Callable[[], None] = lambda: None,
+    **rounding: bool,
+) -> tuple[Floors, list[Tensors]]:
+    """A floor for each output, and each trial's outputs, which a later stage takes as its `trial_inputs`."""
+    exact = Arithmetic(graph, narrow)
+    expected = exact.run(inputs, check)
+    trials = []
+    for trial in range(trials_for(graph)):
+        fed = trial_inputs[trial % len(trial_inputs)] if trial_inputs else inputs
+        try:
+            trials.append(Rounding(graph, narrow, trial, **rounding).run(fed, check))
+        except (RuntimeError, IndexError):
+            # Rounding changed a size that depends on values, or made a matrix singular.
+            continue
+    floors = []
+    for index, name in enumerate(graph.outputs):
+        value = expected[index]
+        if is_inexact(value.dtype):
+            value = value.to(torch.complex128 if value.is_complex() else torch.float64)
+        floors.append(Floor.from_trials(value, (outputs[index] for outputs in trials), exact.claimed(name)))
+    return tuple(floors), trials
+
+
+def working_dtype(graph: Graph, narrow: torch.dtype | None = None) -> torch.dtype:
+    """The least precise dtype that the graph computes in."""
+    dtypes = [
+        Arithmetic(graph, narrow).claimed(name)
+        for node in graph.nodes
+        if not ops.is_quantization(node.site)
+        for name in node.outputs
+    ]
+    return max(dtypes, key=roundoff, default=torch.float32)

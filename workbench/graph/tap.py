@@ -1,0 +1,123 @@
+"""Instruments for a model that runs eagerly on a device: read every operator, move some, or wait after each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, leaves, replace
+from workbench.graph.watch import Call
+from workbench.numerics.layout import Layout, digest
+
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    """One operator as an engine ran it: the inputs that it really got, and what it gave."""
+
+    graph: Graph  # the operator is its last node
+    inputs: Tensors
+    outputs: Tensors
+    overwrote: str = ""  # a tensor that it changed and had no right to
+
+    @property
+    def node(self) -> Node:
+        return self.graph.nodes[-1]
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+class Tap:
+    """Reports each call with copies of its inputs and outputs.
+
+    Copying to the CPU makes the device wait, which hides races. With `deferred`, the copies stay on the device until
+    `flush`.
+    """
+
+    def __init__(
+        self,
+        report: Callable[[Observation], None],
+        announce: Callable[[Site], None],
+        weights: Collection[torch.Tensor],
+        *,
+        deferred: bool = False,
+    ) -> None:
+        self.report, self.announce, self.deferred = report, announce, deferred
+        self.weights = {id(tensor) for tensor in weights}
+        self.pending: list[Observation] = []
+        self.live = WeakIdKeyDictionary()  # tensor -> (its digest, who made it)
+
+    def __call__(self, call: Call) -> Any:
+        self.announce(call.site)
+        tensors = call.tensors
+        copy = torch.clone if self.deferred else to_host
+        before = [t if self.deferred and id(t) in self.weights else copy(t) for t in tensors]
+        result = call.run()
+        outputs = list(leaves(result, torch.Tensor)) or call.written
+        unchanged = not call.written and any(result is tensor for tensor in tensors)
+        if not outputs or unchanged or call.site.short_op in _UNINITIALISED:
+            return result
+
+        graph = self._graph(call, outputs)
+        seen = Observation(graph, tuple(before), tuple(map(copy, outputs)))
+        if self.deferred:
+            self.pending.append(seen)
+            return result
+        overwrote = self._overwritten(call)
+        for tensor, copied in zip(outputs, seen.outputs, strict=True):
+            if not call.may_alias:
+                self.live[tensor] = (digest(copied), call.site)
+        self.report(dataclasses.replace(seen, overwrote=overwrote))
+        return result
+
+    def flush(self) -> None:
+        while self.pending:
+            seen = self.pending.pop(0)
+            self.report(Observation(seen.graph, tuple(map(to_host, seen.inputs)), tuple(map(to_host, seen.outputs))))
+
+    def _graph(self, call: Call, outputs: list[torch.Tensor]) -> Graph:
+        tensors = call.tensors
+        names = {id(t): f"{'w' if id(t) in self.weights else 'x'}_{index}" for index, t in enumerate(tensors)}
+        results = {f"y_{index}": tensor for index, tensor in enumerate(outputs)}
+        args, kwargs = replace((call.args, call.kwargs), torch.Tensor, lambda tensor: Ref(names[id(tensor)]))
+        writes = tuple(names[id(tensor)] for tensor in call.written)
+        node = Node(call.site, args, kwargs, tuple(results), call.source, call.site.op == "aten.view.dtype", writes)
+        layouts = {name: Layout.of(t) for name, t in (*zip(names.values(), tensors, strict=True), *results.items())}
+        return Graph(tuple(names.values()), (node,), node.outputs, layouts)
+
+    def _overwritten(self, call: Call) -> str:
+        """A write out of bounds leaves the writer's own output right, so watch what else is alive."""
+        victim = ""
+        for tensor, (known, maker) in list(self.live.items()):
+            now = digest(to_host(tensor))
+            if now != known:
+                self.live[tensor] = (now, maker)
+                victim = f"the output of {maker}"
+        return "" if call.written else victim
+
+
+class Pin:
+    """Runs the chosen operators on the CPU, or on their device in fp32."""
+
+    def __init__(self, sites: Collection[Site], device: str, to: str = "cpu") -> None:
+        self.sites, self.device, self.to = sites, device, to
+
+    def __call__(self, call: Call) -> Any:
+        if call.site not in self.sites:
+            return call.run()
+        if self.to == "cpu":
+            args, kwargs = replace((call.args, call.kwargs), torch.device, lambda _: torch.device("cpu"))
+            return dataclasses.replace(call, args=args, kwargs=kwargs).run_on(to_host, lambda t: t.to(self.device))
+        dtype = next((tensor.dtype for tensor in call.tensors if tensor.is_floating_point()), torch.float32)
+        return call.run_on(
+            lambda tensor: tensor.float() if tensor.is_floating_point() else tensor,
+            lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor,
+        )

@@ -1,0 +1,131 @@
+"""Sees each operator that a running model calls, whole (`linear`, not `addmm`), and knows which module called it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workbench.graph.flat import Flat
+from workbench.graph.ir import Site, leaves, replace
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_TORCH_LAYERS = str(Path(nn.modules.__file__).parent) + os.sep
+_OURS = str(Path(__file__).parent) + os.sep
+
+
+@dataclass(frozen=True)
+class Call:
+    op: torch._ops.OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Site
+    source: tuple[str, int]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return list({id(t): t for t in leaves((self.args, self.kwargs), torch.Tensor)}.values())
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        schema = self.op._schema.arguments
+        given = {**{argument.name: value for argument, value in zip(schema, self.args, strict=False)}, **self.kwargs}
+        targets = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+        return list(leaves(targets, torch.Tensor))
+
+    @property
+    def may_alias(self) -> bool:
+        return any(result.alias_info and not result.alias_info.is_write for result in self.op._schema.returns)
+
+    def run(self) -> Any:
+        return self.op(*self.args, **self.kwargs)
+
+    def run_on(self, move: Callable[[torch.Tensor], torch.Tensor], back: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """Run on moved copies of the arguments, and bring back the result and what it changed in place."""
+        moved = {id(tensor): move(tensor) for tensor in self.tensors}
+        args, kwargs = replace((self.args, self.kwargs), torch.Tensor, lambda tensor: moved[id(tensor)])
+        result = self.op(*args, **kwargs)
+        changed = {id(moved[id(tensor)]): tensor.copy_(back(moved[id(tensor)])) for tensor in self.written}
+        return replace(result, torch.Tensor, lambda tensor: changed[id(tensor)] if id(tensor) in changed else back(tensor))
+
+
+@contextmanager
+def watching(model: nn.Module, handle: Callable[[Call], Any]) -> Iterator[None]:
+    """Let `handle` carry out each of the model's operator calls."""
+    # With autograd's keys skipped, composite operators arrive whole.
+    with torch.no_grad(), _Watcher(model, handle), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
+class _Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, model: nn.Module, handle: Callable[[Call], Any]) -> None:
+        super().__init__()
+        root = model.model if isinstance(model, Flat) else model
+        self.paths = {id(module): path for path, module in root.named_modules()}
+        self.handle = handle
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.plain_keys = (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import all of dynamo
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._control_flow(op, args, kwargs)
+        # A quantized weight turns one call into several on plain tensors, and those come back here.
+        if any(kind.__module__.startswith("torchao") for kind in types):
+            return NotImplemented
+        module, source = self._caller(sys._getframe(1))
+        site = Site(str(op), module, self.counts[str(op), module])
+        self.counts[str(op), module] += 1
+        # With the keys put back, the device gets the same kernels as in a run that nobody watches.
+        with torch._C._ForceDispatchKeyGuard(*self.plain_keys):
+            return self.handle(Call(op, args, kwargs, site, source))
+
+    def _control_flow(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.name() != "cond":
+            raise NotImplementedError(f"the control-flow operator {op.name()} cannot be followed")
+        predicate, if_true, if_false, operands = args
+        branch = if_true if predicate else if_false
+        with self:
+            return branch(*operands, **kwargs)
+
+    def _caller(self, frame: FrameType | None) -> tuple[str, tuple[str, int]]:
+        """From the stack, since hooks would turn off torch's fused paths. The user's line beats torch's own."""
+        line = ("", 0)
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if frame.f_code is _MODULE_CALL and id(module := frame.f_locals["self"]) in self.paths:
+                return self.paths[id(module)], line
+            if not line[0] or line[0].startswith(_TORCH):
+                if exported := _exported_module(frame):
+                    return exported, line
+                if not file.startswith((_TORCH, _OURS)) or (not line[0] and file.startswith(_TORCH_LAYERS)):
+                    line = (file, frame.f_lineno)
+            frame = frame.f_back
+        return "", line
+
+
+def _exported_module(frame: FrameType) -> str:
+    """An exported program has one flat forward, but its nodes remember the modules that they came from."""
+    if not frame.f_code.co_filename.startswith("<eval_with_key>"):
+        return ""
+    module: Any = frame.f_locals.get("self")
+    index = getattr(module, "_lineno_map", {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
+    stack = {} if index is None else list(module.graph.nodes)[index].meta.get("nn_module_stack", {})
+    return next((path for path, _ in reversed(stack.values())), "")

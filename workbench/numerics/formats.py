@@ -1,0 +1,51 @@
+"""Floating-point formats: their names, their rounding, and what survives of them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from workbench.results.errors import InputError
+
+_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(name: object) -> torch.dtype:
+    text = str(name).removeprefix("torch.").lower()
+    dtype = vars(torch).get(_ALIASES.get(text, text))
+    if not isinstance(dtype, torch.dtype):
+        raise InputError(f"dtype={name} is unknown. Use float32, float16, bfloat16 or float64.")
+    return dtype
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def roundoff(dtype: torch.dtype) -> float:
+    """The largest relative error of one rounding: half an ulp."""
+    return torch.finfo(dtype).eps / 2 if is_inexact(dtype) else 0.0
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    return roundoff(dtype) > roundoff(torch.float32)
+
+
+def surviving_bits(relative_error: float, dtype: torch.dtype) -> float:
+    """Leading bits that an RMS error of this size leaves right, up to the stored mantissa of `dtype`."""
+    if not is_inexact(dtype) or math.isnan(relative_error):
+        return math.nan
+    return max(0.0, -math.log2(min(1.0, max(relative_error, torch.finfo(dtype).eps))))
+
+
+def keep_bits(tensor: torch.Tensor, bits: int, *, truncate: bool = False) -> torch.Tensor:
+    """float32 with only `bits` of stored mantissa, as TF32 (10) keeps them: the exponent's range is unchanged."""
+    dropped = 23 - bits
+    raw = tensor.float().contiguous().view(torch.int32)
+    rounded = raw if truncate else raw + (1 << (dropped - 1))
+    return torch.where(tensor.isfinite(), (rounded >> dropped << dropped).view(torch.float32), tensor.float())

@@ -1,0 +1,108 @@
+"""A tensor's shape, strides and bytes. Strides travel with values, because some faults depend on them."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.numerics.formats import dtype_name, parse_dtype
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        return cls(tuple(tensor.shape), tensor.dtype, tuple(tensor.stride()))
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
+        """With no gaps. `order` lists the dimensions from outermost to innermost."""
+        stride, step = [0] * len(shape), 1
+        for dim in reversed(range(len(shape)) if order is None else order):
+            stride[dim], step = step, step * max(1, shape[dim])
+        return cls(tuple(shape), dtype, tuple(stride))
+
+    @classmethod
+    def from_json(cls, data: Sequence[Any]) -> Layout:
+        return cls(tuple(data[0]), parse_dtype(data[1]), tuple(data[2]))
+
+    def to_json(self) -> list[Any]:
+        return [list(self.shape), dtype_name(self.dtype), list(self.stride)]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Dimensions from outermost to innermost. Those of size 1, and broadcast ones, keep their place."""
+        real = [dim for dim, size in enumerate(self.shape) if size > 1 and self.stride[dim] > 0]
+        ranked = iter(sorted(real, key=lambda dim: -self.stride[dim]))
+        return tuple(next(ranked) if dim in real else dim for dim in range(len(self.shape)))
+
+    @property
+    def packed(self) -> Layout:
+        """The same order of dimensions, without gaps or broadcasting."""
+        return self if self.is_dense else Layout.dense(self.shape, self.dtype, self.order)
+
+    @property
+    def is_dense(self) -> bool:
+        return self._steps_like(Layout.dense(self.shape, self.dtype, self.order))
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self._steps_like(Layout.dense(self.shape, self.dtype))
+
+    def _steps_like(self, other: Layout) -> bool:
+        steps = zip(self.shape, self.stride, other.stride, strict=True)
+        return self.numel == 0 or all(size == 1 or ours == theirs for size, ours, theirs in steps)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
+
+    def __str__(self) -> str:
+        text = f"{dtype_name(self.dtype)}{list(self.shape)}"
+        return text if self.is_contiguous else f"{text} strides {self.stride}"
+
+
+def restride(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+    """The same values with these strides."""
+    if tuple(tensor.stride()) == tuple(stride):
+        return tensor
+    result = torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device)
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in stride)
+    result[once].copy_(tensor[once])
+    return result
+
+
+def packed(tensor: torch.Tensor) -> torch.Tensor:
+    return restride(tensor.detach().resolve_conj().resolve_neg(), Layout.of(tensor).packed.stride)
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A dense CPU tensor's own memory, valid while the tensor lives. NumPy is not there in every worker."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def digest(tensor: torch.Tensor) -> str:
+    """Names a CPU tensor by its dtype, shape and values, whatever its strides."""
+    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    hasher = hashlib.sha256(f"{values.dtype}{tuple(values.shape)}".encode())
+    hasher.update(raw_bytes(values))
+    return hasher.hexdigest()[:32]
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

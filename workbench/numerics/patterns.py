@@ -1,0 +1,92 @@
+"""Says what an error looks like, where that is clear. A pattern often names the bug: a stride, a tile, a scale."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from workbench.numerics.floor import Floor, clearly_wrong, error_of, extent
+from workbench.numerics.layout import as_real
+from workbench.numerics.metrics import rms
+
+_TILES = (256, 128, 64, 32, 16, 8, 4)
+_EXPLAINED = 0.05  # a pattern must account for all but this share of the error
+
+
+def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.Tensor] = ()) -> str | None:
+    """`earlier` are the outputs of the calls before this one."""
+    output = as_real(output)
+    if output.shape != floor.expected.shape or output.numel() < 2:
+        return None
+    error = error_of(output, floor)
+    wrong = clearly_wrong(error, floor)
+    if not wrong.any():
+        return None
+    for before in map(as_real, reversed(earlier)):
+        if before.shape == output.shape and output[wrong].any() and torch.equal(before[wrong], output[wrong]):
+            return "the wrong values are a copy of an earlier call's output"
+    got, want = output.double(), floor.expected.double()
+    place = _place(wrong) if wrong.sum() < 0.9 * (want != 0).sum() or not got.isfinite().all() else None
+    values = _relation(got[wrong], want[wrong]) or _permutation(got, want, rms(error))
+    if place and values:
+        return f"{place}, and there {values}"
+    return place or values
+
+
+def _relation(got: torch.Tensor, want: torch.Tensor) -> str | None:
+    if not got.isfinite().all() or len(got) < 4:
+        return None
+    if (got == got[0]).all():
+        return f"every value is {got[0].item():.6g}"
+    error = rms(got - want)
+    factor = (torch.dot(got, want) / torch.dot(want, want)).item()
+    if rms(got - factor * want) < _EXPLAINED * min(error, rms(got)):
+        return f"the values are off by a constant factor of {factor:.4g}"
+    offset = (got - want).mean().item()
+    if rms(got - want - offset) < _EXPLAINED * min(error, want.std().item()):
+        return f"the values are off by a constant {offset:+.4g}"
+    return None
+
+
+def _permutation(got: torch.Tensor, want: torch.Tensor, error: float) -> str | None:
+    # Any two samples of one distribution look alike once sorted, so this test is far stricter than the others.
+    close = error / max(100, got.numel() ** 0.5 * 4)
+    if got.numel() < 8 or not rms(got.flatten().sort().values - want.flatten().sort().values) <= close:
+        return None
+    for order in itertools.islice(itertools.permutations(range(want.dim())), 1, 120):
+        if rms(got.flatten() - want.permute(order).flatten()) <= close:
+            return f"the values are right but in a permuted layout: written in dimension order {order}"
+        if rms(got.permute(order).flatten() - want.flatten()) <= close:
+            return f"the values are right but in a permuted layout: read in dimension order {order}"
+    return "the values are right but in a permuted layout"
+
+
+def _place(wrong: torch.Tensor) -> str | None:
+    if wrong.sum() == 1:
+        return f"only the element at {extent(wrong)} is wrong"
+    places = []
+    for dim, size in enumerate(wrong.shape):
+        counts = wrong.movedim(dim, 0).reshape(size, -1).sum(1)
+        hit = counts.nonzero().flatten().tolist()
+        # Scattered errors miss some indices by chance.
+        if len(hit) < size and counts[hit].float().mean() >= 4 and (place := _indices(hit, size, dim, wrong.dim())):
+            places.append(place)
+    return f"only {' and '.join(places)} {'is' if len(places) == 1 else 'are'} wrong" if places else None
+
+
+def _indices(hit: list[int], size: int, dim: int, rank: int) -> str | None:
+    noun = "channel" if (rank, dim) == (4, 1) else {1: "column", 2: "row"}.get(rank - dim, "slice")
+    first, last, where = hit[0], hit[-1], f"(dimension {dim})"
+    if len(hit) == last - first + 1:
+        tile = next((t for t in _TILES if first and last == size - 1 and first == size // t * t), None)
+        if tile:
+            return f"the last partial tile of {tile} {noun}s, from {noun} {first} on {where}"
+        if len(hit) == 1:
+            return f"{noun} {first} of {size} {where}"
+        return f"the part from {noun} {first} {'on' if last == size - 1 else f'to {last}'} {where}"
+    step = hit[1] - first
+    if len(hit) > 2 and hit == list(range(first % step, size, step)):
+        return f"one {noun} in every {step}, starting at {first} {where}"
+    return None

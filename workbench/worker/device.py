@@ -1,0 +1,97 @@
+"""A model that runs eagerly on a torch device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workbench.graph.ir import Tensors
+from workbench.graph.tap import to_host
+from workbench.graph.watch import Call, watching
+from workbench.numerics.layout import Layout, digest, restride
+from workbench.worker.models import held_tensors
+
+
+class DeviceProgram:
+    def __init__(self, model: nn.Module, device: str) -> None:
+        self.device = torch.device(device)
+        self.originals = {path: t.detach() for path, t in held_tensors(model).items() if type(t) in _PLAIN}
+        self.originals = {path: tensor for path, tensor in self.originals.items() if tensor.device.type == "cpu"}
+        self.model = model.to(self.device)
+        self._earlier: list[tuple[torch.Tensor, str]] = []
+        self._known: dict[str, str] | None = None
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return list(held_tensors(self.model).values())
+
+    def __call__(self, *inputs: torch.Tensor) -> Tensors:
+        return self.run(inputs)
+
+    def run(self, inputs: Tensors, handle: Callable[[Call], Any] | None = None) -> Tensors:
+        moved = self._upload(inputs)
+        with torch.no_grad(), watching(self.model, handle) if handle else contextlib.nullcontext():
+            outputs = self.model(*moved)
+        self.synchronize()
+        return tuple(map(to_host, outputs))
+
+    def synchronize(self) -> None:
+        wait = getattr(getattr(torch, self.device.type, None), "synchronize", None)
+        if wait and self.device.type != "cpu":
+            wait()
+
+    def overwritten(self, inputs: Tensors) -> list[str]:
+        """Run once, and name what has changed that a run must leave alone."""
+        if self._known is None:
+            self._known = {path: digest(tensor) for path, tensor in self.originals.items()}
+        moved = self._upload(inputs)
+        before = [digest(tensor) for tensor in inputs]
+        with torch.no_grad():
+            outputs = self.model(*moved)
+        self.synchronize()
+        held = held_tensors(self.model)
+        changed = [f"input {i}" for i, tensor in enumerate(moved) if digest(to_host(tensor)) != before[i]]
+        changed += [
+            f"the weight {path.removeprefix('model.').strip('.')}"
+            for path, known in self._known.items()
+            if digest(to_host(held[path])) != known
+        ]
+        if any(digest(to_host(tensor)) != known for tensor, known in self._earlier):
+            changed.append("the output of an earlier call")
+        self._earlier = [(tensor, digest(to_host(tensor))) for tensor in outputs]
+        return changed
+
+    def poison(self, value: float, layouts: Sequence[Layout]) -> None:
+        """Leave `value` in the allocator's free blocks, at the sizes that the model is about to ask for."""
+        blocks = [torch.empty(layout.shape, dtype=layout.dtype, device=self.device) for layout in layouts]
+        for block in blocks:
+            block.fill_(value)
+        self.synchronize()
+
+    def kernels(self, inputs: Tensors) -> list[str]:
+        """The operators as the device gets them, once torch has split up the composite ones."""
+        seen: dict[str, None] = {}
+
+        class Census(TorchDispatchMode):
+            def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                seen[str(op)] = None
+                return op(*args, **(kwargs or {}))
+
+        moved = self._upload(inputs)
+        with torch.no_grad(), Census():
+            self.model(*moved)
+        return list(seen)
+
+    def _upload(self, inputs: Tensors) -> Tensors:
+        moved = (tensor.to(self.device, copy=True) for tensor in inputs)
+        return tuple(
+            new if Layout.of(old).is_dense else restride(new, old.stride()) for old, new in zip(inputs, moved, strict=True)
+        )
+
+
+_PLAIN = (torch.Tensor, nn.Parameter)

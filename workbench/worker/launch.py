@@ -1,0 +1,116 @@
+"""The user's side of the launchers: one for each set of preloaded modules, kept until the process ends."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.results.errors import UnavailableError
+
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+# Libraries read these as they load, so a launcher that started with other values cannot serve.
+_READ_AT_LOAD = (
+    "LD_", "GLIBC_", "PYTHON", "OMP_", "MKL_", "KMP_", "GOMP_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_",
+    "DNNL_", "CUDA", "NVIDIA_", "CUBLAS", "CUDNN", "HF_", "TRITON",
+)  # fmt: skip
+_launchers: dict[tuple[Any, ...], Launcher] = {}
+_lock = threading.Lock()
+
+
+def scratch_root() -> Path:
+    """Temporary files of this process. The launchers remove them when it ends."""
+    root = _scratch_root(os.getpid())
+    root.mkdir(mode=0o700, exist_ok=True)
+    return root
+
+
+@functools.cache
+def _scratch_root(pid: int) -> Path:
+    return Path(tempfile.mkdtemp(prefix="workbench-"))
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            script = Path(__file__).with_name("launcher.py")
+            self._process = subprocess.Popen(
+                [sys.executable, script, "launch", str(theirs.fileno()), scratch_root()],
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the user's process, which then stops its workers in order
+            )
+        self._ids = itertools.count()
+        self._turn = threading.Lock()
+        self._unread = b""
+
+    @classmethod
+    def for_family(cls, family: Sequence[str]) -> Launcher:
+        if os.name != "posix":
+            raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
+        settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_LOAD)))
+        key = (os.getpid(), tuple(family), settings if family else ())
+        with _lock:
+            if key not in _launchers or _launchers[key]._process.poll() is not None:
+                _launchers[key] = cls()
+            return _launchers[key]
+
+    def start(
+        self,
+        link: socket.socket,
+        python: str,
+        env: Mapping[str, str],
+        preload: Sequence[str],
+        log: Path,
+        check: Callable[[], None],
+    ) -> int:
+        """The new worker's process id. With nothing to preload, it is a new interpreter and not a fork."""
+        inherited = dict(os.environ)
+        inherited.pop("MPLBACKEND", None)  # a notebook's, which other environments lack
+        if python != sys.executable:
+            inherited = {name: value for name, value in inherited.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
+        request = {"python": python, "preload": list(preload), "log": str(log), "cwd": os.getcwd()}
+        return self._ask({**request, "env": {**inherited, **env, **_NO_TELEMETRY}}, [link.fileno()], check)
+
+    def exit_status(self, pid: int) -> int | None:
+        return self._ask({"pid": pid}, [], lambda: None)
+
+    def _ask(self, request: dict[str, Any], descriptors: list[int], check: Callable[[], None]) -> Any:
+        while not self._turn.acquire(timeout=0.1):
+            check()
+        try:
+            number = next(self._ids)
+            line = json.dumps({**request, "id": number}).encode() + b"\n"
+            self._link.sendall(line[socket.send_fds(self._link, [line], descriptors) :])
+            while True:  # replies to requests that were cancelled come first
+                answered, reply = self._next_reply(check)
+                if answered == number:
+                    return reply
+        except (OSError, EOFError):
+            raise UnavailableError("The process that starts workers was killed, perhaps for lack of memory.") from None
+        finally:
+            self._turn.release()
+
+    def _next_reply(self, check: Callable[[], None]) -> Any:
+        while b"\n" not in self._unread:
+            check()
+            if select.select([self._link], [], [], 0.1)[0]:
+                if not (more := self._link.recv(4096)):
+                    raise EOFError
+                self._unread += more
+        line, self._unread = self._unread.split(b"\n", 1)
+        return json.loads(line)

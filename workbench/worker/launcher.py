@@ -1,0 +1,137 @@
+"""Starts workers, and kills them when the user's process ends, however it ends. Run as a script, by path.
+
+Importing torch takes seconds and an investigation needs many fresh processes, so the launcher imports it once and forks.
+It runs no model and opens no device: each fork meets the driver for the first time, like a newly started program.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+_HARMLESS_DEVICES = ("/dev/null", "/dev/urandom", "/dev/random", "/dev/tty", "/dev/pts", "/dev/shm")
+
+
+def _import_workbench() -> None:
+    """By path, so that nothing else from the user's environment leaks into a vendor's."""
+    package = Path(__file__).resolve().parents[1]
+    spec = importlib.util.spec_from_file_location("workbench", package / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["workbench"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _serve(descriptor: int, threads: int = 0) -> NoReturn:
+    status = 1
+    try:
+        importlib.import_module("workbench.worker.serve").serve(socket.socket(fileno=descriptor), threads)
+        status = 0
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+class _Launcher:
+    def __init__(self, link: socket.socket) -> None:
+        self.link = link
+        self.children: set[int] = set()
+        self.threads = 0
+
+    def run(self, scratch: str) -> None:
+        parent = os.getppid()
+        try:
+            while os.getppid() == parent:
+                if not select.select([self.link], [], [], 1.0)[0]:
+                    continue
+                line, descriptors, _, _ = socket.recv_fds(self.link, 1 << 16, 1)
+                while line and not line.endswith(b"\n") and (more := self.link.recv(1 << 16)):
+                    line += more
+                if not line.endswith(b"\n"):
+                    break
+                request = json.loads(line)
+                reply = self._start(request, descriptors[0]) if descriptors else self._status(request["pid"])
+                self.link.sendall(json.dumps([request["id"], reply]).encode() + b"\n")
+        except OSError:
+            pass
+        finally:
+            for pid in self.children:
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _start(self, request: dict[str, Any], descriptor: int) -> int:
+        forkable = bool(request["preload"]) and self._preload(request["preload"])
+        pid = os.fork()
+        if pid:
+            os.close(descriptor)
+            self.children.add(pid)
+            return pid
+        try:
+            os.setsid()
+            self.link.close()
+            log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.chdir(request["cwd"])
+            os.environ.clear()
+            os.environ.update(request["env"])
+            if forkable:
+                os.set_inheritable(descriptor, False)
+                _serve(descriptor, self.threads)
+            os.set_inheritable(descriptor, True)
+            os.execv(request["python"], [request["python"], __file__, "serve", str(descriptor)])
+        except OSError as error:
+            os.write(2, f"{error}\n".encode())
+        finally:
+            os._exit(1)
+
+    def _preload(self, modules: list[str]) -> bool:
+        """Whether a fork is as good as a new process."""
+        try:
+            if not self.threads:
+                torch = importlib.import_module("torch")
+                self.threads = torch.get_num_threads()
+                torch.set_num_threads(1)  # a thread pool does not survive a fork
+            for name in modules:
+                with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+                    importlib.import_module(name)
+        except Exception:
+            return False
+        gc.freeze()
+        opened = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+        return not any(path.startswith("/dev/") and not path.startswith(_HARMLESS_DEVICES) for path in opened)
+
+    def _status(self, pid: int) -> int | None:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if not ended:
+            return None
+        self.children.discard(pid)
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)  # whatever it had started
+        return os.waitstatus_to_exitcode(status)
+
+
+if __name__ == "__main__":
+    if sys.path and Path(sys.path[0]).resolve() == Path(__file__).resolve().parent:
+        del sys.path[0]
+    _import_workbench()
+    if sys.argv[1] == "serve":
+        os.set_inheritable(int(sys.argv[2]), False)
+        _serve(int(sys.argv[2]))
+    _Launcher(socket.socket(fileno=int(sys.argv[2]))).run(sys.argv[3])
+    os._exit(0)

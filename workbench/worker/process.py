@@ -1,0 +1,153 @@
+"""The user's side of one worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from workbench.results.errors import Crashed, Hung, InputError, UnavailableError, WorkbenchError
+from workbench.worker import wire
+from workbench.worker.launch import Launcher, scratch_root
+
+_OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
+_GRACE_SECONDS = 1.0
+
+
+class Raised(WorkbenchError):
+    """The model or the engine raised an exception in a worker, which lives on."""
+
+
+class Worker:
+    """
+    Args:
+        family: Slow modules of the engine. Workers of one family are forked from a process that has imported them.
+        libraries: Further modules for that process to import, such as the model's.
+        fork: False for a new interpreter, which variables that are read at start-up need.
+    """
+
+    def __init__(
+        self,
+        check: Callable[[], None],
+        *,
+        python: str | None = None,
+        env: Mapping[str, str] | None = None,
+        family: Sequence[str] = (),
+        libraries: Sequence[str] = (),
+        fork: bool = True,
+    ) -> None:
+        self.check = check
+        self._log = scratch_root() / f"{uuid.uuid4().hex}.log"
+        self._deadline = math.inf
+        self._busy = self._closed = False
+        self._status: int | None = None
+        forked = fork and python is None and sys.platform == "linux"
+        preload = ["workbench.worker.serve", *family] if forked else []
+        self._launcher = Launcher.for_family(preload)
+        self._link, theirs = socket.socketpair()
+        self._link.settimeout(0.1)
+        try:
+            preload += libraries if forked else []
+            self.pid = self._launcher.start(theirs, python or sys.executable, env or {}, preload, self._log, check)
+        except BaseException:
+            self._link.close()
+            raise
+        finally:
+            theirs.close()
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def usable(self) -> bool:
+        return not self._closed and not self._busy
+
+    def ask(
+        self, command: str, *, timeout: float = math.inf, notify: Callable[[Any], None] | None = None, **arguments: Any
+    ) -> Any:
+        """The worker's reply. `notify` gets what it sends meanwhile, and each such message restarts the timeout."""
+        self._busy = True
+        try:
+            self._deadline = math.inf
+            wire.write({"command": command, "arguments": arguments}, self._send)
+            while True:
+                self._deadline = time.monotonic() + timeout
+                message = wire.read(self._receive_into)
+                if "notice" not in message:
+                    break
+                if notify:
+                    notify(message["notice"])
+        except (EOFError, ConnectionError):
+            raise self._death() from None
+        except TimeoutError:
+            self.close()
+            raise Hung(f"no result after {timeout:.0f} s") from None
+        self._busy = False
+        if "error" in message:
+            raise _OUR_ERRORS.get(message["kind"], Raised)(message["error"])
+        return message["reply"]
+
+    def close(self) -> None:
+        """An idle worker gets time to clean up after itself on another machine; a busy one, a second."""
+        if self._closed:
+            return
+        self._closed = True
+        self._link.close()
+        if self._busy:
+            self._signal(signal.SIGTERM)
+        if self._wait(_GRACE_SECONDS if self._busy else 15.0) is None:
+            self._signal(signal.SIGKILL)
+            self._wait(_GRACE_SECONDS)
+        self._log.unlink(missing_ok=True)
+
+    def _death(self) -> WorkbenchError:
+        status = self._wait(5.0)
+        lines = self._log.read_bytes()[-4000:].decode(errors="replace").splitlines() if self._log.exists() else []
+        last_words = " | ".join([line.strip() for line in lines if line.strip()][-3:])[-400:]
+        self.close()
+        if status == -signal.SIGKILL:
+            return UnavailableError(
+                "The worker was killed from outside, most likely for lack of memory. Try a smaller size."
+            )
+        how = f"died of {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
+        return Crashed(f"the process {how}" + (f" after printing: {last_words}" if last_words else ""))
+
+    def _wait(self, seconds: float) -> int | None:
+        end = time.monotonic() + seconds
+        with contextlib.suppress(UnavailableError):
+            while self._status is None and time.monotonic() < end:
+                self._status = self._launcher.exit_status(self.pid)
+                time.sleep(0.005 if self._status is None else 0)
+        return self._status
+
+    def _signal(self, number: int) -> None:
+        if self._status is None:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, number)
+
+    def _send(self, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while len(view):
+            view = view[self._patiently(self._link.send, view) :]
+
+    def _receive_into(self, view: memoryview) -> int:
+        return self._patiently(self._link.recv_into, view)
+
+    def _patiently(self, transfer: Callable[[memoryview], int], view: memoryview) -> int:
+        while True:
+            self.check()
+            try:
+                return transfer(view)
+            except TimeoutError:
+                if time.monotonic() > self._deadline:
+                    raise

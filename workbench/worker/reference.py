@@ -1,0 +1,65 @@
+"""The commands of the worker that computes references. It never imports a vendor's plugin."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from workbench.graph import cut
+from workbench.graph.flat import Flat
+from workbench.graph.reference import measure_floors
+from workbench.graph.serial import graph_from_json, graph_to_json
+from workbench.graph.trace import trace
+from workbench.numerics.formats import dtype_name, parse_dtype
+from workbench.numerics.layout import digest
+from workbench.worker.blobs import Blobs
+from workbench.worker.models import Models
+
+
+def trace_model(blobs: Blobs, model: dict[str, Any], inputs: list[torch.Tensor]) -> dict[str, Any]:
+    flat = Models(blobs).get(model)  # afresh, so that no state passes from one sample to the next
+    assert isinstance(flat, Flat)
+    flat.note_names = True
+    random_state, start = torch.get_rng_state(), time.perf_counter()
+    graph, _ = trace(flat, tuple(inputs))
+    seconds = time.perf_counter() - start
+    parameters = {p.data_ptr() for p in flat.parameters() if type(p) is torch.nn.Parameter}
+    return {
+        "graph": graph_to_json(graph, blobs.put),
+        "parameters": [name for name, tensor in graph.constants.items() if tensor.data_ptr() in parameters],
+        "names": flat.output_names,
+        "seconds": seconds,
+        "random": not torch.equal(random_state, torch.get_rng_state()),
+    }
+
+
+def fold(blobs: Blobs, graph: dict[str, Any], parameters: list[str]) -> dict[str, Any]:
+    return graph_to_json(cut.fold_bookkeeping(graph_from_json(graph, blobs.get_constant), parameters), blobs.put)
+
+
+def floors(
+    blobs: Blobs, graph: dict[str, Any], inputs: list[torch.Tensor], narrow: str | None, trial_inputs: list[Any]
+) -> dict[str, Any]:
+    found, trials = measure_floors(
+        graph_from_json(graph, blobs.get),
+        tuple(inputs),
+        parse_dtype(narrow) if narrow else None,
+        trial_inputs=[tuple(fed) for fed in trial_inputs],
+    )
+    return {"floors": [[f.expected, f.spread, f.worst, dtype_name(f.dtype)] for f in found], "trials": trials}
+
+
+def repeats_itself(blobs: Blobs, calls: list[tuple[dict[str, Any], list[torch.Tensor]]]) -> bool:
+    """Whether the model's own code makes the same calls on the same values, whatever it has run before."""
+
+    def fingerprint(models: Models, model: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
+        return [digest(tensor) for tensor in trace(models.get(model), tuple(inputs))[1]]
+
+    torch.set_num_threads(1)  # threads may add in any order
+    alone = [fingerprint(Models(blobs), *call) for call in calls]
+    shared = Models(blobs)
+    return [fingerprint(shared, *call) for call in calls * 2] == alone * 2
+
+
