@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 import torch
+from safetensors.torch import save as save_tensors
 
 from workbench.results import records as r
 from workbench.results.investigation import Investigation, add, store_of
@@ -38,7 +39,7 @@ class Builder:
         return self.inv
 
     def keep(self, tensor, save=True) -> str:
-        name = hashlib.sha256(repr((tensor.dtype, tensor.shape, tensor.tolist())).encode()).hexdigest()[:32]
+        name = hashlib.sha256(save_tensors({"tensor": tensor.contiguous()})).hexdigest()[:32]
         if save:
             store_of(self.inv).put(name, tensor)
         return name
@@ -152,7 +153,7 @@ def located(folder):
     )
 
 
-def autoencoder(folder, runs=10, size=16, keep_all=True):
+def autoencoder(folder, runs=10, size=16):
     """A decoder on a simulated device, whose image is all zeros on every fifth run, beside a healthy CPU."""
     b = Builder(folder, name="vae", backends=("cpu", "flaky:0"), stages=("encoder", "decoder"), image_range=(-1.0, 1.0))
     ramp = torch.linspace(-3, 3, size)
@@ -167,7 +168,7 @@ def autoencoder(folder, runs=10, size=16, keep_all=True):
                 dead = flaky and number % 5 == 3
                 output = reference * 0 if dead else reference + FLOOR * noise(*reference.shape, seed=number * flaky)
                 where = {"backend": backend, "stage": stage}
-                b.run(number, "all-zero" if dead else "ok", output, where=where, save=keep_all or number < 5)
+                b.run(number, "all-zero" if dead else "ok", output, where=where)
     summary = f"The decoder's output is all zeros in {runs // 5} of {runs} runs."
     return b.add(
         r.Engine("flaky:0", "torch 2.13.0", "test device", "float32", simulated=True),

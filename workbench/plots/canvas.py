@@ -49,7 +49,8 @@ LOOKS = {
 
 def new_figure(height: float = 2.8, rows: int = 1, columns: int = 1, **grid: Any) -> tuple[Figure, list[Axes]]:
     """A figure and its axes, row by row. `grid` goes to `Figure.subplots`."""
-    figure = Figure(figsize=(WIDTH, height), dpi=DPI, layout="constrained", facecolor="white")
+    figure = Figure(figsize=(WIDTH, height), dpi=DPI, facecolor="white")
+    figure.set_layout_engine("constrained", w_pad=0.06, h_pad=0.06)
     FigureCanvasAgg(figure)
     panels = list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
     for axes in panels:

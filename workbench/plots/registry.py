@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 from workbench.plots import depth, runs, selection, tensors
 from workbench.results.investigation import Investigation
 
+MAX_OF_A_KIND = 3  # of the figures that are drawn once for each backend
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -46,27 +48,38 @@ _WORDS = {
 
 def figures(inv: Investigation, *, backend: str | None = None, stage: str | None = None) -> list[Plot]:
     """The figures that make sense so far, the most telling first. Nothing is drawn until `draw` is called."""
-    calls = selection.matching(inv, backend=backend, stage=stage)
+    plots: list[Plot] = []
+
+    def offer(kind: str, draw: Callable[..., Figure], **selectors: str) -> None:
+        title, caption = _WORDS[kind]
+        earlier = sum(plot.name.startswith(kind) for plot in plots)
+        name, title = (f"{kind}-{earlier + 1}", f"{title} ({earlier + 1})") if earlier else (kind, title)
+        bound = partial(draw, inv, **{"backend": backend, "stage": stage, **selectors})
+        plots.append(Plot(name, title, caption, bound, shows_data=draw.__module__ == tensors.__name__))
+
+    calls = sorted(selection.matching(inv, backend=backend, stage=stage), key=selection.interest(inv))
     focus = selection.series(inv, backend, stage, None)
     pictured = selection.worst_kept(inv, calls)
-    expected = selection.expectations(inv).get(selection.slot(pictured)) if pictured else None
-    compared = any(not math.isnan(run.psnr) for run in focus)
-    outputs = {(run.sample, run.hash) for run in focus if run.hash}
-    layers = any(backend in (None, t.backend) and stage in (None, t.stage) for t in depth.layer_tables(inv))
+    output = selection.tensor(inv, pictured.hash) if pictured else None
+    elements = 0 if output is None else output.numel()
 
-    candidates: list[tuple[str, Callable[..., Figure], bool]] = [
-        ("depth", depth.error_by_depth, layers),
-        ("statistics", runs.statistics_by_run, not compared and any(not math.isnan(run.mean) for run in focus)),
-        ("status", runs.health_strip, len({run.status for run in calls}) > 1),
-        ("output", tensors.output_and_error, pictured is not None),
-        ("psnr", runs.psnr_by_run, compared),
-        ("equal-runs", runs.equal_runs, len(outputs) > len({sample for sample, _ in outputs})),
-        ("error-profile", tensors.error_profile, expected is not None and selection.kept(inv, expected.tensor)),
-        ("histogram", tensors.histogram, pictured is not None),
-    ]
-    from_tensors = ("output", "error-profile", "histogram")
-    return [
-        Plot(name, *_WORDS[name], partial(draw, inv, backend=backend, stage=stage), name in from_tensors)
-        for name, draw, useful in candidates
-        if useful
-    ]
+    layers = [t for t in depth.layer_tables(inv) if backend in (None, t.backend) and stage in (None, t.stage)]
+    for table in layers[:MAX_OF_A_KIND]:
+        offer("depth", depth.error_by_depth, backend=table.backend, stage=table.stage)
+    if all(math.isnan(run.psnr) for run in focus) and any(not math.isnan(run.mean) for run in focus):
+        offer("statistics", runs.statistics_by_run)
+    if len({(run.backend, run.stage, run.sample, run.status) for run in calls}) > 1:
+        offer("status", runs.health_strip)
+    if elements:
+        offer("output", tensors.output_and_error)
+    for name in list(dict.fromkeys(run.backend for run in calls if not math.isnan(run.psnr)))[:MAX_OF_A_KIND]:
+        offer("psnr", runs.psnr_by_run, backend=name)
+    outputs = {(run.sample, run.hash) for run in focus if run.hash}
+    if len(outputs) > len({sample for sample, _ in outputs}):
+        offer("equal-runs", runs.equal_runs)
+    if pictured and elements > 1:
+        expected = selection.expectations(inv).get(selection.slot(pictured))
+        if expected and selection.kept(inv, expected.tensor):
+            offer("error-profile", tensors.error_profile)
+        offer("histogram", tensors.histogram)
+    return plots

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, opened, ruled_runs, select, store_of
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 WORST_FIRST = ("crash", "hang", "non-finite", "all-zero", "wrong", "elevated", "inherited", "unjudged", "ok")
 NO_OUTPUT = ("crash", "hang")
 DEAD = (*NO_OUTPUT, "non-finite", "all-zero")
+MAX_ELEMENTS = 1 << 24  # drawing takes several float64 copies
 
 
 def matching(inv: Investigation, **fields: object) -> list[Run]:
@@ -33,14 +34,20 @@ def badness(run: Run) -> tuple[int, float]:
     return WORST_FIRST.index(run.status), 0.0 if math.isnan(run.floor_ratio) else -run.floor_ratio
 
 
-def worst(inv: Investigation, runs: Iterable[Run]) -> Run | None:
-    """The run to look at first: one that gave an output, in the stage of the worst finding."""
+def interest(inv: Investigation) -> Callable[[Run], tuple[Any, ...]]:
+    """Sorts first the run to look at first: it gave an output, in the stage of the worst finding, and is the worst."""
     blamed = [(finding.backend, finding.stage) for finding in inv.findings[:1]]
-    return min(
-        runs,
-        key=lambda run: (run.status in NO_OUTPUT, (run.backend, run.stage) not in blamed, badness(run)),
-        default=None,
-    )
+    images = opened(inv).stages[-1:] if opened(inv).image_range else ()
+
+    def key(run: Run) -> tuple[Any, ...]:
+        status, ratio = badness(run)
+        return run.status in NO_OUTPUT, (run.backend, run.stage) not in blamed, status, run.stage not in images, ratio
+
+    return key
+
+
+def worst(inv: Investigation, runs: Iterable[Run]) -> Run | None:
+    return min(runs, key=interest(inv), default=None)
 
 
 def series(inv: Investigation, backend: str | None, stage: str | None, output: str | None) -> list[Run]:
@@ -73,11 +80,12 @@ def kept(inv: Investigation, name: object) -> bool:
 
 
 def tensor(inv: Investigation, name: object) -> torch.Tensor | None:
-    """A tensor of the store, or None where it was not kept or cannot be read."""
+    """A tensor of the store, or None where it was not kept, cannot be read or is too large to draw."""
     try:
-        return inv.tensor(str(name)) if kept(inv, name) else None
+        found = inv.tensor(str(name)) if kept(inv, name) else None
     except InputError:
         return None
+    return found if found is not None and found.numel() <= MAX_ELEMENTS else None
 
 
 def image_range(inv: Investigation, stage: str) -> tuple[float, float] | None:

@@ -17,7 +17,7 @@ from workbench.results.records import Expected
 if TYPE_CHECKING:
     import torch
 
-NOT_KEPT = "This output was not kept."
+NOT_KEPT = "This output was not kept, or is too large to draw."
 EMPTY = "This output has no elements."
 MAX_PIXELS = 256
 MAX_POINTS = 2000
@@ -146,11 +146,11 @@ def _choose(inv: Investigation, selectors: dict[str, Any]) -> _Chosen | None:
 def _maps(pair: Pair, image_range: tuple[float, float] | None) -> Figure:
     values = {"reference": pair.reference, "output": pair.output}
     shown = {name: plane for name, plane in values.items() if plane is not None}
-    figure, panels = canvas.new_figure(3.2, 1, len(shown) + (pair.error is not None), sharex=True, sharey=True)
+    figure, panels = canvas.new_figure(3.3, 1, len(shown) + (pair.error is not None), sharex=True, sharey=True)
     height, width = pair.output.shape[-2:]
     layout: dict[str, Any] = {
         "extent": (-0.5, width - 0.5, height - 0.5, -0.5),
-        "aspect": "equal" if 0.5 <= height / width <= 2 else "auto",
+        "aspect": "equal" if image_range else "auto",
         "interpolation": "nearest",
     }
     # The reference sets the scale: one huge error would otherwise flatten both pictures.
@@ -170,14 +170,17 @@ def _maps(pair: Pair, image_range: tuple[float, float] | None) -> Figure:
         drawn = panels[-1].imshow(error, cmap=planes.ERROR_COLOURS, vmin=0, vmax=top, **layout)
         name = "|error| (cyan: not finite)" if np.isinf(error).any() else "|error|"
         panels[-1].set_title(name, fontsize=9, color=canvas.INK)
-        _colour_bar(figure, drawn, panels[-1:])
+        # Images have no bar. Hanging this one under all three panels keeps them level.
+        _colour_bar(figure, drawn, panels if image_range else panels[-1:], 0.3 if image_range else 1.0)
     for axis in (panels[0].xaxis, panels[0].yaxis):
         axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     return figure
 
 
-def _colour_bar(figure: Figure, drawn: Any, panels: list[Axes]) -> None:
-    bar = figure.colorbar(drawn, ax=panels, location="bottom", aspect=18 * len(panels), pad=0.03, format="%.3g")
+def _colour_bar(figure: Figure, drawn: Any, panels: list[Axes], share: float = 1.0) -> None:
+    aspect = 18 * share * len(panels)
+    place: dict[str, Any] = {"location": "bottom", "anchor": (1.0, 1.0), "pad": 0.03, "shrink": share, "aspect": aspect}
+    bar = figure.colorbar(drawn, ax=panels, format="%.3g", **place)
     bar.set_ticks(list(drawn.get_clim()))
     bar.ax.tick_params(labelsize=9, labelcolor=canvas.INK)
     for text, side in zip(bar.ax.get_xticklabels(), ("left", "right"), strict=True):
@@ -192,6 +195,7 @@ def _lines(pair: Pair) -> Figure:
         panels[0].plot(x, pair.reference.ravel()[x], color="#b8bec6", linewidth=2, label="reference", **ring)
         _dots(panels[1], *_peaks(pair.error.ravel()), canvas.RED, "|error|")
         panels[1].set_ylabel("|error|")
+        panels[1].update_datalim([(0, 0)])
     _dots(panels[0], x, pair.output.ravel()[x], canvas.BLUE, "output")
     panels[0].set_ylabel("value")
     canvas.whole_numbers(panels[-1], "element")
@@ -202,7 +206,9 @@ def _lines(pair: Pair) -> Figure:
 def _dots(axes: Axes, x: np.ndarray, values: np.ndarray, colour: str, name: str) -> None:
     """Values that are not finite are marked along the top edge."""
     finite = np.isfinite(values)
-    axes.plot(x[finite], values[finite], "o", color=colour, markersize=3.5 if x.size <= 80 else 1.8, label=name)
+    axes.plot(
+        x[finite], values[finite], "o", color=colour, markersize=3.5 if x.size <= 80 else 1.8, label=name, clip_on=False
+    )
     if not finite.all():
         top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "markersize": 4, "label": "NaN or infinite"}
         axes.plot(x[~finite], np.full((~finite).sum(), 0.96), "D", color=canvas.PINK, **top)

@@ -34,3 +34,8 @@ def _investigation(result: Investigation) -> str:
 @static_html.register
 def _finding(result: Finding) -> str:
     return render.html("finding_cell.html.j2", finding=result)
+
+
+@static_html.register(list)
+def _several(result: list[object]) -> str:
+    return "\n".join(map(static_html, result)) or "<p>None.</p>"

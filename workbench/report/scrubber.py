@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,14 @@ def scrubber_data(inv: Investigation, *, include_data: bool) -> dict[str, Any] |
     if not groups:
         return None
     expected = selection.expectations(inv)
-    chosen = sorted(groups, key=lambda key: min(map(selection.badness, groups[key])))[:MAX_SERIES]
+    interest = selection.interest(inv)
+    chosen = sorted(groups, key=lambda key: min(map(interest, groups[key])))[:MAX_SERIES]
+    longest = MAX_CALLS // len(chosen) if sum(len(groups[key]) for key in chosen) > MAX_CALLS else MAX_CALLS
 
     series, budget = [], PICTURE_BYTES
     for position, key in enumerate(chosen):
         backend, stage, sample, output = key
-        runs = groups[key][: MAX_CALLS // len(chosen)] if sum(map(len, groups.values())) > MAX_CALLS else groups[key]
+        runs = groups[key][:longest]
         share = budget if position == len(chosen) - 1 else budget // 2
         pictures = _pictures(inv, runs, expected.get(key), share) if include_data else None
         budget -= len(str(pictures))
@@ -69,13 +72,8 @@ def _call(run: Run) -> list[Any]:
 
 
 def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, budget: int) -> dict[str, Any] | None:
-    """All outputs are cut at the same slice and share their scales, so that moving the slider compares like with like."""
-    # Each status gets a turn before any gets a second: a dead run says most beside a good one.
-    turns: dict[str, list[str]] = {}
-    for run in sorted({run.hash: run for run in runs}.values(), key=selection.badness):
-        if selection.kept(inv, run.hash):
-            turns.setdefault(run.status, []).append(run.hash)
-    names = [name for _, name in sorted(((i, n) for t in turns.values() for i, n in enumerate(t)), key=lambda p: p[0])]
+    """All outputs share one slice and one scale, so that moving the slider compares like with like."""
+    names = _worth_showing(inv, runs)
     first = selection.tensor(inv, names[0]) if names else None
     if first is None or not first.numel():
         return None
@@ -85,12 +83,13 @@ def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, bu
     image_range = image_range if planes.is_image(first.shape, image_range) else None
     index = planes.choose_slice(whole, image=image_range is not None)
 
+    part = index if first.ndim else ()
+    wanted = None if reference is None or whole.reference is None else reference[part]
     pairs = {}
-    for name in names[:MAX_PICTURED]:
+    for name in names:
         output = selection.tensor(inv, name)
         if output is not None and output.shape == first.shape:
-            part = index if output.ndim else ()
-            pairs[name] = _small(planes.Pair.of(None if whole.reference is None else reference[part], output[part]))  # type: ignore[index]
+            pairs[name] = _small(planes.Pair.of(wanted, output[part]))
     base = pairs[names[0]].reference
     low, high = planes.finite_range(base if base is not None else np.stack([pair.output for pair in pairs.values()]))
     top = (
@@ -118,6 +117,15 @@ def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, bu
     if any(np.isnan(pair.output).any() for pair in pairs.values()):
         caption += " Pink and cyan mark NaN or infinite values."
     return {"reference": reference_picture, "outputs": shown, "caption": caption} if shown else None
+
+
+def _worth_showing(inv: Investigation, runs: list[Run]) -> list[str]:
+    """Hashes of kept outputs, worst first. The statuses take turns, since a dead run says most beside a good one."""
+    by_status: dict[str, list[str]] = {}
+    for run in sorted({run.hash: run for run in runs}.values(), key=selection.badness):
+        if selection.kept(inv, run.hash):
+            by_status.setdefault(run.status, []).append(run.hash)
+    return [name for turn in zip_longest(*by_status.values()) for name in turn if name][:MAX_PICTURED]
 
 
 def _small(pair: planes.Pair) -> planes.Pair:

@@ -26,12 +26,17 @@ def observed(inv: Investigation, limit: int) -> Grid:
     where = _varying(runs, "backend", "stage", "output")
 
     rows = []
-    for by_status in groups.values():
+    for by_status in sorted(groups.values(), key=lambda group: not group.keys() & FAILED):
         for status in sorted(by_status, key=WORST_FIRST.index):
             group = by_status[status]
             run = min(group, key=badness)
             row: dict[str, Any] = {name: getattr(run, name) for name in where}
             row |= {"status": status, "calls": f"{len(group)} of {calls[run.backend, run.stage]}"}
+            # Counted within a sample, since different samples should give different outputs.
+            distinct = Counter(
+                sample for sample, _ in {(r.sample, r.hash) for r in group if r.hash and r.feed == run.feed}
+            )
+            row["distinct outputs"] = max(distinct.values(), default=None)
             if reference := expected.get(slot(run)):
                 row |= {
                     "relative error": run.error,
@@ -40,11 +45,14 @@ def observed(inv: Investigation, limit: int) -> Grid:
                     "worst element": run.worst_error,
                     "PSNR (dB)": run.psnr,
                     "bits kept": run.bits,
-                    "PSNR to input (dB)": run.input_psnr,
+                    "PSNR to input": run.input_psnr,
+                    "reference's PSNR to input": reference.input_psnr,
                 }
             else:
                 row |= {name: getattr(run, name) for name in _STATISTICS}
             rows.append(row | {"NaN or Inf": run.nan_count + run.inf_count or None})
+    if all(row["distinct outputs"] in (1, None) for row in rows):
+        rows = [row | {"distinct outputs": None} for row in rows]
     return grid(rows, limit=limit, mark=_failed)
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 import re
 
+from markupsafe import Markup
+
 # Control characters, the marks that reverse the direction of text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # An underscore between two letters or digits is never emphasis, and operators' names are full of those.
-_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+# A bare URL must not become a link, which would swallow the backslash of the escape after it.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _BLOCK_START = re.compile(r"^(?:(?=[-+=:](?:[-=:\s]|$))|\d+(?=[.)](?:\s|$)))")
 # GitHub finds @mentions and #123 after it has undone backslash escapes. A zero-width space stops it.
 _NOTIFIES = re.compile(r"@(?=\w)|#(?=\d)")
@@ -32,8 +35,8 @@ def clip(text: str, limit: int) -> str:
 
 def escape(value: object) -> Markdown:
     """One line that reads the same in a paragraph, a list item, a heading or a table cell."""
-    if isinstance(value, Markdown):
-        return value
+    if isinstance(value, Markdown | Markup):  # the second is what a template's `safe` filter gives
+        return Markdown(value)
     text = _MARKUP.sub(r"\\\g<0>", one_line(value))
     return Markdown(_NOTIFIES.sub(r"\g<0>&#8203;", _BLOCK_START.sub(r"\g<0>\\", text)))
 
@@ -65,7 +68,7 @@ def number(value: object) -> str:
     if isinstance(value, float):
         if not math.isfinite(value):
             return "" if math.isnan(value) else "∞" if value > 0 else "-∞"
-        return f"{value:.0f}" if 999 < abs(value) < 1e6 else re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.3g}")
+        return f"{value:.0f}" if 999 < abs(value) < 1e6 else re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.3g}")
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(number, value))}]"
     return "" if value is None else str(value)

@@ -1,0 +1,78 @@
+import re
+import zipfile
+
+import pytest
+import torch
+
+from tests.plots import builders
+from workbench.report.export import export, outgoing
+from workbench.results.errors import InputError
+from workbench.results.investigation import load, store_of
+
+
+def test_a_zip_holds_what_was_listed_and_opens_again(tmp_path):
+    inv = builders.located(tmp_path / "run")
+    (inv.folder / "repro.py").write_text("open('/home/someone/secret')")
+    (inv.folder / "private.txt").write_text("not ours")
+    listed = outgoing(inv, ".zip", include_data=True)
+
+    with zipfile.ZipFile(export(inv, tmp_path / "out.zip", include_data=True)) as archive:
+        assert [(i.filename, i.file_size) for i in archive.infolist()] == [(f.name, f.size) for f in listed]
+        archive.extractall(tmp_path)
+    again = load(tmp_path / "investigation")
+
+    assert again.findings == inv.findings
+    assert torch.equal(again.tensor(again.runs.hash[0]), inv.tensor(inv.runs.hash[0]))
+    assert (again.folder / "repro.py").read_text() == builders.REPRO
+    assert not (again.folder / "private.txt").exists()
+
+
+def test_without_data_no_tensor_is_even_read(tmp_path):
+    """Changing every stored tensor changes no byte of the export, so nothing in it comes from one."""
+    inv = builders.located(tmp_path)
+    before = outgoing(inv, ".zip")
+    with_data = outgoing(inv, ".md", include_data=True)
+    for path in tmp_path.glob("tensors/*"):
+        path.unlink()
+        store_of(inv).put(path.stem, torch.zeros(1, 4, 8, 8))
+
+    assert outgoing(inv, ".zip") == before
+    assert outgoing(inv, ".md", include_data=True) != with_data
+    assert [file.name.removeprefix("investigation/") for file in before] == [
+        "report.json", "issue.md", "repro.py", "layers.json", "report.html", "plots/depth.png", "plots/psnr.png",
+        "investigation.jsonl",
+    ]  # fmt: skip
+
+
+def test_a_zip_without_data_can_be_reported_on(located, tmp_path):
+    with zipfile.ZipFile(export(located, tmp_path / "out.zip")) as archive:
+        archive.extractall(tmp_path)
+
+    page = export(load(tmp_path / "investigation"), tmp_path / "again.html", include_data=True).read_text()
+    assert re.findall('<img[^>]* alt="([^"]*)"', page) == ["Error against depth", "PSNR by run"]
+
+
+def test_a_linked_tensor_stays_behind(builder, tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    (builder.inv.folder / "tensors").mkdir()
+    (builder.inv.folder / "tensors" / "abcdef12.safetensors").symlink_to(tmp_path / "secret")
+
+    assert [file.name for file in outgoing(builder.inv, ".zip", include_data=True) if "tensors" in file.name] == []
+
+
+def test_markdown_takes_the_title_notes_and_form(logged, tmp_path):
+    text = export(logged, tmp_path / "a.MD", title="My\ntitle", notes="On a phone.", template="pytorch").read_text()
+
+    assert text.startswith("# My title\n")
+    assert "\nOn a phone.\n" in text
+    assert "github.com/pytorch/pytorch/issues/new?template=bug-report.yml&title=My%20title" in text
+
+
+def test_a_wrong_call_says_what_to_pass(logged, tmp_path):
+    with pytest.raises(InputError, match=r"\.md, \.html, \.zip"):
+        export(logged, tmp_path / "report.pdf")
+    with pytest.raises(InputError, match="is a folder"):
+        export(logged, tmp_path)
+    with pytest.raises(InputError, match="not a str"):
+        export("folder", tmp_path / "a.md")
+    assert list(tmp_path.iterdir()) == []
