@@ -36,7 +36,8 @@ def test_opens_with_the_conclusion_and_says_it_once(located):
     assert page.p.text == located.reason
     assert page.text.count(located.reason) == 1
     assert [heading.text for heading in page.select("h3, h4")] == [
-        "🐛 Describe the bug", "How to reproduce", "Expected and observed", "Workaround", "What was checked", "Versions",
+        "🐛 Describe the bug", "How to reproduce", "Expected and observed", "Workaround", "What was checked",
+        "Versions",
     ]  # fmt: skip
     assert page.select_one("code.language-python").text == builders.REPRO
     assert [row[1] for row in rows(page.select("table")[1])[1:]] == ["confirmed", "ruled out", "not tested"]

@@ -24,6 +24,7 @@ INK, GREY, FAINT = "#1f2328", "#7d8590", "#e3e6ea"
 WIDTH = 6.8  # inches
 DPI = 130
 LARGEST = 1e150  # matplotlib's own arithmetic on limits overflows near the top of float64
+UNCLIPPED: dict[str, Any] = {"clip_on": False, "in_layout": False}  # for marks that sit on the edge of the axes
 
 _drawing = threading.Lock()  # matplotlib's text caches are shared between figures
 

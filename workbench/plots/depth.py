@@ -45,7 +45,7 @@ def error_by_depth(
         low, high = canvas.log_limits(error, floor)
         canvas.log_scale(panels[0], low, high)
         panels[0].fill_between(x, low, floor.clip(low, high), color=canvas.FAINT, label="noise floor")
-        panels[0].plot(x, error.clip(low, high), linewidth=1.2, clip_on=False, **dots)
+        panels[0].plot(x, error.clip(low, high), linewidth=1.2, **dots, **canvas.UNCLIPPED)
         panels[0].set_ylabel("accumulated\nrelative error")
 
     own = panels[-1]
@@ -55,7 +55,7 @@ def error_by_depth(
     ratio = np.where(suspect & np.isnan(ratio), np.inf, ratio).clip(0.01, high / 10)
     own.axhspan(0.01, SUSPECT_RATIO, color=canvas.FAINT, zorder=0)
     own.axhline(SUSPECT_RATIO, color=canvas.GREY, linestyle="--", linewidth=1, label="limit for a sound operator")
-    own.plot(x[~suspect], ratio[~suspect], linestyle="", clip_on=False, **dots)
+    own.plot(x[~suspect], ratio[~suspect], linestyle="", **dots, **canvas.UNCLIPPED)
     own.set_ylabel("own error\n÷ allowance")
     if suspect.any():
         own.plot(x[suspect], ratio[suspect], "s", color=canvas.RED, label="suspect")

@@ -115,8 +115,10 @@ def largest_finite(values: np.ndarray) -> float:
 
 
 def _array(tensor: torch.Tensor) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    return np.atleast_1d((tensor.cdouble().resolve_conj() if tensor.is_complex() else tensor.double()).numpy())
+    import torch
+
+    # NumPy has no bfloat16, so the cast comes first.
+    return np.atleast_1d(tensor.to(torch.complex128 if tensor.is_complex() else torch.float64).numpy(force=True))
 
 
 def _real(values: np.ndarray) -> np.ndarray:

@@ -206,9 +206,8 @@ def _lines(pair: Pair) -> Figure:
 def _dots(axes: Axes, x: np.ndarray, values: np.ndarray, colour: str, name: str) -> None:
     """Values that are not finite are marked along the top edge."""
     finite = np.isfinite(values)
-    axes.plot(
-        x[finite], values[finite], "o", color=colour, markersize=3.5 if x.size <= 80 else 1.8, label=name, clip_on=False
-    )
+    size = 3.5 if x.size <= 80 else 1.8
+    axes.plot(x[finite], values[finite], "o", color=colour, markersize=size, label=name, **canvas.UNCLIPPED)
     if not finite.all():
         top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "markersize": 4, "label": "NaN or infinite"}
         axes.plot(x[~finite], np.full((~finite).sum(), 0.96), "D", color=canvas.PINK, **top)

@@ -47,7 +47,7 @@ def data_url(png: bytes) -> str:
 def markdown_table(table: Grid) -> text.Markdown:
     if not table.rows:
         return text.Markdown()
-    lines = [
+    lines: list[list[str]] = [
         [text.escape(name) for name in table.columns],
         ["--:" if numeric else "---" for numeric in table.numeric],
         *([text.escape(cell) for cell in row] for row in table.rows),
