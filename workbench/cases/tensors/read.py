@@ -17,7 +17,7 @@ from workbench.results.errors import InputError
 
 _BINARY = {".npy": scan_npy, ".npz": scan_npz, ".safetensors": scan_safetensors, ".pt": scan_pt, ".pth": scan_pt}
 RAW_SUFFIXES = (".bin", ".raw", ".dat")
-TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log")
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
 SUFFIXES = (*RAW_SUFFIXES, *_BINARY, *TEXT_SUFFIXES)
 
 

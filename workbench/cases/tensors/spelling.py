@@ -14,15 +14,15 @@ Lines = list[tuple[int, str]]  # Each with its number in the file.
 Rows = list[tuple[int, list[str]]]
 
 # As C, Java, Python and Microsoft's C library print them.
-_SPECIAL = r"(?i:nan(?:\(\w{0,12}\))?|inf(?:inity)?|∞|1\.#(?:inf|ind|[qs]nan)0*)"
-NUMBER = rf"[-+−]?(?:{_SPECIAL}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?)"
+SPECIAL = r"(?ai:nan(?:\(\w{0,12}\))?|inf(?:inity)?|∞|1\.#(?:inf|ind|[qs]nan)0*)"
+NUMBER = rf"[-+−]?(?:{SPECIAL}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?)"
 _NUMBER = re.compile(NUMBER)
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
 def read_lines(path: Path) -> Lines:
     """The lines that are not blank."""
-    checked_size(path, MAX_TEXT_BYTES)
+    checked_size(path, MAX_TEXT_BYTES, "Save tensors as .npy or .bin, and keep only the relevant lines of a log")
     with reading(path, "text"):
         data = path.read_bytes()
         if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
@@ -40,8 +40,8 @@ def read_lines(path: Path) -> Lines:
     return [(place, line) for place, line in enumerate(re.split(r"\r*\n|\r", text), 1) if line.strip()]
 
 
-def split_table(path: Path, lines: Lines) -> tuple[Rows, str]:
-    """The rows that have something in them, as stripped cells; and the decimal mark."""
+def split_table(path: Path, lines: Lines) -> Rows:
+    """The rows that have something in them, as stripped cells."""
     lines = [(place, line) for place, line in lines if not re.fullmatch(r"sep=.|[-+=:|\s]+", line.strip())]
     # The last lines decide, since a title may hold any character.
     ending = [re.sub(r'"[^"]*"', "", line) for _, line in lines[-5:]]
@@ -65,11 +65,8 @@ def split_table(path: Path, lines: Lines) -> tuple[Rows, str]:
             cells.pop()
         if cells:
             rows.append((place, cells))
-    while rows and all(not cells[0] for _, cells in rows):
-        rows = [(place, cells[1:]) for place, cells in rows]
-    return rows, decimal_mark(
-        path, [(place, cell) for place, cells in rows for cell in cells if "," in cell or "." in cell]
-    )
+    margin = min((next(index for index, cell in enumerate(cells) if cell) for _, cells in rows), default=0)
+    return [(place, cells[margin:]) for place, cells in rows] if margin else rows
 
 
 def decimal_mark(path: Path, words: Lines) -> str:
@@ -88,6 +85,11 @@ def decimal_mark(path: Path, words: Lines) -> str:
 
 
 def number(word: str, path: Path, place: int, mark: str) -> float:
+    if word.isascii() and "_" not in word:  # Python would read 1_0 as ten.
+        try:
+            return float(word)
+        except ValueError:
+            pass
     if not _NUMBER.fullmatch(word) or (mark == "." and "," in word):
         raise InputError(
             f"{path.name}, line {place}: {repr(word[:40]) if word else 'an empty cell'} is not a number. "

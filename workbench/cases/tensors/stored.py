@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,33 @@ DTYPES = (
 
 
 @dataclass(frozen=True)
+class Digits:
+    """How finely numbers were printed. Printers drop trailing zeros, so the finest number speaks for all."""
+
+    significant: int
+    decimals: int
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> Digits:
+        found = []
+        for word in words[:: len(words) // 2000 + 1]:
+            if match := re.match(r"[-+−]?([0-9]*)[.,]?([0-9]*)(?:[eE]([-+]?[0-9]{1,3}))?", word.replace("−", "-")):
+                significant = len((match[1] + match[2]).lstrip("0"))
+                found.append(cls(significant, len(match[2]) - (int(match[3] or 0) if significant else 0)))
+        return cls.finest(found)
+
+    @classmethod
+    def finest(cls, several: Iterable[Digits]) -> Digits:
+        every = [cls(0, 0), *several]
+        return cls(max(one.significant for one in every), max(one.decimals for one in every))
+
+    def rounding(self, largest: float) -> float:
+        """Half a unit in the last place of a number this large."""
+        by_size = math.floor(math.log10(largest)) + 1 - self.significant if largest else -self.decimals
+        return 0.5 * 10.0 ** min(max(by_size, -self.decimals), 308)
+
+
+@dataclass(frozen=True)
 class Stored:
     name: str  # empty in a file that can hold only one
     shape: tuple[int, ...]
@@ -32,6 +60,7 @@ class Stored:
     read: Callable[[], torch.Tensor] = field(repr=False)
     flat: bool = False  # the format has rows at most, and says nothing of the tensor's shape or layout
     ordered: bool = True  # its place in the file is the one that the writer gave it
+    digits: Digits | None = None  # of text
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether it is this shape, but for flattening or dimensions of size 1. A transpose does not fit."""
@@ -43,13 +72,12 @@ class Stored:
         return len(own) <= 1 or own == wanted
 
 
-def checked_size(path: Path, limit: int = MAX_BYTES) -> int:
+def checked_size(path: Path, limit: int = MAX_BYTES, advice: str = "Save one run a file, or a smaller one") -> int:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Check the path.")
     size = path.stat().st_size
     if size > limit:
-        advice = "Save the tensors as .npy or .bin" if limit == MAX_TEXT_BYTES else "Record a smaller input"
-        raise InputError(f"{path.name} holds {size:,} bytes, over the limit of {limit:,}. {advice}, or split the file.")
+        raise InputError(f"{path.name} holds {size:,} bytes, over the limit of {limit:,}. {advice}.")
     return size
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from workbench.cases.tensors.spelling import NUMBER, number, read_lines, split_table
-from workbench.cases.tensors.stored import Stored
+from workbench.cases.tensors.spelling import NUMBER, Lines, Rows, decimal_mark, number, read_lines, split_table
+from workbench.cases.tensors.stored import Digits, Stored
 from workbench.results.errors import InputError
 
 _INDEX_COLUMNS = ("", "i", "#", "idx", "index", "row", "unnamed: 0")
@@ -16,25 +16,37 @@ _INDEX_COLUMNS = ("", "i", "#", "idx", "index", "row", "unnamed: 0")
 
 def scan_text(path: Path) -> Stored:
     """Text has no header to check, so it is parsed now, and again when its values are wanted."""
-    return Stored("", tuple(_parse(path).shape), None, lambda: _parse(path), flat=True)
+    values, digits = _parse(path)
+    return Stored("", tuple(values.shape), None, lambda: _parse(path)[0], flat=True, digits=digits)
 
 
-def _parse(path: Path) -> torch.Tensor:
-    lines = [(place, line) for place, line in read_lines(path) if not line.lstrip().startswith(("#", "//"))]
-    for place, line in lines:
-        if "..." in line or "…" in line:
-            raise InputError(f"{path.name}, line {place}: values are left out at '...'. Print or save all of them.")
-    if any(re.match(r"\s*(\w+\()?\[", line) for _, line in lines):
-        return _printed_array(path, lines)
-
-    rows, mark = split_table(path, lines)
-    header: list[str] = []
-    while rows and not _is_data(rows[0][1]):
-        header = rows.pop(0)[1]
-    if not rows:
+def _parse(path: Path) -> tuple[torch.Tensor, Digits]:
+    lines = [(place, line) for place, line in read_lines(path) if not re.match(r"\s*(#(?![A-Z]+[/!?])|//)", line)]
+    printed = any("[" in line and re.match(r"\s*(\w+\()?\[", line) for _, line in lines[:50])
+    rows = _printed_array(path, lines) if printed else _table(path, lines)
+    words = [(place, cell) for place, cells in rows for cell in cells]
+    if not words:
         raise InputError(f"{path.name} holds no numbers. Write one value a line, or rows of values.")
+    for place, word in words:
+        if word in ("...", "…"):
+            raise InputError(f"{path.name}, line {place}: values are left out at '...'. Print or save all of them.")
+    mark = decimal_mark(path, words)
+    values = torch.tensor([number(word, path, place, mark) for place, word in words], dtype=torch.float64)
+    width = len(rows[0][1])
+    if not printed and len(words) == len(rows) * width and 1 not in (width, len(rows)):
+        values = values.view(len(rows), width)
+    return values, Digits.of([word for _, word in words])
+
+
+def _table(path: Path, lines: Lines) -> Rows:
+    rows = split_table(path, lines)
+    start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells)), len(rows))
+    header, rows = rows[start - 1][1] if start else [], rows[start:]
+    if not rows:
+        return []
     if header and header[0].lower() in _INDEX_COLUMNS and len(header) == len(rows[0][1]) > 1:
-        if rows[0][1][1:] == [] or not all(cells[0].isdigit() for _, cells in rows):
+        first = int(rows[0][1][0] == "1")
+        if [cells[0] for _, cells in rows] != [str(first + index) for index in range(len(rows))]:
             raise InputError(f"{path.name}: the first column does not count the rows. Save the values alone.")
         rows = [(place, cells[1:]) for place, cells in rows]
 
@@ -44,11 +56,9 @@ def _parse(path: Path) -> torch.Tensor:
         if len(cells) > width or (len(cells) < width and place != rows[-1][0]):
             raise InputError(
                 f"{path.name}, line {place} has {len(cells)} values, but line {rows[0][0]} has {width}. "
-                "Write rows of one length, with a point as the decimal mark."
+                "Write rows of one length, with a point as the decimal mark and nan for a missing value."
             )
-    values = [number(cell, path, place, mark) for place, cells in rows for cell in cells]
-    tensor = torch.tensor(values, dtype=torch.float64)
-    return tensor.view(len(rows), width) if len(values) == len(rows) * width and 1 not in (width, len(rows)) else tensor
+    return rows
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -58,16 +68,14 @@ def _is_data(cells: list[str]) -> bool:
     return re.fullmatch(NUMBER, cells[0]) is not None or all(re.match(r"[-+−]?[.,]?\d|$", cell) for cell in cells)
 
 
-def _printed_array(path: Path, lines: list[tuple[int, str]]) -> torch.Tensor:
+def _printed_array(path: Path, lines: Lines) -> Rows:
     """As Python, NumPy, torch, JSON or Java print one."""
     text = "\n".join(line for _, line in lines)
     start, end = text.find("["), text.rfind("]")
     if end < start or text.count("[") != text.count("]"):
         raise InputError(f"{path.name} has unmatched brackets. Check that it was copied whole.")
     first = text.count("\n", 0, start)
-    values = [
-        number(word.strip('"'), path, place, ".")
+    return [
+        (place, re.findall(r'[^\s,;"\[\]]+', line))
         for (place, _), line in zip(lines[first:], text[start:end].split("\n"), strict=False)
-        for word in re.findall(r"[^\s,;\[\]]+", line)
     ]
-    return torch.tensor(values, dtype=torch.float64)
