@@ -132,6 +132,8 @@ def test_one_wrong_element_survives_shrinking():
     output[501, 777] = 3
 
     assert plots.side_by_side(reference, output).axes[2].images[0].get_array().max() == 3
+    output[501, 777] = math.nan
+    assert plots.side_by_side(reference, output).axes[1].images[0].get_array().mask.sum() == 1
 
 
 def test_slices_by_token_or_channel():

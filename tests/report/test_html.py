@@ -96,5 +96,6 @@ def test_findings_show_themselves_as_text(hostile, autoencoder):
     cell = BeautifulSoup(static_html(hostile.findings), "html.parser")
 
     assert cell.select("script") == []
+    assert static_html("<b>") == "<pre>&#39;&lt;b&gt;&#39;</pre>"
     assert cell.select_one("[data-test=culprit] code").text == HOSTILE
     assert "simulated" in BeautifulSoup(static_html(autoencoder), "html.parser").select_one("[data-test=warning]").text

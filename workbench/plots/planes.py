@@ -85,10 +85,12 @@ def index_text(index: Index) -> str:
 
 
 def shrink(plane: np.ndarray, rows: int, columns: int, *, peaks: bool = False) -> np.ndarray:
-    """At most rows × columns of the last two axes. With `peaks`, each block's largest, so one bad element survives."""
+    """At most rows × columns of the last two axes. A block's NaN survives, and with `peaks` so does its largest."""
     for axis, limit in ((-2, rows), (-1, columns)):
         starts = np.arange(0, plane.shape[axis], -(-plane.shape[axis] // limit))
-        plane = np.maximum.reduceat(plane, starts, axis=axis) if peaks else plane.take(starts, axis=axis)
+        with np.errstate(invalid="ignore"):
+            largest = np.maximum.reduceat(plane, starts, axis=axis)
+        plane = largest if peaks else np.where(np.isnan(largest), np.nan, plane.take(starts, axis=axis))
     return plane
 
 

@@ -20,6 +20,7 @@ from workbench.results.records import Expected, Run
 
 NO_RUNS = "No runs yet."
 MAX_ROWS = 24
+MAX_RINGED = 30  # processes; more rings would hide the marks
 MAX_CELLS = 250  # across the health strip; with more runs, a cell shows the worst of several
 
 
@@ -112,6 +113,7 @@ def health_strip(inv: Investigation, *, backend: str | None = None, stage: str |
     canvas.heading(figure, f"Status by run{cut}: {', '.join(backend_name(inv, name) for name in backends)}")
     edges = np.arange(width + 1) - 0.5, np.arange(len(shown) + 1) - 0.5
     axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.2 if width <= 60 else 0)
+    axes.hlines(edges[1], -0.5, width - 0.5, color="white", linewidth=1.5)
     for status, points in marks.items():
         if status not in ("ok", "unjudged") and width <= 60:
             axes.plot(*zip(*points, strict=True), LOOKS[status].marker, color="white", markersize=5, markeredgewidth=0)
@@ -154,7 +156,8 @@ def equal_runs(
     canvas.heading(figure, f"Equal runs: {place(inv, runs[0].backend, runs[0].stage, runs[0].output, sample)}")
     _mark_calls(axes, runs, floats(rank[run.hash] for run in runs))
     axes.set_yticks(range(1, len(rank) + 1, -(-len(rank) // 8)))
-    axes.set(ylim=(len(rank) + 0.6, 0.4), ylabel="distinct output")
+    room = max(0.6, 0.05 * len(rank))
+    axes.set(ylim=(len(rank) + room, 1 - room), ylabel="distinct\noutput")
     axes.grid(axis="y", color=canvas.FAINT)
     canvas.whole_numbers(axes, "run")
     canvas.legend(figure)
@@ -174,7 +177,7 @@ def _mark_calls(axes: Axes, runs: Sequence[Run], values: np.ndarray) -> None:
                 full_height: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "zorder": 1}
                 axes.vlines(x[chosen], 0, 1, color=look.colour, alpha=0.3, linewidth=size / 4, **full_height)
     first = np.array([run.call == 0 for run in runs])
-    if not first.all() and len({run.process for run in runs}) > 1:
+    if not first.all() and 1 < len({run.process for run in runs}) <= MAX_RINGED:
         ring: dict[str, Any] = {"fillstyle": "none", "markersize": size + 6, "markeredgewidth": 0.7}
         axes.plot(x[first], values[first], "o", color=canvas.GREY, label="first call of a process", **ring)
     margin = max(0.6, 0.02 * np.ptp(x), 1e-9 * np.abs(x).max())

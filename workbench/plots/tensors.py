@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 NOT_KEPT = "This output was not kept, or is too large to draw."
 EMPTY = "This output has no elements."
-MAX_PIXELS = 256
+MAX_PIXELS = 192  # fewer than a panel has, or drawing would drop rows
 MAX_POINTS = 2000
 
 

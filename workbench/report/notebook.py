@@ -18,7 +18,11 @@ MAX_FIGURES = 2
 
 @functools.singledispatch
 def static_html(result: object) -> str:
-    return f"<pre>{escape(repr(result))}</pre>"
+    # These register their own results. They import this module, so they cannot be imported at its top.
+    from workbench.report import comparison, sweep  # noqa: F401
+
+    show = static_html.dispatch(type(result))
+    return f"<pre>{escape(repr(result))}</pre>" if show is static_html.dispatch(object) else show(result)
 
 
 @static_html.register
