@@ -17,9 +17,9 @@ class Launch:
         self._shell = shell
         self.folder = f"launch{secrets.token_hex(4)}"
         exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in env.items())
-        inner = f"setsid=$(command -v setsid); echo $$ >pid; {exports}exec $setsid {shlex.join([executable, *flags])}"
+        inner = f"exec >log 2>&1; echo $$ >pid; setsid=$(command -v setsid); {exports}exec $setsid {shlex.join([executable, *flags])}"
         # The status goes to a file because a transport's own exit status cannot tell a crash from a lost connection.
-        script = f"ulimit -c 0; sh -c {shlex.quote(inner)} >log 2>&1; echo $? >status\n"
+        script = f"ulimit -c 0; sh -c {shlex.quote(inner)} 2>/dev/null; echo $? >status\n"
         shell.run(f"mkdir {self.folder}")
         shell.write(f"{self.folder}/start.sh", script.encode())
         self._connection = Connection(

@@ -12,7 +12,7 @@ CALL_DONE = "SERVER MODE DONE"
 BUILD_GUIDE = "https://docs.pytorch.org/executorch/stable/using-executorch-building-from-source.html"
 
 _PREFIX = re.compile(r"^[DIEF] [\d:.]+ executorch:\S+\] |^[VDIWEF]/.*?\(\s*\d+\): ")
-_ROUTINE = re.compile(r"^[DI] [\d:.]+ executorch:|^[VDI]/ExecuTorch|^[A-Z| ]*LAYER:|XDG_RUNTIME_DIR|^Aborted|^Killed")
+_ROUTINE = re.compile(r"^[DI] [\d:.]+ executorch:|^[VDI]/ExecuTorch|^[A-Z| ]*LAYER:|XDG_RUNTIME_DIR")
 _SILENT = "It logged nothing; a build with EXECUTORCH_ENABLE_LOGGING=ON would say why."
 _LOST_CONNECTION = (128 + 1, 128 + 13)  # SIGHUP and SIGPIPE
 

@@ -10,8 +10,8 @@ from workbench.backends.remote.transports import Adb, Ssh, Transport
 _LOAD = '''
 
 def shell(script, data=b""):
-    command = [*SHELL, "sh -c " + shlex.quote(script)]
-    return subprocess.run(command, input=data, stdout=subprocess.PIPE, check=True).stdout
+    command = [*SHELL, "sh -c " + shlex.quote("printf BEGIN:; " + script)]  # login scripts may print first
+    return subprocess.run(command, input=data, stdout=subprocess.PIPE, check=True).stdout.partition(b"BEGIN:")[2]
 
 {files}
 
@@ -89,7 +89,7 @@ _LOCAL_RUNNER = "    runner = os.path.expanduser(RUNNER)\n"
 _REMOTE_RUNNER = """\
     path = '"$HOME"/' + shlex.quote(RUNNER[2:]) if RUNNER.startswith("~/") else shlex.quote(RUNNER)
     find = "if [ -f {0} ]; then realpath {0}; else command -v {0}; fi".format(path)
-    runner = shell(find).decode().splitlines()[-1]
+    runner = shell(find).decode().strip()
 """
 
 

@@ -99,7 +99,7 @@ class Runner:
             launch.stop()
         finally:
             launch.abandon()
-        flags = frozenset(re.findall(r"^ +-(\w+) \(", text, re.MULTILINE))
+        flags = frozenset(re.findall(r"^ *-(\w+) \(", text, re.MULTILINE))
         if "model_path" not in flags:
             raise UnavailableError(
                 f"{self._path} is no executor_runner for {self._transport.name} ({shell.run('uname -m')}): "
