@@ -33,7 +33,8 @@ def in_new_process(source, **variables):
 
 
 def test_the_workaround_and_the_backend_run_on_vulkan_and_only_the_former_pins(lavapipe, tmp_path):
-    pinned, on_device, fell_back, errors = in_new_process(f"""
+    pinned, on_device, fell_back, errors = in_new_process(
+        f"""
         import gc, pathlib, torch
 
         class Model(torch.nn.Module):
@@ -56,7 +57,9 @@ def test_the_workaround_and_the_backend_run_on_vulkan_and_only_the_former_pins(l
         program = backend.open(pathlib.Path({str(tmp_path)!r}))
         outputs += program(x)
         answer = [pinned, *program.placement(), [(y - Model()(x)[0]).abs().max().item() for y in outputs]]
-    """)
+    """,
+        VK_LOADER_DEBUG="layer",
+    )  # the loader reads this once, and here the recipe loads it first
 
     assert (pinned["Gelu"], pinned["Tanh"]) == ("CPUExecutionProvider", "WebGpuExecutionProvider")
     assert (on_device, fell_back) == ({"Gelu": 1, "Tanh": 1}, {})
@@ -74,8 +77,8 @@ def test_of_two_drivers_the_one_asked_for_runs(lavapipe, wanted, name):
 
 def test_a_gpu_that_does_not_start_gives_way_to_the_software_driver_and_says_so(lavapipe):
     facts = in_new_process("""
-        broken = vulkan.Route((vulkan.Device("Old GPU", "discrete GPU", "1.0.0", "", "", ()),), {"VK_DRIVER_FILES": "/0"})
-        ways = [broken, *vulkan.routes("software")]
+        gpu = vulkan.Device("Old GPU", "discrete GPU", "1.0.0", "", "", ())
+        ways = [vulkan.Route((gpu,), {"VK_DRIVER_FILES": "/none.json"}), *vulkan.routes("software")]
         vulkan.routes = lambda wanted: ways
         answer = vulkan.Vulkan().describe()
     """)

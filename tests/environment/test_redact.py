@@ -1,3 +1,4 @@
+import re
 import socket
 
 import pytest
@@ -75,3 +76,20 @@ def test_a_secret_variable_is_hidden_wherever_its_value_appears(monkeypatch):
 def test_a_home_at_the_file_system_root_replaces_nothing(log_in):
     log_in("nobody", "vm", "/")
     assert redact("/usr/lib and 1 / 2") == "/usr/lib and 1 / 2"
+
+
+def test_other_machines_lose_their_names_and_stay_apart():
+    specs = [
+        "executorch,via=ssh,host=pi@garage",
+        "executorch,via=ssh,host=pi@attic",
+        "executorch,serial=R5CT10,via=adb",
+    ]
+
+    published = [redact(spec) for spec in specs]
+
+    assert [re.sub("[0-9a-f]{4}>", ">", spec) for spec in published] == [
+        *["executorch,via=ssh,host=<machine->"] * 2,
+        "executorch,serial=<machine->,via=adb",
+    ]
+    assert len(set(published)) == 3
+    assert [redact(spec) for spec in published] == published

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import getpass
+import hashlib
 import os
 import re
 import socket
@@ -46,6 +47,11 @@ _LABELLED = re.compile(
     r"|((?:token|secret|password|api_key)=['\"]?)(?=[\w.+/-]*\d)[\w.+/-]{16,}"
 )
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]+)(=|['"]: (?=['"])|['"]\] = (?=['"]))('[^'\n]*'|"[^"\n]*"|[^\s,'"`]+)""")
+# The other machine, as a SPEC, a Python call and a reproducer name it.
+_OTHER_MACHINES = re.compile(
+    r"""([,(] ?(?:host|serial)=['"]?|"(?:RUNNER_HOST|ANDROID_SERIAL)", ['"])"""
+    r"(?!localhost\b|127\.0\.0\.1\b)(\w[\w.@:-]*\w)"
+)
 _OTHER_HOMES = re.compile(r"(/home/|/Users/|\b[A-Za-z]:\\+Users\\+)\w[\w.-]*(?<!\.)")
 
 
@@ -79,6 +85,7 @@ def _redactor() -> Callable[[str], str]:
         text = _TOKENS.sub(SECRET, text)
         text = _LABELLED.sub(lambda match: match[match.lastindex or 0] + SECRET, text)
         text = _ASSIGNMENT.sub(_hide_value, text)
+        text = _OTHER_MACHINES.sub(_hide_machine, text)
         for needle, pattern, replacement in rules:
             if needle in text.lower():
                 text = pattern.sub(replacement, text)
@@ -93,6 +100,11 @@ def _hide_value(match: re.Match[str]) -> str:
     if not is_secret_name(name) or re.fullmatch(r"\d{0,5}|true|false|none", bare.lower()):
         return match[0]
     return name + sign + value.replace(bare, SECRET)
+
+
+def _hide_machine(match: re.Match[str]) -> str:
+    # Two machines must keep two labels. Four digits are too few to confirm a guess at a name.
+    return f"{match[1]}<machine-{hashlib.sha256(match[2].encode()).hexdigest()[:4]}>"
 
 
 def _secret_values() -> set[str]:

@@ -218,7 +218,7 @@ def test_a_lost_ssh_connection_is_not_a_crash(sshd, runner_path, make_pte, hangi
 
     with opened(Runner(runner_path, "ssh", **sshd.options), make_pte(do="hang", at=1)) as program:
         threading.Thread(target=cut).start()
-        with pytest.raises(UnavailableError, match=r"The ssh connection to 127\.0\.0\.1 was lost"):
+        with pytest.raises(UnavailableError, match=r"The ssh connection was lost \((?!.*127)"):
             program(X)
     eventually(lambda: is_gone(hanging_pid()))
 

@@ -17,7 +17,9 @@ class Launch:
         self._shell = shell
         self.folder = f"launch{secrets.token_hex(4)}"
         exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in env.items())
-        inner = f"exec >log 2>&1; echo $$ >pid; setsid=$(command -v setsid); {exports}exec $setsid {shlex.join([executable, *flags])}"
+        command = shlex.join([executable, *flags])
+        # setsid, where there is one, lets a wrapper script be killed together with its children.
+        inner = f"exec >log 2>&1; echo $$ >pid; setsid=$(command -v setsid); {exports}exec $setsid {command}"
         # The status goes to a file because a transport's own exit status cannot tell a crash from a lost connection.
         script = f"ulimit -c 0; sh -c {shlex.quote(inner)} 2>/dev/null; echo $? >status\n"
         shell.run(f"mkdir {self.folder}")

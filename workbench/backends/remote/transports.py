@@ -50,7 +50,7 @@ class Ssh(Transport):
         super().__init__(folder=folder)
         if not host:
             raise InputError("via=ssh needs host=NAME or host=USER@NAME.")
-        if host.startswith("-") or len(host.split()) != 1:
+        if host.startswith(("-", "<")) or len(host.split()) != 1:  # "<" begins a redacted name
             raise InputError(f"host={host!r} is not a host name. Pass host=NAME or host=USER@NAME.")
         if port and not (port.isdecimal() and 0 < int(port) < 65536):
             raise InputError(f"port={port!r} must be a number from 1 to 65535.")
@@ -80,8 +80,9 @@ class Ssh(Transport):
         return UnavailableError(f"ssh cannot reach {self.host}: {last_lines(stderr, 1).rstrip('.')}. {advice}")
 
     def loss(self, stderr: str) -> UnavailableError:
-        reason = last_lines(stderr, 1).rstrip(".") or "no answer"
-        return UnavailableError(f"The ssh connection to {self.host} was lost ({reason}). Reconnect, and run again.")
+        # This message can end up in a report, so it must not name the host.
+        reason = last_lines(stderr, 1).rstrip(".").replace(self.host.rpartition("@")[2], "the host") or "no answer"
+        return UnavailableError(f"The ssh connection was lost ({reason}). Reconnect, and run again.")
 
 
 class Adb(Transport):
