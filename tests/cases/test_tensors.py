@@ -74,6 +74,8 @@ def test_big_endian_column_major_arrays_keep_their_values(read):
         pd.Series(VALUES.ravel()).to_csv(),
         repr(torch.from_numpy(VALUES)),
         str(VALUES),
+        "```text\n１．５ -2 0.25\n4 0 -0.125\n```",
+        "value,index\n1.5,1\n-2,2\n0.25,3\n4,4\n0,5\n-0.125,6",
     ],
 )
 def test_text_is_read_as_people_write_it(read, text):
@@ -94,6 +96,9 @@ def test_non_finite_values_are_read_in_each_languages_spelling(read):
         ("1,234;5\n6;7", "could mark decimals or thousands"),
         ("tensor([1.0, ..., 2.0])", "values are left out"),
         ("[1.0, 2.0", "unmatched brackets"),
+        ("n/a,2,3\n4,5,6", "line 1: 'n/a' is not a number"),
+        ("index,value\n0,1.5\n2,2.5", "line 3 is not row 1"),
+        ("index\n0\n1", "holds no numbers"),
         ("", "holds no numbers"),
     ],
 )
@@ -122,6 +127,17 @@ def test_pickled_code_is_not_run(read, tmp_path, suffix, write):
     with pytest.raises(InputError, match=r"could run code|not plain numbers"):
         read(f"a{suffix}", written(lambda file: write(file, MakesFolder(tmp_path / "ran"))))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_pt_file_may_not_ask_for_memory_that_it_does_not_hold(read):
+    class Allocates:
+        def __reduce__(self):
+            return bytearray, (1000,)
+
+    with pytest.raises(InputError, match="more than plain tensors"):
+        read("a.pt", written(lambda file: torch.save([torch.ones(1), Allocates()], file)))
+    plain = [torch.nn.Parameter(torch.ones(1)), torch.ones(1).bfloat16(), torch.ones(1).bool()]
+    assert [tensor.item() for tensor in read("b.pt", written(lambda file: torch.save(plain, file)))] == [1, 1, 1]
 
 
 def test_headers_that_promise_too_much_are_refused_unread(read):

@@ -137,7 +137,7 @@ def _pretrained(source: str) -> Any:
     if not any(word in kind for word in ("Autoencoder", "VAE", "VQModel")):
         raise InputError(f"{source} is no diffusers autoencoder (its class is {kind}). Load it in FILE.py:FUNC.")
     folder = hub.weight_files(source, f"{subfolder}diffusion_pytorch_model")[0].parent
-    model_class = getattr(require("diffusers", "An autoencoder"), kind, None)
+    model_class = getattr(require("diffusers.models.autoencoders", "An autoencoder"), kind, None)
     if model_class is None:
         raise UnavailableError(f"This diffusers has no {kind}. Run: pip install --upgrade diffusers")
     with hub.loading(source):
@@ -150,9 +150,9 @@ def _pretrained(source: str) -> Any:
 
 
 def _random_vae(preset: str, seed: int) -> Any:
-    diffusers = require("diffusers", "sd-vae")
+    autoencoders = require("diffusers.models.autoencoders", "sd-vae")
     with seeded(seed):
-        return diffusers.AutoencoderKL(
+        return autoencoders.AutoencoderKL(
             down_block_types=("DownEncoderBlock2D",) * 4,
             up_block_types=("UpDecoderBlock2D",) * 4,
             block_out_channels=_WIDTHS[preset],
@@ -171,6 +171,7 @@ def _staged(vae: Any, paths: Sequence[Path], size: int, skip: bool, seed: int, f
     image = samples[0][0]
 
     stages: dict[str, nn.Module]
+    latent_shape: Sequence[int] | None
     if type(vae).__name__ == "AutoencoderKL":
         side = size // 2 ** (len(vae.config.block_out_channels) - 1)
         latent_shape = (1, vae.config.latent_channels, whole("size ÷ the encoder's stride", side), side)

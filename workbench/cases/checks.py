@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from collections.abc import Sequence
 from numbers import Integral
 from types import ModuleType
@@ -45,7 +46,11 @@ def first_line(error: BaseException) -> str:
 
 def require(module: str, purpose: str) -> ModuleType:
     package = module.partition(".")[0]
+    # torchao, which diffusers and transformers import too, logs warnings about GPU kernels that no case uses.
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
     try:
+        importlib.import_module(package)
         return importlib.import_module(module)
     except ImportError as error:
         if error.name == package and isinstance(error, ModuleNotFoundError):
@@ -53,3 +58,5 @@ def require(module: str, purpose: str) -> ModuleType:
         else:
             problem = f"{purpose} needs {module}: {first_line(error)}. Run: pip install --upgrade {package}"
         raise UnavailableError(problem) from error
+    finally:
+        logging.disable(disabled)

@@ -91,7 +91,12 @@ def read_samples(
         if is_image(path):
             tensors.append(_image_like(path, like, image_range, notes))
             continue
-        stored = [scan_raw(path, like.shape, like.dtype, fix="save it as .npy instead")] if is_raw(path) else scan(path)
+        if is_raw(path):
+            # As executor_runner takes them: the bytes of the input as it lies in memory.
+            values = scan_raw(path, like.shape, like.dtype, fix="save it as .npy instead").read()
+            tensors.append(values.as_strided(like.shape, torch.empty_like(like).stride()))
+            continue
+        stored = scan(path)
         if len(stored) > 1:
             if len(stored) != len(names) or position:
                 raise InputError(
@@ -124,6 +129,8 @@ def _fitted(item: Stored, path: Path, name: str, like: torch.Tensor, exact: bool
         tensor = item.read().reshape(shape)
     elif not exact and len(item.shape) == len(shape):
         tensor = item.read()
+    elif not exact and len(item.shape) == 1 and len(shape) == 2 and shape[0] == 1:  # A batch of one sequence.
+        tensor = item.read().unsqueeze(0)
     else:
         advice = "Reorder its dimensions" if math.prod(item.shape) == like.numel() else "Save it in that shape"
         raise InputError(f"{path.name} has shape {item.shape}, but the input {name} has {shape}. {advice}.")

@@ -67,7 +67,7 @@ def load_case(
     arguments = script.checked_settings(loader, settings, name)
     with script.seeded(0):
         loaded = loader(paths, **arguments)
-    return dataclasses.replace(loaded, name=name) if isinstance(loaded, Case) else loaded
+    return dataclasses.replace(loaded, name=name, notes=tuple(loaded.notes)) if isinstance(loaded, Case) else loaded
 
 
 def parameters(source: Source) -> dict[str, Any]:

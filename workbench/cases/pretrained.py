@@ -16,8 +16,10 @@ ATTENTIONS = ("sdpa", "eager")
 def load_transformer(source: str, attention: str | None, pick: Callable[[Any], Any] = lambda model: model) -> Any:
     """The part that `pick` chooses, in float32 and eval mode."""
     config, _ = hub.read_config(source)
+    if not isinstance(kind := config.get("model_type"), str):
+        raise InputError(f"{source} is neither a transformers nor a diffusers model. Load it yourself in FILE.py:FUNC.")
+    require("transformers.modeling_utils", source)
     transformers = require("transformers", source)
-    kind = config.get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         raise InputError(
             f"This transformers does not know the model type {kind!r} of {source}, and code that comes with a model is "
@@ -27,7 +29,8 @@ def load_transformer(source: str, attention: str | None, pick: Callable[[Any], A
     with hub.loading(source), _no_progress_bars(transformers):
         named = getattr(transformers, (config.get("architectures") or ["AutoModel"])[0], None)
         is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-        model, info = (named if is_model else transformers.AutoModel).from_pretrained(
+        model_class: Any = named if is_model else transformers.AutoModel
+        model, info = model_class.from_pretrained(
             folder,
             # Only the two plain attentions: a configuration may name a kernel to download and run.
             attn_implementation=attention or ("sdpa" if getattr(named, "_supports_sdpa", False) else "eager"),

@@ -40,8 +40,9 @@ def quantize(
         )
 
     ao = require("torchao.quantization", "8da4w quantization")
+    int4 = torch.int4  # type: ignore[attr-defined]
     config = ao.Int8DynamicActivationIntxWeightConfig(
-        weight_dtype=torch.int4, weight_granularity=ao.PerGroup(group_size), weight_scale_dtype=scales
+        weight_dtype=int4, weight_granularity=ao.PerGroup(group_size), weight_scale_dtype=scales
     )
     try:
         model = copy.deepcopy(dict(case.model) if isinstance(case.model, Mapping) else case.model)

@@ -52,7 +52,6 @@ def qwen_vision(
     if depth is not None:
         shape["depth"] = whole("depth", depth, most=256 if checkpoint == "random" else shape.get("depth", 27))
 
-    require("transformers", "qwen3.5-vision")
     require("transformers.models.qwen3_5.modeling_qwen3_5", "qwen3.5-vision")
     from workbench.cases.qwen_tower import QwenTower
 

@@ -206,6 +206,12 @@ def test_text_says_how_far_printing_moved_its_values(tmp_path, form, rounding):
     assert dead.rounding <= 5e-5
 
 
+@pytest.mark.parametrize(("word", "rounding"), [("0", 0), ("0.0", 0), ("1", 0), ("0.000", 5e-4)])
+def test_a_dead_output_is_not_excused_as_coarse_printing(tmp_path, word, rounding):
+    (tmp_path / "run1.txt").write_text(f"{word}\n" * 24)
+    assert [run.rounding for run in read_recording(tmp_path, expected=ONE).runs] == [rounding]
+
+
 def test_facts_come_from_recording_json(tmp_path):
     facts = {"device": "Pixel\n8", "simulated": False, "options": {"force_fp16": True}, "runs": 3, "driver": None}
     (dump(tmp_path, "run1.bin") / "recording.json").write_text(json.dumps(facts))

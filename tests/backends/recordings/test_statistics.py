@@ -41,6 +41,8 @@ def summary(recording):
     "form",
     [
         "{stage}: " + PAIRS,
+        "INF 4242 {stage}: " + PAIRS,
+        "Printing min, max, mean, std\n{stage}: " + PAIRS,
         "10-22 14:03:1{run}.123  4242  4250 D VaeDemo : {stage} stats " + PAIRS,
         "D/VaeDecoder( 4242): [{short}] min={min},max={max},mean={mean},std={std}",
         "2025-10-22 14:03:1{run}.123  4242-4250  VAE  com.example.decoder  I  {stage} -> " + PAIRS,
@@ -153,6 +155,8 @@ def test_values_under_a_heading_with_statistics_are_a_tensor(read):
         ("run,min,max\n1,0,1\n2,,1", "line 3: an empty cell is not a number"),
         ("run,min,max\n1,0,5,1,5", "line 2 has 5 cells, but the header has 3"),
         ("device,min,max\na,0,1\nb,0,0", "line 3: the device changes"),
+        ("run,min,max\n1,-20,20\n1,-1,1", "lines 2 and 3 are both of run 1 of decoder"),
+        ("min=0 max=1 nans=nan", "line 1: nan_count is nan"),
         ("the app crashed", "Found no statistics"),
     ],
 )

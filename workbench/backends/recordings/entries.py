@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 _SPELLINGS = {
@@ -15,6 +16,7 @@ _SPELLINGS = {
 }
 NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 CORE = frozenset({"min", "max", "mean", "std"})
+MENTION = re.compile("min|max|mean|av[ge]|std|sd|sigma|standard|range", re.IGNORECASE)  # a quick first look
 RUN_KEYS = ("run", "iter", "iteration", "trial", "attempt", "repeat")
 STAGE_KEYS = ("stage", "tensor", "layer", "module", "label", "name", "tag")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from workbench.backends.recordings.entries import CORE, NAMES, RUN_KEYS, STAGE_KEYS, Entry
+from workbench.backends.recordings.entries import CORE, MENTION, NAMES, RUN_KEYS, STAGE_KEYS, Entry
 from workbench.cases.tensors.spelling import SPECIAL, Lines
 from workbench.results.errors import InputError
 
@@ -33,32 +33,39 @@ _PAIR = re.compile(
 _LISTED = re.compile(
     rf"(?<![a-z0-9])((?:(?:{_NAME})\s?[/,]\s?){{1,6}}(?:{_NAME}))[)\]]?\s*[=:]?\s*[(\[]?", re.IGNORECASE
 )
-_RUN = re.compile(rf"(?<![a-z])(?:(?:{'|'.join(RUN_KEYS)})[\"']?[ _=:#\[]{{0,4}}|#)([0-9]{{1,9}})(?![0-9.]\d)", re.I)
+_RUN = re.compile(
+    rf"(?<![a-z])(?:(?:{'|'.join(RUN_KEYS)})[ _=:#\"'\[]{{0,5}}|#)([0-9]{{1,9}})(?:\.0)?(?!\.?[0-9])", re.IGNORECASE
+)
 _STAGE = re.compile(
-    rf"(?<![a-z])(?:{'|'.join(STAGE_KEYS)})[\"']?\s?[=:]\s?[\"']?([^\W\d][\w./-]*)(?![\w./-]|\s?[=:])", re.I
+    rf"(?<![a-z])(?:{'|'.join(STAGE_KEYS)})[\"']?\s?[=:]\s?"
+    r"(?:[\"']([^\"']{0,80})[\"']|([^\W\d][\w./-]*)(?![\w./-]|\s?[=:]))",
+    re.IGNORECASE,
 )
 
 
 def parse_log(path: Path, lines: Lines) -> list[Entry]:
     entries: list[Entry] = []
-    run: int | None = None
+    runs: dict[str, int] = {}  # By tag: the number in the last line such as "Run 3".
     heading, last_line = ("", ""), 0
     for index, (place, line) in enumerate(lines):
         tag, message = _without_prefix(line[:_MAX_LINE])
-        message = _as_pairs(message)
-        groups = _groups(message, path, place)
+        if any(pair["value"] for pair in _PAIR.finditer(line, _MAX_LINE - 100)):
+            raise InputError(f"{path.name}, line {place} is over {_MAX_LINE:,} characters. Log one tensor a line.")
+        groups = _groups(_as_pairs(message), path, place) if MENTION.search(message) else []
         numbered = _RUN.search(message)
         if not groups:
-            if numbered and (not entries or tag == entries[-1].tag):
-                run = int(numbered[1])
+            if numbered:
+                runs[tag] = int(numbered[1])
             if message.rstrip().endswith(":"):
                 heading = (tag, _label(message))
             continue
-        if len(line) > _MAX_LINE:
-            raise InputError(f"{path.name}, line {place} is over {_MAX_LINE:,} characters. Log one tensor a line.")
         for before, values in groups:
             named = _STAGE.search(message if len(groups) == 1 else before)
-            label = named[1] if named else _label(before) or (heading[1] if heading[0] == tag else "")
+            label = (
+                (named[1] or named[2] or "").strip()
+                if named
+                else _label(before) or (heading[1] if heading[0] == tag else "")
+            )
             previous = entries[-1] if entries and last_line == index - 1 else None
             # Some apps print one statistic a line.
             if (
@@ -68,7 +75,7 @@ def parse_log(path: Path, lines: Lines) -> list[Entry]:
             ):
                 previous.values |= values
             else:
-                entries.append(Entry(place, label, int(numbered[1]) if numbered else run, values, tag))
+                entries.append(Entry(place, label, int(numbered[1]) if numbered else runs.get(tag), values, tag))
         last_line = index
     return [entry for entry in entries if entry.is_complete]
 
@@ -101,6 +108,8 @@ def _groups(message: str, path: Path, place: int) -> list[tuple[str, dict[str, s
             if pair["sign"] and name in CORE and not _PAIR.match(message, pair.end()):
                 unreadable.append(pair)
             continue
+        if not pair["sign"] and pair["key"].lower() in ("inf", "nan"):
+            continue  # INF is also a log level.
         if not groups or name in groups[-1][1]:
             groups.append((message[end : pair.start()], {}))
         groups[-1][1][name], end = pair["value"], pair.end()

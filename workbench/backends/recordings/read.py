@@ -77,7 +77,7 @@ def read_recording(
 
 def _choose(path: Path, files: list[Path], root: Path, notes: list[str]) -> list[Path]:
     """The files that may be runs: beside binary dumps, text is remarks unless it is named as they are."""
-    files = [file for file in files if file.name != FACTS_FILE]
+    files = [file for file in files if file.name.lower() != FACTS_FILE]
     known = [file for file in files if file.suffix.lower() in (*SUFFIXES, *_TEXT)]
     if path.is_dir():
         known = [file for file in known if file.stem.lower() not in ("readme", "notes", "license", "licence")]

@@ -10,23 +10,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from workbench.backends.recordings import labels
-from workbench.backends.recordings.entries import CORE, Entry
+from workbench.backends.recordings.entries import CORE, MENTION, Entry
 from workbench.backends.recordings.grouping import Options
 from workbench.backends.recordings.listing import some
 from workbench.backends.recordings.logs import parse_log
 from workbench.backends.recordings.recording import RecordedRun, Runs
 from workbench.backends.recordings.tables import parse_table
-from workbench.cases.tensors.spelling import Lines, decimal_mark, number, read_lines
+from workbench.cases.tensors.spelling import Lines, decimal_mark, lines_of, number, read_text
 from workbench.cases.tensors.stored import Digits, reading
 from workbench.results.errors import InputError
 
 
 def find_entries(path: Path) -> list[Entry]:
     """No entries if the file holds a tensor's values, even under a heading with its statistics."""
-    lines = read_lines(path)
+    text = read_text(path)
+    if not MENTION.search(text):
+        return []
+    lines = lines_of(text)
     if path.suffix.lower() == ".json":
         lines = _one_object_a_line(path, lines)
-    if entries := parse_table(path, lines):
+    # A log may announce "min, max, mean, std" in a line that would pass for a header.
+    pairs = re.findall(r"(?i)(?:min|max|mean|std)\"?\s?[=:]\s?[-+.0-9ni]", text[:10_000])
+    if len(pairs) < 2 and (entries := parse_table(path, lines)):
         return entries
     wordy = [(place, line) for place, line in lines if re.search(r"[a-df-zA-DF-Z]{2}", line)]
     return parse_log(path, lines) if 2 * len(wordy) > len(lines) or path.suffix.lower() == ".log" else []
@@ -51,6 +56,9 @@ def read_statistics(
     runs = []
     for run, (path, entry) in zip(_run_numbers(kept, stages), kept, strict=True):
         values = {name: number(word, path, entry.line, marks[path]) for name, word in entry.values.items()}
+        for count in values.keys() & {"nan_count", "inf_count"}:
+            if not (values[count] >= 0 and values[count].is_integer()):
+                raise InputError(f"{path.name}, line {entry.line}: {count} is {values[count]}. Write a whole number.")
         largest = max(
             (abs(value) for name, value in values.items() if name in CORE and math.isfinite(value)), default=0
         )
@@ -127,6 +135,15 @@ def _sole_stage(hint: str, stages: Sequence[str]) -> str:
 
 
 def _run_numbers(kept: Sequence[tuple[Path, Entry]], stages: Mapping[str, str]) -> list[int]:
+    last: dict[tuple[Path, str], Entry] = {}
+    for path, entry in kept:
+        before = last.get((path, stages[entry.label]))
+        if before and before.run is not None and before.run == entry.run:
+            raise InputError(
+                f"{path.name}, lines {before.line} and {entry.line} are both of run {entry.run} of "
+                f"{stages[entry.label]}. Name each line's stage, or give each run a number of its own."
+            )
+        last[path, stages[entry.label]] = entry
     own = [entry.run for _, entry in kept if entry.run is not None]
     if len(own) == len({(entry.run, stages[entry.label]) for _, entry in kept}) == len(kept):
         return own
@@ -150,7 +167,8 @@ def _run_numbers(kept: Sequence[tuple[Path, Entry]], stages: Mapping[str, str]) 
 
 def _one_object_a_line(path: Path, lines: Lines) -> Lines:
     """A JSON list of objects, in the form of a log. Its lines are then the objects' places in the list."""
-    if not lines or not lines[0][1].lstrip().startswith("["):
+    lines = [(place, line) for place, line in lines if not line.lstrip().startswith(("//", "#"))]
+    if not lines or not lines[0][1].lstrip().startswith("[") or not any("{" in line for _, line in lines[:2]):
         return lines
     with reading(path, "JSON"):
         content = json.loads("\n".join(line for _, line in lines))

@@ -26,6 +26,8 @@ def parse_table(path: Path, lines: Lines) -> list[Entry]:
         return []
     header = rows[start][1]
     body = [(place, cells) for place, cells in rows[start + 1 :] if cells != header and not _is_remark(cells)]
+    if body and not any(re.search(r"[0-9]|(?i:nan|inf)", cell) for cell in body[0][1]):
+        body = body[1:]  # units
     if body and header[0] and all(len(cells) == len(header) + 1 for _, cells in body):
         if not all(cells[0].isdigit() for _, cells in body):
             raise InputError(f"{path.name}: the rows have one cell more than the header. Name every column.")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import pickle
+import pickletools
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -31,6 +33,11 @@ _SAFETENSORS_DTYPES = {
     "U8": torch.uint8,
 }
 _MAX_PICKLE_BYTES = 4 * 2**20  # It holds names and shapes only; the values lie beside it.
+# Narrower than `weights_only`, which also allows calls that allocate any amount of memory.
+_TENSOR_GLOBALS = re.compile(
+    r"torch\._utils _rebuild_(tensor_v[23]|parameter)|torch (\w+Storage|Size|u?int\d+|b?float\w+|bool)"
+    r"|collections OrderedDict"
+)
 
 
 def scan_npy(path: Path) -> list[Stored]:
@@ -88,8 +95,8 @@ def scan_pt(path: Path) -> list[Stored]:
             for member in _members(archive, path):
                 if member.filename.endswith("constants.pkl"):
                     raise InputError(f"{path.name} is TorchScript, which holds code. Save tensors with torch.save.")
-                if member.filename.endswith(".pkl") and member.file_size > _MAX_PICKLE_BYTES:
-                    raise InputError(f"{path.name} holds more than tensors. Save only those, or use safetensors.")
+                if member.filename.lower().endswith(".pkl") and not _holds_only_tensors(archive, member):
+                    raise _more_than_tensors(path)
         tensors = _pt_tensors(path)
         return [
             Stored(name, tuple(tensor.shape), tensor.dtype, functools.partial(read, index))
@@ -132,6 +139,20 @@ def _npy_tensor(file: IO[bytes]) -> torch.Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
+def _holds_only_tensors(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    if member.file_size > _MAX_PICKLE_BYTES:
+        return False
+    steps = pickletools.genops(archive.read(member))
+    return all(_TENSOR_GLOBALS.fullmatch(str(argument)) for step, argument, _ in steps if step.name == "GLOBAL")
+
+
+def _more_than_tensors(path: Path) -> InputError:
+    return InputError(
+        f"{path.name} is damaged or holds more than plain tensors, and loading the rest could run code. "
+        "Save a CPU tensor, or a tuple or dict of them."
+    )
+
+
 def _pt_tensors(path: Path) -> list[tuple[str, torch.Tensor]]:
     with zipfile.ZipFile(path) as archive:
         # Mapping reads no values until they are wanted, but takes compressed bytes for values.
@@ -142,17 +163,12 @@ def _pt_tensors(path: Path) -> list[tuple[str, torch.Tensor]]:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
         # torch's own message tells the reader to turn the protection off.
-        raise InputError(
-            f"{path.name} is damaged or holds more than tensors, and loading the rest could run code. "
-            "Save a tensor, or a tuple or dict of tensors."
-        ) from None
+        raise _more_than_tensors(path) from None
     tensors = []
     for count, (name, value) in enumerate(_walk(content, "")):
         if count > 2 * MAX_TENSORS:  # A pickle can nest shared lists into billions of items.
             raise InputError(f"{path.name} holds over {MAX_TENSORS:,} items. Save one run a file.")
         if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or value.device.type != "cpu" or value.is_nested:
-                raise InputError(f"{path.name} holds a sparse, nested or meta tensor. Save a dense one.")
             tensors.append((name, value))
     return tensors
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import csv
 import re
+import unicodedata
 from pathlib import Path
 
 from workbench.cases.tensors.stored import MAX_TEXT_BYTES, checked_size, reading
@@ -17,11 +18,11 @@ Rows = list[tuple[int, list[str]]]
 SPECIAL = r"(?ai:nan(?:\(\w{0,12}\))?|inf(?:inity)?|∞|1\.#(?:inf|ind|[qs]nan)0*)"
 NUMBER = rf"[-+−]?(?:{SPECIAL}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?)"
 _NUMBER = re.compile(NUMBER)
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# Terminal colours, stray byte-order and end-of-file marks, and the fences of text pasted from an issue.
+_MARKUP = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\x1a]|^```\w*", re.MULTILINE)
 
 
-def read_lines(path: Path) -> Lines:
-    """The lines that are not blank."""
+def read_text(path: Path) -> str:
     checked_size(path, MAX_TEXT_BYTES, "Save tensors as .npy or .bin, and keep only the relevant lines of a log")
     with reading(path, "text"):
         data = path.read_bytes()
@@ -36,8 +37,13 @@ def read_lines(path: Path) -> Lines:
                 text = data.decode("cp1252", errors="replace")
     if "\0" in text:
         raise InputError(f"{path.name} is not text. Name raw values .bin, or save the text as UTF-8.")
-    text = _COLOURS.sub("", text).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
-    return [(place, line) for place, line in enumerate(re.split(r"\r*\n|\r", text), 1) if line.strip()]
+    # NFKC makes full-width digits and no-break spaces plain.
+    return unicodedata.normalize("NFKC", _MARKUP.sub("", text))
+
+
+def lines_of(text: str) -> Lines:
+    """The lines that are not blank."""
+    return [(place, line) for place, line in enumerate(re.split(r"\r{0,2}\n|\r", text), 1) if line.strip()]
 
 
 def split_table(path: Path, lines: Lines) -> Rows:

@@ -48,6 +48,9 @@ class Digits:
 
     def rounding(self, largest: float) -> float:
         """Half a unit in the last place of a number this large."""
+        # Nobody prints floats with no decimals, so a file of "0.0" or "1" alone is exact: a dead or stuck output.
+        if (self.decimals == 0 and self.significant <= 3) or (self.significant == 0 and self.decimals == 1):
+            return 0.0
         by_size = math.floor(math.log10(largest)) + 1 - self.significant if largest else -self.decimals
         return 0.5 * 10.0 ** min(max(by_size, -self.decimals), 308)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 
 import torch
 
-from workbench.cases.tensors.spelling import NUMBER, Lines, Rows, decimal_mark, number, read_lines, split_table
+from workbench.cases.tensors.spelling import NUMBER, Lines, Rows, decimal_mark, lines_of, number, read_text, split_table
 from workbench.cases.tensors.stored import Digits, Stored
 from workbench.results.errors import InputError
 
@@ -21,7 +22,11 @@ def scan_text(path: Path) -> Stored:
 
 
 def _parse(path: Path) -> tuple[torch.Tensor, Digits]:
-    lines = [(place, line) for place, line in read_lines(path) if not re.match(r"\s*(#(?![A-Z]+[/!?])|//)", line)]
+    text = read_text(path)
+    if text.isascii() and not any(mark in text for mark in " \t_") and (column := text.split()):
+        with contextlib.suppress(ValueError):  # One plain value a line is the usual form, and the slowest below.
+            return torch.tensor(list(map(float, column)), dtype=torch.float64), Digits.of(column)
+    lines = [(place, line) for place, line in lines_of(text) if not re.match(r"\s*(#(?![A-Z]+[/!?])|//)", line)]
     printed = any("[" in line and re.match(r"\s*(\w+\()?\[", line) for _, line in lines[:50])
     rows = _printed_array(path, lines) if printed else _table(path, lines)
     words = [(place, cell) for place, cells in rows for cell in cells]
@@ -40,16 +45,10 @@ def _parse(path: Path) -> tuple[torch.Tensor, Digits]:
 
 def _table(path: Path, lines: Lines) -> Rows:
     rows = split_table(path, lines)
-    start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells)), len(rows))
+    start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells, len(rows[-1][1]))), len(rows))
     header, rows = rows[start - 1][1] if start else [], rows[start:]
     if not rows:
         return []
-    if header and header[0].lower() in _INDEX_COLUMNS and len(header) == len(rows[0][1]) > 1:
-        first = int(rows[0][1][0] == "1")
-        if [cells[0] for _, cells in rows] != [str(first + index) for index in range(len(rows))]:
-            raise InputError(f"{path.name}: the first column does not count the rows. Save the values alone.")
-        rows = [(place, cells[1:]) for place, cells in rows]
-
     width = len(rows[0][1])
     for place, cells in rows:
         # The last row may be short, where values are wrapped at a fixed number a line.
@@ -58,14 +57,23 @@ def _table(path: Path, lines: Lines) -> Rows:
                 f"{path.name}, line {place} has {len(cells)} values, but line {rows[0][0]} has {width}. "
                 "Write rows of one length, with a point as the decimal mark and nan for a missing value."
             )
-    return rows
+    names = [cell.lower() for cell in header] if len(header) == width else []
+    index = next((names.index(name) for name in _INDEX_COLUMNS if name in names), None)
+    if index is None:
+        return rows
+    first = int(rows[0][1][index : index + 1] in (["1"], ["1.0"]))
+    for count, (place, cells) in enumerate(rows, first):
+        if len(cells) < width or cells[index].removesuffix(".0") != str(count):
+            raise InputError(f"{path.name}, line {place} is not row {count} of the values. Save all rows, in order.")
+    return [(place, cells[:index] + cells[index + 1 :]) for place, cells in rows]
 
 
-def _is_data(cells: list[str]) -> bool:
-    """A header has a word in it and starts with no number. A damaged first row is data, and so gets its error."""
+def _is_data(cells: list[str], width: int) -> bool:
+    """Titles and headers come before the data. A damaged first row is data, and so gets its error."""
     if cells[0] == "" and cells[1:] == [str(index) for index in range(len(cells) - 1)]:
         return False  # pandas numbers its columns
-    return re.fullmatch(NUMBER, cells[0]) is not None or all(re.match(r"[-+−]?[.,]?\d|$", cell) for cell in cells)
+    numeric = [bool(re.fullmatch(NUMBER, cell) or re.match(r"[-+−(]?[.,]?\d", cell)) for cell in cells]
+    return numeric[0] or (len(cells) == width > 2 and 2 * sum(numeric) > width) or (cells[0] == "" and any(numeric))
 
 
 def _printed_array(path: Path, lines: Lines) -> Rows:
