@@ -41,6 +41,7 @@ def summary(recording):
     "form",
     [
         "{stage}: " + PAIRS,
+        "{stage} done in 1{run}.5 ms: " + PAIRS,
         "INF 4242 {stage}: " + PAIRS,
         "Printing min, max, mean, std\n{stage}: " + PAIRS,
         "10-22 14:03:1{run}.123  4242  4250 D VaeDemo : {stage} stats " + PAIRS,

@@ -127,7 +127,7 @@ def _label(text: str) -> str:
     text = _RUN.sub(" ", text)
     text = re.sub(r"(?i)\b(out|output|layer|block|stage)[ \[]{1,2}([0-9]{1,4})\b", r"\1\2", text)
     text = re.sub(r"\b\w{1,40}=(?:\[[^\]]{0,80}\]|\([^)]{0,80}\)|\S*)", " ", text)
-    text = re.sub(r"(?<![\w.])[0-9][\w.]*(?: m?s\b)?", " ", text)
+    text = re.sub(r"(?<![\w.])(?:in )?[0-9][\w.]*(?: m?s\b)?", " ", text)
     plain = [
         word for word in re.findall(r"\w[\w.]*\w|\w", text) if word.lower() not in ("stats", "statistics", "shape")
     ]
