@@ -157,6 +157,12 @@ def test_a_nan_that_the_reference_has_too_is_no_error():
     assert [x for x, _ in points(figure.axes[1], "NaN or infinite")] == [1]
 
 
+def test_a_complex_output_is_compared_with_both_parts_of_its_reference(tmp_path):
+    inv = builders.one_pair(tmp_path, torch.view_as_real(torch.tensor([1j, 2])), torch.tensor([-1j, 2]))
+
+    assert points(plots.output_and_error(inv).axes[1], "|error|") == [(0, 2), (1, 0)]
+
+
 def test_the_profile_finds_the_wrong_channel_and_rows(located):
     wrong = {
         axes.get_xlabel(): [x for x, y in points(axes, "error") if y > 0.01]

@@ -105,7 +105,7 @@ def test_a_text_map_shows_where_the_error_is_only_with_data(located):
         ("executorch-xnnpack", None, "pytorch/executorch", "bug-report.yml", "Versions"),
         ("executorch-xnnpack", "pytorch/pytorch", "pytorch/pytorch", "bug-report.yml", "Versions"),
         ("inductor", "pytorch/pytorch", "pytorch/pytorch", "pt2-bug-report.yml", "Error logs"),
-        ("vulkan", "microsoft/onnxruntime", "microsoft/onnxruntime", "08-general.yml", "To reproduce"),
+        ("vulkan", "microsoft/onnxruntime or the vendor", "microsoft/onnxruntime", "08-general.yml", "To reproduce"),
         ("flagos:0", "flagos-ai/Torch-FL", "flagos-ai/Torch-FL", None, "Versions"),
     ],
 )

@@ -88,6 +88,14 @@ def tensor(inv: Investigation, name: object) -> torch.Tensor | None:
     return found if found is not None and found.numel() <= MAX_ELEMENTS else None
 
 
+def reference(inv: Investigation, expected: Expected | None, output: torch.Tensor) -> torch.Tensor | None:
+    """What `output` should have been. A complex reference is saved with its two parts along a last axis."""
+    found = tensor(inv, expected.tensor) if expected else None
+    if found is not None and output.is_complex() and found.shape == (*output.shape, 2):
+        return found[..., 0].double() + 1j * found[..., 1].double()
+    return found
+
+
 def image_range(inv: Investigation, stage: str) -> tuple[float, float] | None:
     """The range of a stage's values if its output is an image."""
     case = opened(inv)

@@ -138,7 +138,7 @@ def _choose(inv: Investigation, selectors: dict[str, Any]) -> _Chosen | None:
     if run is None or output is None:
         return None
     expected = selection.expectations(inv).get(selection.slot(run))
-    reference = selection.tensor(inv, expected.tensor) if expected else None
+    reference = selection.reference(inv, expected, output)
     name = f"{selection.place(inv, run.backend, run.stage, run.output, run.sample)} · run {run.run}"
     return _Chosen(output, reference, expected, run.stage, name)
 

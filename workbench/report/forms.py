@@ -67,7 +67,9 @@ def _project(summary: Summary) -> str | None:
         return None
     origin = next((origin for origin in summary.origins if origin.backend == worst.backend), None)
     if origin:
-        return origin.project if re.fullmatch(r"[A-Za-z0-9-]{1,39}/\w[\w.-]{0,99}", origin.project, re.ASCII) else None
+        # Where a project shares the blame ("owner/name or the GPU's vendor"), its tracker is the place to start.
+        named = re.match(r"[A-Za-z0-9-]{1,39}/\w[\w.-]{0,99}(?=\Z| or )", origin.project, re.ASCII)
+        return named[0] if named else None
     spec = _spec(summary)
     return None if "plugin=" in spec else _PROJECT_OF_BACKEND.get(re.split("[-:,]", spec)[0])
 

@@ -50,7 +50,7 @@ def error_sketch(inv: Investigation) -> Sketch | None:
     output = selection.tensor(inv, run.hash)
     if output is None or output.numel() < 2:
         return None
-    pair = planes.Pair.of(selection.tensor(inv, expected.tensor), output)
+    pair = planes.Pair.of(selection.reference(inv, expected, output), output)
     if pair.error is None:
         return None
     index = planes.choose_slice(pair)

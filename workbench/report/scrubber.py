@@ -77,7 +77,7 @@ def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, bu
     first = selection.tensor(inv, names[0]) if names else None
     if first is None or not first.numel():
         return None
-    reference = selection.tensor(inv, expected.tensor) if expected else None
+    reference = selection.reference(inv, expected, first)
     whole = planes.Pair.of(reference, first)
     image_range = selection.image_range(inv, runs[0].stage)
     image_range = image_range if planes.is_image(first.shape, image_range) else None

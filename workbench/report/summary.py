@@ -160,5 +160,5 @@ def _title(inv: Investigation) -> str:
     operators = " and ".join(proven) if len(proven) <= 2 else f"{proven[0]} and {len(proven) - 1} other operators"
     rules = [t.expression for t in select(inv, records.Trigger, backend=fault.backend, stage=fault.stage)]
     # A trigger is found for one reduced operator, and must not be claimed for a second.
-    when = f" when {rules[0]}" if len(proven) == 1 and rules and rules[0] and len(rules[0]) <= 50 else ""
+    when = f" when {rules[0]}" if len(fault.culprits) == 1 and rules and rules[0] and len(rules[0]) <= 50 else ""
     return f"{prefix}{_SYMPTOMS[fault.kind]} from {operators} on {where}{when}"
