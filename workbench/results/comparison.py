@@ -215,13 +215,7 @@ def _engine_facts(engine: Engine) -> dict[str, str]:
 
 
 def _machine_facts(environments: Iterable[Environment]) -> dict[str, str]:
-    def facts(environment: Environment) -> dict[str, str]:
-        pairs = (line.partition(":") for line in environment.collect_env.splitlines())
-        # Clock speeds differ from one call to the next on one machine.
-        found = {k.strip(): v.strip() for k, _, v in pairs if v.strip() and "MHz" not in k and "BogoMIPS" not in k}
-        return found | {f"{title}: {k}": v for title, rows in environment.sections.items() for k, v in rows.items()}
-
-    return _merged(map(facts, environments))
+    return _merged(map(sweeps.facts_of, environments))
 
 
 def _merged(many: Iterable[Mapping[str, str]]) -> dict[str, str]:

@@ -202,6 +202,13 @@ def workers_of(sweep: Sweep) -> dict[str, Environment]:
     return {event.name: event.environment for event in tuple(sweep._events) if isinstance(event, Worker)}
 
 
+def facts_of(environment: Environment) -> dict[str, str]:
+    """Flat, and without the clock speeds, which differ from one call to the next on one machine."""
+    pairs = (line.partition(":") for line in environment.collect_env.splitlines())
+    found = {k.strip(): v.strip() for k, _, v in pairs if v.strip() and "MHz" not in k and "BogoMIPS" not in k}
+    return found | {f"{title}: {k}": v for title, rows in environment.sections.items() for k, v in rows.items()}
+
+
 def stated(sweep: Sweep) -> Stated | None:
     last = next((event for event in reversed(tuple(sweep._events)) if isinstance(event, Point | Stated)), None)
     return last if isinstance(last, Stated) else None

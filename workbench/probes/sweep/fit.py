@@ -36,7 +36,7 @@ class Fit:
 
     def __init__(self, vocabulary: Vocabulary, columns: Columns, failed: np.ndarray, hints: Sequence[Rule] = ()):
         self.vocabulary, self.columns, self.failed = vocabulary, columns, failed
-        self.conditions = sorted(vocabulary.conditions(columns), key=lambda condition: condition.bits)
+        self.conditions = sorted(vocabulary.conditions(columns, failed), key=lambda condition: condition.bits)
         self.masks = np.array([condition.holds(columns) for condition in self.conditions])
         self.bits = np.array([condition.bits + JOIN_BITS for condition in self.conditions])
         rules = sorted(self._search(hints), key=lambda rule: rule.bits)[:12]

@@ -16,6 +16,7 @@ from workbench.probes.sweep.rule import Columns, Condition
 from workbench.probes.sweep.space import Axis, Space
 
 FEW_VALUES = 4  # a numeric axis this short is also a list of choices
+MAX_GAPS = 256  # with more, as in a large filled grid, only those where the result changes are tried
 _MODULUS_BITS = {2: 2.5, 4: 2.5, 8: 3, 16: 3.5, 32: 3.5, 3: 4, 64: 4.5, 128: 5, 256: 6, 5: 6, 6: 6, 7: 6.5, 12: 7}
 _RATIO_BITS = {(1, 1): 2, (2, 1): 3, (4, 1): 4, (3, 1): 5, (8, 1): 5, (16, 1): 6, (32, 1): 7, (3, 2): 7}
 
@@ -33,19 +34,23 @@ class Vocabulary:
         self._fixed = [*self._choices(), *self._multiples(), *self._relations()]
         self._between: dict[tuple[tuple[Axis, ...], float, float], list[Condition]] = {}
 
-    def conditions(self, columns: Columns) -> list[Condition]:
+    def conditions(self, columns: Columns, failed: np.ndarray) -> list[Condition]:
         """Those worth trying on these points: of the bounds, only the roundest in each gap between two of them."""
         found = list(self._fixed)
         for axes in self.quantities:
             seen = Condition("product", axes, ">").measure(columns)
             marks = np.unique([*seen, *extent(axes)]).tolist()
-            for low, high in itertools.pairwise(marks):
+            gaps = list(itertools.pairwise(marks))
+            if len(gaps) > MAX_GAPS:
+                failing = set(seen[failed].tolist())
+                gaps = [(low, high) for low, high in gaps if (low in failing) != (high in failing)][:MAX_GAPS]
+            for low, high in gaps:
                 if (axes, low, high) not in self._between:
                     self._between[axes, low, high] = [self.bounds(axes, low, high, above)[0] for above in (True, False)]
                 found += self._between[axes, low, high]
             if len(axes) == 1 and len(axes[0].values) > FEW_VALUES:
                 bits = 6 + self.axis_bits + math.log2(len(axes[0].values))
-                for value in np.unique(seen).tolist():
+                for value in np.unique(seen).tolist()[:MAX_GAPS]:
                     found += [Condition("product", axes, op, value, bits=bits) for op in ("==", "!=")]
             if len(axes) == 1 and axes[0].integer and axes[0].values[0] == 1:  # a size of 1 takes its own code path
                 found += [Condition("product", axes, op, 1, bits=4.5 + self.axis_bits) for op in ("==", ">")]

@@ -1,0 +1,107 @@
+"""`wb.sweep`: where does the fault show?"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from workbench.cases.load import Source
+from workbench.investigation.request import new_folder
+from workbench.investigation.sweep import conduct_sweep
+from workbench.investigation.sweep_executor import dispatcher
+from workbench.investigation.sweep_request import SweepRequest, checked_params
+from workbench.report.sweep import write_sweep_reports
+from workbench.results import sweep as saved
+from workbench.results.control import Control
+from workbench.results.errors import InputError
+from workbench.results.records import Progress
+from workbench.results.sweep import Sweep
+
+PathLike = str | os.PathLike[str]
+
+
+def sweep(
+    case: Source,
+    *,
+    backend: str = "cpu",
+    params: Mapping[str, Sequence[Any]],
+    settings: Mapping[str, Any] | None = None,
+    inputs: PathLike | Sequence[PathLike] = (),
+    reference: str | None = None,
+    runs: int | None = None,
+    max_points: int | None = None,
+    exhaustive: bool = False,
+    include: Sweep | PathLike | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    executor: Any = None,
+    progress: bool | Control = True,
+    **backend_options: Any,
+) -> Sweep:
+    """Vary a case's settings or a backend's options, and state the simplest rule for where it fails.
+
+    An interrupt ends the sweep early and returns what was finished.
+
+    Args:
+        case: CASE text, or a function that takes keywords and returns a Case or (module, inputs).
+        params: The values of each parameter: a keyword of the case if it has one, else an option of the backend.
+            "sample" picks one of the case's samples.
+        settings: Keywords of the case that stay fixed.
+        inputs: Files to use in place of the case's own inputs.
+        runs: At each point; 3 by default. A fault that comes and goes needs more.
+        max_points: The most points to try; 200 by default.
+        exhaustive: Try every point, and do not search.
+        include: An earlier sweep, whose points are tried first, so that `compare` can pair them.
+        out: The folder. One that holds this same sweep is resumed.
+        executor: A concurrent.futures executor, a Dask client, or the address of a Dask scheduler.
+        progress: Whether to show a bar; or a Control, which gets the events and can stop the sweep.
+    """
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError("inputs takes the paths of files. For tensors, make them in the case's function.")
+    request = SweepRequest(
+        os.fspath(case) if isinstance(case, os.PathLike) else case,
+        backend,
+        checked_params(params),
+        backend_options,
+        dict(settings or {}),
+        tuple(map(os.fspath, paths)),
+        reference,
+        3 if runs is None else runs,
+        max_points,
+        exhaustive,
+        _points_of(include, params),
+        seed,
+    )
+    folder = new_folder(f"sweep-{request.name}") if out is None else Path(out).expanduser()
+    with dispatcher(executor) as runner, _watched(progress) as control:
+        return conduct_sweep(request, folder, control, runner, write_sweep_reports)
+
+
+def _points_of(earlier: Sweep | PathLike | None, params: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+    if earlier is None:
+        return ()
+    earlier = earlier if isinstance(earlier, Sweep) else saved.load(earlier)
+    if (names := saved.swept(earlier).params.keys()) != params.keys():
+        raise InputError(f"The sweep to include varies {', '.join(names)}. Vary the same, or leave include out.")
+    return tuple(point.values for point in saved.points_of(earlier))
+
+
+@contextlib.contextmanager
+def _watched(progress: bool | Control) -> Iterator[Control]:
+    if isinstance(progress, Control):
+        yield progress
+        return
+    with tqdm(desc="Starting", unit=" points", leave=False, disable=None if progress else True) as bar:
+
+        def show(event: object) -> None:
+            if isinstance(event, Progress):
+                bar.n, bar.total = event.done, event.total or None
+                bar.set_description_str(event.message)
+
+        yield Control(show)
