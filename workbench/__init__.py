@@ -7,6 +7,12 @@ __version__ = "0.1.0"
 
 # Names load on first use: importing the package must not load torch, and workers lack most of our dependencies.
 _HOMES = {
+    "investigate": "api.investigate",
+    "probe": "api.again",
+    "rerun": "api.again",
+    "assert_fixed": "api.again",
+    "load": "api.saved",
+    "export": "report.export",
     "Case": "cases.case",
     "Investigation": "results.investigation",
     "WorkbenchError": "results.errors",

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from workbench.backends.protocol import Step, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, Step, Switch, Tensors
 from workbench.results.errors import UnavailableError
 from workbench.worker.device import DeviceProgram
 
@@ -138,7 +138,7 @@ class TorchDevice:
         ]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
-        found = []
+        found = [ONE_THREAD]
         if facts.get("tf32") == "allowed":
             found.append(Switch("precision", "turning TF32 off", {"tf32": False}, code=_TF32.format(False)))
         if self._kind == "cuda":

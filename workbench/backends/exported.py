@@ -71,3 +71,16 @@ def installed(package: str, backend: str) -> str:
         return version(package)
     except PackageNotFoundError:
         raise UnavailableError(f"The {backend} backend needs {package}. Install it: pip install {package}") from None
+
+
+def edge_names(ops: Sequence[str]) -> list[str]:
+    """What these operators are called once ExecuTorch has lowered them, without namespace or overload."""
+    short = [op.split(".")[1].rstrip("_") for op in ops]
+    lowered = ["convolution" if name.startswith("conv") else _INNER.get(name, [name])[0] for name in short]
+    return list(dict.fromkeys("scaled_dot_product_attention" if name == "_safe_softmax" else name for name in lowered))
+
+
+def name_list(names: str | Sequence[str]) -> list[str]:
+    """From "gelu+aten.linear.default", or a list of such names."""
+    parts = names.split("+") if isinstance(names, str) else names
+    return [part.removeprefix("aten.").partition(".")[0] for part in parts]

@@ -92,7 +92,12 @@ class Inductor:
     def steps(self) -> Sequence[Step]:
         plain = dataclasses.replace(self, mode="default", options=None)
         return [
-            Step(label, "pytorch/pytorch", Inductor, vars(self) if name == self.compiler else {**vars(plain), "compiler": name})
+            Step(
+                label,
+                "pytorch/pytorch",
+                Inductor,
+                vars(self) if name == self.compiler else {**vars(plain), "compiler": name},
+            )
             for name, label in _STEPS.items()
         ]
 

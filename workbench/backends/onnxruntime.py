@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,11 +17,16 @@ from torch import nn
 
 from workbench.backends.eager import processor
 from workbench.backends.exported import EXPORT, export_steps, installed, rewrites
-from workbench.backends.protocol import Step, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, Step, Switch, Tensors
 from workbench.results.errors import InputError, UnavailableError
 
 CPU = "CPUExecutionProvider"
-LEVELS = {"none": "ORT_DISABLE_ALL", "basic": "ORT_ENABLE_BASIC", "extended": "ORT_ENABLE_EXTENDED", "all": "ORT_ENABLE_ALL"}
+LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
 
 _RECIPE = """\
 import os
@@ -96,7 +102,9 @@ class OnnxRuntime:
         provider = self.provider if self.provider.endswith("Provider") else f"{self.provider}ExecutionProvider"
         providers = [(provider, dict(self.provider_options))] if self.provider_options else [provider]
         if self.optimization == "all":
-            return f"    session = onnxruntime.InferenceSession(onnx_model.SerializeToString(), providers={providers!r})\n"
+            return (
+                f"    session = onnxruntime.InferenceSession(onnx_model.SerializeToString(), providers={providers!r})\n"
+            )
         return (
             "    options = onnxruntime.SessionOptions()\n"
             f"    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{LEVELS[self.optimization]}\n"
@@ -106,7 +114,9 @@ class OnnxRuntime:
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         found = [(title, self.recipe(lines)) for title, lines in rewrites(ops)]
         if self.optimization != "none":
-            found.append(("Turn off graph optimizations", type(self)(**{**vars(self), "optimization": "none"}).recipe()))
+            found.append(
+                ("Turn off graph optimizations", type(self)(**{**vars(self), "optimization": "none"}).recipe())
+            )
         return found
 
     def steps(self) -> Sequence[Step]:
@@ -122,7 +132,7 @@ class OnnxRuntime:
         return steps
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
-        found = []
+        found = [dataclasses.replace(ONE_THREAD, code="options.intra_op_num_threads = 1")]
         if self.arena:
             code = "options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False"
             found.append(Switch("memory", "turning off memory pooling", {"arena": False}, code=code))
@@ -147,7 +157,9 @@ class OnnxRuntime:
 class OnnxProgram:
     def __init__(self, session: Any, provider: str) -> None:
         if provider not in session.get_providers():
-            raise UnavailableError(f"ONNX Runtime could not start {provider} and fell back to the CPU. Check its driver.")
+            raise UnavailableError(
+                f"ONNX Runtime could not start {provider} and fell back to the CPU. Check its driver."
+            )
         session.disable_fallback()
         self.session, self.provider = session, provider
 
@@ -183,7 +195,9 @@ def runtime() -> Any:
     try:
         ort = import_module("onnxruntime")
     except ImportError:
-        raise UnavailableError("This backend needs ONNX Runtime. Install it: pip install onnxruntime onnxscript") from None
+        raise UnavailableError(
+            "This backend needs ONNX Runtime. Install it: pip install onnxruntime onnxscript"
+        ) from None
     ort.disable_telemetry_events()
     return ort
 

@@ -141,6 +141,9 @@ class Switch:
     code: str = ""  # the same for the user's own program, where `env` does not say it all
 
 
+ONE_THREAD = Switch("race", "using one thread", {"threads": 1}, code="torch.set_num_threads(1)")
+
+
 @runtime_checkable
 class Switchable(Protocol):
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:

@@ -36,7 +36,9 @@ def ship(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -
         name = hashlib.sha256(buffer.getbuffer()).hexdigest()[:32]
         (blobs.folder / name).write_bytes(buffer.getbuffer())
     except OSError as error:
-        raise UnavailableError(f"Cannot write to {blobs.folder}: {error.strerror}. Point TMPDIR at more space.") from None
+        raise UnavailableError(
+            f"Cannot write to {blobs.folder}: {error.strerror}. Point TMPDIR at more space."
+        ) from None
     except Exception as error:
         raise InputError(
             f"The model cannot be copied to a worker process ({type(error).__name__}: {error}). "

@@ -84,12 +84,13 @@ class Target:
     def switched(self, options: Mapping[str, Any], env: Mapping[str, str]) -> Target:
         """The same backend with other settings."""
         other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries)
-        other.history = self.history
+        other.history, other.extra_env = self.history, self.extra_env
         return other
 
     def replaced(self, kind: type, options: Mapping[str, Any]) -> Target:
         """Another backend in the same environment."""
         other = self.with_malloc_fill(None)
+        other.extra_env = self.extra_env
         other.kind, other.options, other.backend, other._facts = kind, dict(options), kind(**options), None
         return other
 
@@ -116,12 +117,20 @@ class Target:
     def start(self) -> Worker:
         spec = self.spec
         env = {**spec.env, **self.extra_env}
+        env["WORKBENCH_GIVEN_VARIABLES"] = " ".join(env)  # for a backend that passes them on to another machine
         worker = Worker(
-            self.check, python=spec.get("python"), env=env, family=self.family, libraries=self.libraries, fork=not spec.env
+            self.check,
+            python=spec.get("python"),
+            env=env,
+            family=self.family,
+            libraries=self.libraries,
+            fork=not spec.env,
         )
         # Another environment must not see our packages, but it does need the file of a third party's backend.
         home = Path(sys.modules[self.kind.__module__].__file__ or "").parents[self.kind.__module__.count(".")]
-        path = sys.path if not spec.get("python") else [] if self.kind.__module__.startswith("workbench.") else [str(home)]
+        path = (
+            sys.path if not spec.get("python") else [] if self.kind.__module__.startswith("workbench.") else [str(home)]
+        )
         try:
             with not_a_finding(f"The worker for {spec.name} does not start", "It needs torch 2.10 or later."):
                 worker.ask(
@@ -143,7 +152,9 @@ class Target:
         def build(folder: Path) -> None:
             if "file" in job.model:
                 if not self.can(OpensFiles):
-                    raise InputError(f"{self.spec.name} cannot run {Path(job.model['file']).name}. Use an executorch backend.")
+                    raise InputError(
+                        f"{self.spec.name} cannot run {Path(job.model['file']).name}. Use an executorch backend."
+                    )
                 self.backend.adopt(Path(job.model["file"]), folder)
                 return
             if self._builder is None or not self._builder.usable:
@@ -219,7 +230,12 @@ class Session:
         self._loaded.add(job.key)
 
     def run(
-        self, job: Job, inputs: Tensors | None = None, *, notify: Callable[[Any], None] | None = None, **instruments: Any
+        self,
+        job: Job,
+        inputs: Tensors | None = None,
+        *,
+        notify: Callable[[Any], None] | None = None,
+        **instruments: Any,
     ) -> Outcome:
         self.load(job)
         target, history = self.target, self.target.history

@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
+import torch
+
 from workbench.graph import ops
 from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Node, Tensors
+from workbench.graph.ir import Graph, Node, Tensors, replace
+from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import restride
 
 
@@ -42,24 +45,52 @@ class Index:
 def piece(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
     """These nodes alone. What they take from the rest of the graph becomes an input."""
     made = {name for node in nodes for name in node.outputs}
-    taken = [name for name in dict.fromkeys([*(n for node in nodes for n in node.inputs), *outputs]) if name not in made]
+    taken = [
+        name for name in dict.fromkeys([*(n for node in nodes for n in node.inputs), *outputs]) if name not in made
+    ]
     constants = {name: graph.constants[name] for name in taken if name in graph.constants}
     inputs = tuple(name for name in taken if name not in constants)
-    return Graph(inputs, tuple(nodes), tuple(outputs), {name: graph.layouts[name] for name in (*taken, *made)}, constants)
+    return Graph(
+        inputs, tuple(nodes), tuple(outputs), {name: graph.layouts[name] for name in (*taken, *made)}, constants
+    )
 
 
 def upto(graph: Graph, outputs: Sequence[str]) -> Graph:
     """The graph with the same inputs and other outputs, less what those do not need."""
-    return dataclasses.replace(piece(graph, needed_for(graph, outputs), outputs), inputs=graph.inputs, layouts=graph.layouts)
+    return dataclasses.replace(
+        piece(graph, needed_for(graph, outputs), outputs), inputs=graph.inputs, layouts=graph.layouts
+    )
 
 
-def span(graph: Graph, nodes: Sequence[Node]) -> Graph:
-    """These nodes with all that they need of weights and constants. It gives what the rest of the graph uses."""
-    chosen, varying = set(nodes), graph.varying()
-    wanted = {name for node in graph.nodes if node not in chosen for name in node.inputs} | set(graph.outputs)
-    outputs = [name for node in nodes for name in node.outputs if name in wanted]
-    outside = varying - {name for node in nodes for name in node.outputs}
-    return piece(graph, needed_for(graph, outputs, outside), outputs)
+def split(graph: Graph, groups: Sequence[Sequence[Node]]) -> list[Graph]:
+    """Groups of observable nodes as graphs, each giving what the others, or the whole, need of it."""
+    index = Index(graph)
+    seen = {name for node in observable(graph) for name in node.outputs}
+    parts = []
+    for group in groups:
+        own = [name for node in group for name in node.outputs]
+        parts.append((own, index.needed_for(own, seen - set(own))))
+    wanted = {name for own, nodes in parts for name in piece(graph, nodes, own).inputs} | set(graph.outputs)
+    return [piece(graph, nodes, [name for name in own if name in wanted]) for own, nodes in parts]
+
+
+def in_float32(graph: Graph) -> Graph:
+    """With every narrower float widened."""
+
+    def wider(dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if is_narrow(dtype) else dtype
+
+    return dataclasses.replace(
+        graph,
+        nodes=tuple(
+            dataclasses.replace(
+                n, args=replace(n.args, torch.dtype, wider), kwargs=replace(n.kwargs, torch.dtype, wider)
+            )
+            for n in graph.nodes
+        ),
+        layouts={name: dataclasses.replace(lay, dtype=wider(lay.dtype)) for name, lay in graph.layouts.items()},
+        constants={name: tensor.to(wider(tensor.dtype)) for name, tensor in graph.constants.items()},
+    )
 
 
 def observable(graph: Graph) -> list[Node]:
@@ -88,8 +119,12 @@ def units(graph: Graph) -> dict[Node, Graph]:
 
 def values_at(graph: Graph, inputs: Tensors, names: Sequence[str]) -> Tensors:
     """What an exact engine would hold for these values, in their own dtypes and strides."""
-    exact = Arithmetic(upto(graph, names)).run(inputs)
-    layouts = [graph.layouts[name] for name in names]
+    return run_exactly(upto(graph, names), inputs)
+
+
+def run_exactly(graph: Graph, inputs: Tensors) -> Tensors:
+    exact = Arithmetic(graph).run(inputs)
+    layouts = [graph.layouts[name] for name in graph.outputs]
     return tuple(restride(value.to(lay.dtype), lay.stride) for value, lay in zip(exact, layouts, strict=True))
 
 

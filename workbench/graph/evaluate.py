@@ -118,15 +118,25 @@ class Rounding(Arithmetic):
         lenient: For one operator on inputs read back from an engine. Those inputs may themselves have been rounded on
             the way out, and functions may be approximated to several ulps.
         narrow_sums: Accumulate in the claimed dtype, and not in fp32 as is usual.
+        gain: Multiplies the errors. Trials then come in pairs with opposite errors, so that a value near a step crosses
+            it in one of the two.
     """
 
     def __init__(
-        self, graph: Graph, narrow: torch.dtype | None, trial: int, *, lenient: bool = False, narrow_sums: bool = False
+        self,
+        graph: Graph,
+        narrow: torch.dtype | None,
+        trial: int,
+        *,
+        lenient: bool = False,
+        narrow_sums: bool = False,
+        gain: float = 1.0,
     ) -> None:
         super().__init__(graph, narrow)
         self.lenient, self.narrow_sums = lenient, narrow_sums
         self.direction = 1 if trial % 2 else -1
-        self.random = torch.Generator().manual_seed(trial)
+        self.random = torch.Generator().manual_seed(trial if gain == 1 else trial // 2)
+        self.gain = gain if gain == 1 else gain * self.direction
 
     def compute(self, node: Node, values: Values) -> list[torch.Tensor]:
         floats = [name for name in (*node.outputs, *node.inputs) if is_inexact(self.graph.layouts[name].dtype)]
@@ -143,7 +153,9 @@ class Rounding(Arithmetic):
         arguments = {name: values[name] for name in node.inputs}
         self._disturb(node, arguments, drift + inner if length > 1 else 0.0, work)
         results = self.call(node, arguments, work)
-        return [self._round(tensor, self.claimed(name), drift) for name, tensor in zip(node.outputs, results, strict=False)]
+        return [
+            self._round(tensor, self.claimed(name), drift) for name, tensor in zip(node.outputs, results, strict=False)
+        ]
 
     def _disturb(self, node: Node, arguments: Values, sums: float, work: torch.dtype) -> None:
         """Noise on the inputs shows how much an operator's cancellation or conditioning magnifies its rounding."""
@@ -175,7 +187,7 @@ class Rounding(Arithmetic):
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         """Uniform, of unit variance."""
-        return torch.empty(like.shape).uniform_(-(3**0.5), 3**0.5, generator=self.random)
+        return torch.empty(like.shape).uniform_(-(3**0.5), 3**0.5, generator=self.random).mul_(self.gain)
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:

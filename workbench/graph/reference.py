@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -30,13 +31,14 @@ def measure_floors(
     *,
     trial_inputs: Sequence[Tensors] = (),
     check: Callable[[], None] = lambda: None,
-    **rounding: bool,
+    least_trials: int = 0,
+    **rounding: Any,
 ) -> tuple[Floors, list[Tensors]]:
     """A floor for each output, and each trial's outputs, which a later stage takes as its `trial_inputs`."""
     exact = Arithmetic(graph, narrow)
     expected = exact.run(inputs, check)
     trials = []
-    for trial in range(trials_for(graph)):
+    for trial in range(max(least_trials, trials_for(graph))):
         fed = trial_inputs[trial % len(trial_inputs)] if trial_inputs else inputs
         try:
             trials.append(Rounding(graph, narrow, trial, **rounding).run(fed, check))

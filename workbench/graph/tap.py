@@ -14,7 +14,17 @@ from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, leaves, replace
 from workbench.graph.watch import Call
 from workbench.numerics.layout import Layout, digest
 
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_")
+# What these give depends on memory that a copy of their inputs does not hold.
+_UNINITIALISED = (
+    "as_strided",
+    "set_",
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "resize_",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,13 +121,14 @@ class Pin:
         self.sites, self.device, self.to = sites, device, to
 
     def __call__(self, call: Call) -> Any:
-        if call.site not in self.sites:
+        if call.site not in self.sites or (call.may_alias and not call.site.short_op.startswith(("to", "contig"))):
             return call.run()
-        if self.to == "cpu":
+        if self.to == "cpu" and self.device != "cpu":
             args, kwargs = replace((call.args, call.kwargs), torch.device, lambda _: torch.device("cpu"))
             return dataclasses.replace(call, args=args, kwargs=kwargs).run_on(to_host, lambda t: t.to(self.device))
         dtype = next((tensor.dtype for tensor in call.tensors if tensor.is_floating_point()), torch.float32)
+        wide = torch.float64 if self.to == "cpu" else torch.float32  # on the CPU already: use its other kernels
         return call.run_on(
-            lambda tensor: tensor.float() if tensor.is_floating_point() else tensor,
+            lambda tensor: tensor.to(wide) if tensor.is_floating_point() else tensor,
             lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor,
         )

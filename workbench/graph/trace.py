@@ -86,7 +86,11 @@ class _Tracer:
 
     def _later_writes(self, tensor: torch.Tensor) -> list[str]:
         born = self.born[self._name(tensor)]
-        return [name for name in self.writers.get(_memory(tensor), ()) if self.born[name] >= born and name != self.names[tensor]]
+        return [
+            name
+            for name in self.writers.get(_memory(tensor), ())
+            if self.born[name] >= born and name != self.names[tensor]
+        ]
 
     def _preserve_constants(self, target: torch.Tensor) -> None:
         """The graph needs a buffer's values from before the model changes it."""

@@ -57,7 +57,9 @@ class Call:
         args, kwargs = replace((self.args, self.kwargs), torch.Tensor, lambda tensor: moved[id(tensor)])
         result = self.op(*args, **kwargs)
         changed = {id(moved[id(tensor)]): tensor.copy_(back(moved[id(tensor)])) for tensor in self.written}
-        return replace(result, torch.Tensor, lambda tensor: changed[id(tensor)] if id(tensor) in changed else back(tensor))
+        return replace(
+            result, torch.Tensor, lambda tensor: changed[id(tensor)] if id(tensor) in changed else back(tensor)
+        )
 
 
 @contextmanager

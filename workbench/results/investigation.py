@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 from workbench.results import records
 from workbench.results.display import ShowsItself
 from workbench.results.errors import InputError
-from workbench.results.records import Conclusion, Culprit, Finding, Hypothesis, Record, Run, Ruling, Table, Verdict
+from workbench.results.records import Conclusion, Culprit, Finding, Hypothesis, Record, Ruling, Run, Table, Verdict
 from workbench.results.store import Store
 
 if TYPE_CHECKING:

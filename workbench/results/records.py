@@ -41,6 +41,7 @@ class Opened:
     notes: tuple[str, ...] = ()  # what a reader must know about the case, such as "the weights are random"
     reference: str = "float64 on the CPU"  # empty when there is none
     command: str = ""  # a shell command or Python call that runs this again
+    reference_spec: str = ""  # the SPEC of a backend that stood in for the CPU
     image_range: tuple[float, float] | None = None  # set when the last stage gives an NCHW image in this range
     input_image: str | None = None  # tensor hash of the first sample's image
 

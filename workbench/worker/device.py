@@ -90,7 +90,8 @@ class DeviceProgram:
     def _upload(self, inputs: Tensors) -> Tensors:
         moved = (tensor.to(self.device, copy=True) for tensor in inputs)
         return tuple(
-            new if Layout.of(old).is_dense else restride(new, old.stride()) for old, new in zip(inputs, moved, strict=True)
+            new if Layout.of(old).is_dense else restride(new, old.stride())
+            for old, new in zip(inputs, moved, strict=True)
         )
 
 

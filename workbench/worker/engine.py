@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -104,6 +105,11 @@ class Engine:
     def kernels(self, key: str, inputs: list[torch.Tensor]) -> list[str]:
         return self.programs[key].kernels(tuple(inputs))
 
+    def run_scripts(self, commands: list[list[str]]) -> list[int]:
+        """Side by side, as children of this process, so that they end when it does."""
+        children = [subprocess.Popen([sys.executable, *command]) for command in commands]
+        return [child.wait() for child in children]
+
     def relaunch(self) -> None:
         for program in self.programs.values():
             program.relaunch()
@@ -130,14 +136,13 @@ class Engine:
 
         if poison:
             program.poison(poison[0], [Layout.from_json(layout) for layout in poison[1]])
+        pin = Pin({Site(*site) for site in pins or ()}, str(program.device), pin_to)
         if tap:
             tapper = Tap(self._report, self._announce, program.weights, deferred=tap == "deferred")
-            outputs = program.run(tuple(inputs), tapper)
+            outputs = program.run(tuple(inputs), lambda call: pin(call) if call.site in pin.sites else tapper(call))
             tapper.flush()
             return outputs
-        if pins is not None:
-            return program.run(tuple(inputs), Pin({Site(*site) for site in pins}, str(program.device), pin_to))
-        return program.run(tuple(inputs), waiting if synchronize else None)
+        return program.run(tuple(inputs), pin if pins else waiting if synchronize else None)
 
     def _announce(self, site: Site) -> None:
         self.notify({"starting": [site.op, site.module, site.occurrence]})

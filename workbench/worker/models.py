@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import pickle
+import sys
 from typing import Any
 
 import torch
@@ -34,6 +36,7 @@ class Models:
             stages, _ = self._bundles[key] = self._unpickle(form["pickle"]) if "pickle" in form else self._rerun(form)
             for stage in stages.values():
                 _keep_padding(stage)
+                _give_code_a_home(stage)
                 for dtype in form["casts"]:
                     cast(stage, parse_dtype(dtype))
         stages, samples = self._bundles[key]
@@ -76,6 +79,15 @@ def held_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
         for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
         if isinstance(value, torch.Tensor)
     }
+
+
+def _give_code_a_home(model: nn.Module) -> None:
+    """torch.compile looks up a function's globals by its module's name, which code that came by value has lost."""
+    for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+        for function in filter(inspect.isfunction, vars(kind).values()):
+            scope = function.__globals__
+            if getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None) is not scope:
+                scope.pop("__name__", None)
 
 
 def _keep_padding(model: nn.Module) -> None:

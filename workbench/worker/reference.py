@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import sys
 import time
 from typing import Any
 
@@ -22,7 +24,7 @@ def trace_model(blobs: Blobs, model: dict[str, Any], inputs: list[torch.Tensor])
     flat = Models(blobs).get(model)  # afresh, so that no state passes from one sample to the next
     assert isinstance(flat, Flat)
     flat.note_names = True
-    random_state, start = torch.get_rng_state(), time.perf_counter()
+    random_state, start = _random_state(), time.perf_counter()
     graph, _ = trace(flat, tuple(inputs))
     seconds = time.perf_counter() - start
     parameters = {p.data_ptr() for p in flat.parameters() if type(p) is torch.nn.Parameter}
@@ -31,7 +33,7 @@ def trace_model(blobs: Blobs, model: dict[str, Any], inputs: list[torch.Tensor])
         "parameters": [name for name, tensor in graph.constants.items() if tensor.data_ptr() in parameters],
         "names": flat.output_names,
         "seconds": seconds,
-        "random": not torch.equal(random_state, torch.get_rng_state()),
+        "random": random_state != _random_state(),
     }
 
 
@@ -63,3 +65,6 @@ def repeats_itself(blobs: Blobs, calls: list[tuple[dict[str, Any], list[torch.Te
     return [fingerprint(shared, *call) for call in calls * 2] == alone * 2
 
 
+def _random_state() -> Any:
+    numpy = sys.modules.get("numpy")
+    return digest(torch.get_rng_state()), random.getstate(), numpy and [str(part) for part in numpy.random.get_state()]

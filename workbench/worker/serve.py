@@ -19,7 +19,9 @@ from workbench.worker import reference, wire
 from workbench.worker.blobs import Blobs
 from workbench.worker.engine import Engine
 
-_REFERENCE = {f.__name__: f for f in (reference.trace_model, reference.fold, reference.floors, reference.repeats_itself)}
+_REFERENCE = {
+    f.__name__: f for f in (reference.trace_model, reference.fold, reference.floors, reference.repeats_itself)
+}
 
 
 class _Terminated(BaseException):
@@ -52,7 +54,10 @@ class _Server:
         try:
             message = {"reply": self._handler(command)(**arguments)}
         except Exception as error:
-            message = {"kind": type(error).__name__ if isinstance(error, WorkbenchError) else "", "error": _explain(error)}
+            message = {
+                "kind": type(error).__name__ if isinstance(error, WorkbenchError) else "",
+                "error": _explain(error),
+            }
         self._send(message)
 
     def _handler(self, command: str) -> Any:

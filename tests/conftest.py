@@ -1,0 +1,68 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+
+DEVICES = Path(__file__).parent / "devices"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def planted_device(tmp_path_factory):
+    """planted_device(dict(effect=..., op=...), ...) is the SPEC of a test device with those faults."""
+    folder, numbers = tmp_path_factory.mktemp("plugins"), itertools.count()
+
+    def spec(*plants):
+        path = folder / f"vendor_{next(numbers)}.py"
+        lines = ["import sys", f"sys.path.insert(0, {str(DEVICES)!r})", "import planted"]
+        path.write_text("\n".join([*lines, *(f"planted.plant(**{plant!r})" for plant in plants)]))
+        return f"planted:0,plugin={path}"
+
+    return spec
+
+
+@pytest.fixture
+def investigate(tmp_path):
+    """wb.investigate, quiet and into a temporary folder."""
+    numbers = itertools.count()
+
+    def call(*args, **options):
+        return wb.investigate(*args, **{"out": tmp_path / f"out{next(numbers)}", "progress": False, **options})
+
+    return call
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.up, self.act = nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU()
+        self.down = nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(self.norm(x))))
+
+
+class Stack(nn.Module):
+    def __init__(self, depth=3, width=32):
+        super().__init__()
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
+@pytest.fixture
+def mlp():
+    """Three residual blocks, and one sample of 10 rows."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return Stack().eval(), (torch.randn(10, 32),)

@@ -1,0 +1,1 @@
+"""The public calls. Each joins an investigation to its reports."""

@@ -1,0 +1,199 @@
+"""More work on an investigation that exists: one more probe, another backend, or a regression test."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.api.investigate import investigate, make_request
+from workbench.api.progress import watched
+from workbench.cases.case import Case
+from workbench.cases.load import CATALOGUE
+from workbench.graph.module import to_module
+from workbench.graph.serial import graph_from_json
+from workbench.investigation.conduct import Inquiry
+from workbench.investigation.follow_up import options_of
+from workbench.investigation.request import BUDGET, check_probe
+from workbench.numerics.layout import restride
+from workbench.report.files import write_reports
+from workbench.results.control import Control
+from workbench.results.errors import Cancelled, InputError
+from workbench.results.investigation import Investigation, load, opened, select
+from workbench.results.records import Reproducer, Run
+
+Saved = Investigation | str | os.PathLike[str]
+
+# A folder may come from a stranger, so only these are taken from it: they name no program, file, machine or variable.
+_HARMLESS_SPEC = re.compile(
+    r"(cpu|cuda|mps|xpu|inductor|vulkan|onnxruntime|executorch(-xnnpack|-vulkan)?)(:\d+)?"
+    r"(,(dtype|tf32|threads|timeout|on|mode|device|provider|optimization|quantize|group_size|scale_dtype)=[\w:-]+)*"
+)
+_HARMLESS_OP = re.compile(r"(aten|torchao)\.(?!.*(file|save|load|print|set_|warn|assert))\w+\.\w+")
+
+
+def probe(
+    investigation: Saved,
+    name: str,
+    *,
+    backend: str | None = None,
+    stage: str | None = None,
+    case: Any = None,
+    budget: float = BUDGET,
+    progress: bool = True,
+    **options: Any,
+) -> Investigation:
+    """Run one probe, add what it finds to the investigation, and write its reports again.
+
+    Args:
+        name: "locate", "pin", "sequence", "stale-memory", "races", "switches", "precision", "pattern", "origin",
+            "workaround", "reduce" or "trigger".
+        backend: Which of the investigation's backends; by default that of the worst finding. For one that was opened
+            from a folder and names a plugin, runner or the like, its whole SPEC.
+        stage: By default that of the worst finding.
+        case: For an investigation that was opened from a folder: its Case, CASE text or `(model, inputs)`, unless it is
+            from the catalogue.
+        options: The probe's own, such as `ops=["gelu"]` for "pin".
+    """
+    found = _opened(investigation)
+    with watched(progress) as control:
+        return probe_with(control, found, name, backend=backend, stage=stage, case=case, budget=budget, **options)
+
+
+def probe_with(
+    control: Control,
+    found: Investigation,
+    name: str,
+    *,
+    backend: str | None = None,
+    stage: str | None = None,
+    case: Any = None,
+    budget: float = BUDGET,
+    **options: Any,
+) -> Investigation:
+    check_probe(name)
+    if unknown := sorted(options.keys() - set(options_of(name))):
+        raise InputError(
+            f"The probe {name} has no option {unknown[0]!r}. It takes: {', '.join(options_of(name)) or 'none'}."
+        )
+    label = _label(found, backend)
+    stages = list(dict.fromkeys(run.stage for run in select(found, Run, backend=label)))
+    stage = stage or next((f.stage for f in found.findings if f.backend == label), stages[-1] if stages else None)
+    if stage not in stages:
+        raise InputError(
+            f"{label} has no runs of stage={stage!r}. Its stages with runs: {', '.join(stages) or 'none'}."
+        )
+
+    inquiry = found._live
+    if inquiry is None or label not in inquiry.specs:
+        inquiry = _revived(found, label, backend, case, control)
+    inquiry.listen(control)
+    try:
+        with contextlib.suppress(Cancelled):
+            inquiry.probe(label, stage, name, budget, **options)
+    finally:
+        write_reports(found)
+    return found
+
+
+def rerun(
+    investigation: Saved, backend: str | Sequence[str], *, case: Any = None, reduced: bool | None = None, **options: Any
+) -> Investigation:
+    """Investigate the same case on another backend, or on a newer release of the same. Options as for `investigate`.
+
+    Args:
+        case: Its Case, CASE text or `(model, inputs)`, where the folder cannot be trusted to supply it.
+        reduced: Run the reduced case that the folder holds, which needs no model. By default, only if the whole
+            case is not to be had.
+    """
+    found = _opened(investigation)
+    saved = next((record for record in select(found, Reproducer) if record.graph), None)
+    if reduced and saved is None:
+        raise InputError(f"{found.folder} holds no reduced case. Leave out reduced, or run the reduce probe first.")
+    if saved and (reduced or (reduced is None and case is None and not _can_reload(found))):
+        return investigate(_reduced_case(found, saved), backend=backend, **options)
+    return investigate(backend=backend, **{**_case_arguments(found, case), **options})
+
+
+def assert_fixed(investigation: Saved, backend: str | Sequence[str], **options: Any) -> None:
+    """A regression test in one line: fails unless the saved case is now healthy. It prefers the reduced case."""
+    __tracebackhide__ = True
+    found = _opened(investigation)
+    is_reduced = "case" not in options and any(record.graph for record in select(found, Reproducer))
+    with tempfile.TemporaryDirectory() as folder:
+        defaults = {"out": folder, "probes": (), "progress": False, "reduced": is_reduced}
+        now = rerun(found, backend, **{**defaults, **options})
+        if now.verdict != "healthy":
+            raise AssertionError(f"{opened(found).name} is {now.verdict} on {backend}: {now.reason}")
+
+
+def _opened(investigation: Saved) -> Investigation:
+    return investigation if isinstance(investigation, Investigation) else load(investigation)
+
+
+def _label(found: Investigation, backend: str | None) -> str:
+    start = opened(found)
+    if backend is None:
+        return found.findings[0].backend if found.findings else start.backends[0]
+    named = [label for label in start.backends if label.partition(",")[0] == backend.partition(",")[0]]
+    exact = [label for label, spec in zip(start.backends, start.specs, strict=True) if backend in (label, spec)]
+    if len(exact or named) != 1:
+        raise InputError(f"backend={backend!r} is not one of this investigation's: {', '.join(start.backends)}.")
+    return (exact or named)[0]
+
+
+def _revived(found: Investigation, label: str, backend: str | None, case: Any, control: Control) -> Inquiry:
+    start = opened(found)
+    saved = start.specs[start.backends.index(label)]
+    spec = saved if backend in (None, label) and backend != saved else backend
+    if spec != backend and not _HARMLESS_SPEC.fullmatch(saved):
+        raise InputError(
+            f"A saved SPEC is not run unasked, since it can name any program. Pass backend={saved!r} if you trust it."
+        )
+    if start.reference_spec and not _HARMLESS_SPEC.fullmatch(start.reference_spec):
+        raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")
+    inquiry = Inquiry(
+        make_request(backend=spec or saved, reference=start.reference_spec, **_case_arguments(found, case)), control
+    )
+    inquiry.specs = {label: inquiry.request.specs[0]}
+    inquiry.resume(found)
+    return inquiry
+
+
+def _can_reload(found: Investigation) -> bool:
+    start = opened(found)
+    reads_files = start.input_paths or start.settings.get("checkpoint", "random") != "random"
+    return found._live is not None or (start.source in CATALOGUE and not reads_files)
+
+
+def _case_arguments(found: Investigation, case: Any) -> dict[str, Any]:
+    start = opened(found)
+    if isinstance(case, tuple):
+        return dict(zip(("model", "inputs"), case, strict=True))
+    if isinstance(case, Case):
+        return {"model": case}
+    if case is None and found._live is not None:
+        request = found._live.request
+        return {"model": request.model, "inputs": request.inputs, "settings": request.settings}
+    if case is None and not _can_reload(found):
+        example = repr(start.source) if start.source else "(model, inputs)"
+        raise InputError(f"A saved investigation holds no model, and none is loaded unasked. Pass case={example}.")
+    return {"model": case or start.source, "inputs": start.input_paths or None, "settings": start.settings}
+
+
+def _reduced_case(found: Investigation, saved: Reproducer) -> Case:
+    assert saved.graph is not None
+    try:
+        graph = graph_from_json(saved.graph, found.tensor)
+        if refused := [node.site.op for node in graph.nodes if not _HARMLESS_OP.fullmatch(node.site.op)]:
+            raise ValueError(f"it calls {refused[0][:60]}, which is no plain arithmetic")
+        strides = [graph.layouts[name].stride for name in graph.inputs]
+        *earlier, last = ([found.tensor(name) for name in call] for call in saved.graph["calls"])
+        samples = [*map(tuple, earlier), tuple(map(restride, last, strides))]
+        model = to_module(graph)
+    except (ValueError, KeyError, TypeError, IndexError, AttributeError, RuntimeError) as error:
+        raise InputError(f"The reduced case in {found.folder} cannot be used: {error}.") from None
+    return Case(model, samples, name=f"{opened(found).name}, reduced", notes=("The tensors are seeded random values.",))

@@ -1,0 +1,109 @@
+"""The one call."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workbench.api.progress import watched
+from workbench.backends.spec import parse_spec
+from workbench.investigation.conduct import Inquiry
+from workbench.investigation.request import BUDGET, Request
+from workbench.report.files import write_reports
+from workbench.results.investigation import Investigation
+
+
+def investigate(
+    model: Any = None,
+    inputs: Any = None,
+    backend: str | Sequence[str] = "cpu",
+    *,
+    runs: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    reference: str | None = None,
+    probes: Sequence[str] | None = None,
+    budget: float = BUDGET,
+    progress: bool = True,
+    **options: Any,
+) -> Investigation:
+    """Run a model on a backend, judge it, and follow up a fault as far as a reproducer. Nothing of yours is changed.
+
+    Args:
+        model: A module; a `Case`; a function that returns one; or CASE text, such as "sd-vae" or "model.py:build".
+            None judges a recording by itself.
+        inputs: For a module, a tuple of arguments, a dict of keyword arguments, or a list of those. For CASE text or a
+            function, paths of files to use in place of its own inputs.
+        backend: A SPEC such as "vulkan" or "cuda,dtype=float16", or several.
+        runs: By default 6 to 30, as many as are quick.
+        out: A folder for the investigation and its reports. By default a new one under ./investigations.
+        settings: Keyword arguments for the case, as `--set` gives them.
+        reference: A SPEC to judge against, in place of float64 on the CPU.
+        probes: Which may follow up a fault. By default all; `()` stops at the verdict.
+        budget: Seconds that the follow-up may take on each backend. The report says what was skipped.
+        options: Keys of the SPEC, for every backend given: `dtype="bfloat16"`, `env={"NAME": "1"}`.
+
+    Raises:
+        InputError: The call is wrong or a file cannot be read.
+        UnavailableError: No backend could run the model.
+    """
+    request = make_request(
+        model,
+        inputs,
+        backend,
+        runs=runs,
+        out=out,
+        settings=settings,
+        reference=reference,
+        probes=probes,
+        budget=budget,
+        **options,
+    )
+    with watched(progress) as control:
+        return carry_out(Inquiry(request, control))
+
+
+def make_request(
+    model: Any = None,
+    inputs: Any = None,
+    backend: str | Sequence[str] = "cpu",
+    *,
+    runs: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    reference: str | None = None,
+    probes: Sequence[str] | None = None,
+    budget: float = BUDGET,
+    **options: Any,
+) -> Request:
+    specs = [parse_spec(text, options) for text in (backend if isinstance(backend, list | tuple) else [backend])]
+    chosen = None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes)
+    return Request(
+        model,
+        specs,
+        inputs,
+        dict(settings or {}),
+        runs,
+        out,
+        parse_spec(reference) if reference else None,
+        chosen,
+        budget,
+    )
+
+
+def carry_out(inquiry: Inquiry) -> Investigation:
+    """Whatever ends the work, what is finished gets its reports."""
+    inquiry.begin()
+    try:
+        inquiry.carry_out()
+    except KeyboardInterrupt:
+        print(
+            f"Interrupted. What was finished is in {inquiry.investigation.folder}; open it with wb.load.",
+            file=sys.stderr,
+        )
+        raise
+    finally:
+        write_reports(inquiry.investigation)
+    return inquiry.investigation

@@ -1,0 +1,70 @@
+"""ExecuTorch's XNNPACK delegate."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from workbench.backends.executorch import ExecuTorch
+from workbench.backends.exported import edge_names, name_list
+
+_PARTITIONER = "executorch.backends.xnnpack.partition.xnnpack_partitioner"
+_CONFIGS = "executorch.backends.xnnpack.partition.config"
+
+
+@dataclass(frozen=True)
+class Xnnpack(ExecuTorch):
+    blocklist: str | Sequence[str] = ()  # operators to leave to ExecuTorch's own kernels: "gelu+avg_pool2d"
+
+    name: ClassVar = "executorch-xnnpack"
+    delegate: ClassVar = "XnnpackBackend"
+    build_imports: ClassVar = (*ExecuTorch.build_imports, _PARTITIONER)
+
+    def partitioners(self) -> list[Any]:
+        blocked = name_list(self.blocklist)
+        configs = [
+            c for c in import_module(_CONFIGS).ALL_PARTITIONER_CONFIGS if c.target_name.split(".")[0] not in blocked
+        ]
+        return [import_module(_PARTITIONER).XnnpackPartitioner(configs)]
+
+    def partitioner_source(self) -> tuple[str, str]:
+        imports = f"from {_PARTITIONER} import XnnpackPartitioner\n"
+        if not self.blocklist:
+            return imports, "XnnpackPartitioner()"
+        configs = (
+            f'[c for c in ALL_PARTITIONER_CONFIGS if c.target_name.split(".")[0] not in {name_list(self.blocklist)!r}]'
+        )
+        return f"from {_CONFIGS} import ALL_PARTITIONER_CONFIGS\n{imports}", f"XnnpackPartitioner({configs})"
+
+    def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
+        names = edge_names(ops)
+        blocked = dataclasses.replace(self, blocklist=[*name_list(self.blocklist), *names])
+        first = [(f"Keep {', '.join(names)} out of XNNPACK", blocked.recipe())] if ops else []
+        return [*first, *super().workarounds(ops)]
+
+    def adapt(self, model: nn.Module) -> tuple[nn.Module, str] | None:
+        if not any(map(_has_finer_group_scales, model.parameters())):
+            return None
+        model = copy.deepcopy(model)
+        weights: list[Any] = list(filter(_has_finer_group_scales, model.parameters()))
+        for weight in weights:
+            weight.scale = weight.scale.bfloat16().to(weight.scale.dtype)
+        return (
+            model,
+            "XNNPACK stores 4-bit group scales in bfloat16, so they were rounded to that for the reference too.",
+        )
+
+
+def _has_finer_group_scales(weight: Any) -> bool:
+    scale = getattr(weight, "scale", None)
+    grouped = (
+        isinstance(scale, torch.Tensor) and hasattr(weight, "block_size") and weight.block_size[-1] < weight.shape[-1]
+    )
+    return grouped and not torch.equal(weight.scale, weight.scale.bfloat16().to(weight.scale.dtype))

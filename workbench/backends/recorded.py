@@ -1,0 +1,29 @@
+"""Outputs that an app dumped earlier, or the statistics that it logged. Nothing runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workbench.backends.recordings.read import Recording, read_recording
+from workbench.backends.recordings.recording import Expected
+from workbench.numerics.formats import parse_dtype
+from workbench.results.errors import InputError
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: str = ""
+    stage: str | None = None
+    dtype: str | None = None  # of the files, where they do not say
+    shape: str | int | Sequence[int] | None = None
+    computes_in: str | None = None  # for an app that computed in less than it saved
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise InputError("The recorded backend needs its files. Write recorded,path=DIR.")
+        if self.computes_in:
+            parse_dtype(self.computes_in)
+
+    def read(self, expected: Expected | None) -> Recording:
+        return read_recording(self.path, expected=expected, stage=self.stage, dtype=self.dtype, shape=self.shape)

@@ -1,0 +1,37 @@
+"""List the backends that are usable here, and what the others need."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--install-software-vulkan",
+        action="store_true",
+        help="first download Mesa's driver, which needs no GPU (300 MB)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from workbench.backends.survey import survey
+    from workbench.environment import software_vulkan
+
+    if args.install_software_vulkan:
+        print(f"{software_vulkan.install()}.")
+    for backend in survey():
+        lead = f"{backend.name:20}{'usable' if backend.usable else 'no':8}"
+        print(
+            textwrap.fill(
+                backend.detail,
+                120,
+                initial_indent=lead,
+                subsequent_indent=" " * 28,
+                break_long_words=False,
+                break_on_hyphens=False,
+            ),
+            flush=True,
+        )
+    print("\nA vendor's device is named with its plugin, as in flagos:0,plugin=torch_fl.")
+    return 0

@@ -1,0 +1,86 @@
+"""Run a model on a backend, judge it, and write a bug report.
+
+1. Compute a float64 reference on the CPU, and how far rounding alone moves it: the noise floor.
+2. Run the model again and again, with no warm-up, over several fresh processes.
+3. If it is off, check each operator on the inputs that it really got, and prove the culprit.
+4. Find whose fault it is, a workaround, a small reproducer and its trigger.
+5. Write report.html, issue.md, report.json and repro.py.
+"""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from typing import TYPE_CHECKING
+
+from workbench.cli.arguments import EXIT_STATUS, pairs
+
+if TYPE_CHECKING:
+    from workbench.results.investigation import Investigation
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "case",
+        nargs="?",
+        metavar="CASE",
+        help="sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, a Hugging Face id or folder, FILE.py:FUNC, a .pt2 "
+        "or a .pte; a recording can go without",
+    )
+    add("--backend", required=True, action="append", metavar="SPEC", help="name[,key=value...]; may be repeated")
+    add("--runs", type=int, metavar="N", help="by default 6 to 30, as many as are quick")
+    add("--out", metavar="DIR", help="by default a new folder under ./investigations")
+    add("--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting of the case")
+    add("--input", action="extend", nargs="+", default=[], metavar="PATH", help="inputs in place of the case's own")
+    add("--reference", metavar="SPEC", help="judge against this backend, and not float64 on the CPU")
+    add("--probes", metavar="NAME,...", help="those that may follow up a fault; 'none' stops at the verdict")
+    add("--budget", type=float, default=600.0, metavar="SECONDS", help="for that follow-up, on each backend (600)")
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = pairs("--set", args.set)
+
+    from workbench.api.investigate import investigate
+    from workbench.backends.spec import literal
+
+    found = investigate(
+        args.case,
+        args.input or None,
+        args.backend,
+        runs=args.runs,
+        out=args.out,
+        settings={name: literal(text) for name, text in settings.items()},
+        reference=args.reference,
+        probes=None if args.probes is None else [name for name in args.probes.split(",") if name not in ("", "none")],
+        budget=args.budget,
+    )
+    print(summary(found))
+    return EXIT_STATUS[found.verdict]
+
+
+def summary(found: Investigation) -> str:
+    from workbench.report.text import printable
+    from workbench.results import records
+    from workbench.results.investigation import conclusions, opened, select
+
+    lines = [f"Note: {note}" for note in opened(found).notes]
+    for conclusion in conclusions(found):
+        name = conclusion.backend
+        lines += ["", f"{conclusion.verdict.upper()} on {name}"]
+        details = [
+            f"{engine.engine} on {engine.device}{' (simulated)' * engine.simulated}. {engine.placement}"
+            for engine in select(found, records.Engine, backend=name)
+        ]
+        own = [finding for finding in found.findings if finding.backend == name]
+        details += [conclusion.reason, *(f"{f.kind}: {f.summary}" for f in own if f.summary not in conclusion.reason)]
+        culprits = list(dict.fromkeys(culprit for finding in own for culprit in finding.culprits))
+        details += [
+            f"{'Culprit' if c.proven else 'Suspect'}: {c.op}{' in ' * bool(c.module)}{c.module}" for c in culprits[:4]
+        ]
+        details += [f"First wrong in {o.step} ({o.project})" for o in select(found, records.Origin, backend=name)]
+        details += [f"Trigger: {t.summary}" for t in select(found, records.Trigger, backend=name)]
+        details += [f"Workaround: {w.title}" for w in select(found, records.Workaround, backend=name)]
+        lines += [textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    ") for text in details]
+    files = [found.folder / name for name in ("report.html", "issue.md", "report.json", "repro.py")]
+    return printable("\n".join([*lines, "", *(str(file) for file in files if file.exists())]))

@@ -1,0 +1,133 @@
+"""Seeded random tensors to stand in for a user's, written as Python so that what is tested is what is printed."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.numerics.layout import Layout
+from workbench.numerics.metrics import statistics
+
+LIKENESS = ("plain", "same spread", "same range", "special values")
+
+
+@dataclass(frozen=True)
+class Fill:
+    """`{shape}` in the expression and `{name}` in the edits are filled in later."""
+
+    expression: str
+    edits: tuple[str, ...] = ()
+
+    def lines(self, name: str, layout: Layout) -> list[str]:
+        shape = ", ".join(map(str, layout.shape))
+        value = self.expression.format(shape=f"({shape}{',' * (len(layout.shape) == 1)})", sizes=shape or "()")
+        if layout.dtype not in (torch.float32, torch.int64, torch.bool):
+            value = (
+                f"({value}).to({layout.dtype})"
+                if value.count("(") > 1 or " * " in value or " + " in value
+                else f"{value}.to({layout.dtype})"
+            )
+        if layout.is_contiguous or 0 in layout.stride:
+            laid_out = []
+        elif layout.is_dense and layout.order == (0, 2, 3, 1):
+            laid_out = [f"{name} = {name}.contiguous(memory_format=torch.channels_last)"]
+        elif layout.is_dense and layout.order == (1, 0):
+            laid_out = [f"{name} = {name}.t().contiguous().t()"]
+        else:
+            laid_out = [
+                f"{name} = torch.empty_strided({name}.shape, {layout.stride}, dtype={name}.dtype).copy_({name})"
+            ]
+        return [f"{name} = {value}", *(edit.format(name=name) for edit in self.edits), *laid_out]
+
+
+def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
+    """Only a few statistics of `tensor`, to two digits, are given away."""
+    if tensor.is_complex():
+        return Fill("torch.randn({sizes}, dtype=torch.complex64)")
+    edits = _special_values(tensor) if likeness == "special values" else ()
+    if tensor.dtype == torch.bool:
+        share = _two_digits(tensor.float().mean().item()) if likeness in ("same spread", "same range") else 0.5
+        return Fill(f"torch.rand({{sizes}}) < {share}", edits)
+    if not tensor.is_floating_point():
+        low, high = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, 0)
+        return Fill(
+            f"torch.randint({low}, {high + 1}, {{shape}})" if low < high else f"torch.full({{shape}}, {low})", edits
+        )
+
+    ordinary = tensor[tensor.abs() < torch.finfo(tensor.dtype).max / 2]
+    figures = statistics(ordinary)
+    if not ordinary.numel() or (likeness == "plain" and figures.min <= 0):
+        return Fill("torch.randn({sizes})", edits)
+    if figures.min == figures.max:
+        return Fill(f"torch.full({{shape}}, {_two_digits(figures.min)})", edits)
+    if likeness == "same range" or 0 < figures.min < figures.mean < 4 * figures.std or likeness == "plain":
+        low, span = _two_digits(figures.min), _two_digits(figures.max - figures.min)
+        if likeness == "plain" and figures.max > 2:  # it stays positive, as a variance or a scale must
+            low, span = 0.5, 1.0
+        return Fill(f"torch.rand({{sizes}}) * {span}{_plus(low)}", edits)
+    mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std / 4 else 0.0
+    return Fill(f"torch.randn({{sizes}}) * {_two_digits(figures.std)}{_plus(mean)}", edits)
+
+
+def make(fills: Mapping[str, Fill], layouts: Mapping[str, Layout], random: torch.Generator) -> dict[str, torch.Tensor]:
+    """Runs the very lines that a reproducer holds. They are our own text, with nothing of the user's but numbers."""
+    made = {}
+    for name, fill in fills.items():
+        scope: dict[str, Any] = {"torch": _Seeded(random)}
+        exec("\n".join(fill.lines("value", layouts[name])), scope)
+        made[name] = scope["value"]
+    return made
+
+
+class _Seeded:
+    """torch, drawing from a generator of its own, so that the user's global one is left alone."""
+
+    def __init__(self, random: torch.Generator) -> None:
+        self.random = random
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(torch, name)
+        return functools.partial(value, generator=self.random) if name in ("rand", "randn", "randint") else value
+
+
+def _special_values(tensor: torch.Tensor) -> tuple[str, ...]:
+    if not tensor.numel():
+        return ()
+    edits = []
+    if tensor.is_floating_point():
+        extremes = [
+            tensor.nan_to_num(0.0, math.inf, -math.inf).min().item(),
+            tensor.nan_to_num(0.0, math.inf, -math.inf).max().item(),
+        ]
+        values = [*extremes, *([math.nan] if tensor.isnan().any() else []), *([0.0] if (tensor == 0).any() else [])]
+        edits += [f"{{name}}.view(-1)[{-1 - i} % {{name}}.numel()] = {_number(v)}" for i, v in enumerate(values)]
+    if tensor.dim() > 1 and tensor.shape[-1] > 1:
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        even = rows[(rows == rows[:, :1]).all(1), 0]
+        if 0 < len(even) < len(rows):
+            edits.append(f"{{name}}[..., 0, :] = {_number(even.min().item())}")
+    return tuple(edits)
+
+
+def _number(value: Any) -> str:
+    if not isinstance(value, float):
+        return repr(value)
+    if not math.isfinite(value):
+        return f'float("{value}")'
+    return repr(value if abs(value) > 6e4 and abs(value) in _LARGEST else _two_digits(value))
+
+
+_LARGEST = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _plus(value: float) -> str:
+    return f" {'+' if value > 0 else '-'} {abs(value)}" if value else ""

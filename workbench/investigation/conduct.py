@@ -1,0 +1,244 @@
+"""Carries out an investigation, backend by backend, as a stream of events that can be stopped at any point."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
+from datetime import datetime, timezone
+from threading import Thread
+from typing import Any
+
+from workbench import __version__
+from workbench.backends.spec import Spec, labels
+from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
+from workbench.environment.collect import collect
+from workbench.environment.redact import redact
+from workbench.graph.flat import named_tensors
+from workbench.investigation.benches import Benches, Setup, quantization_loss
+from workbench.investigation.engines import EngineNotes
+from workbench.investigation.follow_up import plan, run_probe
+from workbench.investigation.journal import Journal
+from workbench.investigation.request import Request, new_folder
+from workbench.investigation.ruling import Judge, StageVerdict
+from workbench.numerics.chance import rate_ruled_out
+from workbench.numerics.layout import Layout, digest
+from workbench.probes.bench import Bench, Clock, count
+from workbench.probes.fault import Fault
+from workbench.probes.measure import Meter
+from workbench.probes.recorded import judge_recording
+from workbench.probes.repeat import repeat
+from workbench.results.control import Control
+from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
+from workbench.results.investigation import Investigation, ruled_runs, select, store_of
+from workbench.results.records import Closed, Conclusion, Environment, Finding, Opened, Record, Run
+from workbench.results.store import Store, check_unused
+
+
+def conduct(request: Request, control: Control) -> Investigation:
+    inquiry = Inquiry(request, control)
+    inquiry.begin()
+    inquiry.carry_out()
+    return inquiry.investigation
+
+
+class Inquiry:
+    """An investigation that can still run things. `begin` makes `investigation`, which then fills as work goes on."""
+
+    investigation: Investigation
+
+    def __init__(self, request: Request, control: Control) -> None:
+        self.request, self.clock = request, Clock(control)
+        self.specs = dict(zip(map(redact, labels(request.specs)), request.specs, strict=True))
+        self._setups: dict[str, Setup] = {}
+        self._faults: dict[tuple[str, str], Fault] = {}
+
+    def begin(self) -> None:
+        """Raises, and leaves no folder, if the case or a backend is not to be had."""
+        request = self.request
+        if request.out is not None:
+            check_unused(request.out)
+        self._environment: Future[Environment] = Future()
+        Thread(target=lambda: self._environment.set_result(collect()), daemon=True).start()
+        self._load()
+        opened = self._opened()
+        self.attach(Investigation(Store.create(request.out if request.out is not None else new_folder(opened.name))))
+        if opened.input_image:
+            store_of(self.investigation).put(opened.input_image, self._first_inputs()[0])
+        self.record(opened)
+
+    def resume(self, investigation: Investigation) -> None:
+        """For more probes on a saved investigation."""
+        self._load()
+        self.attach(investigation)
+
+    def attach(self, investigation: Investigation) -> None:
+        self.investigation, self.record = investigation, Journal(investigation, self.clock.control)
+        investigation._live = self
+
+    def listen(self, control: Control) -> None:
+        self.clock.control = self.record.control = control
+
+    def carry_out(self) -> None:
+        """A stop ends it quietly. It raises only if no backend could run at all."""
+        began, stopped = time.monotonic(), True
+        errors: list[WorkbenchError] = []
+        try:
+            with contextlib.suppress(Cancelled):
+                for label, spec in self.specs.items():
+                    try:
+                        with self.benches.target(str(spec)):
+                            self._one_backend(label)
+                    except (UnavailableError, InputError) as error:
+                        errors.append(error)
+                        self.record(Conclusion(label, "inconclusive", str(error)))
+                    finally:
+                        self.clock.deadline = math.inf
+                    self._note_environment()
+                stopped = False
+        finally:
+            if self._environment.done():
+                self._note_environment()
+            self.record(Closed(time.monotonic() - began, stopped))
+        if len(errors) == len(self.specs) and not select(self.investigation, Run):
+            raise errors[0]
+
+    def probe(self, label: str, stage: str, name: str, budget: float, **options: Any) -> None:
+        try:
+            with self.benches.target(str(self.specs[label])):
+                fault = self._fault(label, stage)
+                self.clock.deadline = time.monotonic() + budget
+                self._follow_up(fault, name, **options)
+        finally:
+            self.clock.deadline = math.inf
+
+    def _load(self) -> None:
+        self.clock.control.progress("loading the case")
+        self.case = self.request.case()
+        self.benches = Benches(self.request, self.case, self.clock)
+        for spec in filter(None, (*self.request.specs, self.request.reference)):
+            self.clock.control.progress(f"starting {spec.name}")
+            self.benches.check(spec)
+
+    def _one_backend(self, label: str) -> None:
+        setup = self._setup(label)
+        bench, notes, meter = setup.bench, EngineNotes(setup), Meter(setup.bench)
+        self._record_all([notes.record(), *meter.expectations()])
+        if bench.executes:
+            for subject in bench.subjects if hasattr(bench.target.backend, "build") else ():
+                bench.progress(f"exporting {subject.stage}")
+                bench.target.built(subject.job)
+        problem = ""
+        try:
+            recording = setup.recording
+            self._record_all(
+                judge_recording(bench, meter, recording)
+                if recording
+                else repeat(bench, meter, self.request.runs, notes.inspect)
+            )
+        except UnavailableError as error:  # a cable was pulled, say: what did run is still judged
+            if not select(self.investigation, Run, backend=label):
+                raise
+            problem = f"The runs ended early: {error}"
+        self.record(notes.record())
+
+        self.clock.deadline = time.monotonic() + self.request.budget
+        verdicts = {}
+        for stage in dict.fromkeys(run.stage for run in select(self.investigation, Run, backend=label)):
+            judge = Judge(self._fault(label, stage), setup, meter, thorough=self.request.probes != ())
+            self._record_all(judge.rule())
+            verdicts[stage] = judge.result
+        self.record(self._conclusion(bench, verdicts, problem or notes.ran_elsewhere()))
+        for stage, result in verdicts.items():
+            fault = self._fault(label, stage)
+            for name in plan(fault, self.request.probes) if result.verdict == "faulty" else ():
+                self._follow_up(fault, name)
+        self.clock.deadline = math.inf
+        if self.request.probes != ():
+            self._record_all(quantization_loss(setup))
+
+    def _setup(self, label: str) -> Setup:
+        if label not in self._setups:
+            self._setups[label] = self.benches.setup(self.specs[label], label, store_of(self.investigation))
+        return self._setups[label]
+
+    def _fault(self, label: str, stage: str) -> Fault:
+        if (label, stage) not in self._faults:
+            runs = [run for run in ruled_runs(self.investigation) if run.backend == label]
+            self._faults[label, stage] = Fault.observed(self._setup(label).bench, stage, runs)
+        return self._faults[label, stage]
+
+    def _follow_up(self, fault: Fault, name: str, **options: Any) -> None:
+        found = select(self.investigation, Finding, backend=fault.bench.label, stage=fault.stage)
+        try:
+            self._record_all(run_probe(fault, name, {finding.kind: finding for finding in found}, **options))
+        finally:
+            if fault.through:
+                fault.through.close()
+
+    def _record_all(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.record(record)
+
+    def _note_environment(self) -> None:
+        if not select(self.investigation, Environment):
+            while not wait([self._environment], timeout=0.1).done:
+                self.clock.control.check()
+            self.record(self._environment.result())
+
+    def _conclusion(self, bench: Bench, verdicts: dict[str, StageVerdict], doubt: str) -> Conclusion:
+        def reasons(verdict: str) -> Iterator[str]:
+            for stage, result in verdicts.items():
+                if result.verdict == verdict and result.reason:
+                    yield f"In {stage}: {result.reason}" if len(bench.stages) > 1 else result.reason
+
+        for verdict in ("faulty", "inconclusive"):
+            if found := list(reasons(verdict)):
+                return Conclusion(bench.label, verdict, " ".join([*found, *filter(None, [doubt])]))
+        if doubt:
+            return Conclusion(bench.label, "inconclusive", doubt)
+        runs = select(self.investigation, Run, backend=bench.label)
+        total, processes = len({run.run for run in runs}), len({run.process for run in runs})
+        what = "" if len(verdicts) == len(bench.stages) else f" of {' and '.join(verdicts)}"
+        spread = f", over {count(processes, 'fresh process')}," if bench.executes else ""
+        power = f"That rules out, at 95% confidence, a fault that shows in {rate_ruled_out(total):.0%} of runs or more."
+        text = (
+            f"All {total:,} runs{what}{spread} are right to within rounding."
+            if total > 1
+            else f"The one run{what} is right to within rounding."
+        )
+        return Conclusion(bench.label, "healthy", " ".join([text, *reasons("healthy"), power]))
+
+    def _first_inputs(self) -> list[Any]:
+        if isinstance(self.case, Case):
+            return [tensor.detach().cpu() for _, tensor in named_tensors(samples_of(self.case.inputs)[0])]
+        return list(self.case.inputs[0]) if self.case else []
+
+    def _opened(self) -> Opened:
+        request, case, inputs = self.request, self.case, self._first_inputs()
+        details: dict[str, Any] = {"name": "recording", "stages": ("model",), "reference": ""}
+        if isinstance(case, Prebuilt):
+            details.update(name=case.path.name, samples=len(case.inputs), notes=tuple(case.notes))
+        elif case:
+            details.update(
+                name=case.name or "model", stages=tuple(stages_of(case.model)), samples=len(samples_of(case.inputs)),
+                notes=tuple(case.notes), reference="float64 on the CPU", image_range=case.image_range and tuple(map(float, case.image_range)),
+                input_image=digest(inputs[0]) if case.image_range and inputs else None,
+            )  # fmt: skip
+        else:
+            readers = (self.benches.target(str(spec)).backend for spec in request.specs)
+            details["stages"] = tuple(dict.fromkeys(stage for reader in readers for stage in reader.read(None).stages))
+        if request.reference and case:
+            details["reference"] = f"{_short(request.reference)}, with an estimated noise floor"
+        return Opened(
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"), version=__version__, backends=tuple(self.specs),
+            specs=tuple(map(str, request.specs)), source=request.source, settings=dict(request.settings),
+            input_paths=request.input_paths, inputs=tuple(str(Layout.of(tensor)) for tensor in inputs),
+            command=request.command(), reference_spec=str(request.reference or ""), **details,
+        )  # fmt: skip
+
+
+def _short(spec: Spec) -> str:
+    return labels([spec])[0]

@@ -1,0 +1,60 @@
+"""Takes each record from the probes to the store and the listeners, with private details removed on the way."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from workbench.environment.redact import redact
+from workbench.results.control import Control
+from workbench.results.investigation import Investigation, add
+from workbench.results.records import Record, Reproducer
+from workbench.results.store import write_whole
+
+# Names from the model's own code, and hashes. A user called "encoder" must not cost us the stage of that name.
+_VERBATIM = {
+    "op",
+    "module",
+    "stage",
+    "stages",
+    "output",
+    "hash",
+    "tensor",
+    "floor_tensor",
+    "expected",
+    "input_image",
+    "graph",
+    "status",
+    "kind",
+    "verdict",
+    "answer",
+    "feed",
+    "probe",
+}
+
+
+class Journal:
+    def __init__(self, investigation: Investigation, control: Control) -> None:
+        self.investigation, self.control = investigation, control
+        self._script_of: tuple[str, str] | None = None
+
+    def __call__(self, record: Record) -> None:
+        # The copy on disk keeps the paths that it needs to run. Reports get the redacted one.
+        if isinstance(record, Reproducer) and self._script_of in (None, (record.backend, record.stage)):
+            self._script_of = (record.backend, record.stage)
+            write_whole(self.investigation.folder / "repro.py", record.code)
+        record = redacted(record)
+        add(self.investigation, record)
+        self.control.emit(record)
+
+
+def redacted(value: Any) -> Any:
+    if isinstance(value, str):
+        return redact(value) if value else value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**redacted(vars(value)))
+    if isinstance(value, dict):
+        return {key: item if key in _VERBATIM else redacted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(redacted, value))
+    return value if value is None or isinstance(value, int | float) else redact(str(value))

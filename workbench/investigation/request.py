@@ -1,0 +1,132 @@
+"""What a user asks for, checked before any work starts."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from workbench.audit import read_signature
+from workbench.backends.spec import Spec
+from workbench.cases.case import Case, Prebuilt
+from workbench.cases.load import load_case
+from workbench.results.errors import InputError
+
+# In the order in which a fault is followed up.
+PROBES = (
+    "sequence", "stale-memory", "locate", "pattern", "precision", "origin", "workaround", "reduce", "trigger", "races",
+    "switches", "pin",
+)  # fmt: skip
+BUDGET = 600.0
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """
+    Attributes:
+        model: A module or dict of stages, a Case, CASE text, a function like FUNC, or None for recordings alone.
+        inputs: A module's inputs; for CASE text or a function, the paths of files to use in place of its own.
+        probes: Those that may follow up a fault; None for all.
+        budget: Seconds for that follow-up, for each backend.
+    """
+
+    model: Any
+    specs: Sequence[Spec]
+    inputs: Any = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    runs: int | None = None
+    out: str | os.PathLike[str] | None = None
+    reference: Spec | None = None
+    probes: Sequence[str] | None = None
+    budget: float = BUDGET
+
+    def __post_init__(self) -> None:
+        if not self.specs:
+            raise InputError("No backend is given. Pass one, such as cpu or vulkan; `workbench backends` lists them.")
+        if self.runs is not None and (type(self.runs) is not int or self.runs < 1):
+            raise InputError(f"runs={self.runs!r} is not a positive whole number.")
+        if type(self.budget) not in (int, float) or not self.budget >= 0:
+            raise InputError(f"budget={self.budget!r} is not a number of seconds.")
+        for name in self.probes or ():
+            check_probe(name)
+        if self.reference and self.reference.name == "recorded":
+            raise InputError("The reference must be a backend that runs. Pass the recording as a backend.")
+        if self.reference in self.specs:
+            raise InputError(f"{self.reference} cannot be its own reference. Name another backend, or leave it out.")
+        if self.model is None and any(spec.name != "recorded" for spec in self.specs):
+            raise InputError("No case is given. Pass a model, a catalogue name such as sd-vae, or FILE.py:FUNC.")
+
+    @property
+    def source(self) -> str | None:
+        return os.fspath(self.model) if isinstance(self.model, str | os.PathLike) else None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.source is None and (isinstance(self.model, nn.Module) or not callable(self.model))
+
+    @property
+    def input_paths(self) -> tuple[str, ...]:
+        if self.is_loaded or self.inputs is None:
+            return ()
+        paths = [self.inputs] if isinstance(self.inputs, str | os.PathLike) else self.inputs
+        if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise InputError("A case that is given by name takes the paths of input files. For tensors, pass a module.")
+        return tuple(map(os.fspath, paths))
+
+    def case(self) -> Case | Prebuilt | None:
+        if not self.is_loaded:
+            is_pte = bool(self.source and self.source.lower().endswith(".pte"))
+            return load_case(
+                self.model, self.settings, self.input_paths, signature=read_signature(self.model) if is_pte else None
+            )
+        if self.settings:
+            raise InputError("settings are for a case given by name or as a function; this model is already built.")
+        if self.model is None or isinstance(self.model, Case):
+            if self.inputs is not None:
+                raise InputError("inputs go with a module. A Case holds its own, and a recording needs none.")
+            return self.model
+        if self.inputs is None:
+            raise InputError("The model needs inputs. Pass a tuple of arguments, such as (torch.randn(1, 3, 64, 64),).")
+        return Case(
+            self.model, self.inputs, name=type(self.model).__name__ if isinstance(self.model, nn.Module) else "model"
+        )
+
+    def command(self) -> str:
+        if self.source is None and self.model is not None:
+            specs = [str(spec) for spec in self.specs]
+            options = {
+                "backend": specs if len(specs) > 1 else specs[0],
+                "runs": self.runs,
+                "reference": self.reference and str(self.reference),
+            }
+            return f"wb.investigate(model, inputs{''.join(f', {k}={v!r}' for k, v in options.items() if v)})"
+        words = ["workbench", "investigate", *filter(None, [self.source])]
+        flags = [("--backend", spec) for spec in self.specs]
+        flags += [
+            ("--set", f"{key}={value if isinstance(value, str) else repr(value)}")
+            for key, value in self.settings.items()
+        ]  # type: ignore[misc]
+        flags += [("--input", path) for path in self.input_paths]  # type: ignore[misc]
+        flags += [("--runs", self.runs), ("--reference", self.reference)]  # type: ignore[list-item]
+        return shlex.join(words + [word for flag, value in flags if value for word in (flag, str(value))])
+
+
+def check_probe(name: str) -> None:
+    if name not in PROBES:
+        raise InputError(f"There is no probe {name!r}. Use one of: {', '.join(PROBES)}.")
+
+
+def new_folder(name: str) -> Path:
+    stem = f"{datetime.now():%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9.]+', '-', name).strip('-.')[:40]}"
+    folder, number = Path("investigations", stem).absolute(), 1
+    while folder.exists():
+        number += 1
+        folder = folder.with_name(f"{stem}-{number}")
+    return folder

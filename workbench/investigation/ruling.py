@@ -1,0 +1,341 @@
+"""Decides one stage's verdict. The end-to-end ratio is the screen, and the per-operator check is the judge."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.backends.protocol import Eager
+from workbench.backends.target import not_a_finding
+from workbench.graph import ops
+from workbench.graph.reference import measure_floors
+from workbench.investigation import findings
+from workbench.investigation.benches import Setup
+from workbench.numerics.floor import NEAR, Floor, assess
+from workbench.numerics.formats import dtype_name, is_narrow
+from workbench.probes import locate, precision, races, sequence
+from workbench.probes.bench import OutOfTime, count, table
+from workbench.probes.fault import SUSPICIOUS, Fault
+from workbench.probes.measure import Meter
+from workbench.probes.pin import name_sites
+from workbench.probes.taps import Reading, read_taps
+from workbench.results.errors import UnavailableError
+from workbench.results.records import Finding, Record, Ruling, Verdict
+
+_CERTAIN = ("crash", "hang", "non-finite", "all-zero")
+_ILL_CONDITIONED = 0.1  # with a floor of this share of the signal, even an output of zeros is only ten floors off
+_GROSS = 0.05
+_TAPPED_RUNS_FOR_JITTER = 4
+
+
+@dataclass
+class StageVerdict:
+    verdict: Verdict = "inconclusive"
+    reason: str = ""  # for a healthy stage, only what needs explaining
+
+
+class Judge:
+    def __init__(self, fault: Fault, setup: Setup, meter: Meter, *, thorough: bool) -> None:
+        """Unless `thorough`, operators are checked only where the verdict depends on it."""
+        self.fault, self.setup, self.meter, self.thorough = fault, setup, meter, thorough
+        self.bench, self.stage = fault.bench, fault.stage
+        self.result = StageVerdict()
+        self.suspicious = [run for run in fault.runs if run.status in SUSPICIOUS]
+        self.is_certain = any(run.status in _CERTAIN for run in self.suspicious)
+        self.obstacle = ""  # to checking each operator
+
+    def rule(self) -> Iterator[Record]:
+        fault = self.fault
+        subjects = self.bench.of_stage(self.stage)
+        varies = findings.distinct(fault.runs) > 1
+        if not fault.dies and any(subject.random for subject in subjects):
+            self._decide("inconclusive", (
+                "The model draws random numbers, so no two runs can agree. Call model.eval() if dropout is on, and "
+                "pass sampling noise in as an input."
+            ))  # fmt: skip
+        elif (self.suspicious or varies) and not fault.dies and not self._repeats_itself():
+            self._decide("inconclusive", (
+                "The model's own output changes from call to call on the CPU too, so it keeps some state. Reset that "
+                "in forward, or pass it in as an input."
+            ))  # fmt: skip
+        elif fault.subject.floors is None:
+            yield from self._without_a_reference()
+        elif all(run.status in ("unjudged", "inherited") for run in fault.runs):
+            self._decide("inconclusive", self._why_unjudged())
+        elif self.suspicious:
+            yield from self._above_the_floor()
+        else:
+            yield from self._near_the_floor(varies)
+
+    def _above_the_floor(self) -> Iterator[Record]:
+        fault = self.fault
+        if self.is_certain:  # said at once, so that a stop does not lose it
+            yield from self._convict(ruled=False)
+        if not self.thorough and (self.is_certain or self._is_gross()):
+            yield from self._convict()
+            return
+        reading = yield from self._tap()
+        if reading and not reading.suspects and not reading.shown and fault.target.can(Eager) and not fault.dies:
+            reading = (yield from self._tap(deferred=True)) or reading
+
+        if reading and reading.suspects:
+            yield from self._weigh_suspects(reading)
+        elif self.is_certain:
+            yield from self._convict()
+        elif reading and reading.shown and not reading.unjudged and (why := self._amplified(reading)):
+            yield from self._acquit_unless_overwritten(reading, why)
+        elif reading and reading.shown and not self.bench.measured_floor:
+            self._decide("inconclusive", (
+                "It differs from the reference backend, but each of its operators is right. The reference may be the "
+                "wrong one: investigate that against the CPU."
+            ))  # fmt: skip
+        else:
+            yield from self._by_the_output_alone()
+
+    def _weigh_suspects(self, reading: Reading) -> Iterator[Record]:
+        fault = self.fault
+        switch = next(iter(races.switches(fault, "precision")), None) if self.bench.narrow is None else None
+        rounded = [site for site, suspect in reading.suspects.items() if suspect.judgement.behaves_like]
+        if switch and rounded:
+            strict = fault.target.switched(switch.options, switch.env)
+            if (
+                len(rounded) == len(reading.suspects)
+                and not self.is_certain
+                and not (showing := fault.shows(target=strict))
+            ):
+                bits = min(run.bits for run in self.suspicious)
+                summary = (
+                    f"{name_sites(rounded)} keep only about 10 bits of fp32's 23, and {bits:.0f} survive in the output. "
+                    f"That is a documented setting: after {switch.title} it is {showing} ({switch.code})."
+                )
+                yield Ruling(self.bench.label, self.stage, faulty=False)
+                yield Finding("lower-precision", self.bench.label, self.stage, summary, note=True)
+                yield precision.NARROWER.answer(self.bench, self.stage, "confirmed", summary)
+                yield races.as_workaround(fault, switch)
+                self._decide(
+                    "healthy",
+                    f"Its precision is lower than fp32's by a documented setting; {switch.title} restores it.",
+                )
+                return
+            # Something else is wrong too, and stands out better without that noise.
+            fault.through = strict
+            fault.reading = dataclasses.replace(
+                reading, suspects={k: s for k, s in reading.suspects.items() if k not in rounded}
+            )
+            if not fault.reading.suspects and not self.is_certain and not self._is_gross():
+                self._decide(
+                    "inconclusive",
+                    f"It is above the floor even after {switch.title}. Investigate it with that setting.",
+                )
+                return
+        yield from self._convict()
+
+    def _amplified(self, reading: Reading) -> str:
+        """Why sound operators can add up to an output this far from the floor; empty if they cannot."""
+        if reading.narrow_sums:
+            return f"{name_sites(reading.narrow_sums)} accumulates in the narrow dtype itself, as an engine may"
+        if ops.has_steps(self.fault.subject.graph):
+            return "rounding tipped a value over a step, such as a tie or the next quantization level"
+        return "their rounding adds up" if all(run.status == "elevated" for run in self.suspicious) else ""
+
+    def _acquit_unless_overwritten(self, reading: Reading, why: str) -> Iterator[Record]:
+        """Operators are judged on what the device holds, so that must be what it was given."""
+        records = list(sequence.overwrites(self.fault))
+        if any(isinstance(record, Finding) for record in records):
+            yield from records
+            yield from self._convict()
+            return
+        yield locate.QUESTION.answer(self.bench, self.stage, *locate.nothing_found(reading))
+        yield from self._acquit(
+            f"Each operator is right given its inputs; the output is above the floor because {why}."
+        )
+
+    def _by_the_output_alone(self) -> Iterator[Record]:
+        """The operators could not be checked, or the deviation went away when they were."""
+        fault = self.fault
+        ratio = max(run.floor_ratio for run in self.suspicious)
+        far = any(run.status != "elevated" for run in self.suspicious)
+        if fault.subject.trace and self.bench.measured_floor and not self._is_gross():
+            worst = self._against_a_wider_floor()
+            if worst <= NEAR:
+                yield from self._acquit("It differs from the reference only as rounding can tip a value over a step.")
+                return
+        if far:
+            yield from self._convict()
+            return
+        obstacle = self.obstacle or "the difference went away when each operator was tapped"
+        self._decide("inconclusive", (
+            f"The output is {ratio:.2g} times the noise floor: too far for plain rounding, too near to prove a fault, "
+            f"and {obstacle}."
+        ))  # fmt: skip
+
+    def _against_a_wider_floor(self) -> float:
+        """The worst suspicious output, against trials noisy enough to cross every step that is within reach."""
+        if not ops.has_steps(self.fault.subject.graph):
+            return math.inf
+        worst = 0.0
+        for subject in self.bench.of_stage(self.stage):
+            runs = {run.hash: run for run in self.suspicious if run.sample == subject.sample}
+            if not runs or not subject.floors:
+                continue
+            gain = (
+                1.5
+                if any(is_narrow(layout.dtype) for layout in subject.graph.layouts.values()) or self.bench.narrow
+                else 8.0
+            )
+            floors, _ = measure_floors(
+                subject.graph, subject.job.inputs, self.bench.narrow, least_trials=6, lenient=gain > 2, gain=gain,
+                check=self.bench.clock.control.check,
+            )  # fmt: skip
+            for name, run in runs.items():
+                output = self.bench.fetch(name)
+                floor = floors[list(subject.names).index(run.output)] if run.output in subject.names else None
+                worst = max(worst, assess(output, floor).ratio if output is not None and floor else math.inf)
+        return worst
+
+    def _near_the_floor(self, varies: bool) -> Iterator[Record]:
+        fault = self.fault
+        blind = [(s, f) for s in self.bench.of_stage(self.stage) for f in s.floors or () if _tells_little(f)]
+        overflowed = self.stage in self.meter.overflowed
+        if blind:
+            fault.subject = blind[0][0]
+        reading = None
+        if (blind or (varies and self.thorough)) and not overflowed:
+            reading = yield from self._tap(tries=_TAPPED_RUNS_FOR_JITTER if varies else 1)
+        if reading and reading.suspects:
+            kind = "unstable" if varies else "wrong"
+            summary = (
+                f"{name_sites(reading.suspects)} is wrong given its inputs, though in the output that hides under "
+                "the model's own rounding error."
+            )
+            yield Finding(kind, self.bench.label, self.stage, summary)  # type: ignore[arg-type]
+            self._decide("faulty", summary)
+        elif overflowed:
+            yield from precision.half_range(fault)
+            dtype = dtype_name(fault.subject.floors[0].dtype) if fault.subject.floors else ""
+            self._decide("inconclusive", (
+                f"The model itself overflows {dtype}: an ideal engine gives NaN or infinity there too, so the backend "
+                "is not to blame. Use a dtype with more range."
+            ))  # fmt: skip
+        elif blind and (not reading or reading.unjudged):
+            why = self.obstacle or "some of its operators have no reference"
+            self._decide(
+                "inconclusive", f"Rounding alone decides this output, so it tells nothing of the engine, and {why}."
+            )
+        else:
+            if reading:
+                yield locate.QUESTION.answer(self.bench, self.stage, *locate.nothing_found(reading))
+            if varies:
+                yield findings.jitter(fault.runs)
+            self._decide(
+                "healthy",
+                "Rounding alone decides this output, on any engine; each operator is right given its inputs."
+                if blind
+                else "",
+            )
+
+    def _without_a_reference(self) -> Iterator[Record]:
+        runs = [run for run in self.fault.runs if run.status != "inherited"]
+        states = {(run.sample, run.output): set[str]() for run in runs}
+        for run in runs:
+            states[run.sample, run.output].add(run.status)
+        mixed = any("unjudged" in seen and len(seen) > 1 for seen in states.values())
+        if mixed or any(run.status in ("crash", "hang") for run in runs):
+            yield from self._convict(ruled=False)
+        elif math.isinf(self.meter.disagreement[self.stage]):
+            yield (finding := findings.unstable(runs))
+            self._decide("faulty", finding.summary)
+        else:
+            seen = (
+                f" Every run is {self.suspicious[0].status}, which may be the model's own doing."
+                if self.suspicious
+                else ""
+            )
+            self._decide("inconclusive", (
+                f"The {count(len({run.run for run in runs}), 'run')} show no disagreement, but there is no reference to "
+                f"judge them by.{seen} Pass the model as the case, or a backend as the reference."
+            ))  # fmt: skip
+
+    def _tap(self, **options: Any) -> Generator[Record, None, Reading | None]:
+        """Yields the layer table, and returns the reading if there is one."""
+        fault = self.fault
+        if not self.bench.executes or not fault.subject.trace:
+            self.obstacle = "its operators cannot be checked one by one, since the model cannot be run here"
+            return None
+        try:
+            fault.reading = read_taps(fault, follow=self.thorough, **options)
+        except UnavailableError as error:
+            fault.reading, self.obstacle = (
+                Reading(),
+                f"the engine did not take the model with its operators tapped ({error})",
+            )
+            return None
+        except OutOfTime:
+            self.obstacle = "the time budget ran out before each operator was checked"
+            return None
+        if fault.reading.layers:
+            yield table(self.bench, self.stage, "layers", fault.reading.layers)
+        return fault.reading
+
+    def _is_gross(self) -> bool:
+        """Too far off for a flipped quantization step, a narrow accumulator or TF32."""
+        subject = self.fault.subject
+        gross = any(run.error > _GROSS and 50 < run.floor_ratio < math.inf for run in self.suspicious)
+        if not gross or not subject.trace or not self.bench.measured_floor:
+            return gross
+        graph = subject.graph
+        return not any(
+            (ops.steps(n, graph) or ops.chooses(n, graph)) and not ops.is_quantization(n.site) for n in graph.nodes
+        )
+
+    def _repeats_itself(self) -> bool:
+        shipment = self.setup.shipment
+        if shipment is None or not self.bench.measured_floor or not self.bench.executes:
+            return True
+        self.bench.clock.control.progress(f"{self.bench.label}: checking that the model repeats itself on the CPU")
+        subjects = dict.fromkeys([*self.fault.before[-1:], self.fault.subject])
+        deadline, self.bench.clock.deadline = self.bench.clock.deadline, math.inf
+        with shipment.on_cpu() as worker, not_a_finding("The model does not run twice on the CPU"):
+            same = worker.ask("repeats_itself", calls=[(s.on_cpu, s.job.inputs) for s in subjects])
+        self.bench.clock.deadline = deadline
+        return same
+
+    def _why_unjudged(self) -> str:
+        if all(run.status == "inherited" for run in self.fault.runs):
+            return "It only ever got a wrong input from the stage before."
+        return (
+            "No run is dead, but statistics alone cannot show that an output is right. Record the outputs themselves."
+        )
+
+    def _convict(self, *, ruled: bool = True) -> Iterator[Record]:
+        fault = self.fault
+        if ruled:
+            yield Ruling(self.bench.label, self.stage, faulty=True)
+            fault.runs = [
+                dataclasses.replace(run, status="wrong") if run.status == "elevated" else run for run in fault.runs
+            ]
+            fault.status = "wrong" if fault.status == "elevated" else fault.status
+        runs = [run for run in fault.runs if ruled or run.status != "wrong"]
+        found = list(findings.faults(runs, self.meter.disagreement[self.stage]))
+        yield from found
+        self._decide("faulty", found[0].summary)
+
+    def _acquit(self, why: str) -> Iterator[Record]:
+        fault = self.fault
+        yield Ruling(self.bench.label, self.stage, faulty=False)
+        fault.runs = [dataclasses.replace(run, status="ok") if run.status in SUSPICIOUS else run for run in fault.runs]
+        fault.status, fault.before, fault.rate = "ok", (), 1.0
+        if findings.distinct(fault.runs) > 1:
+            yield findings.jitter(fault.runs)
+        self._decide("healthy", why)
+
+    def _decide(self, verdict: Verdict, reason: str) -> None:
+        self.result = StageVerdict(verdict, reason)
+
+
+def _tells_little(floor: Floor) -> bool:
+    undecided = floor.spread.isinf().sum() > floor.spread.numel() / 2
+    return bool(undecided) or (floor.relative > _ILL_CONDITIONED and bool(floor.spread.any()))

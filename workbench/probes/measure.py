@@ -1,0 +1,129 @@
+"""Turns each output into a row of `runs`, and keeps track of how a stage's runs differ from each other."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from workbench.graph.ir import Tensors
+from workbench.numerics.floor import Floor, assess
+from workbench.numerics.formats import surviving_bits
+from workbench.numerics.layout import as_real, digest
+from workbench.numerics.metrics import decibels, difference, rms, statistics
+from workbench.probes.bench import Bench, Subject
+from workbench.results.records import Expected, Run
+
+KEPT_OUTPUTS = 64  # different ones, of each status, for each output of each stage and sample
+_GROSS = 0.25  # with no reference, runs count as different once an element moves by this share of the largest
+
+
+class Meter:
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self.disagreement: dict[str, float] = defaultdict(float)  # between a stage's runs, as a multiple of the floor
+        self.overflowed: set[str] = set()
+        self._figures: dict[tuple[Subject, int, str], dict[str, Any]] = {}
+        self._first: dict[tuple[Subject, int], torch.Tensor] = {}
+        self._kept: Counter[tuple[Subject, int, str]] = Counter()
+
+    def expectations(self) -> Iterator[Expected]:
+        for subject in self.bench.subjects:
+            for index, floor in enumerate(subject.floors or ()):
+                # float32 holds far more than a plot can show, at half the size.
+                expected = (
+                    floor.expected.float()
+                    if floor.dtype != torch.float64 and floor.expected.is_floating_point()
+                    else floor.expected
+                )
+                finite = floor.expected[floor.judged].double()
+                peak = self._peak(subject) or ((finite.max() - finite.min()).item() if finite.numel() else 0.0)
+                yield Expected(
+                    self.bench.label, subject.stage, subject.sample, _name(subject, index, len(subject.floors or ())),
+                    self._save(expected), self._save(floor.spread.float()), floor.relative, floor.worst,
+                    decibels(peak, floor.noise) if peak else math.nan, self._input_psnr(subject, floor.expected),
+                )  # fmt: skip
+
+    def rows(self, subject: Subject, outputs: Tensors, floors: Any = None, **position: Any) -> list[Run]:
+        floors = floors or subject.floors
+        place = {"backend": self.bench.label, "sample": subject.sample, "stage": subject.stage, **position}
+        if floors is not None and len(outputs) != len(floors):
+            detail = f"it gave {len(outputs)} tensors where the reference gives {len(floors)}"
+            return [Run(**{**place, "output": "output", "status": "wrong", "floor_ratio": math.inf, "detail": detail})]
+        rows = []
+        for index, output in enumerate(outputs):
+            key = (subject, index, digest(output))
+            if key not in self._figures:
+                self._figures[key] = self._measure(subject, index, output, floors[index] if floors else None)
+                self._keep(key, output)
+            figures = self._figures[key]
+            detail = "; ".join(filter(None, (figures["detail"], position.get("detail"))))
+            name = _name(subject, index, len(outputs))
+            rows.append(Run(**{**place, **figures, "output": name, "hash": key[2], "detail": detail}))
+        return rows
+
+    def _measure(self, subject: Subject, index: int, output: torch.Tensor, floor: Floor | None) -> dict[str, Any]:
+        own = statistics(output)
+        figures = {**vars(own), "input_psnr": self._input_psnr(subject, output)}
+        self._compare_with_first(subject, index, output, floor)
+        if floor is None:
+            dead = own.zero_share == 1 and output.numel() > 1
+            status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
+            return {**figures, "status": status, "detail": ""}
+        assessment = assess(output, floor)
+        if assessment.overflowed:
+            self.overflowed.add(subject.stage)
+        if as_real(output).shape == floor.expected.shape:
+            compared = difference(output, floor.expected, self._peak(subject))
+            figures.update(vars(compared), bits=surviving_bits(compared.error, floor.dtype))
+        return {**figures, "status": assessment.status, "floor_ratio": assessment.ratio, "detail": assessment.detail}
+
+    def _compare_with_first(self, subject: Subject, index: int, output: torch.Tensor, floor: Floor | None) -> None:
+        first = self._first.setdefault((subject, index), output)
+        if first is output or not output.numel():
+            return
+        ratio = math.inf
+        if first.shape == output.shape and torch.equal(first.isfinite(), output.isfinite()):
+            gap = (as_real(output).double() - as_real(first).double()).nan_to_num(0.0, 0.0, 0.0).abs()
+            if floor is None:
+                largest = max(statistics(first).absmax, statistics(output).absmax)
+                ratio = math.inf if output.is_floating_point() and gap.max() > _GROSS * largest else 0.0
+            elif gap.any():
+                ratio = (
+                    max(rms(gap) / floor.noise, gap.max().item() / max(floor.worst, floor.noise))
+                    if floor.noise
+                    else math.inf
+                )
+            else:
+                ratio = 0.0
+        self.disagreement[subject.stage] = max(self.disagreement[subject.stage], ratio)
+
+    def _keep(self, key: tuple[Subject, int, str], output: torch.Tensor) -> None:
+        kind = (*key[:2], self._figures[key]["status"])
+        self._kept[kind] += 1
+        if self._kept[kind] <= KEPT_OUTPUTS:
+            self.bench.keep(key[2], output)
+
+    def _save(self, tensor: torch.Tensor) -> str:
+        name = digest(tensor)
+        self.bench.keep(name, tensor)
+        return name
+
+    def _peak(self, subject: Subject) -> float | None:
+        span = self.bench.image_range
+        return span[1] - span[0] if span and subject.stage == self.bench.stages[-1] else None
+
+    def _input_psnr(self, subject: Subject, output: torch.Tensor) -> float:
+        images = self.bench.of_stage(self.bench.stages[0])[subject.sample].job.inputs[:1]
+        if not (peak := self._peak(subject)) or not images or images[0].shape != output.shape:
+            return math.nan
+        return difference(output, images[0], peak).psnr
+
+
+def _name(subject: Subject, index: int, total: int) -> str:
+    if total == len(subject.names):
+        return subject.names[index]
+    return "output" if total == 1 else str(index)
