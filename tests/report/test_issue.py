@@ -81,6 +81,25 @@ def test_a_simulated_device_is_labelled_and_gets_no_link(autoencoder):
     ]
 
 
+def test_lists_which_runs_gave_what_only_when_they_differ(logged, located):
+    assert [row[:2] for row in rows(rendered(issue(logged).markdown).details.table)] == [
+        ["runs", "status"],
+        ["0, 1, 3, 4, 5, 7", "unjudged"],
+        ["2, 6", "all-zero"],
+    ]
+    assert "Runs that differ" not in issue(located).markdown
+
+
+def test_a_backend_lists_only_the_facts_that_add_to_the_machines(builder):
+    machine = r.Environment("", {"Packages": {"torch": "2.13", "numpy": "2.4"}})
+    inv = builder.add(machine, r.Engine(BACKEND, "engine", "device", facts={"torch": "2.10", "numpy": "2.4"}))
+
+    assert [item.text for item in rendered(issue(inv).fields["Versions"]).select("li")] == [
+        "Backend executorch-xnnpack: torch 2.10",
+        "Packages: torch 2.13, numpy 2.4",
+    ]
+
+
 def test_a_stopped_investigation_says_so(builder, healthy):
     assert "stopped early" in issue(builder.add(r.Closed(1.0, stopped=True))).markdown
     assert rendered(issue(healthy).markdown).blockquote is None

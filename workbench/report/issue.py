@@ -54,7 +54,7 @@ def issue(
     context = {
         "report": summary,
         "observed": tables.observed(inv, 16),
-        "details": (tables.every_call(inv, 12, brief=True), *tables.probe_tables(inv, 12, brief=True)),
+        "details": (tables.differing_calls(inv, 12), *tables.probe_tables(inv, 12, brief=True)),
         "logs": tuple(dict.fromkeys(f"{run.status}: {run.detail}" for run in failures))[:5],
         "sketch": error_sketch(inv) if include_data else None,
         "shortened": False,

@@ -59,7 +59,7 @@ class Summary:
     workarounds: tuple[records.Workaround, ...]
     hypotheses: tuple[Hypothesis, ...]  # confirmed first
     collect_env: str
-    facts: dict[str, dict[str, str]]  # what collect_env lacks, by heading
+    facts: dict[str, dict[str, str]]  # what collect_env lacks, by heading; a backend's, where they add to those
     seconds: float | None
 
     def place(self, record: Any) -> str:
@@ -68,10 +68,16 @@ class Summary:
         return " · ".join(filter(None, [backend, record.stage if len(self.case.stages) > 1 else ""]))
 
     def evidence(self, hypothesis: Hypothesis) -> str:
-        """A hypothesis's evidence, unless the conclusion has given it word for word."""
+        """A hypothesis's evidence, unless another part of the report gives it word for word."""
         said = [text for o in self.outcomes for text in (o.reason, *(finding.summary for finding in o.findings))]
-        repeated = len(hypothesis.evidence) > 60 and any(hypothesis.evidence in text for text in said)
-        return "See the conclusion above." if repeated else hypothesis.evidence
+        parts = {
+            "See the conclusion above.": said + [trigger.summary for trigger in self.triggers],
+            "See the reproducer.": [reproducer.summary for reproducer in self.reproducers],
+        }
+        for pointer, texts in parts.items():
+            if len(hypothesis.evidence) > 60 and any(hypothesis.evidence in text for text in texts):
+                return pointer
+        return hypothesis.evidence
 
 
 def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> Summary:
@@ -88,7 +94,11 @@ def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> 
         for c in sorted(conclusions(inv), key=lambda c: _VERDICTS.index(c.verdict))
     ]
     environment = (select(inv, records.Environment) or [records.Environment("")])[-1]
-    facts = {f"Backend {name}": engine.facts for name, engine in engines.items()} | environment.sections
+    known = {fact for section in environment.sections.values() for fact in section.items()}
+    facts = {
+        f"Backend {name}": {key: value for key, value in engine.facts.items() if (key, value) not in known}
+        for name, engine in engines.items()
+    } | environment.sections
     closed = select(inv, records.Closed)
     return Summary(
         title=clip(one_line(title or "") or one_line(_title(inv)), MAX_TITLE),

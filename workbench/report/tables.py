@@ -8,10 +8,12 @@ from typing import Any
 
 from workbench.plots.selection import NO_OUTPUT, WORST_FIRST, badness, expectations, slot
 from workbench.report.grid import Grid, grid
+from workbench.report.text import clip
 from workbench.results.investigation import Investigation, ruled_runs, select
 from workbench.results.records import FAILED, NAN, Run, Table
 
 _STATISTICS = ("min", "max", "mean", "std")
+_PLACE = ("backend", "stage", "sample", "output", "feed")
 _HASHES = ("tensor", "expected")
 _BRIEF_LAYERS = ("index", "op", "module", "shape", "own_error", "own_ratio", "error", "floor", "suspect")
 
@@ -56,20 +58,36 @@ def observed(inv: Investigation, limit: int) -> Grid:
     return grid(rows, limit=limit, mark=_failed)
 
 
-def every_call(inv: Investigation, limit: int, *, brief: bool = False) -> Grid:
+def every_call(inv: Investigation, limit: int) -> Grid:
     runs = ruled_runs(inv)
-    names = [*_varying(runs, "backend", "stage", "sample", "output", "feed"), "status", *_STATISTICS, "psnr"]
-    if not brief:
-        names += ["absmax", "zero_share", "sqnr", "cosine", "error", "worst_error", "floor_ratio", "bits", "seconds"]
+    names = ["run", "process", "call", *_varying(runs, *_PLACE), "status", *_STATISTICS, "absmax", "zero_share"]
     names += [name for name in ("nan_count", "inf_count") if any(getattr(run, name) for run in runs)]
+    names += ["psnr", "sqnr", "cosine", "error", "worst_error", "floor_ratio", "bits", "seconds"]
 
     def row(run: Run) -> dict[str, Any]:
-        cells = {name: getattr(run, name) for name in ("run", "process", "call", *names)}
-        if "cosine" in cells and math.isfinite(run.cosine):
+        cells = {name: getattr(run, name) for name in names}
+        if math.isfinite(run.cosine):
             cells["cosine"] = f"{run.cosine:.6f}"  # three digits would show every useful value as 1
         return cells | {"hash": run.hash[:8], "detail": run.detail}
 
     return grid(map(row, runs), "Every call", limit, _failed)
+
+
+def differing_calls(inv: Investigation, limit: int) -> Grid:
+    """Which runs gave what, for the outputs that were not the same in every run."""
+    runs = ruled_runs(inv)
+    slots: dict[object, dict[str, list[Run]]] = {}
+    for run in runs:
+        result = run.hash or repr([run.status, *(getattr(run, name) for name in _STATISTICS)])
+        slots.setdefault(slot(run), {}).setdefault(result, []).append(run)
+    names = [*_varying(runs, *_PLACE), "status", *_STATISTICS, "psnr", "detail"]
+    rows = [
+        {"runs": clip(", ".join(str(run.run) for run in same), 60), **{name: getattr(same[0], name) for name in names}}
+        for results in slots.values()
+        for same in results.values()
+        if len(results) > 1
+    ]
+    return grid(rows, "Runs that differ", limit, _failed)
 
 
 def probe_tables(inv: Investigation, limit: int, *, brief: bool = False) -> list[Grid]:
