@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -47,7 +48,7 @@ def data_url(png: bytes) -> str:
 def markdown_table(table: Grid) -> text.Markdown:
     if not table.rows:
         return text.Markdown()
-    lines: list[list[str]] = [
+    lines: list[Sequence[str]] = [
         [text.escape(name) for name in table.columns],
         ["--:" if numeric else "---" for numeric in table.numeric],
         *([text.escape(cell) for cell in row] for row in table.rows),
