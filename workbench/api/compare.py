@@ -6,14 +6,14 @@ import dataclasses
 import os
 from pathlib import Path
 
+from workbench.api.saved import load
 from workbench.report.comparison import comparison_markdown
-from workbench.results import comparison, investigation, sweep
+from workbench.results import comparison
 from workbench.results.comparison import Comparison, Side
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, select
 from workbench.results.layer_changes import Layer, layer_changes, read_dump
 from workbench.results.records import Table
-from workbench.results.store import SWEEP_LOG
 from workbench.results.sweep import Sweep
 
 Comparable = Investigation | Sweep | str | os.PathLike[str]
@@ -44,9 +44,7 @@ def _opened(given: Comparable) -> Investigation | Sweep | Path:
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"{given!r:.40} cannot be compared. Pass an investigation, a sweep, or its folder.")
     path = Path(given).expanduser()
-    if os.path.isfile(path):
-        return path
-    return sweep.load(path) if os.path.exists(path / SWEEP_LOG) else investigation.load(path)
+    return path if os.path.isfile(path) else load(path)
 
 
 def _layers(source: Investigation | Path) -> tuple[Side, list[Layer]]:

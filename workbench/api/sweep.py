@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
+from workbench.api.progress import watched
 from workbench.cases.load import Source
 from workbench.investigation.request import new_folder
 from workbench.investigation.sweep import conduct_sweep
@@ -19,7 +19,6 @@ from workbench.report.sweep import write_sweep_reports
 from workbench.results import sweep as saved
 from workbench.results.control import Control
 from workbench.results.errors import InputError
-from workbench.results.records import Progress
 from workbench.results.sweep import Sweep
 
 PathLike = str | os.PathLike[str]
@@ -45,7 +44,7 @@ def sweep(
 ) -> Sweep:
     """Vary a case's settings or a backend's options, and state the simplest rule for where it fails.
 
-    An interrupt ends the sweep early and returns what was finished.
+    Each point is saved as it ends. After an interrupt, the same call with the same `out` goes on from there.
 
     Args:
         case: CASE text, or a function that takes keywords and returns a Case or (module, inputs).
@@ -59,7 +58,7 @@ def sweep(
         include: An earlier sweep, whose points are tried first, so that `compare` can pair them.
         out: The folder. One that holds this same sweep is resumed.
         executor: A concurrent.futures executor, a Dask client, or the address of a Dask scheduler.
-        progress: Whether to show a bar; or a Control, which gets the events and can stop the sweep.
+        progress: Whether to show it; or a Control, which gets the events and can stop the sweep.
     """
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -79,8 +78,13 @@ def sweep(
         seed,
     )
     folder = new_folder(f"sweep-{request.name}") if out is None else Path(out).expanduser()
-    with dispatcher(executor) as runner, _watched(progress) as control:
-        return conduct_sweep(request, folder, control, runner, write_sweep_reports)
+    watch = contextlib.nullcontext(progress) if isinstance(progress, Control) else watched(progress)
+    with dispatcher(executor) as runner, watch as control:
+        try:
+            return conduct_sweep(request, folder, control, runner, write_sweep_reports)
+        except KeyboardInterrupt:
+            print(f"Interrupted. The finished points are in {folder}; pass it as out to resume.", file=sys.stderr)
+            raise
 
 
 def _points_of(earlier: Sweep | PathLike | None, params: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
@@ -90,18 +94,3 @@ def _points_of(earlier: Sweep | PathLike | None, params: Mapping[str, Any]) -> t
     if (names := saved.swept(earlier).params.keys()) != params.keys():
         raise InputError(f"The sweep to include varies {', '.join(names)}. Vary the same, or leave include out.")
     return tuple(point.values for point in saved.points_of(earlier))
-
-
-@contextlib.contextmanager
-def _watched(progress: bool | Control) -> Iterator[Control]:
-    if isinstance(progress, Control):
-        yield progress
-        return
-    with tqdm(desc="Starting", unit=" points", leave=False, disable=None if progress else True) as bar:
-
-        def show(event: object) -> None:
-            if isinstance(event, Progress):
-                bar.n, bar.total = event.done, event.total or None
-                bar.set_description_str(event.message)
-
-        yield Control(show)

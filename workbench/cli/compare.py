@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from workbench.cli.arguments import EXIT_STATUS
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="DIR", help="the earlier investigation or sweep, or a layers.json")
@@ -15,4 +17,4 @@ def run(args: argparse.Namespace) -> int:
 
     comparison = compare(args.before, args.after)
     print(comparison.markdown, end="")
-    return {"healthy": 0, "faulty": 1, "inconclusive": 3}[comparison.verdict]
+    return EXIT_STATUS[comparison.verdict]

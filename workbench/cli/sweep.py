@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from workbench.cli.arguments import EXIT_STATUS, pairs
 from workbench.results.errors import InputError
 
 
@@ -36,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if len(args.backend) > 1:
         raise InputError("A sweep takes one --backend. Sweep each into its own folder, then run workbench compare.")
-    params = {name: parse_values(text) for name, text in _pairs("--param", args.param).items()}
-    settings = _pairs("--set", args.set)
+    params = {name: parse_values(text) for name, text in pairs("--param", args.param).items()}
+    settings = pairs("--set", args.set)
 
     from workbench.api.sweep import sweep
     from workbench.backends.spec import literal
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     trigger = f"\nTrigger: {result.trigger}" if result.trigger else ""
     print(printable(f"{text_map(result)}\n\n{result.verdict.upper()}: {result.reason}{trigger}"))
     print(f"Report: {result.folder / 'report.html'}")
-    return {"healthy": 0, "faulty": 1, "inconclusive": 3}[result.verdict]
+    return EXIT_STATUS[result.verdict]
 
 
 def parse_values(text: str) -> Sequence[Any]:
@@ -100,15 +101,3 @@ def _split(text: str) -> list[str]:
         else:
             parts[-1] += token
     return parts
-
-
-def _pairs(flag: str, texts: list[str]) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for text in texts:
-        name, equals, value = text.partition("=")
-        if not name or not equals:
-            raise InputError(f"{flag} {text} has no name or no value. Write {flag} NAME=VALUE.")
-        if name in pairs:
-            raise InputError(f"{flag} {name} is given twice. Keep one.")
-        pairs[name] = value
-    return pairs

@@ -35,7 +35,7 @@ GIVE_UP_AFTER = 6  # points in a row that could not run for one and the same rea
 def conduct_sweep(
     request: SweepRequest, folder: Path, control: Control, dispatcher: Dispatcher, report: Callable[[Sweep], None]
 ) -> Sweep:
-    """A stop or an interrupt ends it early, with every finished point saved. A folder that holds it is resumed.
+    """A stop ends it quietly, with every finished point saved. A folder that holds it is resumed.
 
     Listeners get the `Sweep` itself first, and then each record and each `Progress`. `report` is called at the
     end, also after an error.
@@ -90,17 +90,21 @@ class _Conductor:
         budget = "all" if self.exhaustive else str(self.request.max_points)
         first = self._first_points()
         end = saved.stated(self.sweep)
-        if end and end.budget == budget and all(key_of(p) in self.done for p in [*first, *self._saved_points()]):
+        if end and end.budget == budget and all(_key(p) in self.done for p in [*first, *self._saved_points()]):
             return
         started, stopped = time.monotonic(), True
         try:
             self._run(first)
             outcome = self._search()
             self._settle(outcome)
-            self._add(Stated(outcome.expression, outcome.words, outcome.confirmed, self.space.size, budget))
+            expression = outcome.expression and redact(outcome.expression)
+            self._add(Stated(expression, redact(outcome.words), outcome.confirmed, self.space.size, budget))
             stopped = False
-        except (Cancelled, KeyboardInterrupt):
-            self.control.stop()  # also ends the points that run in other threads
+        except Cancelled:
+            pass
+        except BaseException:
+            self.control.stop()  # ends the points that still run in other threads
+            raise
         finally:
             with contextlib.suppress(UnavailableError):
                 self._add(Closed(time.monotonic() - started, stopped))
@@ -118,13 +122,13 @@ class _Conductor:
         points = [point for point in points if point.keys() == self.request.params.keys()]
         if not points:
             return []
-        real = {axis.name: {repr(saved_value(value)): value for value in axis.values} for axis in self.space.axes}
+        real = {axis.name: {repr(_published(value)): value for value in axis.values} for axis in self.space.axes}
         inside = [point for point in points if all(repr(point[name]) in real[name] for name in real)]
         return [{name: real[name][repr(point[name])] for name in real} for point in inside]
 
     def _search(self) -> Outcome:
         self._run(self._saved_points())
-        known = [(point, self.done[key_of(point)].failed) for point in self._saved_points()]
+        known = [(point, self.done[_key(point)].failed) for point in self._saved_points()]
         limit = self.request.max_points
         return find_rule(
             self.request.params,
@@ -137,14 +141,14 @@ class _Conductor:
         )
 
     def _run(self, points: list[dict[str, Any]]) -> list[bool | None]:
-        jobs = [Job(self.plan, point, self.control) for point in points if key_of(point) not in self.done]
+        jobs = [Job(self.plan, point, self.control) for point in points if _key(point) not in self.done]
         if jobs:
             self._progress()
             self.dispatcher.run(run_point, jobs, self.control, self._keep)
-        return [self.done[key_of(point)].failed for point in points]
+        return [self.done[_key(point)].failed for point in points]
 
     def _keep(self, job: Job, done: Done) -> None:
-        values = {name: saved_value(value) for name, value in job.values.items()}
+        values = {name: _published(value) for name, value in job.values.items()}
         folder = f"points/{len(points_of(self.sweep)):04}-{os.urandom(2).hex()}" if done.files else ""
         for name, content in done.files.items():
             write_whole(self.sweep.folder / folder / name, content)
@@ -164,7 +168,7 @@ class _Conductor:
     def _settle(self, outcome: Outcome) -> None:
         self._check_something_ran()
         for tried in outcome.points:
-            point = self.done[key_of(tried.values)]
+            point = self.done[_key(tried.values)]
             if point.role == "confirmation" and tried.role != point.role:  # it tested an earlier rule
                 self._add(dataclasses.replace(point, role="search"))
 
@@ -173,7 +177,7 @@ class _Conductor:
         if points and all(point.result in ("refused", "could not run") for point in points):
             point = next((point for point in points if point.result != "refused"), points[0])
             error = InputError if point.result == "refused" else UnavailableError
-            raise error(f"None of {len(points)} points could run. At {saved.label(point.values)}: {point.reason}")
+            raise error(f"No point could run. At {saved.label(point.values)}: {point.reason}")
 
     def _add(self, record: SweepRecord) -> None:
         saved.add(self.sweep, record)
@@ -189,3 +193,13 @@ class _Conductor:
             else 0
         )
         self.control.emit(Progress(f"{doing}: {failing} of {len(self.done)} fail", len(self.done), total))
+
+
+def _published(value: Any) -> Any:
+    """As the log and the reports hold it. A swept runner's path may lead through the user's home."""
+    value = saved_value(value)
+    return redact(value) if isinstance(value, str) else value
+
+
+def _key(point: dict[str, Any]) -> str:
+    return key_of({name: _published(value) for name, value in point.items()})

@@ -33,7 +33,7 @@ class Plan:
 
     @classmethod
     def of(cls, request: SweepRequest, *, here: bool) -> Plan:
-        """Refuses a name that nothing takes. Values are checked `here` only: a runner may exist on the workers alone."""
+        """Refuses a name that nothing takes. Values are checked only `here`: a runner may be on the workers alone."""
         own = parameters(request.source)
         picks_sample = "sample" in request.params and "sample" not in own
         rest = [name for name in request.params if name not in own and not (name == "sample" and picks_sample)]
@@ -50,6 +50,8 @@ class Plan:
         plan = cls(request, tuple(settings), tuple(options), picks_sample, {} if here else _carried(request))
         if here and not options:
             plan.spec({})
+        if here and request.reference:
+            parse_spec(request.reference)
         return plan
 
     def spec(self, values: Mapping[str, Any]) -> Spec:

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from workbench.cases.load import Source
 from workbench.environment.redact import redact
 from workbench.probes.sweep.space import Space
@@ -35,7 +37,7 @@ class SweepRequest:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if not callable(self.source) and not isinstance(self.source, str):
+        if isinstance(self.source, nn.Module) or not (callable(self.source) or isinstance(self.source, str)):
             raise InputError(
                 f"The case is a {type(self.source).__name__}, which has no settings to vary. Pass CASE text, or a "
                 "function that takes the parameters as keywords and returns (module, inputs)."

@@ -62,27 +62,24 @@ def find_rule(
     """
     if max_points is not None and max_points < 0:
         raise InputError(f"max_points={max_points} is negative. Pass how many points may run.")
-    search = _Search(Space(space, [point for point, _ in known]), fails, max_points, seed, max(1, batch), on_batch)
+    search = _Search(Space(space, [point for point, _ in known]), fails, seed, max(1, batch), on_batch)
     for point, failed in known:
         search.tried[search.space.row(point)] = Tried(dict(point), failed, "known")
-    return search.run()
+    return search.run(max_points)
 
 
 class _Search:
-    def __init__(
-        self, space: Space, fails: Fails, limit: int | None, seed: int, batch: int, on_batch: Callable[[Role], None]
-    ) -> None:
+    def __init__(self, space: Space, fails: Fails, seed: int, batch: int, on_batch: Callable[[Role], None]) -> None:
         self.space, self.fails, self.batch, self.on_batch = space, fails, batch, on_batch
-        self.left = DEFAULT_POINTS if limit is None else limit
-        self.patience = EXPLORED if limit is None else limit
         self.tried: dict[Row, Tried] = {}
         self.picker, self.vocabulary = Picker(space, self.tried, seed), Vocabulary(space)
         self.hints: list[Rule] = []
+
+    def run(self, limit: int | None) -> Outcome:
+        self.left = max(0, DEFAULT_POINTS - len(self.tried)) if limit is None else limit
         self.each_side = max(2, min(8, self.left // 8))  # fresh points that confirm a rule
         self.doubt = 2**-9 if self.left >= 64 else 2**-5  # rivals with shorter odds than these are ruled out first
-
-    def run(self) -> Outcome:
-        self._explore()
+        self._explore(EXPLORED if limit is None else limit + len(self.tried))
         while (fit := self._fit()) and (rule := fit.best):
             odds = {rule: 1.0} | fit.rivals()
             self.hints = [rule, *fit.rules[1:], *list(odds)[:40]]
@@ -105,7 +102,7 @@ class _Search:
             self._ask(self._elsewhere(min(EXPLORED - len(self.tried), self.left)), "search")
         return self._outcome(None, confirmed=False)
 
-    def _explore(self) -> None:
+    def _explore(self, patience: int) -> None:
         self._learn_what_runs()
         choices_only = all(len(axis.values) <= FEW_VALUES or not axis.ordered for axis in self.space.axes)
         if self.space.size <= min(FILLED * (1 + choices_only), self.left + len(self.tried)):
@@ -118,10 +115,10 @@ class _Search:
             else:  # a threshold shows at one end or the other
                 self._ask([(0,) * len(self.space.shape), tuple(count - 1 for count in self.space.shape)], "search")
             self._ask(self.picker.spread(first - first // 2 * bool(failing)), "search")
-        while not (self._rows(True) and self._rows(False)) and len(self._rows(True, False)) < self.patience:
+        while not (self._rows(True) and self._rows(False)) and len(self._rows(True, False)) < patience:
             if not self._ask(self.picker.spread(max(4, self.batch)), "search"):
                 return
-            if len(self._rows(None)) == len(self.tried) >= self.patience:
+            if len(self._rows(None)) == len(self.tried) >= patience:
                 return
 
     def _elsewhere(self, count: int) -> list[Row]:
