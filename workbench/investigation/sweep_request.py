@@ -7,13 +7,12 @@ import inspect
 import math
 import os
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from workbench.cases.load import Source
 from workbench.environment.redact import redact
 from workbench.probes.sweep.space import Space
 from workbench.results.errors import InputError
@@ -23,7 +22,7 @@ MAX_EXHAUSTIVE = 10_000
 
 @dataclass(frozen=True)
 class SweepRequest:
-    source: Source
+    source: str | Callable[..., Any]
     backend: str  # a SPEC
     params: Mapping[str, Sequence[Any]]
     options: Mapping[str, Any] = field(default_factory=dict)  # more of the backend's, as Python values
@@ -137,9 +136,9 @@ def spelled(values: Sequence[Any]) -> str:
     return ",".join(value if bare(value) else repr(value) for value in values)
 
 
-def _code(source: Source) -> str:
+def _code(source: str | Callable[..., Any]) -> str:
     if not callable(source):
-        return os.fspath(source)
+        return source
     inner = getattr(source, "func", source)  # of a functools.partial
     bound = repr((getattr(source, "args", ()), getattr(source, "keywords", {})))
     try:

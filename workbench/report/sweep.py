@@ -134,6 +134,6 @@ def _csv(sweep: Sweep) -> str:
 
     table, text = sweep.points, io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
-        map(cell, row) for row in [table.columns, *table.itertuples(index=False, name=None)]
+        map(cell, row) for row in [tuple(table.columns), *table.itertuples(index=False, name=None)]
     )
     return text.getvalue()

@@ -113,7 +113,11 @@ def test_random_failures_give_no_rule(rate, max_points):
 
 @pytest.mark.parametrize(
     ("result", "words"),
-    [(True, "every point fails (48 tried)"), (False, "no point fails (48 tried)"), (None, "no point could be judged")],
+    [
+        (True, "every point fails (48 judged)"),
+        (False, "no point fails (48 judged)"),
+        (None, "no point could be judged"),
+    ],
 )
 def test_says_when_every_point_gives_the_same_result(result, words):
     outcome = find_rule(GRID, lambda points: [result] * len(points), max_points=48)
@@ -125,6 +129,14 @@ def test_a_filled_space_with_scattered_failures_has_no_simple_rule():
     outcome = find_rule({"M": range(1, 25)}, planted("M in (2, 3, 7, 12, 13, 18, 23)"))
 
     assert (outcome.expression, outcome.words) == (None, "no simple rule fits: 7 of 24 points fail")
+
+
+def test_a_filled_matrix_of_choices_is_described_even_if_two_corners_fail():
+    outcome = find_rule({"dtype": DTYPES, "scales": DTYPES}, planted("dtype != scales"))
+
+    assert outcome.words == (
+        "fails when dtype is float16 and scales is float32, or when dtype is float32 and scales is float16"
+    )
 
 
 def test_learns_to_avoid_points_that_the_case_refuses():

@@ -155,7 +155,7 @@ class _Search:
             return True
         # Where every point was tried, a short rule predicts nothing: it only says what the table says.
         short = all(len(a.values) <= FEW_VALUES or not a.ordered for c in rule.conditions for a in c.axes)
-        return len(self.tried) == self.space.size and len(rule.conditions) <= (3 if short else 1)
+        return len(self.tried) == self.space.size and len(rule.conditions) <= (4 if short else 1)
 
     def _ask(self, rows: list[Row], role: Role) -> bool:
         rows = [row for row in dict.fromkeys(rows) if row not in self.tried][: self.left]
@@ -195,7 +195,7 @@ class _Search:
         if failing and passing:
             words = f"no simple rule fits: {failing} of {failing + passing} points fail"
         elif failing or passing:
-            words = f"{'every' if failing else 'no'} point fails ({failing + passing} tried)"
+            words = f"{'every' if failing else 'no'} point fails ({failing + passing} judged)"
         else:
             words = "no point could be judged"
         return Outcome(None, words, points, False)

@@ -60,7 +60,8 @@ class Vocabulary:
         """Bounds that part `low` from `high`, cheapest first: the roundest, and the ends of `steps` equal steps."""
         if len(axes) == 1:
             numbers = axes[0].numbers
-            spread = numbers[np.linspace(*numbers.searchsorted([low, high]), steps + 1).astype(int)].tolist()
+            first, last = numbers.searchsorted([low, high])
+            spread = numbers[np.linspace(first, last, steps + 1).astype(int)].tolist()
             roundest = float(numbers[numbers.searchsorted(_roundest(low, high))]) if axes[0].integer else low
         else:
             spread, roundest = np.linspace(low, high, steps + 1).round().tolist(), _roundest(low, high)
