@@ -15,6 +15,7 @@ _HOMES = {
     "compare": "api.compare",
     "load": "api.saved",
     "export": "report.export",
+    "Workbench": "ui.panel",
     "Case": "cases.case",
     "Investigation": "results.investigation",
     "Sweep": "results.sweep",

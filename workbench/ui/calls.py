@@ -1,0 +1,67 @@
+"""A Python call as a value. The panel runs the same object that it prints, so "Show code" cannot drift from it."""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Name:
+    """An object that the code refers to by a variable."""
+
+    text: str
+    value: Any
+
+
+class Call:
+    """Keywords that are None are left out, as defaults."""
+
+    def __init__(self, name: str, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> None:
+        self.name, self.function, self.args = name, function, args
+        self.keywords = {key: value for key, value in keywords.items() if value is not None}
+
+    def run(self) -> Any:
+        return self.through(self.function)
+
+    def through(self, function: Callable[..., Any]) -> Any:
+        """Give the arguments to a twin of the function, such as one that can be stopped."""
+        return function(*map(_value, self.args), **{key: _value(value) for key, value in self.keywords.items()})
+
+    def source(self, target: str = "") -> str:
+        parts = [_source(argument) for argument in self.args]
+        for key, value in self.keywords.items():
+            plain = key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+            parts.append(f"{key}={_source(value)}" if plain else f"**{_source({key: value})}")
+        start = f"{target} = {self.name}(" if target else f"{self.name}("
+        line = f"{start}{', '.join(parts)})"
+        return line if len(line) <= _WIDTH else "\n".join([start, *(f"    {part}," for part in parts), ")"])
+
+
+def _value(argument: Any) -> Any:
+    if isinstance(argument, Name):
+        return argument.value
+    if isinstance(argument, Call):
+        return argument.run()
+    return tuple(map(_value, argument)) if type(argument) is tuple else argument
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, Name):
+        return value.text
+    if isinstance(value, Call):
+        return value.source()
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float({str(value)!r})"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_source(key)}: {_source(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_source, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
+    return repr(value)

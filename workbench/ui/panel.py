@@ -1,0 +1,149 @@
+"""`wb.Workbench`: the whole investigation without code."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from workbench.api.saved import load
+from workbench.backends.spec import literal
+from workbench.cases.load import CATALOGUE
+from workbench.report.notebook import static_html
+from workbench.results.errors import InputError, UnavailableError
+from workbench.results.investigation import Investigation
+from workbench.results.store import INVESTIGATION_LOG, SWEEP_LOG
+from workbench.results.sweep import Sweep
+from workbench.ui import variables
+from workbench.ui.calls import Call
+from workbench.ui.desk import Step
+
+_PACKAGES = {"anywidget": "anywidget", "ipywidgets": "ipywidgets", "markdown_it": "markdown-it-py"}
+_NOT_LIVE = "The workbench panel appears here when this notebook runs in Jupyter."
+
+
+class Workbench:
+    """A panel for a notebook: set up an investigation, run it, look at it, go on, and export a report.
+
+    Args:
+        subject: An investigation, a sweep or the folder of one, to open. Or a module, a `Case` or CASE text, to fill
+            in the form with. Nothing runs until Run is pressed or `run` is called.
+        inputs: As for `investigate`. So are `backend`, `runs` and `settings`.
+    """
+
+    def __init__(
+        self,
+        subject: Any = None,
+        inputs: Any = None,
+        *,
+        backend: str | Sequence[str] = (),
+        runs: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        if missing := [package for module, package in _PACKAGES.items() if not find_spec(module)]:
+            raise UnavailableError(f"The panel needs more packages. Install them: pip install {' '.join(missing)}")
+        from workbench.ui.views.setup import tick
+        from workbench.ui.widget import PanelWidget
+
+        self._widget = PanelWidget()
+        self._desk = desk = self._widget.desk
+        tick(desk, [backend] if isinstance(backend, str) else list(backend))
+        desk.values["runs"] = "" if runs is None else repr(runs)
+        text = os.fspath(subject) if isinstance(subject, str | os.PathLike) else None
+        is_saved = text is not None and any(
+            os.path.exists(Path(text, log).expanduser()) for log in (INVESTIGATION_LOG, SWEEP_LOG)
+        )
+        if text is not None and not is_saved:
+            self._choose_text(text, inputs, settings or {})
+        elif settings:
+            raise InputError("settings are for a case given by name, such as sd-vae or model.py:build.")
+        elif variables.is_model(subject):
+            self._choose_model(subject, inputs)
+        elif inputs is not None:
+            raise InputError("inputs go with a model. Pass Workbench(model, inputs).")
+        elif is_saved:
+            desk.open(Call("wb.load", load, text))
+        elif isinstance(subject, Investigation | Sweep):
+            self._open(subject)
+        elif subject is not None:
+            raise InputError(
+                f"The panel cannot open a {type(subject).__name__}. Pass an investigation, a sweep, a folder, "
+                "a torch.nn.Module, a Case, or CASE text such as sd-vae."
+            )
+
+    @property
+    def result(self) -> Investigation | Sweep | None:
+        """What the panel shows. While work goes on, it holds what is finished."""
+        return self._desk.result
+
+    @property
+    def code(self) -> str:
+        """Python that replays the session."""
+        from workbench.ui.screen import code
+
+        return code(self._desk)
+
+    def run(self) -> Workbench:
+        """Press Run and wait, for a notebook that is executed from top to bottom. Errors are raised."""
+        from workbench.ui.views.setup import run
+
+        run(self._desk)
+        job = self._desk.job
+        assert job
+        self._desk.changed()
+        try:
+            job.wait()
+        except KeyboardInterrupt:
+            job.control.stop()
+            self._desk.changed()
+            raise
+        if job.error:
+            raise job.error
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Workbench: {self.result!r}>" if self.result else "<Workbench>"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        """The widget, and static HTML for viewers that have no kernel, such as GitHub."""
+        self._widget.paint_now()
+        bundle = self._widget._repr_mimebundle_()
+        assert bundle
+        still = f"<p><i>{_NOT_LIVE}</i></p>{static_html(self.result) if self.result else ''}"
+        return {**bundle[0], "text/plain": repr(self), "text/html": still}
+
+    def _open(self, result: Investigation | Sweep) -> None:
+        name = variables.named(result, "sweep" if isinstance(result, Sweep) else "inv")
+        if variables.notebook_variables().get(name.text) is not result:
+            self._desk.steps.append(Step(Call("wb.load", load, str(result.folder)).source(name.text)))
+        self._desk.show(name)
+
+    def _choose_model(self, model: Any, inputs: Any) -> None:
+        self._desk.values["source"] = "notebook"
+        for kind, value in (("model", model), ("inputs", inputs)):
+            if value is not None:
+                name = variables.named(value, kind)
+                self._desk.given[name.text], self._desk.values[kind] = value, name.text
+
+    def _choose_text(self, case: str, inputs: Any, settings: Mapping[str, Any]) -> None:
+        paths = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise InputError("A case that is given by name takes the paths of input files. For tensors, pass a module.")
+        is_file = os.path.exists(os.path.expanduser(case.partition(":")[0]))
+        if not is_file and case not in CATALOGUE and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", case):
+            raise InputError(
+                f"{case!r} is neither a saved result nor a case. Check the path, or use one of: {', '.join(CATALOGUE)}."
+            )
+        source = "catalogue" if case in CATALOGUE else "file" if is_file else "hub"
+        self._desk.values |= {"source": source, source: case, "files": "\n".join(map(os.fspath, paths))}
+        self._desk.values |= {f"set.{case}.{key}": _spelled(value) for key, value in settings.items()}
+        if source != "catalogue" and settings:
+            self._desk.settings[case] = dict(settings)
+
+
+def _spelled(value: Any) -> str:
+    """As a user would type it in the form."""
+    return value if isinstance(value, str) and literal(value) == value else repr(value)

@@ -1,0 +1,73 @@
+"""Figures as the panel shows them: a PNG, the places in it that can be clicked, and the call that drew it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from workbench.plots import png
+from workbench.ui.calls import Call
+from workbench.ui.desk import Desk
+
+
+class Spot(NamedTuple):
+    """In percent of the picture, from its top left."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+    title: str
+    value: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    png: bytes
+    title: str
+    caption: str
+    spots: tuple[Spot, ...]
+    true_colours: str  # a CSS polygon around the parts whose colours are data, which dark mode must not invert
+
+
+class Gallery:
+    """Draws the figures of one page, and keeps their calls for "Show code"."""
+
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self.calls: list[Call] = []
+
+    def draw(
+        self, call: Call, title: str, caption: str = "", spots: Callable[[Figure], Iterable[Spot]] = lambda _: ()
+    ) -> Picture:
+        def make() -> Picture:
+            figure = call.run()
+            drawn = png(figure)  # which also lays the figure out
+            return Picture(drawn, title, caption, tuple(spots(figure)), _true_colours(figure))
+
+        self.calls.append(call)
+        return self.desk.remembered((call.source(), title, caption), make)
+
+
+def plot(function: Callable[..., Figure], /, *args: Any, **selectors: Any) -> Call:
+    return Call(f"plots.{function.__name__}", function, *args, **selectors)
+
+
+def place(axes: Axes, x: float, y: float) -> tuple[float, float]:
+    """Where a data point is, in percent of the figure from its top left."""
+    left, bottom = (axes.transData - axes.figure.transFigure).transform((x, y))
+    return 100 * float(left), 100 * (1 - float(bottom))
+
+
+def _true_colours(figure: Figure) -> str:
+    if not any(axes.images for axes in figure.axes):
+        return ""
+    corners = []
+    for axes in figure.axes:  # the maps and their colour bars, joined by lines of no width through the origin
+        x0, y0, x1, y1 = 100 * axes.get_position().extents
+        corners += [(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0), (0, 100)]
+    return ", ".join(f"{x:.2f}% {100 - y:.2f}%" for x, y in corners)

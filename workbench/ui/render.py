@@ -1,0 +1,20 @@
+"""The panel's templates. They share the reports' environment, and so its escaping, filters and macros."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jinja2
+
+from workbench.report.render import _html_environment
+
+
+def html(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    loaders = [jinja2.PackageLoader("workbench.ui"), jinja2.PackageLoader("workbench.report")]
+    return _html_environment().overlay(loader=jinja2.ChoiceLoader(loaders))

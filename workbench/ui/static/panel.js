@@ -1,0 +1,147 @@
+// Shows the HTML that Python renders, and reports what the user does. It knows these attributes:
+//   data-name="x"       a field, whose value is sent as x       data-set='{"x": "1"}'  a click sets values
+//   data-do="run"       a click runs an action                  data-with='{...}'      its arguments
+//   data-upload="x"     a file input that fills x               data-copy              copies the <pre> beside it
+const CHUNK_BYTES = 1 << 21; // Jupyter silently drops a message of more than 10 MiB
+const TYPING_MS = 250;
+
+// Changes `old` into `fresh` in place, so that focus, scrolling and a slider being dragged all survive.
+function morph(old, fresh, stamp) {
+  const wanted = [...fresh.childNodes];
+  const key = (node) => `${node.nodeName} ${node.dataset?.name ?? node.dataset?.key ?? ""}`;
+  const keys = new Set(wanted.map(key));
+  for (const node of [...old.childNodes]) if (!keys.has(key(node))) node.remove();
+  wanted.forEach((node, index) => {
+    const present = old.childNodes[index];
+    if (!present || key(present) !== key(node)) old.insertBefore(node, present ?? null);
+    else if (node.nodeType === Node.ELEMENT_NODE) update(present, node, stamp);
+    else if (present.data !== node.data) present.data = node.data;
+  });
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+}
+
+function update(element, fresh, stamp) {
+  // Python has not seen the latest edit yet, so the field keeps it.
+  const { value, checked } = element.editedAt > stamp ? element : fresh;
+  for (const { name } of [...element.attributes]) {
+    if (!fresh.hasAttribute(name) && name !== "open") element.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (element.getAttribute(name) !== value && name !== "open") element.setAttribute(name, value);
+  }
+  morph(element, fresh, stamp);
+  if (element.dataset.name && element.type === "checkbox") element.checked = checked;
+  else if (element.dataset.name && element.value !== value) element.value = value;
+}
+
+// A relative link would save JupyterLab's own page.
+function save(name, data) {
+  const link = Object.assign(document.createElement("a"), { download: name, href: URL.createObjectURL(new Blob([data])) });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+async function copy(button) {
+  const source = button.closest("[data-copyable]").querySelector("pre");
+  try {
+    await navigator.clipboard.writeText(source.textContent);
+    button.textContent = "Copied";
+  } catch { // no clipboard on plain http
+    source.closest("details")?.setAttribute("open", "");
+    getSelection().selectAllChildren(source);
+    button.textContent = "Press Ctrl+C";
+  }
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
+function render({ model, el }) {
+  const view = Math.random().toString(36).slice(2);
+  const root = Object.assign(document.createElement("div"), { className: "wb wbp" });
+  root.dataset.lmSuppressShortcuts = "true"; // or "d d" on a button would delete the cell
+  el.append(root);
+  const answers = new Map();
+  let stamp = 0, edits = {}, timer;
+  const nextStamp = () => (stamp = Math.max(stamp + 1, Date.now()));
+
+  // Edits that are still waiting go first, so that a button acts on what the user sees.
+  function send(message = {}, buffers = []) {
+    clearTimeout(timer);
+    model.send({ ...message, set: { ...edits, ...message.set }, view, stamp: nextStamp() }, undefined, buffers);
+    edits = {};
+    root.setAttribute("aria-busy", "true");
+  }
+
+  const listeners = ["bar", "page"].map((name) => {
+    const region = root.appendChild(Object.assign(document.createElement("div"), { className: `wbp-${name}` }));
+    function paint() {
+      const template = document.createElement("template");
+      template.innerHTML = model.get(name).html ?? "";
+      morph(region, template.content, model.get(name).stamp);
+      if (name !== "page") return;
+      if (model.get(name).stamp >= stamp) root.removeAttribute("aria-busy");
+      for (const box of region.querySelectorAll("[data-follows]")) follow(box);
+    }
+    paint();
+    return [`change:${name}`, paint];
+  });
+
+  // Scrolls a table to its chosen row, once for each choice.
+  function follow(box) {
+    const row = box.querySelector('[aria-selected="true"]');
+    if (!row || box.followed === box.dataset.follows || !box.clientHeight) return;
+    box.followed = box.dataset.follows;
+    const top = row.offsetTop - box.scrollTop;
+    if (top < row.offsetHeight || top > box.clientHeight - row.offsetHeight) box.scrollTop = row.offsetTop - box.clientHeight / 2;
+  }
+
+  async function upload(input) {
+    const files = [...input.files], batch = `${view}${nextStamp()}`, field = input.dataset.upload;
+    const total = files.reduce((sum, file) => sum + file.size, 0) || 1;
+    input.value = "";
+    let sent = 0;
+    for (const file of files) {
+      const name = file.webkitRelativePath.replace(/^[^/]*\//, "") || file.name;
+      for (let offset = 0; offset === 0 || offset < file.size; offset += CHUNK_BYTES) {
+        const chunk = await file.slice(offset, offset + CHUNK_BYTES).arrayBuffer();
+        const last = file === files.at(-1) && offset + CHUNK_BYTES >= file.size;
+        const answer = new Promise((resolve) => answers.set(batch, resolve));
+        send({ do: "upload", ask: batch, with: { batch, field, name, offset, last, share: sent / total } }, [chunk]);
+        if (!(await answer)) return;
+        sent += chunk.byteLength;
+      }
+    }
+  }
+
+  root.addEventListener("input", ({ target }) => {
+    if (!target.dataset.name) return;
+    edits[target.dataset.name] = target.type === "checkbox" ? (target.checked ? "on" : "") : target.value;
+    target.editedAt = nextStamp();
+    clearTimeout(timer);
+    if (target.matches("textarea, [type=text], [type=search]")) timer = setTimeout(send, TYPING_MS);
+    else send();
+  });
+  root.addEventListener("change", ({ target }) => target.dataset.upload && upload(target));
+  root.addEventListener("click", (event) => {
+    const target = event.target.closest("[data-do], [data-set], [data-copy]");
+    if (!target) return;
+    event.preventDefault();
+    const { do: action, with: args = "{}", set = "{}" } = target.dataset;
+    if ("copy" in target.dataset) copy(target);
+    else send({ do: action, with: JSON.parse(args), set: JSON.parse(set) });
+  });
+  root.addEventListener("keydown", ({ key, target }) => {
+    if (key !== "Enter") return;
+    if (target.matches("tr")) target.click();
+    else if (target.matches("[type=text]")) target.closest(".wbp-line")?.querySelector("[data-do]")?.click();
+  });
+
+  listeners.push(["msg:custom", (message, buffers) => {
+    if (message.save && message.view === view) save(message.save, buffers[0]);
+    answers.get(message.answer)?.(message.ok);
+  }]);
+  for (const [event, listener] of listeners) model.on(event, listener);
+  send();
+  return () => listeners.forEach(([event, listener]) => model.off(event, listener));
+}
+
+export default { render };

@@ -1,0 +1,112 @@
+"""Export: edit, see exactly what would leave the machine, and download it. Nothing is sent anywhere."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+
+from workbench.report.export import TEMPLATES, Outgoing, export, issue, outgoing
+from workbench.report.summary import summarize
+from workbench.report.sweep import write_sweep_reports
+from workbench.results.errors import InputError
+from workbench.results.sweep import Sweep
+from workbench.ui import render
+from workbench.ui.calls import Call
+from workbench.ui.controls import choice
+from workbench.ui.desk import Desk, Step
+from workbench.ui.pictures import Gallery
+
+HOME = Path("investigations", "exports")
+FORMATS = {".md": "Markdown", ".html": "HTML", ".zip": "Zip"}
+_FORMS = {"": "that of the project at fault", **{name: name for name in TEMPLATES}, "own": "my own template…"}
+MOST_BYTES = 100 << 20  # through the kernel's connection, in one message
+_MOST_SHOWN = 300_000  # characters
+
+
+def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
+    result, suffix, options = desk.result, _suffix(desk), _options(desk)
+    assert result is not None
+    context: dict[str, Any] = {"formats": FORMATS, "suffix": suffix, "templates": _FORMS, "issue": None}
+    context |= {"is_sweep": isinstance(result, Sweep), "problem": "", "files": []}
+    if isinstance(result, Sweep):
+        files = desk.remembered("sweep files", lambda: _sweep_files(result))
+    else:
+        context["title"] = summarize(result).title
+        try:
+            context["issue"] = text = issue(result, **options)
+            # The issue is in the key, since a template of the user's may have been edited.
+            key = (suffix, text.markdown, *options.items())
+            files = desk.remembered(key, lambda: outgoing(result, suffix, **options))
+        except InputError as error:
+            return context | {"problem": str(error)}
+    names = [file.name for file in files]
+    chosen = choice(desk, "export.file", "file", names, next(name for name in names if name.endswith(("md", "html"))))
+    return context | {
+        "files": files,
+        "chosen": chosen,
+        **_preview(files[chosen.position], bool(desk.text("export.raw"))),
+    }
+
+
+def download(desk: Desk, send: Callable[[str, bytes], None]) -> None:
+    shown = desk.inv or desk.sweep
+    assert shown
+    stem = re.sub(r"[^\w.-]+", "-", shown.value.folder.resolve().name).strip(".-") or "report"
+    if desk.inv:
+        path = HOME / f"{stem}{_suffix(desk)}"
+        call = Call("wb.export", export, shown, str(path), **_options(desk))
+    else:
+        path = HOME / stem / view(desk, Gallery(desk))["chosen"].value
+        call = Call("write_sweep_reports", write_sweep_reports, shown, str(path.parent))
+
+    def work() -> None:
+        call.run()
+        desk.steps.append(Step(call.source()))
+        fits = path.stat().st_size <= MOST_BYTES
+        desk.notice = f"Saved as {path}." + ("" if fits else " It is too large to download here: take it from there.")
+        if fits:
+            send(path.name, path.read_bytes())
+
+    desk.chore("Writing the export", work)
+
+
+def _suffix(desk: Desk) -> str:
+    return desk.text("export.format") or ".md"
+
+
+def _options(desk: Desk) -> dict[str, Any]:
+    template = desk.text("export.template")
+    options = {
+        "template": desk.text("export.own") if template == "own" else template,
+        "title": desk.text("export.title"),
+        "notes": desk.text("export.notes"),
+        "include_data": bool(desk.text("export.data")),
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def _sweep_files(sweep: Sweep) -> list[Outgoing]:
+    """Written afresh: the copies in its folder may be old, or someone else's."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_sweep_reports(sweep, folder)
+        return [Outgoing(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
+
+
+def _preview(file: Outgoing, raw: bool) -> dict[str, Any]:
+    suffix = Path(file.name).suffix
+    if suffix in (".png", ".safetensors"):
+        return {"preview": "image" if suffix == ".png" else "tensor", "content": file.content, "can_render": False}
+    text, can_render = file.content.decode(errors="replace"), suffix in (".md", ".html")
+    if raw or not can_render:
+        cut = f"\n… and {len(text) - _MOST_SHOWN:,} more characters" * (len(text) > _MOST_SHOWN)
+        return {"preview": "text", "content": text[:_MOST_SHOWN] + cut, "can_render": can_render}
+    if suffix == ".md":  # shown in a frame that may neither run a script nor fetch anything
+        body = MarkdownIt("commonmark", {"breaks": True}).enable("table").render(text)
+        text = render.html("markdown.html.j2", body=Markup(body))
+    return {"preview": "page" if suffix == ".html" else "markdown", "content": text, "can_render": True}

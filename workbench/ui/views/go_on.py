@@ -1,0 +1,174 @@
+"""Go on: the next useful probe for each finding, any other probe, and the same case on another backend."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.api import again
+from workbench.api.investigate import make_request
+from workbench.investigation.request import PROBES, Request
+from workbench.plots import selection
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, opened, select
+from workbench.results.records import Finding, Hypothesis, Reproducer, Run
+from workbench.ui.calls import Call
+from workbench.ui.controls import choice
+from workbench.ui.desk import Desk
+from workbench.ui.job import Job
+from workbench.ui.pictures import Gallery
+from workbench.ui.views import setup
+
+# The button, and what it does.
+WORDS = {
+    "locate": ("Locate the operator", "Checks each operator on the inputs that it really got."),
+    "reduce": ("Reduce to a script", "Shrinks the fault to a few lines, without your weights or inputs."),
+    "workaround": ("Find a workaround", "Tries changes, and keeps those that heal the model."),
+    "origin": ("Find whose fault it is", "Runs each step on the way to the engine."),
+    "trigger": ("Find the trigger", "Varies sizes and arguments around the reduced case."),
+    "pattern": ("Read the error's pattern", "Looks for a scale, a shift or a region in the error."),
+    "precision": ("Check the precision", "Asks whether the engine computes in a narrower format than it claims."),
+    "sequence": ("Vary the order of calls", "Runs the samples alone and shuffled."),
+    "stale-memory": ("Poison free memory", "Shows whether a buffer is read before it is written."),
+    "races": ("Look for a race", "Synchronises after each operator, and tries one thread."),
+    "switches": ("Try the vendor's switches", "Searches the vendor's per-operator variables for one that heals."),
+    "pin": ("Search for pins", "Finds the fewest operators that heal the model when run on the CPU."),
+}
+_FIRST = {
+    "unstable": ("sequence", "stale-memory", "races"),
+    "all-zero": ("stale-memory",),
+    "non-finite": ("precision", "stale-memory"),
+    "state-leak": ("sequence",),
+    "stale-memory": ("stale-memory",),
+    "lower-precision": ("precision",),
+    "jitter": ("races",),
+}
+_THEN = ("locate", "reduce", "workaround", "origin", "trigger")
+
+
+@dataclass(frozen=True)
+class Offer:
+    finding: Finding
+    target: int | None  # its backend and stage, as a position in `targets`
+    probe: str | None  # None once each probe that suits it has answered
+
+    @property
+    def label(self) -> str:
+        return WORDS[self.probe][0] if self.probe else ""
+
+
+def targets(inv: Investigation) -> list[tuple[str, str]]:
+    return list(dict.fromkeys((run.backend, run.stage) for run in select(inv, Run)))
+
+
+def target_of(inv: Investigation, backend: str, stage: str) -> int | None:
+    places = targets(inv)
+    return places.index((backend, stage)) if (backend, stage) in places else None
+
+
+def offers(desk: Desk) -> list[Offer]:
+    assert desk.inv
+    inv, found = desk.inv.value, []
+    for finding in inv.findings:
+        asked = select(inv, Hypothesis, backend=finding.backend, stage=finding.stage)
+        # A probe that could not run would fail again, unless all it lacked was time.
+        done = {one.probe for one in asked} - {
+            one.probe for one in asked if one.answer == "not tested" and "time budget" in one.evidence
+        }
+        suited = (*_FIRST.get(finding.kind, ()), *(() if finding.note else _THEN))
+        target = target_of(inv, finding.backend, finding.stage)
+        probe = next((name for name in suited if name not in done and target is not None), None)
+        found.append(Offer(finding, target, probe))
+    return found
+
+
+def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
+    assert desk.inv
+    inv, case = desk.inv.value, opened(desk.inv.value)
+    places, worst = targets(inv), selection.worst(inv, select(inv, Run))
+    if worst is None:
+        return {"target": None}
+    names = [selection.place(inv, *place) for place in places]
+    target = choice(desk, "go.target", "on", names, selection.place(inv, worst.backend, worst.stage))
+    backend, stage = places[target.position]
+    return {
+        "target": target,
+        "offers": offers(desk),
+        "places": names,
+        "probes": {
+            name: (*WORDS[name], select(inv, Hypothesis, backend=backend, stage=stage, probe=name))
+            for name in WORDS
+            if name in PROBES
+        },
+        "saved": not _is_live(inv, backend),
+        "case": case,
+        "spec": _saved_spec(inv, backend),
+        "has_reduced": any(record.graph for record in select(inv, Reproducer)),
+        **setup.offered(desk),
+    }
+
+
+def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
+    assert desk.inv
+    inv, earlier = desk.inv.value, desk.job
+    backend, stage = targets(inv)[target]
+    several = len(opened(inv).backends) > 1
+    where: dict[str, Any] = {"backend": backend if several else None}
+    if not _is_live(inv, backend):
+        if desk.text("go.trust"):
+            where = {"backend": desk.text("go.spec") or _saved_spec(inv, backend), "case": _trusted_case(desk, inv)}
+        elif several or not (opened(inv).source or inv._live):
+            # To name a backend is to vouch for it, and this name came from the folder.
+            desk.values |= {"page": "go_on", "go.target": str(target)}
+            raise InputError(
+                "This result was opened from a folder. Say below what to run, then press the button again."
+            )
+    stage_name = stage if len(opened(inv).stages) > 1 else None
+    call = Call("wb.probe", again.probe, desk.inv, name, **where, stage=stage_name, **options)
+
+    def work(job: Job) -> None:
+        while earlier and earlier.has_result and earlier.alive:  # it was stopped, and is still writing its reports
+            job.control.progress("waiting for the stopped work to end")
+            earlier.wait(0.1)
+        job.has_result = True
+        call.through(lambda *args, **keywords: again.probe_with(job.control, *args, **keywords))
+
+    desk.start(call.source(), work)
+
+
+def pin(desk: Desk, target: int) -> None:
+    ops, modules = (re.findall(r"[^,\s]+", desk.text(f"go.{name}")) or None for name in ("ops", "modules"))
+    probe(desk, "pin", target, ops=ops, modules=modules, to=desk.text("go.to") or None)
+
+
+def rerun(desk: Desk) -> None:
+    assert desk.inv
+    inv, spec, reduced = desk.inv.value, desk.text("go.other"), bool(desk.text("go.reduced"))
+    if not spec:
+        raise InputError("No backend is given. Type a SPEC, such as cpu or executorch-xnnpack.")
+    case = _trusted_case(desk, inv) if desk.text("go.trust") and not reduced else None
+    desk.investigate(Call("wb.rerun", again.rerun, desk.inv, spec, case=case, reduced=reduced), _rerun_request)
+
+
+def _rerun_request(inv: Investigation, backend: str, *, reduced: bool, case: Any = None) -> Request:
+    """What `rerun` asks for, as a request that can be watched and stopped."""
+    if reduced:
+        saved = next(record for record in select(inv, Reproducer) if record.graph)
+        return make_request(again._reduced_case(inv, saved), backend=backend)
+    return make_request(backend=backend, **again._case_arguments(inv, case))
+
+
+def _is_live(inv: Investigation, backend: str) -> bool:
+    return inv._live is not None and backend in inv._live.specs
+
+
+def _saved_spec(inv: Investigation, backend: str) -> str:
+    return dict(zip(opened(inv).backends, opened(inv).specs, strict=False)).get(backend, backend)
+
+
+def _trusted_case(desk: Desk, inv: Investigation) -> Any:
+    if source := desk.text("go.case") or opened(inv).source:
+        return source
+    names = setup.notebook_case(desk)
+    return names if len(names) > 1 else names[0]

@@ -1,0 +1,61 @@
+"""A sweep's map, where choosing a point opens its investigation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from workbench.plots.sweep import sweep_map
+from workbench.plots.sweep_layout import layout
+from workbench.results.sweep import Sweep, label, points_of, size_of, swept
+from workbench.ui.calls import Call
+from workbench.ui.desk import Desk
+from workbench.ui.pictures import Gallery, Spot, place
+
+MOST_ROWS = 500
+_SPOT_PIXELS = {True: 16, False: 40}  # by whether the map is continuous
+
+
+def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
+    assert desk.sweep
+    sweep = desk.sweep.value
+    points = points_of(sweep)
+    call = Call("sweep_map", sweep_map, desk.sweep)
+    return {
+        "sweep": sweep,
+        "asked": swept(sweep),
+        "simulated": any(point.engine and point.engine.simulated for point in points),
+        "engines": dict.fromkeys(f"{point.engine.engine}, {point.engine.device}" for point in points if point.engine),
+        "map": gallery.draw(call, "Map of the points", spots=lambda figure: _spots(figure, sweep)),
+        "points": sorted(enumerate(points), key=lambda pair: size_of(pair[1]))[:MOST_ROWS],
+        "total": len(points),
+    }
+
+
+def open_point(desk: Desk, position: int) -> None:
+    assert desk.sweep
+    sweep = desk.sweep.value
+    call = Call(f"{desk.sweep.text}.open", sweep.open)
+    call.keywords = dict(points_of(sweep)[position].values)  # here None is a value, and not a default
+    desk.open(call, within_sweep=True)
+
+
+def back(desk: Desk) -> None:
+    assert desk.sweep
+    desk.check_free()
+    desk.show(desk.sweep)
+
+
+def _spots(figure: Figure, sweep: Sweep) -> Iterator[Spot]:
+    positions = {point.key: position for position, point in enumerate(points_of(sweep))}
+    if not positions:
+        return
+    plan = layout(sweep)
+    width, height = (100 * _SPOT_PIXELS[plan.x.continuous] / side for side in figure.bbox.size)
+    for axes, points in zip(figure.axes, plan.panels.values(), strict=False):
+        for point in sorted(points, key=lambda point: point.failed is True):  # where two coincide, the fault is on top
+            x, y = place(axes, plan.x.place(point), plan.y.place(point))
+            title = f"{label(point.values)}: {point.result}"
+            yield Spot(x - width / 2, y - height / 2, width, height, title, positions[point.key])
