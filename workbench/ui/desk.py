@@ -53,6 +53,7 @@ class Desk:
         self.sweep: Name | None = None  # stays while one of its points is open
         self.steps: list[Step] = []
         self.job: Job | None = None
+        self.lingering: list[Job] = []  # stopped, but not yet over
         self.problem: Problem | None = None
         self.notice = ""
         self.chores: list[threading.Thread] = []
@@ -78,8 +79,10 @@ class Desk:
         self._changed(True, True)
 
     def show(self, result: Name, *, within_sweep: bool = False) -> None:
-        kept = {name: value for name, value in list(self.values.items()) if not name.startswith(_OF_ONE_RESULT)}
-        self.values, self.cache = kept | {"page": "look"}, {}
+        for name in list(self.values):
+            if name.startswith(_OF_ONE_RESULT):
+                del self.values[name]
+        self.values["page"], self.cache = "look", {}
         if isinstance(result.value, Sweep):
             self.inv, self.sweep = None, result
         else:
@@ -131,6 +134,7 @@ class Desk:
     def stop(self) -> None:
         if self.job and self.job.busy:
             self.job.control.stop()
+            self.lingering = [job for job in (*self.lingering, self.job) if job.alive]
 
     def check_free(self) -> None:
         if self.busy:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,6 +22,7 @@ from workbench.results.sweep import Sweep
 from workbench.ui import variables
 from workbench.ui.calls import Call
 from workbench.ui.desk import Step
+from workbench.ui.views import setup
 
 _PACKAGES = {"anywidget": "anywidget", "ipywidgets": "ipywidgets", "markdown_it": "markdown-it-py"}
 _NOT_LIVE = "The workbench panel appears here when this notebook runs in Jupyter."
@@ -45,12 +48,11 @@ class Workbench:
     ) -> None:
         if missing := [package for module, package in _PACKAGES.items() if not find_spec(module)]:
             raise UnavailableError(f"The panel needs more packages. Install them: pip install {' '.join(missing)}")
-        from workbench.ui.views.setup import tick
         from workbench.ui.widget import PanelWidget
 
         self._widget = PanelWidget()
         self._desk = desk = self._widget.desk
-        tick(desk, [backend] if isinstance(backend, str) else list(backend))
+        setup.tick(desk, [backend] if isinstance(backend, str) else list(backend))
         desk.values["runs"] = "" if runs is None else repr(runs)
         text = os.fspath(subject) if isinstance(subject, str | os.PathLike) else None
         is_saved = text is not None and any(
@@ -60,7 +62,7 @@ class Workbench:
             self._choose_text(text, inputs, settings or {})
         elif settings:
             raise InputError("settings are for a case given by name, such as sd-vae or model.py:build.")
-        elif variables.is_model(subject):
+        elif variables.is_model(subject) or inspect.isfunction(subject):
             self._choose_model(subject, inputs)
         elif inputs is not None:
             raise InputError("inputs go with a model. Pass Workbench(model, inputs).")
@@ -88,16 +90,14 @@ class Workbench:
 
     def run(self) -> Workbench:
         """Press Run and wait, for a notebook that is executed from top to bottom. Errors are raised."""
-        from workbench.ui.views.setup import run
-
-        run(self._desk)
+        setup.run(self._desk)
         job = self._desk.job
         assert job
         self._desk.changed()
         try:
             job.wait()
         except KeyboardInterrupt:
-            job.control.stop()
+            self._desk.stop()
             self._desk.changed()
             raise
         if job.error:
@@ -120,6 +120,15 @@ class Workbench:
         if variables.notebook_variables().get(name.text) is not result:
             self._desk.steps.append(Step(Call("wb.load", load, str(result.folder)).source(name.text)))
         self._desk.show(name)
+        # Set up starts from what this process asked for. A saved request could name any program, and is not offered.
+        if isinstance(result, Investigation) and result._live is not None:
+            request = result._live.request
+            setup.tick(self._desk, [str(spec) for spec in request.specs])
+            if request.source is None and request.model is not None and not request.settings:
+                self._choose_model(request.model, request.inputs)
+            elif request.source is not None:
+                with contextlib.suppress(InputError):  # its file may have gone
+                    self._choose_text(request.source, request.input_paths, request.settings)
 
     def _choose_model(self, model: Any, inputs: Any) -> None:
         self._desk.values["source"] = "notebook"

@@ -76,8 +76,12 @@ function render({ model, el }) {
     function paint() {
       const template = document.createElement("template");
       template.innerHTML = model.get(name).html ?? "";
+      const news = () => region.querySelector(".wbp-alert, .wbp-meter"), before = news();
       morph(region, template.content, model.get(name).stamp);
-      if (name !== "page") return;
+      if (name === "bar") { // a button far down the page has its answer up here
+        if (news() && news() !== before && root.matches(":hover")) region.scrollIntoView({ block: "nearest" });
+        return;
+      }
       if (model.get(name).stamp >= stamp) root.removeAttribute("aria-busy");
       for (const box of region.querySelectorAll("[data-follows]")) follow(box);
     }

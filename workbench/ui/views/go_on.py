@@ -111,7 +111,7 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
 
 def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
     assert desk.inv
-    inv, earlier = desk.inv.value, desk.job
+    inv, stopped = desk.inv.value, list(desk.lingering)
     backend, stage = targets(inv)[target]
     several = len(opened(inv).backends) > 1
     where: dict[str, Any] = {"backend": backend if several else None}
@@ -128,9 +128,9 @@ def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
     call = Call("wb.probe", again.probe, desk.inv, name, **where, stage=stage_name, **options)
 
     def work(job: Job) -> None:
-        while earlier and earlier.has_result and earlier.alive:  # it was stopped, and is still writing its reports
-            job.control.progress("waiting for the stopped work to end")
-            earlier.wait(0.1)
+        for earlier in stopped:  # which may still be writing to this investigation
+            while earlier.has_result and not earlier.wait(0.1):
+                job.control.progress("waiting for the stopped work to end")
         job.has_result = True
         call.through(lambda *args, **keywords: again.probe_with(job.control, *args, **keywords))
 

@@ -22,7 +22,7 @@ _FIGURES = {
     "psnr": "PSNR (dB)", "error": "relative error", "floor_ratio": "× noise floor", "bits": "bits kept",
     "min": "min", "max": "max", "mean": "mean", "std": "std",
 }  # fmt: skip
-_MOST_FIGURES = 4
+_FIRST_FIGURES = 2
 
 
 def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
@@ -55,12 +55,26 @@ def _verdict(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
     if desk.busy:  # those that grow with each run, and are quick to draw
         offered = [figure for figure in offered if not figure.shows_data]
     pictures = []
-    for figure in offered[:_MOST_FIGURES]:
+    for figure in offered if desk.text("look.more") == "plots" else offered[:_FIRST_FIGURES]:
         assert isinstance(figure.draw, partial)
         pictures.append(
             gallery.draw(plot(figure.draw.func, name, **figure.draw.keywords), figure.title, figure.caption)
         )
-    return {"pictures": pictures, "observed": tables.observed(inv, 40), "offers": go_on.offers(desk)}
+    figures: dict[str, Any] = {}
+    if worst := selection.worst(inv, selection.matching(inv)):
+        runs = selection.matching(inv, backend=worst.backend, stage=worst.stage)
+        failed = {run.run for run in runs if run.status in FAILED}
+        where = f" of {selection.place(inv, worst.backend, worst.stage)}" * (len(go_on.targets(inv)) > 1)
+        figures = {f"failed runs{where}": f"{len(failed)} of {len({run.run for run in runs})}"}
+        figures |= {"worst PSNR (dB)": worst.psnr, "× noise floor": worst.floor_ratio, "bits kept": worst.bits}
+    return {
+        "pictures": pictures[:_FIRST_FIGURES],
+        "more_pictures": pictures[_FIRST_FIGURES:],
+        "has_more_plots": len(offered) > _FIRST_FIGURES,
+        "worst": figures,
+        "observed": tables.observed(inv, 40),
+        "offers": go_on.offers(desk),
+    }
 
 
 def _runs(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
