@@ -8,7 +8,7 @@ from torch import nn
 
 import workbench as wb
 
-DEVICES = Path(__file__).parent / "devices"
+DEVICES = wb.sample_data("simulated_device")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,9 +31,10 @@ def planted_device(tmp_path_factory):
 
 
 @pytest.fixture
-def investigate(tmp_path):
-    """wb.investigate, quiet and into a temporary folder."""
+def investigate(tmp_path, monkeypatch):
+    """wb.investigate, quiet and into a temporary folder. Its reports have no plots, which take seconds to draw."""
     numbers = itertools.count()
+    monkeypatch.setattr("workbench.report.files.drawings", lambda *_, **__: [])
 
     def call(*args, **options):
         return wb.investigate(*args, **{"out": tmp_path / f"out{next(numbers)}", "progress": False, **options})
@@ -42,10 +43,10 @@ def investigate(tmp_path):
 
 
 class Block(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, hidden):
         super().__init__()
-        self.norm, self.up, self.act = nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.GELU()
-        self.down = nn.Linear(2 * width, width)
+        self.norm, self.up, self.act = nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU()
+        self.down = nn.Linear(hidden, width)
 
     def forward(self, x):
         return x + self.down(self.act(self.up(self.norm(x))))
@@ -54,7 +55,7 @@ class Block(nn.Module):
 class Stack(nn.Module):
     def __init__(self, depth=3, width=32):
         super().__init__()
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Block(width, 48 + 16 * index) for index in range(depth)))
 
     def forward(self, x):
         return self.blocks(x)
@@ -62,7 +63,7 @@ class Stack(nn.Module):
 
 @pytest.fixture
 def mlp():
-    """Three residual blocks, and one sample of 10 rows."""
+    """Three residual blocks of hidden widths 48, 64 and 80, and one sample of 10 rows."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return Stack().eval(), (torch.randn(10, 32),)

@@ -15,6 +15,8 @@ _HOMES = {
     "compare": "api.compare",
     "load": "api.saved",
     "export": "report.export",
+    "audit": "audit",
+    "sample_data": "results.bundled",
     "Workbench": "ui.panel",
     "Case": "cases.case",
     "Investigation": "results.investigation",

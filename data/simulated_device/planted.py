@@ -1,10 +1,10 @@
-"""A real PrivateUse1 device, `planted`, on which tests and the benchmark plant faults. It is simulated, and says so.
+"""A real PrivateUse1 device, `planted`, on which notebooks and tests plant faults. It is simulated, and says so.
 
 It computes with the CPU's kernels, behind a caching allocator. A plugin file imports this one and calls `plant`:
 
     planted.plant("zero_last_row", op="gelu", module="blocks.1.act", rate=0.2)
 
-`plugin_file` in conftest.py writes such files. `op` is the kernel that the device gets, so `addmm` and not `linear`.
+The files beside this one are such plugins. `op` is the kernel that the device gets, so `addmm` and not `linear`.
 """
 
 import os
@@ -48,6 +48,7 @@ class Plant:
     effect: object  # a name in EFFECTS, or a function (output, call) -> output
     op: str
     module: str | None = None  # only inside this module
+    width: int | None = None  # only when an argument has a dimension of this size
     rate: float = 1.0
     when: object = None  # a function of the Call, or its source with `call` in scope
     unless_set: str | None = None  # a variable that switches to a sound kernel
@@ -69,10 +70,10 @@ class Call:
         return self.plant.options.get(name, default)
 
 
-def plant(effect, op, *, module=None, rate=1.0, launch_rate=1.0, when=None, unless_set=None, **options):
+def plant(effect, op, *, module=None, width=None, rate=1.0, launch_rate=1.0, when=None, unless_set=None, **options):
     """`launch_rate` is the share of processes in which the fault exists at all."""
     if _random.random() < launch_rate:
-        _plants.append(Plant(effect, op, module, rate, when, unless_set, options))
+        _plants.append(Plant(effect, op, module, width, rate, when, unless_set, options))
 
 
 class DeviceTensor(torch.Tensor):
@@ -121,6 +122,7 @@ def _dispatch(op, args, kwargs):
     to_host = kwargs.get("device") is not None and kwargs["device"].type == "cpu"
     if to_host or name == "_local_scalar_dense" or (name == "copy_" and not isinstance(args[0], DeviceTensor)):
         _module.synchronize()
+        _state["last"] = None
     op = aten.convolution.default if name == "convolution_overrideable" else op
     name = op.overloadpacket.__name__
     host_args, host_kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.host, (args, kwargs))
@@ -169,6 +171,8 @@ def _strikes(op, name, args, kwargs):
         if planted.op != name or (planted.unless_set and os.environ.get(planted.unless_set)):
             continue
         if planted.module is not None and not _is_inside(planted.module):
+            continue
+        if planted.width and not any(planted.width in getattr(leaf, "shape", ()) for leaf in tree_leaves(args)):
             continue
         call = Call(op, args, kwargs, planted, planted.calls, _state["last"])
         planted.calls += 1
