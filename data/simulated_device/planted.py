@@ -116,6 +116,11 @@ def _allocate(shape, stride, dtype):
     return DeviceTensor(block.bytes.view(dtype).as_strided(shape, stride), block)
 
 
+def empty(size):
+    """Scratch floats for an effect. They hold whatever the allocator's block held."""
+    return _allocate((size,), (1,), torch.float32)
+
+
 def _dispatch(op, args, kwargs):
     name = op.overloadpacket.__name__
     given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, DeviceTensor)]

@@ -41,7 +41,10 @@ class Xnnpack(ExecuTorch):
         configs = (
             f'[c for c in ALL_PARTITIONER_CONFIGS if c.target_name.split(".")[0] not in {name_list(self.blocklist)!r}]'
         )
-        return f"from {_CONFIGS} import ALL_PARTITIONER_CONFIGS\n{imports}", f"XnnpackPartitioner({configs})"
+        return (
+            f"from {_CONFIGS} import ALL_PARTITIONER_CONFIGS\n{imports}",
+            f"XnnpackPartitioner(\n        {configs}\n    )",
+        )
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         names = edge_names(ops)

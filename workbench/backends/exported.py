@@ -19,6 +19,11 @@ _DECOMPOSE = """\
     table = {{op: how for op, how in torch.export.default_decompositions().items() if op in ops}}
     program = program.run_decompositions({{**table, **torch._decomp.get_decompositions(ops)}})
 """
+# Norms decompose to var_mean, which is not in the core set that engines take.
+_SPLIT_VAR_MEAN = """\
+    split = lambda x, dim, unbiased=True, keepdim=False: (x.var(dim, unbiased, keepdim), x.mean(dim, keepdim))
+    program = program.run_decompositions({torch.ops.aten.var_mean.dim: split})
+"""
 # The kernels that these composite operators turn into, which must be decomposed in turn.
 _INNER = {
     "group_norm": ["native_group_norm"],
@@ -27,7 +32,7 @@ _INNER = {
     "softmax": ["_softmax"],
     "log_softmax": ["_log_softmax"],
     "log_sigmoid": ["log_sigmoid_forward"],
-    "scaled_dot_product_attention": ["_safe_softmax"],
+    "scaled_dot_product_attention": ["_safe_softmax", "_scaled_dot_product_flash_attention_for_cpu"],
 }
 
 
@@ -61,8 +66,9 @@ def rewrites(ops: Sequence[str]) -> list[tuple[str, str]]:
         return []
     short = [op.split(".")[1] for op in ops]
     inner = [f"aten.{name}.default" for op in short for name in _INNER.get(op, ())]
-    listed = ", ".join(f"torch.ops.{op}" for op in (*ops, *inner))
-    return [(f"Decompose {', '.join(short)} into simpler operators", EXPORT + _DECOMPOSE.format(ops=listed))]
+    lines = EXPORT + _DECOMPOSE.format(ops=", ".join(f"torch.ops.{op}" for op in (*ops, *inner)))
+    lines += _SPLIT_VAR_MEAN * any("norm" in name for name in short)
+    return [(f"Decompose {', '.join(short)} into simpler operators", lines)]
 
 
 def installed(package: str, backend: str) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import re
+import sys
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -41,10 +43,15 @@ def backend_class(name: str, *, vendor: bool) -> tuple[type, dict[str, Any]]:
     near = difflib.get_close_matches(name, backend_names(), n=1)
     raise InputError(
         f"There is no backend {name!r}.{f' Did you mean {near[0]}?' if near else ''} "
-        f"Use one of {', '.join(backend_names())}; for a vendor's device add its plugin, as in flagos:0,plugin=torch_fl."
+        f"Use one of {', '.join(backend_names())}; a vendor's device needs its plugin: flagos:0,plugin=torch_fl."
     )
 
 
 def _engines() -> dict[str, EntryPoint]:
+    return _engines_on(tuple(sys.path))
+
+
+@functools.cache
+def _engines_on(path: tuple[str, ...]) -> dict[str, EntryPoint]:
     ours = {name: EntryPoint(name, f"workbench.backends.{home}", GROUP) for name, home in _BUILT_IN.items()}
     return {**ours, **{entry.name: entry for entry in entry_points(group=GROUP) if entry.name not in ours}}

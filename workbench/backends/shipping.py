@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import importlib.machinery
 import io
+import marshal
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -69,6 +70,10 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self.blobs = blobs
         self.seen: dict[int, tuple[torch.Tensor, list[Any]]] = {}
+
+    def reducer_override(self, item: Any) -> Any:
+        # cloudpickle drops a function's file name, which a culprit's source line needs.
+        return (marshal.loads, (marshal.dumps(item),)) if isinstance(item, CodeType) else super().reducer_override(item)
 
     def persistent_id(self, item: Any) -> list[Any] | None:
         if type(item) is not torch.Tensor or item.layout != torch.strided or item.is_quantized:

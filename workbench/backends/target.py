@@ -114,6 +114,10 @@ class Target:
         key = content_key(form, [Layout.of(tensor) for tensor in inputs])
         return Job(key, form, inputs, cpu_seconds, size=len(graph.nodes))
 
+    def bare_worker(self) -> Worker:
+        """In the backend's Python environment, but without its plugin and variables."""
+        return Worker(self.check, python=self.spec.get("python"), family=self.family)
+
     def start(self) -> Worker:
         spec = self.spec
         env = {**spec.env, **self.extra_env}

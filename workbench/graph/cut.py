@@ -9,7 +9,7 @@ import torch
 
 from workbench.graph import ops
 from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Node, Tensors, replace
+from workbench.graph.ir import Graph, Node, Ref, Tensors, replace
 from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import restride
 
@@ -115,6 +115,18 @@ def units(graph: Graph) -> dict[Node, Graph]:
     nodes, index = observable(graph), Index(graph)
     seen = {name for node in nodes for name in node.outputs}
     return {node: piece(graph, index.needed_for(node.outputs, seen), node.outputs) for node in nodes}
+
+
+def with_exact_activations(graph: Graph) -> Graph | None:
+    """Without the rounding of activations to integers, which an engine may skip. None if there is none."""
+    made_by, varying, nodes = producers(graph), graph.varying(), []
+    for node in graph.nodes:
+        source = made_by.get(node.inputs[0]) if node.site.short_op.startswith("dequantize") else None
+        if source and source.site.short_op.startswith("quantize") and source.inputs[0] in varying:
+            copy = dataclasses.replace(node.site, op="aten.clone.default")
+            node = Node(copy, (Ref(source.inputs[0]),), {}, node.outputs)
+        nodes.append(node)
+    return None if tuple(nodes) == graph.nodes else dataclasses.replace(graph, nodes=tuple(nodes))
 
 
 def values_at(graph: Graph, inputs: Tensors, names: Sequence[str]) -> Tensors:

@@ -17,6 +17,8 @@ Values = dict[str, torch.Tensor]
 
 # The RMS error of a sum of n terms taken in order is about this × √n roundings of the result.
 _SUM_GROWTH = 0.3
+# Far from the seeds that people use: noise drawn from the same stream as an input would be correlated with it.
+_SEED = 0x5EED_F100
 
 
 class Arithmetic:
@@ -135,7 +137,7 @@ class Rounding(Arithmetic):
         super().__init__(graph, narrow)
         self.lenient, self.narrow_sums = lenient, narrow_sums
         self.direction = 1 if trial % 2 else -1
-        self.random = torch.Generator().manual_seed(trial if gain == 1 else trial // 2)
+        self.random = torch.Generator().manual_seed(_SEED + (trial if gain == 1 else trial // 2))
         self.gain = gain if gain == 1 else gain * self.direction
 
     def compute(self, node: Node, values: Values) -> list[torch.Tensor]:

@@ -36,7 +36,7 @@ class Site:
         return self.op.split(".")[1]
 
     def __str__(self) -> str:
-        return f"{self.op} in {self.module}" if self.module else self.op
+        return f"{self.op} in {'module ' * self.module[:1].isdigit()}{self.module}" if self.module else self.op
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,21 +75,22 @@ class Graph:
         return dropped
 
     def varying(self) -> set[str]:
-        """The values that depend on the inputs."""
-        names = set(self.inputs)
+        """The values that depend on the inputs, or whose memory changes during a run."""
+        names = set(self.inputs) | (self.written() - set(self.constants))
         for node in self.nodes:
-            if not names.isdisjoint((*node.inputs, *node.after)):
+            if not names.isdisjoint(node.inputs):
                 names.update(node.outputs)
         return names
 
     def written(self) -> set[str]:
-        """The values whose memory some node changes in place."""
-        names: set[str] = set()
-        for node in reversed(self.nodes):
-            names.update(node.writes)
-            if node.is_view and not names.isdisjoint(node.outputs):
-                names.add(node.inputs[0])
-        return names
+        """The values whose memory some node changes in place, through whichever view of it."""
+        owner = {name: name for name in (*self.inputs, *self.constants)}
+        for node in self.nodes:
+            shared = node.writes or node.inputs[: node.is_view] * len(node.outputs)
+            owner.update({name: name for name in node.outputs})
+            owner.update({name: owner.get(base, base) for name, base in zip(node.outputs, shared, strict=False)})
+        changed = {owner.get(name, name) for node in self.nodes for name in node.writes}
+        return {name for name, base in owner.items() if base in changed}
 
 
 def resolve(op: str) -> torch._ops.OpOverload:

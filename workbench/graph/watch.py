@@ -22,7 +22,7 @@ from workbench.graph.ir import Site, leaves, replace
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TORCH_LAYERS = str(Path(nn.modules.__file__).parent) + os.sep
-_OURS = str(Path(__file__).parent) + os.sep
+_OURS, _WORKER = (str(Path(__file__).parents[1] / name) + os.sep for name in ("graph", "worker"))
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,6 @@ class _Watcher(TorchDispatchMode):
         self.counts: Counter[tuple[str, str]] = Counter()
         self.plain_keys = (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call would import all of dynamo
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(op, torch._ops.HigherOrderOperator):
@@ -109,18 +105,23 @@ class _Watcher(TorchDispatchMode):
 
     def _caller(self, frame: FrameType | None) -> tuple[str, tuple[str, int]]:
         """From the stack, since hooks would turn off torch's fused paths. The user's line beats torch's own."""
-        line = ("", 0)
-        while frame is not None:
+        path, line = None, ("", 0)
+        while frame is not None and not (
+            frame.f_code is Flat.forward.__code__ or (path is not None and _is_users(line[0]))
+        ):
             file = frame.f_code.co_filename
-            if frame.f_code is _MODULE_CALL and id(module := frame.f_locals["self"]) in self.paths:
-                return self.paths[id(module)], line
-            if not line[0] or line[0].startswith(_TORCH):
-                if exported := _exported_module(frame):
-                    return exported, line
-                if not file.startswith((_TORCH, _OURS)) or (not line[0] and file.startswith(_TORCH_LAYERS)):
-                    line = (file, frame.f_lineno)
+            if path is None and frame.f_code is _MODULE_CALL:
+                path = self.paths.get(id(frame.f_locals["self"]))
+            elif path is None:
+                path = _exported_module(frame) or None
+            if not _is_users(line[0]) and (_is_users(file) or (not line[0] and file.startswith(_TORCH_LAYERS))):
+                line = (file, frame.f_lineno)
             frame = frame.f_back
-        return "", line
+        return path or "", line
+
+
+def _is_users(file: str) -> bool:
+    return bool(file) and not file.startswith((_TORCH, _OURS, _WORKER, "<eval_with_key>"))
 
 
 def _exported_module(frame: FrameType) -> str:

@@ -224,7 +224,8 @@ class Inquiry:
         elif case:
             details.update(
                 name=case.name or "model", stages=tuple(stages_of(case.model)), samples=len(samples_of(case.inputs)),
-                notes=tuple(case.notes), reference="float64 on the CPU", image_range=case.image_range and tuple(map(float, case.image_range)),
+                notes=tuple(case.notes), reference="float64 on the CPU",
+                image_range=case.image_range and tuple(map(float, case.image_range)),
                 input_image=digest(inputs[0]) if case.image_range and inputs else None,
             )  # fmt: skip
         else:
@@ -233,7 +234,8 @@ class Inquiry:
         if request.reference and case:
             details["reference"] = f"{_short(request.reference)}, with an estimated noise floor"
         return Opened(
-            created=datetime.now(timezone.utc).isoformat(timespec="seconds"), version=__version__, backends=tuple(self.specs),
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"), version=__version__,
+            backends=tuple(self.specs),
             specs=tuple(map(str, request.specs)), source=request.source, settings=dict(request.settings),
             input_paths=request.input_paths, inputs=tuple(str(Layout.of(tensor)) for tensor in inputs),
             command=request.command(), reference_spec=str(request.reference or ""), **details,

@@ -32,7 +32,7 @@ class EngineNotes:
         idle = [stage for stage, (on_engine, fell_back) in self.placements.items() if not on_engine]
         if not idle or len(idle) < len(self.placements):
             return ""
-        return f"No operator ran on {self.setup.bench.target.spec.name}: the whole model fell back to the CPU, so this tells nothing of it."
+        return f"The whole model fell back to the CPU, so this tells nothing of {self.setup.bench.target.spec.name}."
 
     def record(self) -> Engine:
         bench, recording = self.setup.bench, self.setup.recording
@@ -65,4 +65,5 @@ class EngineNotes:
         if not fell_back:
             return f"None of its {total:,} operators fell back."
         names = ", ".join(f"{name} ×{times}" if times > 1 else name for name, times in fell_back.most_common(6))
-        return f"{fell_back.total():,} of its {total:,} operators fell back to the CPU: {names}{', ...' * (len(fell_back) > 6)}."
+        more = " and others" if len(fell_back) > 6 else ""
+        return f"{fell_back.total():,} of its {total:,} operators fell back to the CPU: {names}{more}."

@@ -32,9 +32,7 @@ def unstable(runs: Sequence[Run]) -> Finding:
         if distinct(runs) > 1
         else "The same input gives different results"
     )
-    text += (
-        f"; {bad} of {count(total, 'call')} failed" if bad else f" in {count(total, 'call')}, by far more than rounding"
-    )
+    text += f"; {bad} of {count(total, 'call')} failed" if bad else ", by far more than rounding"
     return Finding("unstable", runs[0].backend, runs[0].stage, f"{text}.")
 
 

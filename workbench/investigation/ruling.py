@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.backends.protocol import Eager
+import torch
+
+from workbench.backends.protocol import Eager, Switch
 from workbench.backends.target import not_a_finding
-from workbench.graph import ops
-from workbench.graph.reference import measure_floors
+from workbench.graph import cut, ops
+from workbench.graph.reference import measure_floors, working_dtype
 from workbench.investigation import findings
 from workbench.investigation.benches import Setup
 from workbench.numerics.floor import NEAR, Floor, assess
-from workbench.numerics.formats import dtype_name, is_narrow
-from workbench.probes import locate, precision, races, sequence
+from workbench.numerics.formats import dtype_name, is_inexact, is_narrow
+from workbench.probes import locate, precision, sequence, settings
 from workbench.probes.bench import OutOfTime, count, table
 from workbench.probes.fault import SUSPICIOUS, Fault
 from workbench.probes.measure import Meter
@@ -77,13 +80,17 @@ class Judge:
         if not self.thorough and (self.is_certain or self._is_gross()):
             yield from self._convict()
             return
-        reading = yield from self._tap()
+        switch = settings.stricter_setting(fault) if self.bench.executes and fault.subject.trace else None
+        in_fp32 = any(
+            floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in fault.subject.floors or ()
+        )
+        if switch and in_fp32 and not fault.dies and (yield from self._explain_by_setting(switch)):
+            return
+        reading = fault.reading or (yield from self._tap())
         if reading and not reading.suspects and not reading.shown and fault.target.can(Eager) and not fault.dies:
             reading = (yield from self._tap(deferred=True)) or reading
 
-        if reading and reading.suspects:
-            yield from self._weigh_suspects(reading)
-        elif self.is_certain:
+        if self.is_certain or (reading and reading.suspects):
             yield from self._convict()
         elif reading and reading.shown and not reading.unjudged and (why := self._amplified(reading)):
             yield from self._acquit_unless_overwritten(reading, why)
@@ -95,48 +102,38 @@ class Judge:
         else:
             yield from self._by_the_output_alone()
 
-    def _weigh_suspects(self, reading: Reading) -> Iterator[Record]:
+    def _explain_by_setting(self, switch: Switch) -> Generator[Record, None, bool]:
+        """Whether that settles the verdict. If not, the work goes on with the setting, so that a fault stands out."""
         fault = self.fault
-        switch = next(iter(races.switches(fault, "precision")), None) if self.bench.narrow is None else None
-        rounded = [site for site, suspect in reading.suspects.items() if suspect.judgement.behaves_like]
-        if switch and rounded:
-            strict = fault.target.switched(switch.options, switch.env)
-            if (
-                len(rounded) == len(reading.suspects)
-                and not self.is_certain
-                and not (showing := fault.shows(target=strict))
-            ):
-                bits = min(run.bits for run in self.suspicious)
-                summary = (
-                    f"{name_sites(rounded)} keep only about 10 bits of fp32's 23, and {bits:.0f} survive in the output. "
-                    f"That is a documented setting: after {switch.title} it is {showing} ({switch.code})."
-                )
-                yield Ruling(self.bench.label, self.stage, faulty=False)
-                yield Finding("lower-precision", self.bench.label, self.stage, summary, note=True)
-                yield precision.NARROWER.answer(self.bench, self.stage, "confirmed", summary)
-                yield races.as_workaround(fault, switch)
-                self._decide(
-                    "healthy",
-                    f"Its precision is lower than fp32's by a documented setting; {switch.title} restores it.",
-                )
-                return
-            # Something else is wrong too, and stands out better without that noise.
-            fault.through = strict
-            fault.reading = dataclasses.replace(
-                reading, suspects={k: s for k, s in reading.suspects.items() if k not in rounded}
-            )
-            if not fault.reading.suspects and not self.is_certain and not self._is_gross():
-                self._decide(
-                    "inconclusive",
-                    f"It is above the floor even after {switch.title}. Investigate it with that setting.",
-                )
-                return
-        yield from self._convict()
+        fault.through = fault.target.switched(switch.options, switch.env)
+        if self.is_certain:
+            return False
+        with self._whatever_the_budget():
+            showing = dataclasses.replace(fault, bar=NEAR).shows()
+        far = min(floor.far for floor in fault.subject.floors or ())
+        if showing and showing.ratio >= far and not ops.has_steps(fault.subject.graph):
+            return False
+        if showing:
+            reading = yield from self._tap()
+            if reading is None:
+                self._decide("inconclusive", f"It is above the floor even after {switch.title}, and {self.obstacle}.")
+                return True
+            if reading.suspects:
+                return False
+        fault.through = None
+        if not settings.is_within_ten_bits(fault):  # the setting may also pick a kernel that is simply wrong
+            reading = yield from self._tap()
+            if reading is None or not all(suspect.judgement.behaves_like for suspect in reading.suspects.values()):
+                yield from self._convict()
+                return True
+        yield from settings.explained_by(fault, switch)
+        self._decide("healthy", f"It keeps fewer bits than fp32 by a documented setting; {switch.title} restores them.")
+        return True
 
     def _amplified(self, reading: Reading) -> str:
         """Why sound operators can add up to an output this far from the floor; empty if they cannot."""
-        if reading.narrow_sums:
-            return f"{name_sites(reading.narrow_sums)} accumulates in the narrow dtype itself, as an engine may"
+        if reading.excused:
+            return f"the engine {' and '.join(dict.fromkeys(reading.excused.values()))} ({name_sites(reading.excused)})"
         if ops.has_steps(self.fault.subject.graph):
             return "rounding tipped a value over a step, such as a tie or the next quantization level"
         return "their rounding adds up" if all(run.status == "elevated" for run in self.suspicious) else ""
@@ -163,6 +160,10 @@ class Judge:
             if worst <= NEAR:
                 yield from self._acquit("It differs from the reference only as rounding can tip a value over a step.")
                 return
+        graph = fault.subject.graph if fault.subject.trace and self.bench.measured_floor else None
+        # A narrow accumulator is only recognised operator by operator, and can be some 30 times the floor.
+        if graph and self.obstacle and is_narrow(working_dtype(graph, self.bench.narrow)) and self._is_spread_thin():
+            far = False
         if far:
             yield from self._convict()
             return
@@ -171,6 +172,13 @@ class Judge:
             f"The output is {ratio:.2g} times the noise floor: too far for plain rounding, too near to prove a fault, "
             f"and {obstacle}."
         ))  # fmt: skip
+
+    def _is_spread_thin(self) -> bool:
+        """A small error, with no element that stands out from it."""
+        return all(
+            run.floor_ratio < 50 and run.error < _GROSS and run.worst_error < 0.25 * run.absmax
+            for run in self.suspicious
+        )
 
     def _against_a_wider_floor(self) -> float:
         """The worst suspicious output, against trials noisy enough to cross every step that is within reach."""
@@ -181,19 +189,16 @@ class Judge:
             runs = {run.hash: run for run in self.suspicious if run.sample == subject.sample}
             if not runs or not subject.floors:
                 continue
-            gain = (
-                1.5
-                if any(is_narrow(layout.dtype) for layout in subject.graph.layouts.values()) or self.bench.narrow
-                else 8.0
-            )
-            floors, _ = measure_floors(
-                subject.graph, subject.job.inputs, self.bench.narrow, least_trials=6, lenient=gain > 2, gain=gain,
-                check=self.bench.clock.control.check,
-            )  # fmt: skip
+            graph, inputs, narrow = subject.graph, subject.job.inputs, self.bench.narrow
+            check, gain = self.bench.clock.control.check, 1.5 if is_narrow(working_dtype(graph, narrow)) else 8.0
+            wider = [measure_floors(graph, inputs, narrow, least_trials=6, lenient=gain > 2, gain=gain, check=check)[0]]
+            if finer := cut.with_exact_activations(graph):
+                wider.append(measure_floors(finer, inputs, narrow, check=check)[0])
             for name, run in runs.items():
-                output = self.bench.fetch(name)
-                floor = floors[list(subject.names).index(run.output)] if run.output in subject.names else None
-                worst = max(worst, assess(output, floor).ratio if output is not None and floor else math.inf)
+                if (output := self.bench.fetch(name)) is None or run.output not in subject.names:
+                    return math.inf
+                index = list(subject.names).index(run.output)
+                worst = max(worst, min(assess(output, floors[index]).ratio for floors in wider))
         return worst
 
     def _near_the_floor(self, varies: bool) -> Iterator[Record]:
@@ -297,11 +302,18 @@ class Judge:
             return True
         self.bench.clock.control.progress(f"{self.bench.label}: checking that the model repeats itself on the CPU")
         subjects = dict.fromkeys([*self.fault.before[-1:], self.fault.subject])
-        deadline, self.bench.clock.deadline = self.bench.clock.deadline, math.inf
-        with shipment.on_cpu() as worker, not_a_finding("The model does not run twice on the CPU"):
-            same = worker.ask("repeats_itself", calls=[(s.on_cpu, s.job.inputs) for s in subjects])
-        self.bench.clock.deadline = deadline
-        return same
+        with self._whatever_the_budget(), shipment.on_cpu() as worker, not_a_finding("The model does not run twice"):
+            return worker.ask("repeats_itself", calls=[(s.on_cpu, s.job.inputs) for s in subjects])
+
+    @contextmanager
+    def _whatever_the_budget(self) -> Iterator[None]:
+        """For a check without which the verdict could be wrong."""
+        clock = self.bench.clock
+        deadline, clock.deadline = clock.deadline, math.inf
+        try:
+            yield
+        finally:
+            clock.deadline = deadline
 
     def _why_unjudged(self) -> str:
         if all(run.status == "inherited" for run in self.fault.runs):

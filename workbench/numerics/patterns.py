@@ -53,7 +53,11 @@ def _relation(got: torch.Tensor, want: torch.Tensor) -> str | None:
 def _permutation(got: torch.Tensor, want: torch.Tensor, error: float) -> str | None:
     # Any two samples of one distribution look alike once sorted, so this test is far stricter than the others.
     close = error / max(100, got.numel() ** 0.5 * 4)
-    if got.numel() < 8 or not rms(got.flatten().sort().values - want.flatten().sort().values) <= close:
+    if (
+        got.numel() < 8
+        or not got.isfinite().all()
+        or not rms(got.flatten().sort().values - want.flatten().sort().values) <= close
+    ):
         return None
     for order in itertools.islice(itertools.permutations(range(want.dim())), 1, 120):
         if rms(got.flatten() - want.permute(order).flatten()) <= close:

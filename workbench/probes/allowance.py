@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.graph import ops
+from workbench.graph import cut, ops
 from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ir import Tensors, named_arguments
 from workbench.graph.reference import Floors, measure_floors
@@ -31,7 +31,7 @@ class Judgement:
     ratio: float = math.inf
     error: float = math.nan  # relative RMS
     behaves_like: str = ""  # the narrower format whose rounding explains the error
-    narrow_sums: bool = False  # above the usual floor, but only because it accumulates in its own narrow dtype
+    excuse: str = ""  # for being above the usual floor: something that an engine may do
     pattern: str = ""
 
 
@@ -53,11 +53,15 @@ def judge_operator(seen: Observation, narrow: torch.dtype | None = None) -> Judg
     )
     if worst.ratio <= LIMIT or _is_a_plain_running_sum(seen, exact):
         return Judgement("ok", min(worst.ratio, LIMIT), error)
+    if finer := cut.with_exact_activations(graph):
+        ratio = _ratio(seen.outputs, measure_floors(finer, seen.inputs, narrow, lenient=True)[0])
+        if ratio <= LIMIT:
+            return Judgement("ok", ratio, error, excuse="leaves its activations unquantized, which is more exact")
     rough = worst.status in ("wrong", "elevated") and math.isfinite(worst.ratio)
     if rough and is_narrow(floor.dtype) and ops.accumulates(seen.node.site):
         wide_floors, _ = measure_floors(graph, seen.inputs, narrow, lenient=True, narrow_sums=True)
         if _is_rounding(seen, wide_floors, biased=not ops.is_product(seen.node.site)):
-            return Judgement("ok", _ratio(seen.outputs, wide_floors), error, narrow_sums=True)
+            return Judgement("ok", _ratio(seen.outputs, wide_floors), error, excuse="accumulates in its narrow dtype")
     return Judgement(
         "wrong" if worst.status == "elevated" else worst.status,
         worst.ratio,
@@ -127,7 +131,7 @@ def _ratio(outputs: Tensors, floors: Floors) -> float:
 
 
 def _is_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> bool:
-    """Within this wider floor, and with the look of rounding: spread over the whole output, and not a change of scale."""
+    """Within this wider floor, and like rounding: spread over the whole output, and no change of scale."""
     if _ratio(seen.outputs, floors) > (LIMIT if biased else 2.0):
         return False
     error, expected = (
@@ -147,12 +151,12 @@ def _narrower_format(seen: Observation, exact: Tensors, floor: Floor) -> str:
     if got.dtype != torch.float32:
         return ""
     error = rms(error_of(got, floor)) if got.shape == floor.expected.shape else math.inf
-    for name, bits, dtype in _FORMATS:
-        if torch.equal(keep_bits(got, bits), got) and got.numel() >= 8:
-            if _ratio(seen.outputs, measure_floors(seen.graph, seen.inputs, dtype, lenient=True)[0]) <= LIMIT:
-                return "float16" if bits == 10 else name
+    for name, bits, dtype in _FORMATS[error < 2**-11 * floor.signal :]:  # bfloat16 cannot be that close
+        fits = got.numel() >= 8 and torch.equal(keep_bits(got, bits), got)
+        if fits and _ratio(seen.outputs, measure_floors(seen.graph, seen.inputs, dtype, lenient=True)[0]) <= LIMIT:
+            return "float16" if bits == 10 else name
         for truncate in (False, True):
-            for least_rank in (0, 2):  # TF32 leaves a bias alone
+            for least_rank in (2, 0):  # TF32 leaves a bias alone
                 if rms((got - _on_rounded_inputs(seen, bits, truncate, least_rank)).nan_to_num()) < 0.3 * error:
                     return name
     if ops.is_product(seen.node.site) or "attention" in seen.node.site.op or seen.node.site.short_op in ("lstm", "gru"):

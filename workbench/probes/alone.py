@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from workbench.backends.protocol import Eager
 from workbench.graph import cut
-from workbench.graph.ir import Graph, Node, Site, Tensors
+from workbench.graph.ir import Graph, Node, Ref, Site, Tensors
 from workbench.numerics.layout import Layout, restride
 from workbench.probes.fault import Fault, Piece, Suspect
 from workbench.probes.search import first
@@ -49,6 +49,17 @@ def fails_with_neighbours(fault: Fault, site: Site, most: int) -> Piece | None:
             return found[first(clean, length, fails)]
         clean = length
     return None
+
+
+def fails_with_a_stand_in(fault: Fault, piece: Piece, site: Site) -> bool:
+    """Whether any operator would do in the place of this one, which then has no part in the fault."""
+    graph, node = piece.graph, node_at(piece.graph, site)
+    if node is None or len(node.inputs) != 1 or graph.layouts[node.inputs[0]] != graph.layouts[node.outputs[0]]:
+        return False
+    stand_in = Node(dataclasses.replace(site, op="aten.neg.default"), (Ref(node.inputs[0]),), {}, node.outputs)
+    nodes = tuple(stand_in if other is node else other for other in graph.nodes)
+    changed = dataclasses.replace(piece, graph=dataclasses.replace(graph, nodes=nodes))
+    return site.short_op != "neg" and _try(fault, changed) is not None
 
 
 def engine_operators(fault: Fault, piece: Piece) -> str | None:

@@ -78,7 +78,7 @@ def estimate_floors(session: Session, job: Job, least_precise: torch.dtype | Non
 
 
 def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[torch.Tensor]:
-    random = torch.Generator().manual_seed(seed)
+    random = torch.Generator().manual_seed(0x5EED_0000 + seed)
     for tensor in inputs:
         if not tensor.is_floating_point() or (tensor == tensor.round()).all():
             yield tensor

@@ -16,6 +16,7 @@ from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.tap import Observation
 from workbench.numerics.chance import runs_needed
 from workbench.numerics.floor import NEAR, assess
+from workbench.numerics.layout import Layout
 from workbench.probes.allowance import LIMIT, Judgement
 from workbench.probes.bench import Bench, Subject, count
 from workbench.results.records import FAILED, Culprit, Run, Status
@@ -107,7 +108,7 @@ class Fault:
         self.before = tuple(subjects[: self.subject.sample])
         if len(firsts) == 1:  # each process first failed at the same call
             self.before = tuple(subjects[call % len(subjects)] for call in range(firsts.pop() or 0))
-            self.rate = 1.0 if all(every) and len(every) >= 6 else 0.9 if all(every) else 0.6
+            self.rate = 0.6 if not all(every) else 1.0 if len(every) >= 6 else 0.9
         elif all(len(set(calls.values())) == 1 for calls in results.values()):  # a process is good or bad throughout
             self.rate = sum(any(calls.values()) for calls in results.values()) / (len(results) + 2)
         else:
@@ -207,10 +208,10 @@ def judge(outcome: Outcome, floors: Floors | None, bar: float) -> tuple[Status |
     return None if worst.ratio <= bar else "wrong" if worst.status == "elevated" else worst.status, worst.ratio
 
 
-def poison_for(graph: Graph, value: float) -> tuple[float, list[Any]]:
-    """Blocks of each size that the graph allocates, a few of each, and a ladder of sizes for kernels' scratch space."""
-    made = [graph.layouts[name] for node in graph.nodes if not node.is_view for name in node.outputs]
-    sizes = Counter(layout.packed for layout in made if layout.dtype.is_floating_point and layout.numel)
-    blocks = [layout.to_json() for layout, times in sizes.items() for _ in range(min(times, 4) + 1)]
-    largest = max((layout.numel for layout in sizes), default=1)
-    return value, blocks + [[[1 << power], "float32", [1]] for power in range(7, largest.bit_length() + 2)]
+def poison_for(graph: Graph, value: float) -> tuple[float, dict[str, list[Any]]]:
+    """The value, and for each operator the blocks that its calls allocate."""
+    sizes: dict[str, dict[Layout, None]] = defaultdict(dict)
+    for node in graph.nodes:
+        layouts = [] if node.is_view else [graph.layouts[name].packed for name in node.outputs]
+        sizes[node.site.op].update(dict.fromkeys(lay for lay in layouts if lay.dtype.is_floating_point and lay.numel))
+    return value, {op: [layout.to_json() for layout in layouts] for op, layouts in sizes.items()}

@@ -120,7 +120,9 @@ class _Search:
             if piece and site.op not in self.engine_ops:
                 self.engine_ops[site.op] = alone.engine_operators(fault, piece)
             partners = self._partners(site)
-            for other in partners if len(partners) <= 2 else ():
+            for other in partners if piece and len(partners) <= 2 and not suspect.seen else ():
+                if alone.fails_with_a_stand_in(fault, piece, other):
+                    continue
                 self._suspect(other, f"It is right alone, and so is {site}, but together they are wrong")
                 self.pieces.setdefault(other, piece)
 
@@ -206,7 +208,7 @@ class _Search:
                 self.bench, fault.stage, "undecided", "Neither taps nor bisection led to an operator."
             )
         elif any(culprit.proven for culprit in fault.culprits):
-            evidence = f"{name_sites(self.suspects)}. With only that pinned to the CPU, the model is right."
+            evidence = f"{name_sites(self.suspects)}. With nothing else pinned to the CPU, the model is right."
             yield QUESTION.answer(self.bench, fault.stage, "confirmed", evidence)
         else:
             evidence = f"Suspected, but not proven both ways: {name_sites(self.suspects)}."

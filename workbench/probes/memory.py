@@ -16,7 +16,7 @@ from workbench.probes.fault import Fault, judge
 from workbench.results.records import Finding, Record
 
 QUESTION = Question("stale-memory", "Is a buffer read before it is written?")
-# An irregular order, so that a fault which comes and goes with time or with the count of calls cannot pass for this one.
+# An irregular order, so that a fault which comes and goes with time or the count of calls cannot pass for this one.
 _POISONED = (True, False, False, True, False, True, True, True, False, False)
 # glibc fills new memory with this byte's complement: 0xFEFEFEFE is -1.7e38 as a float.
 _MALLOC_FILL = {True: 1, False: 255}
@@ -49,7 +49,7 @@ def stale_memory(fault: Fault) -> Iterator[Record]:
         state = "right" if good[0]["status"] == "ok" else "different"
         summary = (
             f"The output follows what free memory held: {bad[0]['status']} in all {len(bad)} runs after filling it with "
-            f"{poison}, and {state} in all {len(good)} after filling it with zeros."
+            f"{poison}, and {state} in all {len(good)} after zeros."
         )
         brought_out = _filled(fault, on_device, True)
         fault.poison, fault.through = brought_out.poison, brought_out.through

@@ -28,7 +28,7 @@ _PLACES = {"cpu": "to the CPU", "float32": "to fp32"}
 def pin(
     fault: Fault, *, ops: Sequence[str] = (), modules: Sequence[str] = (), layers: Sequence[int] = (), to: str = "cpu"
 ) -> Iterator[Record]:
-    """Pin these operator types, modules and rows of the layer table. With none given, search for the fewest that heal."""
+    """Pin these operator types, modules and rows of the layer table. With none, search for the fewest that heal."""
     if to not in _PLACES:
         raise InputError(f"to={to!r} is unknown. Use one of: {', '.join(_PLACES)}.")
     pins = Pins(fault, to)

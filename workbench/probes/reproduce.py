@@ -47,7 +47,7 @@ def reproduce(fault: Fault, *, real_values: bool = False) -> Iterator[Record]:
     piece = case.piece(piece) if case else piece
     code, statuses = _verified(fault, piece, case)
     if statuses != (1, 0):
-        evidence = f"The script exited {statuses[0]} on the engine and {statuses[1]} on the CPU, where a reproducer gives 1 and 0."
+        evidence = f"The script exited {statuses[0]} on the engine and {statuses[1]} with --cpu, not 1 and 0."
         yield QUESTION.answer(bench, stage, "undecided", evidence)
         return
     operators = len(cut.observable(piece.graph))
@@ -62,7 +62,7 @@ def reproduce(fault: Fault, *, real_values: bool = False) -> Iterator[Record]:
 
 def _verified(fault: Fault, piece: Piece, case: Synthetic | None) -> tuple[str, tuple[int, ...]]:
     tolerance = _tolerance(fault, piece)
-    with tempfile.TemporaryDirectory(dir=fault.target.blobs.folder) as folder, fault.target.start() as worker:
+    with tempfile.TemporaryDirectory(dir=fault.target.blobs.folder) as folder, fault.target.bare_worker() as worker:
         path = Path(folder, "repro.py")
         if case is None:
             _save_real_values(piece, path.parent)
@@ -70,7 +70,7 @@ def _verified(fault: Fault, piece: Piece, case: Synthetic | None) -> tuple[str, 
             fault.bench.progress("running the reproducer on the engine and on the CPU")
             code = write_script(fault, piece, case, tolerance, plain=plain)
             path.write_text(code, encoding="utf-8")
-            statuses = tuple(worker.ask("run_scripts", commands=[[str(path)], [str(path), "--cpu"]]))
+            statuses = tuple(worker.ask("run_script", path=str(path)))
             if 3 not in statuses:  # else a public function may take other arguments than its operator
                 break
     return code, statuses

@@ -145,8 +145,10 @@ def _main(
     body = ["for others in earlier:  # it fails only after these calls", "    run(*others)"] if piece.before else []
     if fault.poison is not None:
         device = f'"cpu" if "--cpu" in sys.argv else {fault.target.backend.eager_device!r}'
+        dtype = graph.layouts[graph.outputs[0]].dtype
         body += [
-            f'junk = [torch.full(e.shape, float("nan"), dtype={graph.layouts[graph.outputs[0]].dtype}, device={device}) for e in expected * 8]',
+            f"device = {device}",
+            f'junk = [torch.full(e.shape, float("nan"), dtype={dtype}, device=device) for e in expected * 8]',
             "del junk  # the allocator hands these blocks out again",
         ]
     body += [

@@ -41,7 +41,7 @@ class Reading:
     suspects: dict[Site, Suspect] = field(default_factory=dict)
     layers: list[dict[str, Any]] = field(default_factory=list)  # of the last run
     sites: list[Site] = field(default_factory=list)  # of those layers
-    narrow_sums: set[Site] = field(default_factory=set)
+    excused: dict[Site, str] = field(default_factory=dict)
     unjudged: set[str] = field(default_factory=set)  # operators that have no reference
     died_in: Site | None = None
 
@@ -140,8 +140,8 @@ class _Tapper:
                 reading.unjudged.add(site.op)
                 return Judgement("unjudged", math.nan)
             how = _how(judgement)
-        if judgement.narrow_sums:
-            reading.narrow_sums.add(site)
+        if judgement.excuse:
+            reading.excused[site] = judgement.excuse
         if judgement.status != "ok" and site not in reading.suspects:
             held = Counter(s.site.op for s in reading.suspects.values() if s.seen)
             keep = held[site.op] < _KEPT_OF_EACH_OPERATOR and (held.total() < _KEPT_IN_ALL or not held[site.op])

@@ -127,5 +127,10 @@ def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> 
             yield None if showing is None else bool(showing)
 
     most = _MOST_POINTS[fault.target.can(Eager)]
-    known = [({name: reduced.sizes[name] for name in space}, True)]
-    return find_rule(space, fails, known=known, max_points=most, batch=1)
+    known: list[tuple[dict[str, Any], bool | None]] = [({name: reduced.sizes[name] for name in space}, True)]
+    # Most faults do not depend on size at all, and a few points spread over the space are enough to say so.
+    outcome = find_rule(space, fails, known=known, max_points=most // 4, batch=1)
+    if all(point.failed is not False for point in outcome.points):
+        return outcome
+    known = [(point.values, point.failed) for point in outcome.points]
+    return find_rule(space, fails, known=known, max_points=most - most // 4, batch=1, seed=1)

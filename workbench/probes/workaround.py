@@ -29,7 +29,7 @@ def workaround(fault: Fault) -> Iterator[Record]:
             with through:
                 showing = changed.shows(target=through)
         except UnavailableError:
-            tried.append(f"{title} (does not run)")
+            tried.append(f"{title} (the engine refuses that)")
             continue
         if not showing:
             yield QUESTION.answer(bench, stage, "confirmed", f"{title}. With those lines the model was {showing}.")

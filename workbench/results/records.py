@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from workbench.results.display import ShowsItself
+
 Verdict = Literal["healthy", "faulty", "inconclusive"]
 Kind = Literal[
     "crash", "hang", "state-leak", "stale-memory", "non-finite", "all-zero", "wrong", "unstable", "lower-precision",
@@ -138,7 +140,7 @@ class Culprit:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(ShowsItself):
     """A later finding of the same kind, backend and stage replaces an earlier one."""
 
     kind: Kind

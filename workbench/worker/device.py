@@ -66,12 +66,13 @@ class DeviceProgram:
         self._earlier = [(tensor, digest(to_host(tensor))) for tensor in outputs]
         return changed
 
-    def poison(self, value: float, layouts: Sequence[Layout]) -> None:
-        """Leave `value` in the allocator's free blocks, at the sizes that the model is about to ask for."""
+    def poison(self, value: float, outputs: Sequence[Layout], arguments: Sequence[torch.Tensor]) -> None:
+        """Leave `value` in the allocator's free blocks, at the sizes of an operator's outputs and likely scratch."""
+        scratch = [Layout.of(tensor) for tensor in arguments[:1] if tensor.is_floating_point()]
+        layouts = [*outputs, *scratch] * 3
         blocks = [torch.empty(layout.shape, dtype=layout.dtype, device=self.device) for layout in layouts]
         for block in blocks:
             block.fill_(value)
-        self.synchronize()
 
     def kernels(self, inputs: Tensors) -> list[str]:
         """The operators as the device gets them, once torch has split up the composite ones."""

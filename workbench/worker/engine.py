@@ -7,7 +7,6 @@ import ctypes
 import importlib
 import importlib.util
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -105,11 +104,6 @@ class Engine:
     def kernels(self, key: str, inputs: list[torch.Tensor]) -> list[str]:
         return self.programs[key].kernels(tuple(inputs))
 
-    def run_scripts(self, commands: list[list[str]]) -> list[int]:
-        """Side by side, as children of this process, so that they end when it does."""
-        children = [subprocess.Popen([sys.executable, *command]) for command in commands]
-        return [child.wait() for child in children]
-
     def relaunch(self) -> None:
         for program in self.programs.values():
             program.relaunch()
@@ -127,22 +121,24 @@ class Engine:
         pins: list[list[Any]] | None = None,
         pin_to: str = "cpu",
         synchronize: bool = False,
-        poison: tuple[float, list[Any]] | None = None,
+        poison: tuple[float, dict[str, list[Any]]] | None = None,
     ) -> Any:
-        def waiting(call: Call) -> Any:
-            result = call.run()
-            program.synchronize()
+        pin = Pin({Site(*site) for site in pins or ()}, str(program.device), pin_to)
+        tapper = Tap(self._report, self._announce, program.weights, deferred=tap == "deferred") if tap else None
+
+        def handle(call: Call) -> Any:
+            # Before each operator, since a run reuses its own blocks and would soon have overwritten the poison.
+            if poison and not call.may_alias:
+                program.poison(poison[0], [*map(Layout.from_json, poison[1].get(call.site.op, ()))], call.tensors)
+            result = tapper(call) if tapper and call.site not in pin.sites else pin(call)
+            if synchronize:
+                program.synchronize()
             return result
 
-        if poison:
-            program.poison(poison[0], [Layout.from_json(layout) for layout in poison[1]])
-        pin = Pin({Site(*site) for site in pins or ()}, str(program.device), pin_to)
-        if tap:
-            tapper = Tap(self._report, self._announce, program.weights, deferred=tap == "deferred")
-            outputs = program.run(tuple(inputs), lambda call: pin(call) if call.site in pin.sites else tapper(call))
+        outputs = program.run(tuple(inputs), handle)
+        if tapper:
             tapper.flush()
-            return outputs
-        return program.run(tuple(inputs), pin if pins else waiting if synchronize else None)
+        return outputs
 
     def _announce(self, site: Site) -> None:
         self.notify({"starting": [site.op, site.module, site.occurrence]})

@@ -57,6 +57,7 @@ class Launcher:
         self._ids = itertools.count()
         self._turn = threading.Lock()
         self._unread = b""
+        self.worth_preloading: list[str] = []
 
     @classmethod
     def for_family(cls, family: Sequence[str]) -> Launcher:
@@ -83,6 +84,8 @@ class Launcher:
         inherited.pop("MPLBACKEND", None)  # a notebook's, which other environments lack
         if python != sys.executable:
             inherited = {name: value for name, value in inherited.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
+        if preload:
+            preload, self.worth_preloading = [*preload, *self.worth_preloading], []
         request = {"python": python, "preload": list(preload), "log": str(log), "cwd": os.getcwd()}
         return self._ask({**request, "env": {**inherited, **env, **_NO_TELEMETRY}}, [link.fileno()], check)
 

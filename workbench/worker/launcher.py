@@ -1,6 +1,6 @@
 """Starts workers, and kills them when the user's process ends, however it ends. Run as a script, by path.
 
-Importing torch takes seconds and an investigation needs many fresh processes, so the launcher imports it once and forks.
+Importing torch takes seconds and an investigation needs many processes, so the launcher imports it once and forks.
 It runs no model and opens no device: each fork meets the driver for the first time, like a newly started program.
 """
 

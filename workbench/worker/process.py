@@ -48,7 +48,7 @@ class Worker:
         self._deadline = math.inf
         self._busy = self._closed = False
         self._status: int | None = None
-        forked = fork and python is None and sys.platform == "linux"
+        forked = self._forked = fork and python is None and sys.platform == "linux"
         preload = ["workbench.worker.serve", *family] if forked else []
         self._launcher = Launcher.for_family(preload)
         self._link, theirs = socket.socketpair()
@@ -93,6 +93,7 @@ class Worker:
             self.close()
             raise Hung(f"no result after {timeout:.0f} s") from None
         self._busy = False
+        self._launcher.worth_preloading += message["imported"] if self._forked else []
         if "error" in message:
             raise _OUR_ERRORS.get(message["kind"], Raised)(message["error"])
         return message["reply"]

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import runpy
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -22,6 +24,9 @@ from workbench.worker.engine import Engine
 _REFERENCE = {
     f.__name__: f for f in (reference.trace_model, reference.fold, reference.floors, reference.repeats_itself)
 }
+
+# Libraries import much of themselves on first use. The launcher does that ahead for later workers.
+_SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "executorch.exir", "executorch.backends", "onnxscript", "workbench.")
 
 
 class _Terminated(BaseException):
@@ -48,6 +53,7 @@ class _Server:
     def __init__(self, link: socket.socket) -> None:
         self.link = link
         self.engine: Engine | None = None
+        self.modules = set(sys.modules)
         self.sending = threading.Lock()
 
     def answer(self, command: str, arguments: dict[str, Any]) -> None:
@@ -58,11 +64,15 @@ class _Server:
                 "kind": type(error).__name__ if isinstance(error, WorkbenchError) else "",
                 "error": _explain(error),
             }
-        self._send(message)
+        fresh = [name for name in list(sys.modules) if name not in self.modules]
+        self.modules.update(fresh)
+        self._send({**message, "imported": [name for name in fresh if name.startswith(_SAFE_TO_PRELOAD)]})
 
     def _handler(self, command: str) -> Any:
         if command == "start":
             return self._start
+        if command == "run_script":
+            return _run_script
         if command in _REFERENCE:
             return functools.partial(_REFERENCE[command], self.blobs)
         return getattr(self.engine, command)
@@ -76,6 +86,25 @@ class _Server:
     def _send(self, message: dict[str, Any]) -> None:
         with self.sending:
             wire.write(message, self.link.sendall)
+
+
+def _run_script(path: str) -> tuple[int, int]:
+    """A reproducer's exit statuses, on the engine and with --cpu.
+
+    The first run is a new interpreter, just as a maintainer will start it. The second is a fork of this unused worker,
+    which spares importing the engine again.
+    """
+    on_engine = subprocess.Popen([sys.executable, path])
+    if (pid := os.fork()) == 0:
+        status, sys.argv = 3, [path, "--cpu"]
+        try:
+            runpy.run_path(path, run_name="__main__")
+            status = 0
+        except SystemExit as end:
+            status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        finally:
+            os._exit(status)
+    return on_engine.wait(), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _finish_starting(threads: int) -> None:

@@ -1,0 +1,90 @@
+"""What every backend must do. The real engine bugs here are those of the releases in constraints.txt."""
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from workbench.results.investigation import select
+from workbench.results.records import Engine, Origin, Reproducer, Trigger, Workaround
+
+ENGINES = {
+    "cpu": "eager",
+    "planted": "eager",
+    "inductor": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "vulkan": "WebGPU",
+    "executorch": "CPU kernels",
+    "executorch-xnnpack": "XNNPACK",
+}
+
+
+class Mixed(nn.Module):
+    """Keyword arguments, an operator in place, and outputs of several kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 4, 3), nn.Linear(4, 5)
+
+    def forward(self, image, *, shift):
+        scores = self.head(self.conv(image).relu_().mean((2, 3))) + shift
+        return {"scores": scores, "positive": scores > 0, "total": scores.sum()}
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_runs_each_sample_and_taps_each_operator(investigate, planted_device, name):
+    torch.manual_seed(0)
+    samples = [{"image": torch.randn(2, 3, 8, 8), "shift": torch.randn(5)} for _ in range(2)]
+    inv = investigate(Mixed().eval(), samples, planted_device() if name == "planted" else name, runs=2)
+
+    assert inv.verdict == "healthy", inv.reason
+    assert inv.runs.query("output == 'scores'").groupby("sample").hash.first().nunique() == 2
+    (engine,) = select(inv, Engine)
+    assert ENGINES[name] in engine.engine
+    assert engine.simulated == (name == "planted")
+
+    wb.probe(inv, "locate", progress=False)
+    layers = inv.table("layers")
+    assert layers.op.str.split(".").str[1].tolist() == ["conv2d", "relu_", "mean", "linear", "add", "gt", "sum"]
+    assert (inv.verdict, layers.suspect.any()) == ("healthy", False)
+
+
+@pytest.mark.parametrize("divisor", [7, None])
+def test_xnnpack_1_4_ignores_a_pools_divisor(investigate, divisor):
+    torch.manual_seed(0)
+    pool = nn.AvgPool2d(2, count_include_pad=False, divisor_override=divisor)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), pool, nn.Conv2d(4, 2, 1)).eval()
+    inv = investigate(model, (torch.randn(1, 2, 10, 10),), "executorch-xnnpack", runs=6)
+
+    assert inv.verdict == ("faulty" if divisor else "healthy")
+    if divisor:
+        assert (inv.culprit.op, inv.culprit.module, inv.culprit.proven) == ("aten.avg_pool2d.default", "1", True)
+        assert [(o.step, o.project) for o in select(inv, Origin)] == [("the XNNPACK delegate", "pytorch/executorch")]
+        assert select(inv, Workaround)[0].title == "Keep avg_pool2d out of XNNPACK"
+        assert select(inv, Reproducer)[0].operators == 1
+        assert "divisor_override is not None" in select(inv, Trigger)[0].expression
+
+
+def test_the_onnx_exporter_of_torch_2_13_makes_log_sigmoid_infinite(investigate):
+    x = torch.linspace(-200, 10, 64).view(8, 8)
+    inv = investigate(nn.LogSigmoid(), (x,), "onnxruntime", runs=6, probes=["origin", "workaround"])
+
+    assert [finding.kind for finding in inv.findings] == ["non-finite"]
+    assert (inv.culprit.op, inv.culprit.engine_op) == ("aten.log_sigmoid.default", "Sigmoid, Log")
+    assert select(inv, Origin)[0].step == "the conversion to ONNX"
+    assert select(inv, Workaround)[0].title == "Decompose log_sigmoid into simpler operators"
+
+
+def test_a_quantized_model_is_judged_as_quantized_and_its_loss_is_told_apart(investigate, mlp):
+    inv = investigate(*mlp, "executorch-xnnpack,quantize=8da4w", runs=2)
+
+    assert inv.verdict == "healthy", inv.reason
+    (loss,) = (h for h in inv.hypotheses if "quantization itself" in h.question)
+    assert loss.answer == "confirmed"
+    assert any("bfloat16" in fact for fact in select(inv, Engine)[0].facts.values())
+
+
+def test_a_model_that_wholly_falls_back_does_not_clear_the_engine(investigate):
+    inv = investigate(nn.Softsign(), (torch.randn(4, 4).double(),), "vulkan", runs=1)
+    assert inv.verdict == "inconclusive"
+    assert "fell back to the CPU" in inv.reason

@@ -1,0 +1,148 @@
+"""Backends from elsewhere: another interpreter, another package, a lone .pte, a recording."""
+
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from workbench.backends.spec import labels, parse_spec
+from workbench.results.bundled import bundled
+from workbench.results.investigation import select
+from workbench.results.records import Engine
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """An environment with torch and what torch imports, and neither the workbench nor NumPy."""
+    folder = tmp_path_factory.mktemp("vendor")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for pattern in ("torch", "torchgen", "torch-*", "typing_extensions.py", "sympy", "mpmath", "nvidia"):
+        for source in Path(sysconfig.get_path("purelib")).glob(pattern):
+            (packages / source.name).symlink_to(source)
+    assert subprocess.run([folder / "bin/python", "-I", "-c", "import workbench"], capture_output=True).returncode
+    return folder / "bin/python"
+
+
+def test_another_interpreter_runs_the_users_file_with_our_weights(investigate, bare_python, tmp_path):
+    (tmp_path / "case.py").write_text(
+        "import os, torch\n"
+        "def build():\n"
+        "    torch.manual_seed(os.getpid())\n"
+        "    return torch.nn.Linear(8, 4), (torch.randn(3, 8),)\n"
+    )
+    inv = investigate(f"{tmp_path}/case.py:build", backend=f"cpu,python={bare_python}", runs=1)
+    assert inv.verdict == "healthy"
+    assert "run again there" in select(inv, Engine)[0].facts["model in that environment"]
+
+
+def test_another_interpreter_gets_a_notebooks_model_as_operators(investigate, bare_python, planted_device, mlp):
+    device = planted_device(dict(effect="roll", op="gelu", when="call.number % 3 == 1"))
+    inv = investigate(*mlp, device, python=bare_python, runs=2, probes=["locate"])
+    assert (inv.culprit.op, inv.culprit.module) == ("aten.gelu.default", "blocks.1.act")
+
+
+def test_the_backend_in_the_docs_plugs_in_through_its_entry_point(investigate, tmp_path, monkeypatch, mlp):
+    (code,) = re.findall(r"```python\n(# torchscript_backend\.py.*?)```", (DOCS / "backends.md").read_text(), re.S)
+    assert len(code.splitlines()) < 40
+    (tmp_path / "torchscript_backend.py").write_text(code)
+    (info := tmp_path / "torchscript_backend-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: torchscript-backend\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[workbench.backends]\ntorchscript = torchscript_backend:TorchScript\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    inv = investigate(*mlp, "torchscript,freeze=true", runs=2)
+    assert (inv.verdict, select(inv, Engine)[0].engine.split()[0]) == ("healthy", "TorchScript")
+
+
+def test_a_lone_pte_is_never_healthy_but_can_be_with_a_reference(investigate, tmp_path):
+    from executorch.exir import to_edge_transform_and_lower
+
+    x = torch.randn(2, 3)
+    lowered = to_edge_transform_and_lower(torch.export.export(nn.Tanh(), (x,)))
+    (tmp_path / "m.pte").write_bytes(lowered.to_executorch().buffer)
+    np.save(tmp_path / "x.npy", x.numpy())
+    arguments = (tmp_path / "m.pte", [tmp_path / "x.npy"])
+
+    assert investigate(*arguments, "executorch", runs=2).verdict == "inconclusive"
+    assert investigate(*arguments, "executorch", reference="executorch,threads=1", runs=2).verdict == "healthy"
+    with pytest.raises(wb.InputError, match="Use an executorch backend"):
+        investigate(*arguments, "cpu")
+
+
+def test_executorch_vulkan_never_falls_back_to_the_cpu(investigate, mlp):
+    with pytest.raises(wb.UnavailableError, match=r"no Vulkan runtime.*runner=PATH"):
+        investigate(*mlp, "executorch-vulkan")
+
+
+@pytest.mark.parametrize(
+    ("dead", "with_model", "verdict"),
+    [((), True, "healthy"), ((2, 10), True, "faulty"), ((), False, "inconclusive"), ((2, 10), False, "faulty")],
+)
+def test_dumps_get_the_same_verdicts_and_are_never_healthy_without_a_reference(
+    investigate, tmp_path, mlp, dead, with_model, verdict
+):
+    output = mlp[0](*mlp[1]).detach().numpy()
+    (tmp_path / "dumps").mkdir()
+    for run in range(12):
+        np.save(tmp_path / "dumps" / f"run{run}.npy", output * (run not in dead))
+    inv = investigate(*mlp[: 2 * with_model], backend=f"recorded,path={tmp_path / 'dumps'}")
+
+    assert inv.verdict == verdict
+    assert tuple(inv.runs.query("status == 'all-zero'").run) == dead
+    assert {finding.kind for finding in inv.findings} == ({"all-zero", "unstable"} if dead else set())
+
+
+def test_log_lines_name_the_dead_runs(investigate, tmp_path):
+    lines = [f"decoder: min={-1.0 * live} max={0.9 * live} mean={0.1 * live} std={0.5 * live}" for live in (1, 0, 1, 1)]
+    (tmp_path / "app.log").write_text("\n".join(lines))
+    inv = investigate(backend=f"recorded,path={tmp_path / 'app.log'}")
+    assert (inv.verdict, inv.runs.status.tolist()) == ("faulty", ["unjudged", "all-zero", "unjudged", "unjudged"])
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("before", "faulty"), ("after", "healthy")])
+@pytest.mark.parametrize(
+    ("bug", "settings"),
+    [
+        ("scratch-buffer", {"dtype": "float16"}),
+        ("scale-dtype", {"M": 1, "K": 1536, "N": 2048, "dtype": "float16", "scale_dtype": "bfloat16"}),
+    ],
+)
+def test_recordings_of_executorch_vulkan_before_and_after_its_fixes(investigate, bug, settings, name, verdict):
+    path = bundled("data", "recordings", bug, name)
+    assert investigate("linear-8da4w", backend=f"recorded,path={path}", settings=settings, probes=()).verdict == verdict
+
+
+def test_specs():
+    spec = parse_spec("flagos:0, plugin=torch_fl,dtype=bf16,env.A=1,2", {"env": {"B": 3}, "timeout": 5})
+    assert str(spec) == "flagos:0,plugin=torch_fl,dtype=bfloat16,timeout=5,env.A=1,2,env.B=3"
+    assert labels([spec, parse_spec("cpu"), parse_spec("cpu,env.A=1")]) == [
+        "flagos:0,dtype=bfloat16",
+        "cpu",
+        "cpu,env.A=1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("vulcan", "Did you mean vulkan"),
+        ("cpu,dytpe=float16", "no option 'dytpe'"),
+        ("cpu,dtype=half16", "dtype=half16 is unknown"),
+        ("cpu,bfloat16", "such as cpu,dtype=bfloat16"),
+        ("cpu,python=/nowhere", "is not a program"),
+        ("executorch,via=adb", "needs runner=PATH"),
+    ],
+)
+def test_a_wrong_spec_names_its_fix(text, words):
+    with pytest.raises(wb.InputError, match=words):
+        parse_spec(text)

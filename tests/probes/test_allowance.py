@@ -1,0 +1,72 @@
+"""The per-operator judge, on sound and unsound ways to compute the same thing."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from workbench.graph.flat import Flat
+from workbench.graph.tap import Observation
+from workbench.graph.trace import trace
+from workbench.probes.allowance import judge_operator
+
+
+def judged(function, engine, *inputs):
+    module = nn.Module()
+    module.forward = function
+    graph, _ = trace(Flat(module), inputs)
+    outputs = engine(*inputs)
+    return judge_operator(Observation(graph, inputs, outputs if isinstance(outputs, tuple) else (outputs,)))
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def one_pass_norm(x):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) / ((x * x).mean(-1, keepdim=True) - mean * mean + 1e-5).sqrt()
+
+
+def running_sum(x):
+    total, sums = torch.zeros_like(x[..., 0]), []
+    for term in x.unbind(-1):
+        sums.append(total := total + term)
+    return torch.stack(sums, -1)
+
+
+def test_a_large_mean_excuses_a_sound_layer_norm_but_not_a_one_pass_variance():
+    def norm(x):
+        return F.layer_norm(x, (256,))
+
+    x = randn(16, 256) + 1000
+    assert judged(norm, norm, x).status == "ok"
+    assert judged(norm, one_pass_norm, x).status == "wrong"
+
+
+def test_the_other_gelu_is_wrong_and_not_lower_precision():
+    found = judged(lambda x: F.gelu(x, approximate="tanh"), F.gelu, randn(48, 64) * 2)
+    assert (found.status, found.behaves_like) == ("wrong", "")
+
+
+@pytest.mark.parametrize("terms", [randn(2, 4096).abs(), torch.full((2, 16384), 0.1)])
+def test_a_plain_running_sum_is_sound(terms):
+    assert judged(lambda x: x.cumsum(-1), running_sum, terms).status == "ok"
+
+
+def test_a_sum_that_drops_its_last_terms_is_not():
+    assert judged(lambda x: x.sum(-1), lambda x: x[:, :-3].sum(-1), randn(4, 4099).abs()).status == "wrong"
+
+
+def test_recognises_a_narrow_accumulator_but_no_fault_of_the_same_size():
+    x, w = randn(32, 2048).bfloat16(), randn(24, 2048, seed=1).bfloat16()
+    narrow = judged(F.linear, lambda x, w: running_sum(x[:, None] * w)[..., -1], x, w)
+    assert (narrow.status, narrow.excuse) == ("ok", "accumulates in its narrow dtype")
+    assert judged(F.linear, lambda x, w: F.linear(x, w) * (1 + narrow.error), x, w).status == "wrong"
+
+
+def test_any_of_tied_maxima_will_do_but_not_the_runner_up():
+    x = torch.tensor([[1.0, 5.5, 5.5, 5.4]])
+    assert judged(lambda x: x.argmax(-1), lambda x: torch.tensor([2]), x).status == "ok"
+    assert judged(lambda x: x.argmax(-1), lambda x: torch.tensor([3]), x).status == "wrong"
+    assert judged(lambda x: x.argmax(), lambda x: torch.tensor(9), x).status == "wrong"

@@ -1,0 +1,170 @@
+import contextlib
+import json
+import math
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import workbench as wb
+from workbench.report.files import write_reports
+from workbench.results.records import Opened, Run
+from workbench.results.store import Store
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+OPENED = Opened("NaN", "2026-01-01T00:00:00+00:00", "0", ("cpu",), ("cpu",), ("model",))
+
+
+def run(number, **figures):
+    return Run("cpu", number, 0, number, 0, "model", "output", "ok", **figures)
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store.create(tmp_path / "saved")
+    store.append(OPENED)
+    return store
+
+
+def test_an_investigation_of_format_1_always_opens_whole(tmp_path):
+    inv = wb.load(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    write_reports(inv)
+
+    assert (inv.verdict, len(inv.runs), inv.culprit.op, inv.culprit.proven) == (
+        "faulty",
+        6,
+        "aten.avg_pool2d.default",
+        True,
+    )
+    assert inv.tensor(inv.runs.hash[0]).shape == (1, 2, 4, 4)
+    assert inv.table("layers").suspect.tolist() == [False, True, False]
+    assert "divisor_override" in json.loads((inv.folder / "report.json").read_text())["trigger"]
+    assert "F.avg_pool2d" in (inv.folder / "repro.py").read_text()
+    assert wb.rerun(inv, "cpu", runs=1, out=tmp_path / "again", progress=False).verdict == "healthy"
+
+
+def test_non_finite_figures_survive_in_strict_json_and_text_stays_text(store):
+    store.append(run(0, psnr=math.inf, detail="Infinity"))
+    for line in store.log.read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    row = wb.load(store.folder).runs.iloc[0]
+    assert (row.psnr, math.isnan(row.cosine), row.detail) == (math.inf, True, "Infinity")
+
+
+def test_a_log_cut_anywhere_opens_with_every_whole_run_and_can_grow_again(store):
+    start = store.log.stat().st_size
+    for number in range(2):
+        store.append(run(number))
+    whole = store.log.read_bytes()
+    for end in range(start, len(whole), 37):
+        store.log.write_bytes(whole[:end])
+        finished = whole[start:end].count(b"\n")
+        assert len(wb.load(store.folder).runs) == finished
+        store.append(run(9))
+        assert wb.load(store.folder).runs.run.tolist() == [*range(finished), 9]
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing_finished(store):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    saved = 0
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        with pytest.raises(wb.UnavailableError, match="What was finished is kept"):
+            store.put("ab" * 16, torch.zeros(5000))
+        with pytest.raises(wb.UnavailableError, match="What was finished is kept"):
+            while True:
+                store.append(run(saved))
+                saved += 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert len(wb.load(store.folder).runs) == saved > 3
+    assert not list((store.folder / "tensors").iterdir())
+
+
+def test_a_folder_reads_nothing_outside_itself(store, tmp_path):
+    other = Store.create(tmp_path / "private")
+    other.put("ab" * 16, torch.ones(2))
+    (store.folder / "tensors").symlink_to(other.folder / "tensors")
+    for name, words in (("ab" * 16, "leads out of its folder"), ("../../private/tensors/x", "not a tensor's hash")):
+        with pytest.raises(wb.InputError, match=words):
+            wb.load(store.folder).tensor(name)
+
+
+def test_a_saved_spec_or_case_file_is_not_run_unasked(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
+    (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    header, first, *rest = (folder / "investigation.jsonl").read_text().splitlines()
+    for change, words in (
+        ({"source": "linear-8da4w", "specs": [f"cpu,plugin={tmp_path}/evil.py"]}, "not run unasked"),
+        ({"source": f"{tmp_path}/evil.py:build"}, "none is loaded unasked"),
+    ):
+        (folder / "investigation.jsonl").write_text(
+            "\n".join([header, json.dumps({**json.loads(first), **change}), *rest, ""])
+        )
+        with pytest.raises(wb.InputError, match=words):
+            wb.probe(folder, "locate", progress=False)
+    log = folder / "investigation.jsonl"
+    log.write_text(log.read_text().replace('["aten.avg_pool2d.default"', '["aten.from_file.default"'))
+    with pytest.raises(wb.InputError, match="no plain arithmetic"):
+        wb.rerun(folder, "cpu", progress=False)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_newer_format_asks_for_an_upgrade(store):
+    store.log.write_text('{"format": 2}\n')
+    with pytest.raises(wb.InputError, match="Upgrade numerics-workbench"):
+        wb.load(store.folder)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["$float", "op", "x"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(
+    max_examples=150, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+@given(data=st.data())
+def test_a_damaged_log_opens_or_is_refused_clearly(tmp_path, data):
+    events = [json.loads(line) for line in (FORMAT_1 / "investigation.jsonl").read_text().splitlines()]
+    event = events[data.draw(st.integers(0, len(events) - 1))]
+    event[data.draw(st.sampled_from(sorted(event)))] = data.draw(JSON)
+    (tmp_path / "investigation.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    with contextlib.suppress(wb.InputError):
+        inv = wb.load(tmp_path)
+        assert inv.verdict in ("faulty", "inconclusive")
+        assert len(inv.runs) == 6
+
+
+def test_a_killed_investigation_opens_with_its_runs_and_leaves_no_worker(tmp_path):
+    code = "import torch, workbench as wb; wb.investigate(torch.nn.Tanh(), (torch.randn(9),), runs=10**6, out='o')"
+    process = subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.DEVNULL)
+    log = tmp_path / "o" / "investigation.jsonl"
+    while process.poll() is None and (not log.exists() or log.read_bytes().count(b'"Run"') < 20):
+        time.sleep(0.05)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    helpers = [child for child in descendants if "launcher.py" in " ".join(child.cmdline())]
+    process.kill()
+    process.wait()
+
+    inv = wb.load(tmp_path / "o")
+    assert inv.verdict == "inconclusive"
+    assert inv.runs.run.tolist() == list(range(len(inv.runs)))
+    assert len(inv.runs) >= 19
+    assert len(helpers) >= 2
+    _, alive = psutil.wait_procs(helpers, timeout=10)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
