@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.api.investigate import carry_out
-from workbench.backends.survey import Availability
 from workbench.investigation.conduct import Inquiry
 from workbench.investigation.request import Request
 from workbench.results.errors import InputError, WorkbenchError
@@ -58,8 +57,6 @@ class Desk:
         self.notice = ""
         self.chores: list[threading.Thread] = []
         self.doing = ""  # what a chore is at
-        self.survey: dict[str, Availability] = {}
-        self.surveying = False
         self.settings: dict[str, dict[str, Any]] = {}  # the defaults of each CASE that has been read
         self.cache: dict[Any, Any] = {}
 

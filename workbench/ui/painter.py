@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -41,5 +42,8 @@ class Painter:
                 self._wanted = False
                 self._urgent.clear()
             began = time.monotonic()
-            self._paint()
+            try:
+                self._paint()
+            except Exception:  # the next request must still be served
+                logging.getLogger(__name__).exception("The panel could not be drawn.")
             self._rested = time.monotonic() + max(_LEAST_REST, 2 * (time.monotonic() - began))

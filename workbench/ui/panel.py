@@ -142,7 +142,8 @@ class Workbench:
         if not all(isinstance(path, str | os.PathLike) for path in paths):
             raise InputError("A case that is given by name takes the paths of input files. For tensors, pass a module.")
         is_file = os.path.exists(os.path.expanduser(case.partition(":")[0]))
-        if not is_file and case not in CATALOGUE and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", case):
+        is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", case) and not os.path.isdir(case.partition("/")[0])
+        if not (is_file or is_id or case in CATALOGUE):
             raise InputError(
                 f"{case!r} is neither a saved result nor a case. Check the path, or use one of: {', '.join(CATALOGUE)}."
             )

@@ -12,6 +12,7 @@ import traitlets
 from workbench.results.errors import InputError
 from workbench.ui import screen
 from workbench.ui.desk import Desk, Problem
+from workbench.ui.machine import MACHINE
 from workbench.ui.painter import Painter
 from workbench.ui.uploads import Upload
 from workbench.ui.views import export, go_on, setup, sweep
@@ -23,7 +24,7 @@ _ACTIONS: dict[str, Callable[..., None]] = {
     "stop": Desk.stop,
     "open": setup.open_saved,
     "read-settings": setup.read_settings,
-    "check-backends": setup.check_backends,
+    "check-backends": MACHINE.check,
     "open-point": sweep.open_point,
     "back": sweep.back,
     "probe": go_on.probe,
@@ -60,8 +61,8 @@ class PanelWidget(anywidget.AnyWidget):
                 if desk.job and not desk.job.alive:
                     desk.job = None
                 self._do(action, message, buffers)
-            elif screen.current(desk) == "setup" and not desk.survey:
-                setup.check_backends(desk)
+            elif screen.current(desk) == "setup":
+                MACHINE.watch(desk)
         except Exception as error:
             desk.problem = Problem.of(error)
         self._stamp = message.get("stamp", self._stamp)

@@ -60,7 +60,7 @@ function render({ model, el }) {
   root.dataset.lmSuppressShortcuts = "true"; // or "d d" on a button would delete the cell
   el.append(root);
   const answers = new Map();
-  let stamp = 0, edits = {}, timer;
+  let stamp = 0, edits = {}, timer, live = false; // a notebook that was saved may have no kernel to answer
   const nextStamp = () => (stamp = Math.max(stamp + 1, Date.now()));
 
   // Edits that are still waiting go first, so that a button acts on what the user sees.
@@ -68,7 +68,7 @@ function render({ model, el }) {
     clearTimeout(timer);
     model.send({ ...message, set: { ...edits, ...message.set }, view, stamp: nextStamp() }, undefined, buffers);
     edits = {};
-    root.setAttribute("aria-busy", "true");
+    if (live) root.setAttribute("aria-busy", "true");
   }
 
   const listeners = ["bar", "page"].map((name) => {
@@ -82,6 +82,7 @@ function render({ model, el }) {
         if (news() && news() !== before && root.matches(":hover")) region.scrollIntoView({ block: "nearest" });
         return;
       }
+      live ||= stamp > 0;
       if (model.get(name).stamp >= stamp) root.removeAttribute("aria-busy");
       for (const box of region.querySelectorAll("[data-follows]")) follow(box);
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -52,7 +53,7 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
 def _verdict(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
     inv = name.value
     offered = plots.figures(inv)
-    if desk.busy:  # those that grow with each run, and are quick to draw
+    if desk.busy and len(select(inv, Conclusion)) < len(opened(inv).backends):  # those that grow with each run
         offered = [figure for figure in offered if not figure.shows_data]
     pictures = []
     for figure in offered if desk.text("look.more") == "plots" else offered[:_FIRST_FIGURES]:
@@ -60,21 +61,25 @@ def _verdict(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
         pictures.append(
             gallery.draw(plot(figure.draw.func, name, **figure.draw.keywords), figure.title, figure.caption)
         )
-    figures: dict[str, Any] = {}
-    if worst := selection.worst(inv, selection.matching(inv)):
-        runs = selection.matching(inv, backend=worst.backend, stage=worst.stage)
-        failed = {run.run for run in runs if run.status in FAILED}
-        where = f" of {selection.place(inv, worst.backend, worst.stage)}" * (len(go_on.targets(inv)) > 1)
-        figures = {f"failed runs{where}": f"{len(failed)} of {len({run.run for run in runs})}"}
-        figures |= {"worst PSNR (dB)": worst.psnr, "× noise floor": worst.floor_ratio, "bits kept": worst.bits}
     return {
         "pictures": pictures[:_FIRST_FIGURES],
         "more_pictures": pictures[_FIRST_FIGURES:],
         "has_more_plots": len(offered) > _FIRST_FIGURES,
-        "worst": figures,
+        "worst": dict(_worst_figures(inv)),
         "observed": tables.observed(inv, 40),
         "offers": go_on.offers(desk),
     }
+
+
+def _worst_figures(inv: Investigation) -> Iterator[tuple[str, dict[str, Any]]]:
+    """For each backend, those of its worst stage."""
+    for backend in opened(inv).backends:
+        if worst := selection.worst(inv, selection.matching(inv, backend=backend)):
+            runs = selection.matching(inv, backend=backend, stage=worst.stage)
+            failed = {run.run for run in runs if run.status in FAILED}
+            where = f"{worst.stage}: " * (len(opened(inv).stages) > 1)
+            figures = {"worst PSNR (dB)": worst.psnr, "× noise floor": worst.floor_ratio, "bits kept": worst.bits}
+            yield backend, {f"{where}failed runs": f"{len(failed)} of {len({run.run for run in runs})}", **figures}
 
 
 def _runs(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:

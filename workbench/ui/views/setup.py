@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from workbench.api.investigate import investigate, make_request
 from workbench.api.saved import load
 from workbench.backends.registry import backend_names
 from workbench.backends.spec import literal
-from workbench.backends.survey import survey
 from workbench.cases.load import CATALOGUE, parameters
 from workbench.investigation.request import BUDGET
 from workbench.results.errors import InputError
@@ -22,6 +20,7 @@ from workbench.results.store import INVESTIGATION_LOG, SWEEP_LOG
 from workbench.ui import variables
 from workbench.ui.calls import Call, Name
 from workbench.ui.desk import Desk
+from workbench.ui.machine import MACHINE
 from workbench.ui.pictures import Gallery
 
 SOURCES = {
@@ -43,7 +42,8 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
         "catalogue": CATALOGUE,
         "case": case,
         "settings": _defaults(desk, case),
-        "backends": {name: desk.survey.get(name) for name in _names(desk)},
+        "backends": {name: MACHINE.backends.get(name) for name in _names()},
+        "machine": MACHINE,
         "dtypes": DTYPES,
         "budget": round(BUDGET),
         "saved": _saved() if desk.text("source") == "saved" else [],
@@ -117,25 +117,9 @@ def read_settings(desk: Desk) -> None:
     desk.chore("Reading the settings", lambda: desk.settings.update({case: parameters(case)}))
 
 
-def check_backends(desk: Desk) -> None:
-    def work() -> None:
-        try:
-            for found in survey():
-                desk.survey[found.name] = found
-                desk.changed()
-                while desk.busy:  # the user's run comes first
-                    time.sleep(0.2)
-        finally:
-            desk.surveying = False
-
-    if not desk.surveying:
-        desk.surveying, desk.survey = True, {}
-        desk.chore("", work)
-
-
 def tick(desk: Desk, specs: list[str]) -> None:
     """Fill in the form with these backends."""
-    known = _names(desk)
+    known = _names()
     desk.values |= {f"backend.{spec}": "on" for spec in specs if spec in known}
     desk.values["specs"] = "\n".join(spec for spec in specs if spec not in known)
 
@@ -153,14 +137,14 @@ def _defaults(desk: Desk, case: str) -> dict[str, Any] | None:
     return desk.settings.get(case)
 
 
-def _names(desk: Desk) -> list[str]:
-    return [name for name in dict.fromkeys([*backend_names(), *list(desk.survey)]) if name != "recorded"]
+def _names() -> list[str]:
+    return [name for name in dict.fromkeys([*backend_names(), *list(MACHINE.backends)]) if name != "recorded"]
 
 
 def _specs(desk: Desk) -> list[str]:
     specs = []
     if desk.text("source") != "none":
-        chosen = [name for name in _names(desk) if desk.text(f"backend.{name}")] + _lines(desk.text("specs"))
+        chosen = [name for name in _names() if desk.text(f"backend.{name}")] + _lines(desk.text("specs"))
         shared = [desk.text("dtype") and f"dtype={desk.text('dtype')}", desk.text("options")]
         for spec in chosen:
             name, _, own = spec.partition(",")

@@ -1,0 +1,76 @@
+"""Works the panel as static/panel.js does, with no browser. test_jupyterlab.py has the real one."""
+
+import json
+import time
+
+import pytest
+from bs4 import BeautifulSoup
+
+import workbench as wb
+from tests.plots.conftest import autoencoder, healthy, hostile, located, logged  # noqa: F401
+from workbench.backends.survey import Availability
+from workbench.ui import machine, screen
+
+
+class User:
+    def __init__(self, panel):
+        self.panel, self.widget, self.desk, self.downloads = panel, panel._widget, panel._desk, {}
+        self.desk._changed = lambda urgent, whole: None  # the page is drawn when the test looks at it
+        self.widget.send = lambda message, buffers=None: (
+            buffers and self.downloads.update({message["save"]: buffers[0]})
+        )
+
+    @property
+    def page(self):
+        return BeautifulSoup(screen.bar(self.desk) + screen.page(self.desk), "html.parser")
+
+    def texts(self, selector):
+        selector = f"[data-test={selector}]" if selector.isalpha() else selector
+        return [" ".join(element.get_text(" ").split()) for element in self.page.select(selector)]
+
+    def shown_code(self):
+        self.widget.receive({"set": {"code": "on"}})
+        return self.page.select_one("[data-test=code]").get_text()
+
+    def fill(self, fields):
+        """By each field's name. One that is not on the page is an error."""
+        for name, value in fields.items():
+            assert self.page.find(attrs={"data-name": name}), f"There is no field {name}"
+            self.widget.receive({"set": {name: value}})
+
+    def click(self, *labels, wait=True):
+        for label in labels:
+            found = [
+                element
+                for element in self.page.select("[data-do], [data-set]")
+                if (" ".join(element.get_text(" ").split()) or element.get("title", "")).startswith(label)
+            ]
+            assert found, f"There is no button {label}"
+            assert not found[0].has_attr("disabled"), f"{label} is disabled"
+            message = {key: json.loads(found[0].get(f"data-{key}", "{}")) for key in ("set", "with")}
+            self.widget.receive({**message, "do": found[0].get("data-do"), "view": "test"})
+            if wait:
+                self.settle()
+
+    def settle(self):
+        assert self.desk.job is None or self.desk.job.wait(120)
+        for chore in self.desk.chores:
+            chore.join(120)
+
+    def until(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            assert self.desk.problem is None
+            time.sleep(0.02)
+
+
+@pytest.fixture
+def use(tmp_path, monkeypatch):
+    """use(...) is a user at wb.Workbench(...), in an empty working folder, on a machine with no GPU."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    found = [Availability("cpu", True, "eager"), Availability("cuda", False, "Install a driver.")]
+    monkeypatch.setattr(machine, "survey", lambda: iter(found))
+    monkeypatch.setattr(machine.MACHINE, "_checked", False)
+    return lambda *args, **options: User(wb.Workbench(*args, **options))

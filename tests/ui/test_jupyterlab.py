@@ -1,0 +1,143 @@
+"""The panel in real JupyterLab and real Chromium. The tests share one kernel, and each makes a panel of its own."""
+
+import hashlib
+import re
+import time
+import zipfile
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+import workbench as wb
+from tests.ui.jupyterlab import running_lab
+from workbench.cli.main import main
+
+MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
+NOTE = "``` | `a` | </textarea><img src=x onerror=alert(3)> ' \" \\"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lab")
+    (root / "my notebooks").mkdir()
+    with running_lab(root, root / "my notebooks") as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(served):
+    yield served
+    assert served.problems == []
+
+
+def press(panel, *names):
+    for name in names:
+        panel.get_by_role("button", name=name).first.click()
+
+
+def marked(panel, name):
+    return panel.locator(f"[data-test={name}]")
+
+
+def download(lab, panel, name):
+    with lab.page.expect_download() as started:
+        press(panel, name)
+    return started.value.path()
+
+
+def test_from_choosing_a_case_through_run_and_stop_to_a_downloaded_report(lab, tmp_path):
+    panel = lab.panel("import workbench as wb\nfirst = wb.Workbench()\nfirst")
+    expect(marked(panel, "backend").first).to_contain_text("eager on CPU")
+    press(panel, "qwen3.5-vision", "linear-8da4w")
+    panel.get_by_label("M", exact=True).press_sequentially("12")
+    panel.get_by_label("cpu", exact=True).check()
+    panel.get_by_label("Runs", exact=True).fill("100000")
+    press(panel, re.compile("^Run$"))
+
+    expect(marked(panel, "status")).to_contain_text("left in this step")
+    plot = marked(panel, "figure").locator("img").first
+    expect(plot).not_to_have_attribute("src", plot.get_attribute("src"))
+    expect(lab.run("print('the kernel is', 'free')")).to_contain_text("the kernel is free")
+    expect(marked(panel, "verdict")).to_have_text("running")
+
+    press(panel, "Stop")
+    pressed = time.monotonic()
+    (log,) = lab.folder.glob("investigations/*linear-8da4w/investigation.jsonl")
+    while '"event": "Closed"' not in log.read_text():
+        assert time.monotonic() - pressed < 2
+        lab.page.wait_for_timeout(50)
+    expect(marked(panel, "status")).to_contain_text("Stopped. What was finished is kept")
+
+    press(panel, "Export", "Zip")
+    zipfile.ZipFile(download(lab, panel, "Download Zip")).extractall(tmp_path)
+    sent = wb.load(tmp_path / "investigation")
+    assert len(sent.runs) == len(wb.load(log.parent).runs) > 1
+    text = (tmp_path / "investigation/issue.md").read_text(encoding="utf-8")
+    assert "--set M=12" in text
+    assert "stopped early" in text
+    assert not (tmp_path / "investigation/tensors").exists()
+
+
+def test_a_notebook_s_model_is_located_and_hostile_text_stays_text(lab, planted_device):
+    panel = lab.panel(
+        "import collections, torch, workbench as wb\n"
+        f"layers = collections.OrderedDict([('up', torch.nn.Linear(8, 8)), ({MARKUP!r}, torch.nn.GELU())])\n"
+        "net, batch = torch.nn.Sequential(layers).eval(), (torch.randn(6, 8),)\n"
+        "wb.Workbench()"
+    )
+    press(panel, "This notebook")
+    panel.get_by_label("Model", exact=True).select_option("net")
+    panel.get_by_label("Other backends").fill(planted_device({"effect": "zero_last_row", "op": "gelu"}))
+    panel.get_by_label("Runs", exact=True).fill("1")
+    panel.get_by_label("On a fault").select_option("on")
+    press(panel, re.compile("^Run$"), "Locate the operator")
+    expect(marked(panel, "culprit")).to_contain_text(f"aten.gelu.default in module {MARKUP}")
+
+    press(panel, "Layers")
+    expect(marked(panel, "layer")).to_contain_text(MARKUP)
+    panel.locator(".wbp-spot").first.click()
+    expect(marked(panel, "layer")).to_contain_text("0 aten.linear.default in up")
+    panel.get_by_label("Search the layers").press_sequentially("<script>", delay=120)
+    expect(marked(panel, "found")).to_have_text("1 of 2 layers")
+    expect(panel.get_by_label("Search the layers")).to_have_value("<script>")
+
+    expect(marked(panel, "status")).to_have_count(0)
+    press(panel, "Export")
+    panel.get_by_label("Your notes").fill(NOTE)
+    preview = panel.frame_locator("iframe").locator("body")
+    expect(preview).to_contain_text(NOTE)
+    expect(preview).to_contain_text(MARKUP)
+    press(panel, "Copy 🐛 Describe the bug")
+    expect(panel.get_by_text("Copied")).to_be_visible()
+    copied = lab.page.evaluate("navigator.clipboard.readText()")
+    assert MARKUP in copied
+    assert copied in download(lab, panel, "Download Markdown").read_text(encoding="utf-8")
+
+    press(panel, "Show code")
+    expect(marked(panel, "code")).to_contain_text(re.compile(r"wb.investigate\(\s*net,\s*batch,"))
+    expect(marked(panel, "code")).to_contain_text(f"notes={NOTE!r}")
+    assert panel.locator("script, img[src=x]").count() == preview.locator("script, img").count() == 0
+
+
+def test_an_upload_over_jupyter_s_limit_of_10_mib_arrives_whole(lab, tmp_path):
+    content = hashlib.shake_128(b"dump").digest(11 << 20)
+    (tmp_path / "run1.bin").write_bytes(content)
+    panel = lab.panel("import workbench as wb\nwb.Workbench()")
+    panel.get_by_label("Upload files…").set_input_files(tmp_path / "run1.bin")
+
+    field = panel.get_by_label("Folder of outputs")
+    expect(field).to_have_value(re.compile(r"run1\.bin$"))
+    assert (lab.folder / field.input_value()).read_bytes() == content
+
+
+def test_lab_copies_the_starter_notebook_and_never_overwrites_an_edited_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.execv", lambda *_: None)
+    starter = tmp_path / "start.ipynb"
+    main(["lab", "--folder", str(tmp_path)])
+    assert "wb.Workbench(inv)" in [cell.source for cell in nbformat.read(starter, 4).cells]
+
+    starter.write_text("mine")
+    main(["lab", "--folder", str(tmp_path)])
+    assert starter.read_text() == "mine"
+    assert main(["lab", "--folder", str(starter)]) == main(["lab", "--port", "70000"]) == 2

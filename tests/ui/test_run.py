@@ -1,0 +1,112 @@
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import workbench as wb
+from tests.plots import builders
+from workbench.results import records
+from workbench.results.investigation import select
+from workbench.ui import job as jobs
+
+
+def test_a_finding_offers_the_next_probe_and_the_session_replays(use, mlp, planted_device):
+    model, inputs = mlp[0].blocks[0], mlp[1]
+    user = use(model, inputs, backend=planted_device({"effect": "zero_last_row", "op": "gelu"}), runs=1)
+    user.fill({"verdict_only": "on"})
+    user.click("Run")
+    assert (user.texts("verdict"), user.texts("next")) == (["✕ faulty"], ["Locate the operator →"])
+
+    user.click("Locate the operator")
+    assert user.texts("culprit")[0].startswith("proven culprit aten.gelu.default in module act")
+    assert user.texts("next") == ["Reduce to a script →"]
+    assert user.panel.code.splitlines()[-1] == "wb.probe(inv, 'locate')"
+    scope = {"model": model, "inputs": inputs}
+    exec(user.panel.code, scope)
+    assert scope["inv"].culprit.module == "act"
+
+    user.click("Layers", "Pin layer")
+    (pinned,) = [one for one in user.panel.result.hypotheses if one.probe == "pin"]
+    assert (pinned.answer, user.panel.code.splitlines()[-1]) == ("confirmed", "wb.probe(inv, 'pin', layers=[2])")
+
+    user.fill({"go.other": "cpu"})
+    user.click("Run there")
+    assert (user.texts("verdict"), user.panel.result.verdicts) == (["✓ healthy"], {"cpu": "healthy"})
+    assert user.panel.code.splitlines()[-1] == "inv = wb.rerun(inv, 'cpu', reduced=False)"
+
+
+def test_run_blocks_and_raises_for_a_notebook_that_ci_executes(use, mlp):
+    assert use(*mlp, backend="cpu", runs=1).panel.run().result.verdict == "healthy"
+    with pytest.raises(wb.InputError, match="There is no backend 'cpuu'"):
+        use(*mlp, backend="cpuu").panel.run()
+
+
+def test_stop_ends_the_work_within_two_seconds_and_keeps_the_runs(use, mlp):
+    user = use(*mlp, backend="cpu", runs=100_000)
+    user.click("Run", wait=False)
+    user.until(lambda: user.panel.result and len(select(user.panel.result, records.Run)) >= 3)
+    assert user.texts("verdict") == ["running"]
+
+    user.widget.receive({"do": "stop"})
+    began = time.monotonic()
+    user.until(lambda: select(user.panel.result, records.Closed))
+    assert time.monotonic() - began < 2
+    user.settle()
+
+    saved = wb.load(user.panel.result.folder)
+    assert (saved.verdict, len(saved.runs) >= 3) == ("inconclusive", True)
+    assert user.texts("status") == ["Stopped. What was finished is kept."]
+    assert user.panel.code.endswith("# stopped early\n")
+
+
+def test_stop_frees_the_panel_while_a_case_is_still_loading(use, mlp):
+    loading, loaded = threading.Event(), threading.Event()
+
+    def slow_download():
+        loading.set()
+        loaded.wait(120)
+        return mlp
+
+    user = use(slow_download, backend="cpu")
+    user.click("Run", wait=False)
+    assert loading.wait(120)
+    stuck = user.desk.job
+    user.click("Stop", wait=False)
+    assert user.texts("status") == ["Stopped before anything ran."]
+
+    builders.healthy(Path("earlier"))
+    user.click("Saved result", "earlier", wait=False)
+    user.until(lambda: user.panel.result)
+    loaded.set()
+    assert stuck.wait(120)
+    assert (user.panel.result.folder, user.texts("problem")) == (Path("earlier"), [])
+    assert user.panel.code == "import workbench as wb\n\ninv = wb.load('earlier')\n"
+
+
+@pytest.mark.parametrize("others", [(), ("cpu",)])
+def test_a_button_never_runs_what_a_saved_folder_names_unless_it_is_trusted(use, others):
+    Path("net.py").write_text("open('ran', 'w').close()\nraise SystemExit\n")
+    spec = "cpu,plugin=net.py"
+    b = builders.Builder(Path("sent"), source="net.py:build", backends=(spec, *others))
+    b.run(0, "wrong")
+    b.add(records.Finding("wrong", spec, "model", "It is wrong."))
+    user = use("sent")
+    user.click("Locate the operator")
+    assert (len(user.texts("problem")), Path("ran").exists()) == (1, False)
+
+    user.click("Go on")
+    user.fill({"go.trust": "on"})
+    user.click("Locate the operator")
+    assert Path("ran").exists()
+
+
+def test_time_left_follows_the_pace_of_the_present_step(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(jobs, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    job = jobs.Job(print, lambda event: None, print)
+    left = []
+    for now[0], message, done in [(50, "run 1", 0), (52, "run 2", 1), (56, "run 4", 3), (57, "checking", 0)]:
+        job.control.progress(message, done, 10)
+        left.append(job.seconds_left)
+    assert left == [None, 18, 14, None]

@@ -1,0 +1,178 @@
+import ast
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.plots.builders import HOSTILE
+from workbench.ui import variables
+from workbench.ui.calls import Call
+from workbench.ui.views import setup
+
+
+def arguments_of(source):
+    """What the printed call passes, found by running it on a stand-in."""
+
+    class Recorder:
+        def investigate(self, *args, **keywords):
+            return args, keywords
+
+    return eval(source, {"wb": Recorder(), "net": "net", "batch": "batch"})
+
+
+def asked(user):
+    return arguments_of(user.shown_code().partition("# What Run will do\ninv = ")[2])
+
+
+def test_the_form_becomes_one_call(use):
+    user = use()
+    user.click("sd-vae")
+    user.fill({"set.sd-vae.size": "32", "set.sd-vae.skip_attention": "True", "set.sd-vae.preset": "small"})
+    user.fill({"files": "a.png\n\n b c.png ", "backend.cpu": "on", "specs": "inductor,dtype=float32"})
+    user.fill({"dtype": "float16", "options": "threads=1", "runs": "7", "verdict_only": "on", "budget": "30"})
+    user.fill({"dumps": "dumps", "dump_options": "stage=decoder", "reference": "cuda", "out": "here"})
+
+    assert asked(user) == (
+        ("sd-vae", ["a.png", "b c.png"]),
+        {
+            "backend": [
+                "cpu,dtype=float16,threads=1",
+                "inductor,dtype=float16,threads=1,dtype=float32",
+                "recorded,path=dumps,stage=decoder",
+            ],
+            "settings": {"size": 32, "skip_attention": True, "preset": "small"},
+            "runs": 7,
+            "reference": "cuda",
+            "probes": (),
+            "budget": 30,
+            "out": "here",
+        },
+    )
+
+
+def test_one_case_s_settings_do_not_go_to_another(use):
+    user = use("sd-vae", backend="cpu", settings={"size": 32, "feed": "12"})
+    assert asked(user) == (("sd-vae",), {"backend": "cpu", "settings": {"size": 32, "feed": "12"}})
+    user.click("linear-8da4w")
+    assert asked(user) == (("linear-8da4w",), {"backend": "cpu"})
+
+
+@pytest.mark.parametrize(
+    "text", [HOSTILE, "'); import os #", '"""\\', "a\u2028b\x00", math.inf, (1,), [{"a": -math.inf}]]
+)
+def test_any_value_is_printed_as_itself(text):
+    source = Call("wb.investigate", print, text, **{"class": text, "a b": 1, "plain": text}).source()
+    assert arguments_of(source) == ((text,), {"class": text, "a b": 1, "plain": text})
+    assert len(ast.parse(source).body) == 1
+
+
+def test_an_unusable_backend_says_what_it_needs(use):
+    user = use()
+    user.click("Set up")
+    assert user.texts("backend")[:2] == ["cpu eager", "cuda Not usable: Install a driver."]
+
+
+def test_offers_the_notebook_s_models_and_inputs_and_nothing_else(use, monkeypatch):
+    held = {
+        "old": nn.ReLU(),
+        "n": 3,
+        "names": ["a"],
+        "batch": (torch.ones(2, 4),),
+        "net": nn.Linear(4, 4),
+        "cls": nn.ReLU,
+    }
+    monkeypatch.setattr(variables, "notebook_variables", lambda: held)
+    user = use(backend="cpu")
+    user.click("This notebook")
+
+    assert user.texts("[data-name=model] option") == ["old: ReLU", "net: Linear"]
+    assert user.texts("[data-name=inputs] option") == ["batch: [2, 4]"]
+    assert asked(user) == (("net", "batch"), {"backend": "cpu"})
+    assert setup.call(user.desk).through(lambda model, inputs, backend: model) is held["net"]
+
+
+def test_a_file_is_run_only_when_its_settings_are_asked_for(use):
+    Path("net.py").write_text("open('ran', 'w').close()\ndef build(rows=8): ...\n")
+    user = use()
+    user.click("File")
+    user.fill({"file": "net.py:build"})
+    assert not Path("ran").exists()
+
+    user.click("Read its settings")
+    assert user.page.find(attrs={"data-name": "set.net.py:build.rows"})["placeholder"] == "8"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({}, "No backend is chosen."),
+        ({"specs": "vulcan"}, "There is no backend 'vulcan'. Did you mean vulkan?"),
+        ({"backend.cpu": "on", "runs": "many"}, "runs='many' is not a positive whole number."),
+        ({"backend.cpu": "on", "files": "gone.png"}, "The input gone.png is not a file."),
+    ],
+)
+def test_a_wrong_form_gets_plain_words_and_leaves_no_code(use, fields, message):
+    user = use()
+    user.fill(fields)
+    user.click("Run")
+    (problem,) = user.texts("problem")
+    assert problem.startswith(message)
+    assert "Traceback" not in problem
+    assert (user.panel.result, user.panel.code) == (None, "import workbench as wb\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((3,), "cannot open a int"),
+        (("no-such-folder",), "neither a saved result nor a case"),
+        ((None, (torch.ones(1),)), "inputs go with a model"),
+        (("sd-vae", (torch.ones(1),)), "takes the paths of input files"),
+    ],
+)
+def test_a_wrong_argument_is_refused(use, arguments, message):
+    with pytest.raises(wb.InputError, match=message):
+        use(*arguments)
+
+
+def upload(user, name, chunk, *, offset=0, last=True, field="dumps"):
+    arguments = {"batch": "1", "field": field, "name": name, "offset": offset, "share": 0.5, "last": last}
+    user.widget.receive({"do": "upload", "with": arguments}, [chunk])
+
+
+def test_uploaded_chunks_make_whole_files_and_fill_the_field(use):
+    user = use()
+    upload(user, "decoder/run1.bin", b"ab", last=False)
+    assert user.texts("notice") == ["Uploading decoder/run1.bin (50% of all)…"]
+    upload(user, "decoder/run1.bin", b"cd", offset=2, last=False)
+    upload(user, "decoder/run2.bin", b"ef")
+
+    folder = Path(user.page.find(attrs={"data-name": "dumps"})["value"])
+    assert {path.name: path.read_bytes() for path in folder.glob("decoder/*")} == {
+        "run1.bin": b"abcd",
+        "run2.bin": b"ef",
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "offset", "message"), [("../a.bin", 0, "cannot be a file's name"), ("a.bin", 5, "was lost")]
+)
+def test_a_bad_upload_writes_nothing(use, name, offset, message):
+    user = use()
+    upload(user, name, b"ab", offset=offset)
+    assert message in user.texts("problem")[0]
+    assert list(Path().rglob("*.bin")) == []
+
+
+def test_an_uploaded_log_is_judged_with_no_model(use):
+    user = use()
+    user.click("Dumps alone")
+    lines = ["decoder min=-1 max=1 mean=0.1 std=0.5"] * 3 + ["decoder min=0 max=0 mean=0 std=0"]
+    upload(user, "app.log", "\n".join(lines).encode())
+    user.click("Run")
+
+    assert user.texts("verdict") == ["✕ faulty"]
+    assert list(user.panel.result.runs.status) == ["unjudged"] * 3 + ["all-zero"]
