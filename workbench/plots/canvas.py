@@ -48,9 +48,16 @@ LOOKS = {
 }
 
 
+class _NotebookFigure(Figure):
+    """A notebook draws a plain Figure only once pyplot has been used."""
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        return png(self), {"width": round(self.get_figwidth() * 100)}
+
+
 def new_figure(height: float = 2.8, rows: int = 1, columns: int = 1, **grid: Any) -> tuple[Figure, list[Axes]]:
     """A figure and its axes, row by row. `grid` goes to `Figure.subplots`."""
-    figure = Figure(figsize=(WIDTH, height), dpi=DPI, facecolor="white")
+    figure = _NotebookFigure(figsize=(WIDTH, height), dpi=DPI, facecolor="white")
     figure.set_layout_engine("constrained", w_pad=0.06, h_pad=0.06)
     FigureCanvasAgg(figure)
     panels = list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
