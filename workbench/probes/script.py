@@ -136,8 +136,10 @@ def _main(
     exact = f"copy.deepcopy(model).{wide}()(*[x.{wide}() if x.is_floating_point() else x for x in inputs])"
     lines += ["torch.set_grad_enabled(False)", f"expected = {'model(*inputs)' if typed else exact}"]
     if plugin := fault.target.spec.get("plugin"):
-        start = f"runpy.run_path(os.path.expanduser({plugin!r}))" if plugin.endswith(".py") else f"import {plugin}"
-        lines += ['if "--cpu" not in sys.argv:', f"    {start}"]
+        lines.append('if "--cpu" not in sys.argv:')
+        if plugin.endswith(".py"):  # it may import its neighbours, as it could in the worker
+            lines.append(f"    sys.path.insert(0, os.path.dirname(plugin := os.path.expanduser({plugin!r})))")
+        lines.append("    runpy.run_path(plugin)" if plugin.endswith(".py") else f"    import {plugin}")
     lines.append('run = model if "--cpu" in sys.argv else load(model, inputs)')
     if piece.status == "crash":
         lines.append("sys.excepthook = sys.__excepthook__  # from here on, an error is the fault")
