@@ -60,7 +60,7 @@ def test_stop_ends_the_work_within_two_seconds_and_keeps_the_runs(use, mlp):
     assert user.panel.code.endswith("# stopped early\n")
 
 
-def test_stop_frees_the_panel_while_a_case_is_still_loading(use, mlp):
+def test_stop_frees_the_panel_while_a_case_is_loading_but_two_never_load_at_once(use, mlp):
     loading, loaded = threading.Event(), threading.Event()
 
     def slow_download():
@@ -74,6 +74,10 @@ def test_stop_frees_the_panel_while_a_case_is_still_loading(use, mlp):
     stuck = user.desk.job
     user.click("Stop", wait=False)
     assert user.texts("status") == ["Stopped before anything ran."]
+
+    user.click("Set up", "Run", wait=False)
+    user.until(lambda: user.texts("status")[0].startswith("waiting for an earlier case to finish loading"))
+    user.click("Stop")
 
     builders.healthy(Path("earlier"))
     user.click("Saved result", "earlier", wait=False)
@@ -110,3 +114,10 @@ def test_time_left_follows_the_pace_of_the_present_step(monkeypatch):
         job.control.progress(message, done, 10)
         left.append(job.seconds_left)
     assert left == [None, 18, 14, None]
+
+
+def test_a_fault_that_comes_and_goes_is_offered_what_makes_it_show_first(use, autoencoder, logged):
+    user = use(autoencoder)
+    user.click("Go on")
+    assert user.texts("next") == ["Poison free memory →", "Vary the order of calls →"]
+    assert use(logged).texts("next") == ["Locate the operator →"]

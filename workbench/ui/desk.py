@@ -103,6 +103,7 @@ class Desk:
                     self.changed()
 
             job.control.listeners.append(opened)
+            job.wait_to_load()
             inquiry = Inquiry(call.through(request_for), job.control)
             carry_out(inquiry)
 

@@ -11,6 +11,9 @@ from workbench.results.control import Control, Listener
 from workbench.results.errors import Cancelled
 from workbench.results.records import Progress
 
+# A load seeds the global generators and may change torch's default dtype, so two at once spoil each other's model.
+_loading = threading.Lock()
+
 
 class Job:
     def __init__(self, work: Callable[[Job], object], listener: Listener, ended: Callable[[Job], None]) -> None:
@@ -22,6 +25,7 @@ class Job:
         self.began = time.monotonic()
         self._step, self._step_began, self._seconds_each = ("", 0), (self.began, 0), 0.0
         self._updated = self.began
+        self._has_turn = False
         self._over = threading.Event()
         self.thread = threading.Thread(target=self._run, args=(work, ended), name="workbench-job", daemon=True)
 
@@ -39,7 +43,20 @@ class Job:
     def wait(self, seconds: float | None = None) -> bool:
         return self._over.wait(seconds)
 
+    def wait_to_load(self) -> None:
+        """The turn lasts until the work reports something other than loading, or ends."""
+        while not _loading.acquire(timeout=0.1):
+            self.control.progress("waiting for an earlier case to finish loading")
+        self._has_turn = True
+
+    def _end_turn(self) -> None:
+        if self._has_turn:
+            self._has_turn = False
+            _loading.release()
+
     def _note(self, event: object) -> None:
+        if not (isinstance(event, Progress) and event.message.startswith("loading")):
+            self._end_turn()
         if not isinstance(event, Progress):
             return
         now, step = time.monotonic(), (re.sub(r"\d+", "", event.message), event.total)
@@ -58,6 +75,7 @@ class Job:
         except BaseException as error:  # a user's file may even call sys.exit
             self.error = error
         finally:
+            self._end_turn()
             self.alive = False
             ended(self)
             self._over.set()

@@ -77,6 +77,9 @@ def offers(desk: Desk) -> list[Offer]:
             one.probe for one in asked if one.answer == "not tested" and "time budget" in one.evidence
         }
         suited = (*_FIRST.get(finding.kind, ()), *(() if finding.note else _THEN))
+        kinds = {one.kind for one in select(inv, Finding, backend=finding.backend, stage=finding.stage)}
+        if not finding.note and not kinds & {"unstable", "state-leak"}:  # it needs no help to show itself
+            suited = ("locate", *suited)
         target = target_of(inv, finding.backend, finding.stage)
         probe = next((name for name in suited if name not in done and target is not None), None)
         found.append(Offer(finding, target, probe))
@@ -131,6 +134,8 @@ def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
         for earlier in stopped:  # which may still be writing to this investigation
             while earlier.has_result and not earlier.wait(0.1):
                 job.control.progress("waiting for the stopped work to end")
+        if not _is_live(inv, backend):
+            job.wait_to_load()
         job.has_result = True
         call.through(lambda *args, **keywords: again.probe_with(job.control, *args, **keywords))
 
