@@ -68,6 +68,6 @@ def _true_colours(figure: Figure) -> str:
         return ""
     corners = []
     for axes in figure.axes:  # the maps and their colour bars, joined by lines of no width through the origin
-        x0, y0, x1, y1 = 100 * axes.get_position().extents
+        x0, y0, x1, y1 = (100 * edge for edge in axes.get_position().extents)
         corners += [(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0), (0, 100)]
     return ", ".join(f"{x:.2f}% {100 - y:.2f}%" for x, y in corners)
