@@ -294,7 +294,7 @@ EFFECTS = {
     "inf_row": _fill_rows(float("inf"), lambda length, call: length // 2),
     "scale": lambda output, call: output * call.option("factor", 1.5),
     "roll": lambda output, call: output.roll(1, -1),
-    "transpose": lambda output, call: output.transpose(-1, -2).reshape(output.shape),
+    "transpose": lambda output, call: torch.atleast_2d(output).transpose(-1, -2).reshape(output.shape),
     "spike": _spike,
     "noise": _noise,
     "last_bit": _last_bit,

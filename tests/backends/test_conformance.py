@@ -49,12 +49,12 @@ def test_runs_each_sample_and_taps_each_operator(investigate, planted_device, na
     assert (inv.verdict, layers.suspect.any()) == ("healthy", False)
 
 
-@pytest.mark.parametrize("divisor", [7, None])
+@pytest.mark.parametrize("divisor", [9, None])
 def test_xnnpack_1_4_ignores_a_pools_divisor(investigate, divisor):
     torch.manual_seed(0)
-    pool = nn.AvgPool2d(2, count_include_pad=False, divisor_override=divisor)
+    pool = nn.AvgPool2d(3, 1, 1, count_include_pad=False, divisor_override=divisor)
     model = nn.Sequential(nn.Conv2d(2, 4, 3), pool, nn.Conv2d(4, 2, 1)).eval()
-    inv = investigate(model, (torch.randn(1, 2, 10, 10),), "executorch-xnnpack", runs=6)
+    inv = investigate(model, (torch.randn(1, 2, 6, 6),), "executorch-xnnpack", runs=6)
 
     assert inv.verdict == ("faulty" if divisor else "healthy")
     if divisor:

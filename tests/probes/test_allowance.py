@@ -70,3 +70,11 @@ def test_any_of_tied_maxima_will_do_but_not_the_runner_up():
     assert judged(lambda x: x.argmax(-1), lambda x: torch.tensor([2]), x).status == "ok"
     assert judged(lambda x: x.argmax(-1), lambda x: torch.tensor([3]), x).status == "wrong"
     assert judged(lambda x: x.argmax(), lambda x: torch.tensor(9), x).status == "wrong"
+
+
+def test_noise_on_a_long_norm_does_not_pass_for_a_narrow_accumulator():
+    def norm(x):
+        return F.group_norm(x, 2)
+
+    x = randn(1, 8, 64, 64).bfloat16()
+    assert judged(norm, lambda x: norm(x) + 0.1 * randn(*x.shape, seed=1).bfloat16(), x).status == "wrong"

@@ -42,6 +42,7 @@ def probe(
     backend: str | None = None,
     stage: str | None = None,
     case: Any = None,
+    spec: str | None = None,
     budget: float = BUDGET,
     progress: bool = True,
     **options: Any,
@@ -51,16 +52,18 @@ def probe(
     Args:
         name: "locate", "pin", "sequence", "stale-memory", "races", "switches", "precision", "pattern", "origin",
             "workaround", "reduce" or "trigger".
-        backend: Which of the investigation's backends; by default that of the worst finding. For one that was opened
-            from a folder and names a plugin, runner or the like, its whole SPEC.
+        backend: Which of the investigation's backends; by default that of the worst finding.
         stage: By default that of the worst finding.
         case: For an investigation that was opened from a folder: its Case, CASE text or `(model, inputs)`, unless it is
             from the catalogue.
+        spec: Likewise its backend's SPEC, if that names a plugin, a runner, an interpreter or a variable.
         options: The probe's own, such as `ops=["gelu"]` for "pin".
     """
     found = _opened(investigation)
     with watched(progress) as control:
-        return probe_with(control, found, name, backend=backend, stage=stage, case=case, budget=budget, **options)
+        return probe_with(
+            control, found, name, backend=backend, stage=stage, case=case, spec=spec, budget=budget, **options
+        )
 
 
 def probe_with(
@@ -71,6 +74,7 @@ def probe_with(
     backend: str | None = None,
     stage: str | None = None,
     case: Any = None,
+    spec: str | None = None,
     budget: float = BUDGET,
     **options: Any,
 ) -> Investigation:
@@ -89,7 +93,7 @@ def probe_with(
 
     inquiry = found._live
     if inquiry is None or label not in inquiry.specs:
-        inquiry = _revived(found, label, backend, case, control)
+        inquiry = _revived(found, label, spec, case, control)
     inquiry.listen(control)
     try:
         with contextlib.suppress(Cancelled):
@@ -145,13 +149,12 @@ def _label(found: Investigation, backend: str | None) -> str:
     return (exact or named)[0]
 
 
-def _revived(found: Investigation, label: str, backend: str | None, case: Any, control: Control) -> Inquiry:
+def _revived(found: Investigation, label: str, spec: str | None, case: Any, control: Control) -> Inquiry:
     start = opened(found)
     saved = start.specs[start.backends.index(label)]
-    spec = saved if backend in (None, label) and backend != saved else backend
-    if spec != backend and not _HARMLESS_SPEC.fullmatch(saved):
+    if spec is None and not _HARMLESS_SPEC.fullmatch(saved):
         raise InputError(
-            f"A saved SPEC is not run unasked, since it can name any program. Pass backend={saved!r} if you trust it."
+            f"A saved SPEC is not run unasked, since it can name any program. Pass spec={saved!r} if you trust it."
         )
     if start.reference_spec and not _HARMLESS_SPEC.fullmatch(start.reference_spec):
         raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")

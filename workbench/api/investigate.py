@@ -78,7 +78,10 @@ def make_request(
     budget: float = BUDGET,
     **options: Any,
 ) -> Request:
-    specs = [parse_spec(text, options) for text in (backend if isinstance(backend, list | tuple) else [backend])]
+    specs = [
+        parse_spec(text, options)
+        for text in (map(str, backend) if isinstance(backend, list | tuple) else [str(backend)])
+    ]
     chosen = None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes)
     return Request(
         model,

@@ -73,7 +73,7 @@ class Inductor:
 
     def load(self, model: nn.Module, inputs: Tensors) -> _Compiled:
         self._eager.configure()
-        config = import_module("torch._dynamo.config")
+        config: Any = import_module("torch._dynamo.config")
         # Each of these would otherwise end in running eagerly, without a word.
         config.suppress_errors, config.recompile_limit, config.accumulated_recompile_limit = False, 4096, 4096
         program = DeviceProgram(model, self.on)

@@ -49,7 +49,8 @@ def ship(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -
 
 
 def libraries_of(stages: Mapping[str, nn.Module]) -> list[str]:
-    return sorted(name for name in _homes(stages) if name.partition(".")[0] in _LIBRARIES)
+    names = sorted(name for name in _homes(stages) if name.partition(".")[0] in _LIBRARIES)
+    return ["torch._dynamo", *names] if names else []  # they all import it, and it must see torch as it is
 
 
 def code_digest(stages: Mapping[str, nn.Module]) -> str:

@@ -98,7 +98,7 @@ def observable(graph: Graph) -> list[Node]:
 
     Engines match a quantize, dequantize and multiply as one pattern, and fold what depends on weights alone.
     """
-    varying, hidden, nodes = graph.varying(), set(), []
+    varying, hidden, nodes = graph.varying(), set[str](), []
     for node in graph.nodes:
         passes_on = node.is_view or node.site.short_op in ("to", "_to_copy", "reshape")
         inside = ops.is_quantization(node.site) or (passes_on and node.inputs[0] in hidden)

@@ -66,10 +66,10 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
     if figures.min == figures.max:
         return Fill(f"torch.full({{shape}}, {_two_digits(figures.min)})", edits)
     if likeness == "same range" or 0 < figures.min < figures.mean < 4 * figures.std or likeness == "plain":
-        low, span = _two_digits(figures.min), _two_digits(figures.max - figures.min)
+        start, span = _two_digits(figures.min), _two_digits(figures.max - figures.min)
         if likeness == "plain" and figures.max > 2:  # it stays positive, as a variance or a scale must
-            low, span = 0.5, 1.0
-        return Fill(f"torch.rand({{sizes}}) * {span}{_plus(low)}", edits)
+            start, span = 0.5, 1.0
+        return Fill(f"torch.rand({{sizes}}) * {span}{_plus(start)}", edits)
     mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std / 4 else 0.0
     return Fill(f"torch.randn({{sizes}}) * {_two_digits(figures.std)}{_plus(mean)}", edits)
 

@@ -21,6 +21,7 @@ _OTHER_SUMS = re.compile(
     r"|(nan)?mean|var(_mean)?|std(_mean)?|(cum)?prod|linalg_.*|inverse|det|cholesky.*|cosine_similarity|trace"
     r"|index_add|index_reduce|index_put|scatter_add|scatter_reduce|col2im|cross_entropy.*"
 )
+_PLAIN_SUMS = re.compile(r"(cum|nan)?sum|mean|index_(add|put|reduce)|scatter_(add|reduce)|.*avg_pool.*|_?embedding_bag")
 _STEPS = re.compile(
     r"eq|ne|[gl][te]|sign|sgn|signbit|heaviside|threshold|hardshrink|round|floor|ceil|trunc|frac|fmod|remainder"
     r"|floor_divide|bucketize|searchsorted|histc|(fake_)?quantize.*|nonzero|_?unique.*"
@@ -39,6 +40,11 @@ def is_product(site: Site) -> bool:
 
 def accumulates(site: Site) -> bool:
     return _matches(_PRODUCT, site) or _matches(_RESAMPLING, site) or _matches(_OTHER_SUMS, site)
+
+
+def only_sums(site: Site) -> bool:
+    """Each element of its output is a sum of its own, unlike a norm's, which all share one."""
+    return is_product(site) or _matches(_PLAIN_SUMS, site)
 
 
 def approximates(site: Site) -> bool:

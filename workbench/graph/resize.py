@@ -14,7 +14,7 @@ import torch
 from workbench.graph import ops
 from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Node, Ref, resolve
-from workbench.numerics.layout import Layout
+from workbench.numerics.layout import Layout, restride
 
 _SIZE_ARGUMENTS = ("size", "shape", "sizes", "output_size")
 _MOST_SLOTS = 10  # searched together: the trials double with each
@@ -62,9 +62,7 @@ def resized(graph: Graph, dims: Sequence[Dimension], sizes: Mapping[str, int]) -
 def relaid(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
     """With these layouts for inputs and weights, and the rest worked out anew. The weights are left as zeros."""
     layouts = {**graph.layouts, **layouts}
-    values = {name: layouts[name].empty() for name in (*graph.inputs, *graph.constants)}
-    for tensor in values.values():
-        tensor.untyped_storage().fill_(0)
+    values = {name: _zeros(layouts[name]) for name in (*graph.inputs, *graph.constants)}
     constants = {name: values[name] for name in graph.constants}
     arithmetic, nodes = Arithmetic(graph), []
     try:
@@ -79,6 +77,10 @@ def relaid(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
     if any(not layouts[name].numel and graph.layouts[name].numel for name in graph.outputs):
         return None
     return dataclasses.replace(graph, nodes=tuple(nodes), layouts=layouts, constants=constants)
+
+
+def _zeros(layout: Layout) -> torch.Tensor:
+    return restride(torch.zeros(layout.shape, dtype=layout.dtype), layout.stride)
 
 
 def _slots(graph: Graph) -> dict[Slot, int]:

@@ -56,13 +56,13 @@ def forward_lines(graph: Graph, names: Mapping[str, str], *, plain: bool = False
     for node in graph.nodes:
         schema = resolve(node.site.op)._schema
         function = f"torch.ops.{node.site.op}" if plain else _function(node)
-        arguments = []
+        arguments: list[str] = []
+        named = False  # once one argument is, the rest must be
         for index, value in enumerate(node.args):
             parameter = schema.arguments[index]
-            named = parameter.has_default_value() and not isinstance(value, Ref) and function.startswith("F.")
-            named = named or (arguments and "=" in arguments[-1].partition("(")[0].partition("'")[0])
+            named |= parameter.has_default_value() and not isinstance(value, Ref) and function.startswith("F.")
             if not (named and value == parameter.default_value):
-                arguments.append(f"{parameter.name}=" * bool(named) + _literal(value, spelled, device))
+                arguments.append(f"{parameter.name}=" * named + _literal(value, spelled, device))
         arguments += [f"{key}={_literal(value, spelled, device)}" for key, value in node.kwargs.items()]
         several = len(schema.returns) != 1 or not isinstance(schema.returns[0].type, torch.TensorType)
         targets = ", ".join(spelled[name] for name in node.outputs) + "," * (several and len(node.outputs) == 1)

@@ -112,5 +112,5 @@ def _run_quickly(call: Call) -> Any:
         return call.run()
     return call.run_on(
         lambda tensor: tensor.float() if tensor.is_floating_point() else tensor,
-        lambda tensor: tensor.to(*dtypes) if tensor.is_floating_point() else tensor,
+        lambda tensor: tensor.to(next(iter(dtypes))) if tensor.is_floating_point() else tensor,
     )

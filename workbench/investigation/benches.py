@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -122,7 +123,7 @@ class Benches:
 
     def _open_recording(self, setup: Setup) -> None:
         bench = setup.bench
-        expected = {
+        expected: dict[str, list[tuple[Any, torch.dtype]]] = {
             s.stage: [(f.expected.shape, _own_dtype(s, i)) for i, f in enumerate(s.floors)]
             for s in bench.subjects
             if s.floors and not s.sample

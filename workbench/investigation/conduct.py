@@ -35,6 +35,7 @@ from workbench.results.errors import Cancelled, InputError, UnavailableError, Wo
 from workbench.results.investigation import Investigation, ruled_runs, select, store_of
 from workbench.results.records import Closed, Conclusion, Environment, Finding, Opened, Record, Run
 from workbench.results.store import Store, check_unused
+from workbench.worker.process import warm_up_launcher
 
 
 def conduct(request: Request, control: Control) -> Investigation:
@@ -116,6 +117,8 @@ class Inquiry:
 
     def _load(self) -> None:
         self.clock.control.progress("loading the case")
+        for family in {(), *(tuple(getattr(spec.backend()[0], "build_imports", ())) for spec in self.request.specs)}:
+            warm_up_launcher(family)
         self.case = self.request.case()
         self.benches = Benches(self.request, self.case, self.clock)
         for spec in filter(None, (*self.request.specs, self.request.reference)):

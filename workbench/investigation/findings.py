@@ -37,7 +37,7 @@ def unstable(runs: Sequence[Run]) -> Finding:
 
 
 def jitter(runs: Sequence[Run]) -> Finding:
-    text = f"The same input gives {distinct(runs)} different outputs in {count(_calls(runs), 'call')}, all within rounding."
+    text = f"The same input gives {distinct(runs)} different outputs in {_calls(runs)} calls, all within rounding."
     return Finding("jitter", runs[0].backend, runs[0].stage, text, note=True)
 
 
@@ -80,9 +80,10 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
         else f"{worst.error:.1e} of"
     )
     share = f"{worst.error:,.0f} times" if 100 <= worst.error < 1e9 else share
+    cosine = f" (cosine {worst.cosine:.5g})" if worst.cosine < 0.99999 else ""
     return (
         f"{what} is wrong {often}: off by {share} its RMS and by up to {worst.worst_error:.3g}, which is "
-        f"{_round(worst.floor_ratio)} times the noise floor (cosine {worst.cosine:.6g})."
+        f"{_round(worst.floor_ratio)} times the noise floor{cosine}."
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,10 +22,11 @@ from workbench.results.errors import InputError
 
 # In the order in which a fault is followed up.
 PROBES = (
-    "sequence", "stale-memory", "locate", "pattern", "precision", "origin", "workaround", "reduce", "trigger", "races",
+    "sequence", "stale-memory", "locate", "pattern", "precision", "reduce", "origin", "workaround", "trigger", "races",
     "switches", "pin",
 )  # fmt: skip
 BUDGET = 600.0
+_loading = threading.RLock()  # loaders set torch's global seed and default dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +85,9 @@ class Request:
     def case(self) -> Case | Prebuilt | None:
         if not self.is_loaded:
             is_pte = bool(self.source and self.source.lower().endswith(".pte"))
-            return load_case(
-                self.model, self.settings, self.input_paths, signature=read_signature(self.model) if is_pte else None
-            )
+            signature = read_signature(self.model) if is_pte else None
+            with _loading:
+                return load_case(self.model, self.settings, self.input_paths, signature=signature)
         if self.settings:
             raise InputError("settings are for a case given by name or as a function; this model is already built.")
         if self.model is None or isinstance(self.model, Case):
@@ -108,13 +110,13 @@ class Request:
             }
             return f"wb.investigate(model, inputs{''.join(f', {k}={v!r}' for k, v in options.items() if v)})"
         words = ["workbench", "investigate", *filter(None, [self.source])]
-        flags = [("--backend", spec) for spec in self.specs]
+        flags: list[tuple[str, object]] = [("--backend", spec) for spec in self.specs]
         flags += [
             ("--set", f"{key}={value if isinstance(value, str) else repr(value)}")
             for key, value in self.settings.items()
-        ]  # type: ignore[misc]
-        flags += [("--input", path) for path in self.input_paths]  # type: ignore[misc]
-        flags += [("--runs", self.runs), ("--reference", self.reference)]  # type: ignore[list-item]
+        ]
+        flags += [("--input", path) for path in self.input_paths]
+        flags += [("--runs", self.runs), ("--reference", self.reference)]
         return shlex.join(words + [word for flag, value in flags if value for word in (flag, str(value))])
 
 

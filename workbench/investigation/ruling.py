@@ -132,7 +132,9 @@ class Judge:
 
     def _amplified(self, reading: Reading) -> str:
         """Why sound operators can add up to an output this far from the floor; empty if they cannot."""
-        if reading.excused:
+        runs = [run for run in self.fault.runs if run.sample == self.fault.subject.sample]
+        comes_and_goes = any({r.status for r in runs if r.output == run.output} >= {"ok", "wrong"} for run in runs[:64])
+        if reading.excused and not comes_and_goes:  # an engine's way of computing is the same in every run
             return f"the engine {' and '.join(dict.fromkeys(reading.excused.values()))} ({name_sites(reading.excused)})"
         if ops.has_steps(self.fault.subject.graph):
             return "rounding tipped a value over a step, such as a tie or the next quantization level"
@@ -260,7 +262,7 @@ class Judge:
                 else ""
             )
             self._decide("inconclusive", (
-                f"The {count(len({run.run for run in runs}), 'run')} show no disagreement, but there is no reference to "
+                f"The {count(len({run.run for run in runs}), 'run')} do not disagree, but there is no reference to "
                 f"judge them by.{seen} Pass the model as the case, or a backend as the reference."
             ))  # fmt: skip
 
@@ -301,9 +303,10 @@ class Judge:
         if shipment is None or not self.bench.measured_floor or not self.bench.executes:
             return True
         self.bench.clock.control.progress(f"{self.bench.label}: checking that the model repeats itself on the CPU")
-        subjects = dict.fromkeys([*self.fault.before[-1:], self.fault.subject])
+        subject = self.fault.subject
+        calls = [(call.on_cpu, call.job.inputs) for call in (*(self.fault.before[-1:] or [subject]), subject)]
         with self._whatever_the_budget(), shipment.on_cpu() as worker, not_a_finding("The model does not run twice"):
-            return worker.ask("repeats_itself", calls=[(s.on_cpu, s.job.inputs) for s in subjects])
+            return worker.ask("repeats_itself", calls=calls, alone=subject.traced_outputs)
 
     @contextmanager
     def _whatever_the_budget(self) -> Iterator[None]:

@@ -65,7 +65,7 @@ def statistics(tensor: torch.Tensor) -> Statistics:
         count += size
         mean += shift * size / count
     if count == 0:
-        return Statistics(*[math.nan] * 5, 0.0, nans, infs)
+        return Statistics(math.nan, math.nan, math.nan, math.nan, math.nan, 0.0, nans, infs)
     std = math.sqrt(squares / count)
     return Statistics(low, high, mean, std, max(abs(low), abs(high)), zeros / (count + nans + infs), nans, infs)
 

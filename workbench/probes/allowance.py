@@ -22,6 +22,7 @@ from workbench.numerics.patterns import describe_error
 from workbench.results.records import Status
 
 LIMIT = 6.0  # the multiple of its own floor above which an operator is wrong
+_MOST_EXCUSED = 0.15  # an accumulator that loses more than this of the result is a fault, whatever its dtype
 _FORMATS = (("bfloat16", 7, torch.bfloat16), ("TF32", 10, torch.float16))
 
 
@@ -58,7 +59,7 @@ def judge_operator(seen: Observation, narrow: torch.dtype | None = None) -> Judg
         if ratio <= LIMIT:
             return Judgement("ok", ratio, error, excuse="leaves its activations unquantized, which is more exact")
     rough = worst.status in ("wrong", "elevated") and math.isfinite(worst.ratio)
-    if rough and is_narrow(floor.dtype) and ops.accumulates(seen.node.site):
+    if rough and is_narrow(floor.dtype) and ops.only_sums(seen.node.site) and error < _MOST_EXCUSED:
         wide_floors, _ = measure_floors(graph, seen.inputs, narrow, lenient=True, narrow_sums=True)
         if _is_rounding(seen, wide_floors, biased=not ops.is_product(seen.node.site)):
             return Judgement("ok", _ratio(seen.outputs, wide_floors), error, excuse="accumulates in its narrow dtype")
@@ -118,8 +119,8 @@ def _is_a_plain_running_sum(seen: Observation, exact: Tensors) -> bool:
         return False
     if not seen.inputs[0].dtype == seen.outputs[0].dtype == torch.float32:
         return False
-    terms, dims = seen.inputs[0], named_arguments(node).get("dim") or 0
-    dims = [dims] if node.site.short_op == "cumsum" else dims or range(terms.dim())
+    terms, dim = seen.inputs[0], named_arguments(node).get("dim")
+    dims = [dim] if isinstance(dim, int) else list(dim or range(terms.dim()))
     rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims)).numpy()
     drift = np.abs(np.cumsum(rows, -1, dtype=np.float32) - np.cumsum(rows, -1, dtype=np.float64)).max()
     drift /= rows.shape[-1] if node.site.short_op == "mean" else 1

@@ -46,6 +46,7 @@ class Subject:
     names: Sequence[str] = ()  # of its outputs
     trace: Callable[[], Graph] | None = None  # None when there is no model to look into
     random: bool = False  # the model draws random numbers
+    traced_outputs: Sequence[str] = ()  # their hashes
     on_cpu: Mapping[str, Any] = field(default_factory=dict)  # the model's own form, where the job has its graph
 
     @property

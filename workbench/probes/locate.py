@@ -120,8 +120,8 @@ class _Search:
             if piece and site.op not in self.engine_ops:
                 self.engine_ops[site.op] = alone.engine_operators(fault, piece)
             partners = self._partners(site)
-            for other in partners if piece and len(partners) <= 2 and not suspect.seen else ():
-                if alone.fails_with_a_stand_in(fault, piece, other):
+            for other in partners if len(partners) <= 2 and not suspect.seen else ():
+                if piece and alone.fails_with_a_stand_in(fault, piece, other):
                     continue
                 self._suspect(other, f"It is right alone, and so is {site}, but together they are wrong")
                 self.pieces.setdefault(other, piece)
@@ -163,11 +163,8 @@ class _Search:
         fault = self.fault
         failing = {site.op for site, piece in self.pieces.items() if piece}
         ranked = sorted(self.suspects.values(), key=lambda suspect: suspect.site.op not in failing)
-        listed = [
-            s
-            for i, s in enumerate(ranked)
-            if sum(o.site.op == s.site.op for o in ranked[:i]) < 4 or s.site in self.pieces
-        ]
+        # Of an operator that is known to fail alone, the calls that were not tried are left to the layer table.
+        listed = [s for s in ranked if s.site in self.pieces or s.site.op not in failing]
         fault.suspects = ranked
         fault.culprits = tuple(map(self._culprit, listed[:_MOST_LISTED]))
         fault.piece = next(filter(None, (self.pieces.get(suspect.site) for suspect in ranked)), None)

@@ -48,7 +48,7 @@ def stale_memory(fault: Fault) -> Iterator[Record]:
     if follows and all(row["status"] != "ok" for row in bad):
         state = "right" if good[0]["status"] == "ok" else "different"
         summary = (
-            f"The output follows what free memory held: {bad[0]['status']} in all {len(bad)} runs after filling it with "
+            f"The output follows what free memory held: {bad[0]['status']} in all {len(bad)} runs after a fill of "
             f"{poison}, and {state} in all {len(good)} after zeros."
         )
         brought_out = _filled(fault, on_device, True)

@@ -118,7 +118,7 @@ def measured_subjects(
     total = len(shipment.samples) * len(shipment.stages)
     with shipment.on_cpu() as worker:
         for sample in range(len(shipment.samples)):
-            inputs, trials = shipment.inputs(sample), []
+            inputs, trials = shipment.inputs(sample), list[Any]()
             for stage in shipment.stages:
                 progress(f"computing the reference of {stage}", len(subjects), total)
                 traced = shipment.trace(worker, stage, sample, inputs)
@@ -136,7 +136,8 @@ def measured_subjects(
                     job = dataclasses.replace(job, key=content_key(form, shipment.code), lasting=True)
                 job = dataclasses.replace(job, cpu_seconds=traced["seconds"], size=len(graph.nodes))
                 trace = functools.partial(_itself, graph)
-                subjects.append(Subject(stage, sample, job, floors, traced["names"], trace, traced["random"], own_form))
+                facts = (traced["names"], trace, traced["random"], traced["outputs"], own_form)
+                subjects.append(Subject(stage, sample, job, floors, *facts))
                 inputs = tuple(map(rounded_reference, floors, (graph.layouts[name].dtype for name in graph.outputs)))
     return subjects
 
@@ -184,4 +185,5 @@ def _floors(
     values = [digest(tensor) for group in (inputs, *trial_inputs) for tensor in group]
     with (cached(content_key(graph, values, narrow_name, torch.__version__), compute) / "reference").open("rb") as file:
         reply = wire.read(file.readinto)
-    return tuple(Floor(*fields[:3], parse_dtype(fields[3])) for fields in reply["floors"]), reply["trials"]
+    floors = (Floor(expected, spread, worst, parse_dtype(dtype)) for expected, spread, worst, dtype in reply["floors"])
+    return tuple(floors), reply["trials"]

@@ -47,7 +47,7 @@ def _as_printed(floor: Floor, rounding: float) -> Floor:
 def _from_statistics(bench: Bench, subject: Subject, recorded: RecordedRun, place: dict[str, Any]) -> Run:
     """A few statistics can show that a run is dead, but never that it is right."""
     given: dict[str, Any] = dict(recorded.statistics or {})
-    counts = {key: int(given.pop(key, 0)) for key in ("nan_count", "inf_count")}
+    counts: dict[str, Any] = {key: int(given.pop(key, 0)) for key in ("nan_count", "inf_count")}
     floor = subject.floors[0] if subject.floors else None
     status: Status = "unjudged"
     if any(counts.values()) or not all(map(math.isfinite, given.values())):

@@ -7,6 +7,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from workbench.backends.target import Session
 from workbench.graph.ir import Tensors
@@ -67,7 +68,7 @@ def _one_pass(
             )
         outcome = session.run(subject.job, inputs)
         feed = "input" if first else "chained" if chained else "reference"
-        place = {**position, "call": calls[subject.stage], "feed": feed}
+        place: dict[str, Any] = {**position, "call": calls[subject.stage], "feed": feed}
         calls[subject.stage] += 1
         if outcome.failure:
             yield Run(

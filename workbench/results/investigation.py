@@ -120,7 +120,7 @@ def store_of(investigation: Investigation) -> Store:
 
 def select(investigation: Investigation, kind: type[R], **fields: object) -> list[R]:
     """The records of one kind that still stand and have these field values, in order of first appearance."""
-    found = [
+    found: list[R] = [
         event
         for event in tuple(investigation._events)  # a copy, since another thread may be adding to it
         if isinstance(event, kind) and all(getattr(event, name) == value for name, value in fields.items())

@@ -103,13 +103,17 @@ class _Launcher:
     def _preload(self, modules: list[str]) -> bool:
         """Whether a fork is as good as a new process."""
         try:
+            torch: Any = importlib.import_module("torch")
             if not self.threads:
-                torch = importlib.import_module("torch")
                 self.threads = torch.get_num_threads()
                 torch.set_num_threads(1)  # a thread pool does not survive a fork
+            is_available = torch.cuda.is_available
             for name in modules:
+                # diffusers asks for CUDA as it is imported, only to pick a default, and asking opens the device.
+                torch.cuda.is_available = (lambda: False) if name.startswith("diffusers") else is_available
                 with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
                     importlib.import_module(name)
+            torch.cuda.is_available = is_available
         except Exception:
             return False
         gc.freeze()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import signal
 import socket
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -152,3 +154,14 @@ class Worker:
             except TimeoutError:
                 if time.monotonic() > self._deadline:
                     raise
+
+
+@functools.cache
+def warm_up_launcher(family: tuple[str, ...]) -> None:
+    """Have its slow imports done in the background, while the caller does its own."""
+
+    def start() -> None:
+        with contextlib.suppress(WorkbenchError, OSError):
+            Worker(lambda: None, family=family).close()
+
+    threading.Thread(target=start, daemon=True).start()

@@ -25,13 +25,14 @@ def trace_model(blobs: Blobs, model: dict[str, Any], inputs: list[torch.Tensor])
     assert isinstance(flat, Flat)
     flat.note_names = True
     random_state, start = _random_state(), time.perf_counter()
-    graph, _ = trace(flat, tuple(inputs))
+    graph, outputs = trace(flat, tuple(inputs))
     seconds = time.perf_counter() - start
     parameters = {p.data_ptr() for p in flat.parameters() if type(p) is torch.nn.Parameter}
     return {
         "graph": graph_to_json(graph, blobs.put),
         "parameters": [name for name, tensor in graph.constants.items() if tensor.data_ptr() in parameters],
         "names": flat.output_names,
+        "outputs": [digest(tensor) for tensor in outputs],
         "seconds": seconds,
         "random": random_state != _random_state(),
     }
@@ -53,16 +54,17 @@ def floors(
     return {"floors": [[f.expected, f.spread, f.worst, dtype_name(f.dtype)] for f in found], "trials": trials}
 
 
-def repeats_itself(blobs: Blobs, calls: list[tuple[dict[str, Any], list[torch.Tensor]]]) -> bool:
-    """Whether the model's own code makes the same calls on the same values, whatever it has run before."""
+def repeats_itself(blobs: Blobs, calls: list[tuple[dict[str, Any], list[torch.Tensor]]], alone: list[str]) -> bool:
+    """Whether the last call gives the same after the others as it did `alone`, when it was traced."""
 
-    def fingerprint(models: Models, model: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
-        return [digest(tensor) for tensor in trace(models.get(model), tuple(inputs))[1]]
+    def outputs_after(some: list[tuple[dict[str, Any], list[torch.Tensor]]]) -> list[str]:
+        models = Models(blobs)
+        return [[digest(tensor) for tensor in trace(models.get(form), tuple(inputs))[1]] for form, inputs in some][-1]
 
-    torch.set_num_threads(1)  # threads may add in any order
-    alone = [fingerprint(Models(blobs), *call) for call in calls]
-    shared = Models(blobs)
-    return [fingerprint(shared, *call) for call in calls * 2] == alone * 2
+    if outputs_after(calls) == alone:
+        return True
+    torch.set_num_threads(1)  # slower, but threads may add in any order
+    return outputs_after(calls) == outputs_after(calls[-1:])
 
 
 def _random_state() -> Any:

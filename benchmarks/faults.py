@@ -1,0 +1,101 @@
+"""Draws the planted faults. Each is a function of its number, so that any one can be run again."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from architectures import REAL
+
+from workbench.cases.case import samples_of, stages_of
+from workbench.graph.flat import Flat, named_tensors
+from workbench.graph.trace import trace
+
+# The kernel that the device gets for each operator.
+KERNELS = {
+    "linear": "addmm", "conv2d": "convolution", "conv3d": "convolution", "layer_norm": "native_layer_norm",
+    "group_norm": "native_group_norm", "batch_norm": "native_batch_norm", "gelu": "gelu", "silu": "silu", "relu": "relu",
+    "add": "add", "add_": "add_", "mul": "mul", "upsample_nearest2d": "upsample_nearest2d", "cat": "cat",
+    "scaled_dot_product_attention": "bmm",
+}  # fmt: skip
+EFFECTS = {
+    "wrong": ["scale", "roll", "transpose", "spike", "noise", "zero_last_row"],
+    "all-zero": ["zero", "zero_band"],
+    "non-finite": ["nan_row", "inf_row"],
+    "unstable": ["noise", "zero_band", "spike", "late"],
+    "state-leak": ["noise", "zero_band"],
+    "stale-memory": ["unwritten"],
+    "lower-precision": ["narrow_output", "narrow_inputs"],
+    "crash": ["crash"],
+    "hang": ["hang"],
+}
+_SHARES = {"wrong": 6, "all-zero": 2, "non-finite": 2, "unstable": 3, "state-leak": 2, "stale-memory": 2, "lower-precision": 2, "crash": 1}  # fmt: skip
+_CYCLE = [kind for kind, share in _SHARES.items() for _ in range(share)]
+
+
+@dataclass(frozen=True)
+class Planted:
+    architecture: str
+    dtype: str
+    kind: str
+    plant: dict
+    guilty: frozenset  # (operator, module) of each call that the fault can strike
+
+
+def is_held_out(number):
+    return number % 3 == 2
+
+
+def draw(number, cases, attempt=0):
+    chance = random.Random(f"{number}/{attempt}")
+    kind = "hang" if number % 50 == 49 else _CYCLE[number % len(_CYCLE)]
+    architecture = chance.choice(list(REAL))
+    dtype = "float32" if kind == "lower-precision" else chance.choice(["float32", "float32", "bfloat16", "float16"])
+    calls = _calls(cases(architecture))
+    kernel = chance.choice(sorted({call[0] for call in calls}))
+    calls = [call for call in calls if call[0] == kernel]
+    _, _, module, elements = chance.choice(calls)
+
+    plant = dict(effect=chance.choice(EFFECTS[kind]), op=kernel)
+    conditions, scope = [], chance.choice(["every call", "large calls", "one module"])
+    if scope == "one module":
+        plant["module"], calls = module, [call for call in calls if call[2] == module]
+    elif scope == "large calls" and kernel not in ("bmm", "cat"):
+        conditions.append(f"call.args[{int(kernel == 'addmm')}].numel() >= {elements}")
+        calls = [call for call in calls if call[3] >= elements]
+    if plant["effect"] == "scale":
+        plant["factor"] = chance.choice([1.1, 1.5, 4, 130] + [1.001, 1.01] * (dtype == "float32"))
+    if plant["effect"] == "noise":
+        plant.update(size=chance.choice([0.2, 1] + [0.001, 0.02] * (dtype == "float32")), fresh=kind == "unstable")
+    if kind == "lower-precision":
+        plant["dtype"] = chance.choice(["float16", "bfloat16"])
+    if kind == "unstable" and plant["effect"] != "late":  # the rate is that of a whole run
+        per_run = chance.choice([0.2, 0.3, 0.5])
+        plant["launch_rate" if per_run == 0.5 and chance.random() < 0.5 else "rate"] = per_run
+        if "rate" in plant:
+            plant["rate"] = 1 - (1 - per_run) ** (1 / len(calls))
+    if kind == "state-leak":  # right in a process's first run, and spoiled by it
+        conditions.append(f"call.number >= {_per_run(cases(architecture), kernel, plant.get('module'))}")
+    if conditions:
+        plant["when"] = " and ".join(conditions)
+    return Planted(architecture, dtype, kind, plant, frozenset((op, path) for _, op, path, _ in calls))
+
+
+def _per_run(case, kernel, module):
+    return sum(1 + (kernel == "bmm") for call in _calls(case) if call[0] == kernel and module in (None, call[2]))
+
+
+def _calls(case, known={}):  # noqa: B006
+    """Kernel, operator, module and input size of each call whose kernel is known."""
+    if case not in known:
+        (model,), sample = stages_of(case.model).values(), samples_of(case.inputs)[0]
+        graph, _ = trace(Flat(model, sample), tuple(tensor for _, tensor in named_tensors(sample)))
+        known[case] = [
+            (_kernel(node), node.site.op, node.site.module, graph.layouts[node.inputs[0]].numel)
+            for node in graph.nodes
+            if node.site.short_op in KERNELS and graph.layouts[node.outputs[0]].dtype == torch.float32
+        ]
+    return known[case]
+
+
+def _kernel(node):
+    return "mm" if node.site.short_op == "linear" and len(node.inputs) == 2 else KERNELS[node.site.short_op]
