@@ -79,17 +79,23 @@ def _routed(gate, first, second, x):
 REAL = {"vae": vae_decoder, "qwen": qwen_tower, "siglip": siglip_tower, "resnet": resnet, "llama": language_model}
 AWKWARD = {
     "long sum": lambda: Case(Does(lambda x: x.cumsum(-1).sin()), (torch.rand(4, 8192) * 0.1,)),
-    "large mean": lambda: Case(nn.Sequential(_offset(nn.Linear(32, 256), 1000), nn.LayerNorm(256)), (torch.randn(16, 32),)),
+    "large mean": lambda: Case(
+        nn.Sequential(_offset(nn.Linear(32, 256), 1000), nn.LayerNorm(256)), (torch.randn(16, 32),)
+    ),
     "near tie": _near_tie,
     "own nan": lambda: Case(Does(lambda x: (x * 2 + 1).log()), (torch.randn(8, 32),)),
     "all zero": lambda: Case(nn.Sequential(_offset(nn.Conv2d(3, 8, 3), -50), nn.ReLU()), (torch.randn(1, 3, 16, 16),)),
     "tiny signal": lambda: Case(Does(lambda m, x: m(x) * 1e-4, nn.Linear(64, 64)), (torch.randn(16, 64),)),
     "rounding": lambda: Case(Does(lambda m, x: (m(x) * 50).round(), nn.Linear(256, 256)), (torch.randn(256, 256),)),
-    "experts": lambda: Case(Does(_routed, nn.Linear(32, 2), nn.Linear(32, 32), nn.Linear(32, 32)), (torch.randn(500, 32),)),
-    "sharp softmax": lambda: Case(Does(lambda m, x: (m(x) * 60).softmax(-1), nn.Linear(64, 64)), (torch.randn(32, 64),)),
+    "experts": lambda: Case(
+        Does(_routed, nn.Linear(32, 2), nn.Linear(32, 32), nn.Linear(32, 32)), (torch.randn(500, 32),)
+    ),
+    "sharp softmax": lambda: Case(
+        Does(lambda m, x: (m(x) * 60).softmax(-1), nn.Linear(64, 64)), (torch.randn(32, 64),)
+    ),
     "resize": lambda: Case(Does(lambda x: F.interpolate(x, (150, 150), mode="bilinear")), (torch.randn(1, 2, 97, 97),)),
     "lstm": lambda: Case(nn.LSTM(16, 32), (torch.randn(12, 2, 16),)),
-}  # fmt: skip
+}
 
 
 def build(name):

@@ -12,11 +12,22 @@ from workbench.graph.trace import trace
 
 # The kernel that the device gets for each operator.
 KERNELS = {
-    "linear": "addmm", "conv2d": "convolution", "conv3d": "convolution", "layer_norm": "native_layer_norm",
-    "group_norm": "native_group_norm", "batch_norm": "native_batch_norm", "gelu": "gelu", "silu": "silu", "relu": "relu",
-    "add": "add", "add_": "add_", "mul": "mul", "upsample_nearest2d": "upsample_nearest2d", "cat": "cat",
+    "linear": "addmm",
+    "conv2d": "convolution",
+    "conv3d": "convolution",
+    "layer_norm": "native_layer_norm",
+    "group_norm": "native_group_norm",
+    "batch_norm": "native_batch_norm",
+    "gelu": "gelu",
+    "silu": "silu",
+    "relu": "relu",
+    "add": "add",
+    "add_": "add_",
+    "mul": "mul",
+    "upsample_nearest2d": "upsample_nearest2d",
+    "cat": "cat",
     "scaled_dot_product_attention": "bmm",
-}  # fmt: skip
+}
 EFFECTS = {
     "wrong": ["scale", "roll", "transpose", "spike", "noise", "zero_last_row"],
     "all-zero": ["zero", "zero_band"],
@@ -28,7 +39,16 @@ EFFECTS = {
     "crash": ["crash"],
     "hang": ["hang"],
 }
-_SHARES = {"wrong": 6, "all-zero": 2, "non-finite": 2, "unstable": 3, "state-leak": 2, "stale-memory": 2, "lower-precision": 2, "crash": 1}  # fmt: skip
+_SHARES = {
+    "wrong": 6,
+    "all-zero": 2,
+    "non-finite": 2,
+    "unstable": 3,
+    "state-leak": 2,
+    "stale-memory": 2,
+    "lower-precision": 2,
+    "crash": 1,
+}
 _CYCLE = [kind for kind, share in _SHARES.items() for _ in range(share)]
 
 

@@ -15,7 +15,7 @@ _HOMES = {
     "compare": "api.compare",
     "load": "api.saved",
     "export": "report.export",
-    "audit": "audit",
+    "audit_pte": "api.audit",
     "sample_data": "results.bundled",
     "Workbench": "ui.panel",
     "Case": "cases.case",

@@ -138,7 +138,11 @@ def _dispatch(op, args, kwargs):
         return result
     same = {id(tensor.host): tensor for tensor in given}
     if op._schema.is_mutable:
-        if given and isinstance(result, torch.Tensor) and (call := _strikes(op, name, host_args, host_kwargs)):
+        if (
+            given
+            and getattr(result, "is_floating_point", bool)()
+            and (call := _strikes(op, name, host_args, host_kwargs))
+        ):
             result.copy_(_apply(call, result.clone()))
         return tree_map_only(torch.Tensor, lambda tensor: same.get(id(tensor), tensor), result)
     if op.is_view:
@@ -150,7 +154,7 @@ def _dispatch(op, args, kwargs):
 
     def store(tensor):
         buffer = _allocate(tensor.shape, tensor.stride(), tensor.dtype)
-        if call and tensor is first:
+        if call and tensor is first and tensor.is_floating_point():
             call.buffer = buffer.host
             tensor = _apply(call, tensor)
         if tensor is not None and not name.startswith(("empty", "new_empty")):

@@ -171,3 +171,14 @@ def test_a_changed_weight_is_never_served_a_stale_reference(investigate, mlp):
     model.blocks[1].up.weight.data[0, 0] += 0.5
     after = investigate(model, inputs, runs=1)
     assert (after.verdict, after.runs.hash[0] != before.runs.hash[0]) == ("healthy", True)
+
+
+def test_an_innocent_step_in_one_sample_does_not_excuse_a_fault_in_another(investigate, planted_device):
+    """Sample 0 sits on a step, which the device's last bit crosses. Only sample 1 meets the real fault."""
+    model = Does(lambda x: (x * 1.0).floor().tanh())
+    samples = [(torch.full((8, 8), 2.0).nextafter(torch.zeros(1)),), (torch.randn(5, 8),)]
+    step, fault = dict(effect="last_bit", op="mul"), dict(effect="roll", op="tanh", width=5)
+
+    assert investigate(model, samples, planted_device(step), runs=6).verdict == "healthy"
+    inv = investigate(model, samples, planted_device(step, fault), runs=6, probes=["locate"])
+    assert (inv.verdict, inv.culprit.op) == ("faulty", "aten.tanh.default")

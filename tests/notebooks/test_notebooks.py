@@ -92,7 +92,7 @@ def test_shows_what_it_says(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("first", ["", "import workbench.audit"])
 def test_audit_is_callable_whether_or_not_its_package_was_imported(first, tmp_path):
-    code = f"import workbench as wb\n{first}\nwb.audit('missing.pte')"
+    code = f"import workbench as wb\n{first}\nwb.audit_pte('missing.pte')"
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert "InputError" in result.stderr.splitlines()[-1]
 

@@ -89,15 +89,15 @@ class Target:
 
     def replaced(self, kind: type, options: Mapping[str, Any]) -> Target:
         """Another backend in the same environment."""
-        other = self.with_malloc_fill(None)
-        other.extra_env = self.extra_env
+        other = self.with_late_env({})
         other.kind, other.options, other.backend, other._facts = kind, dict(options), kind(**options), None
         return other
 
-    def with_malloc_fill(self, byte: int | None) -> Target:
+    def with_late_env(self, variables: Mapping[str, str]) -> Target:
+        """With variables that are read only after torch has been imported, which spares importing it again."""
         other = copy.copy(self)
         other._builder = other._parked = None
-        other.extra_env = {} if byte is None else {"MALLOC_PERTURB_": str(byte)}
+        other.extra_env = {**self.extra_env, **variables}
         return other
 
     @property
@@ -120,15 +120,14 @@ class Target:
 
     def start(self) -> Worker:
         spec = self.spec
-        env = {**spec.env, **self.extra_env}
-        env["WORKBENCH_GIVEN_VARIABLES"] = " ".join(env)  # for a backend that passes them on to another machine
+        given = " ".join({**spec.env, **self.extra_env})  # for a backend that passes them on to another machine
         worker = Worker(
             self.check,
             python=spec.get("python"),
-            env=env,
+            env=spec.env,
+            late_env={**self.extra_env, "WORKBENCH_GIVEN_VARIABLES": given},
             family=self.family,
             libraries=self.libraries,
-            fork=not spec.env,
         )
         # Another environment must not see our packages, but it does need the file of a third party's backend.
         home = Path(sys.modules[self.kind.__module__].__file__ or "").parents[self.kind.__module__.count(".")]
@@ -282,7 +281,7 @@ def not_a_finding(what: str, advice: str = "") -> Iterator[None]:
 
 
 def reference_worker(blobs: Blobs, check: Callable[[], None], libraries: Sequence[str]) -> Worker:
-    worker = Worker(check, env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=libraries)
+    worker = Worker(check, late_env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=libraries)
     try:
         with not_a_finding("The worker for the reference does not start"):
             worker.ask("start", scratch=str(blobs.folder), path=[os.fspath(entry) for entry in sys.path])

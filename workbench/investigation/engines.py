@@ -37,7 +37,7 @@ class EngineNotes:
     def record(self) -> Engine:
         bench, recording = self.setup.bench, self.setup.recording
         own = (
-            {"engine": "a recording", "device": "not named in the recording", **recording.facts}
+            {"engine": "a recording", "device": "an unnamed device", **recording.facts}
             if recording
             else bench.target.facts
         )

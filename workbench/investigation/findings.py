@@ -80,10 +80,11 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
         else f"{worst.error:.1e} of"
     )
     share = f"{worst.error:,.0f} times" if 100 <= worst.error < 1e9 else share
+    largest = max(run.worst_error for run in bad)
     cosine = f" (cosine {worst.cosine:.5g})" if worst.cosine < 0.99999 else ""
     return (
-        f"{what} is wrong {often}: off by {share} its RMS and by up to {worst.worst_error:.3g}, which is "
-        f"{_round(worst.floor_ratio)} times the noise floor{cosine}."
+        f"{what} is wrong {often}: off by {share} its RMS and by up to {largest:.3g}, which is "
+        f"{_round(max(run.floor_ratio for run in bad))} times the noise floor{cosine}."
     )
 
 

@@ -57,7 +57,9 @@ def plan(fault: Fault, allowed: Sequence[str] | None) -> list[str]:
     if allowed is not None:
         return [name for name in PROBES if name in allowed]
     names = [name for name in PROBES if name != "pin"]  # locating does the pinning that a report needs
-    if not fault.bench.executes or not vendor.pattern_for(fault):
+    if not fault.bench.executes:  # saying once or twice that a recording cannot be run is enough
+        return ["stale-memory", "locate", "pattern", "precision"]
+    if not vendor.pattern_for(fault):
         names.remove("switches")
     # A fault that shows on every first call needs no help from the history or from poisoned memory to be located.
     return sorted(names, key=lambda name: name != "locate") if fault.rate == 1 and not fault.before else names

@@ -31,6 +31,7 @@ from workbench.results.records import Finding, Record, Ruling, Verdict
 _CERTAIN = ("crash", "hang", "non-finite", "all-zero")
 _ILL_CONDITIONED = 0.1  # with a floor of this share of the signal, even an output of zeros is only ten floors off
 _GROSS = 0.05
+_ALIKE = 5  # a tapped run stands for runs that are up to this many times further off
 _TAPPED_RUNS_FOR_JITTER = 4
 
 
@@ -93,7 +94,7 @@ class Judge:
         if self.is_certain or (reading and reading.suspects):
             yield from self._convict()
         elif reading and reading.shown and not reading.unjudged and (why := self._amplified(reading)):
-            yield from self._acquit_unless_overwritten(reading, why)
+            yield from self._acquit_if_nothing_else(reading, why)
         elif reading and reading.shown and not self.bench.measured_floor:
             self._decide("inconclusive", (
                 "It differs from the reference backend, but each of its operators is right. The reference may be the "
@@ -140,8 +141,22 @@ class Judge:
             return "rounding tipped a value over a step, such as a tie or the next quantization level"
         return "their rounding adds up" if all(run.status == "elevated" for run in self.suspicious) else ""
 
-    def _acquit_unless_overwritten(self, reading: Reading, why: str) -> Iterator[Record]:
-        """Operators are judged on what the device holds, so that must be what it was given."""
+    def _acquit_if_nothing_else(self, reading: Reading, why: str) -> Iterator[Record]:
+        """One tapped run was innocent. That must hold for every sample, and for the worst run and not a milder one."""
+        first = self.fault
+        for sample in dict.fromkeys([first.subject.sample, *(run.sample for run in self.suspicious)]):
+            own: Reading | None = reading
+            if sample != first.subject.sample:
+                vars(first).update(vars(Fault.observed(self.bench, self.stage, first.runs, sample)))
+                own = yield from self._tap()
+            if own and own.suspects:
+                yield from self._convict()
+                return
+            worst = max(run.floor_ratio for run in self.suspicious if run.sample == sample)
+            if not own or own.unjudged or own.ratio * _ALIKE < worst:
+                yield from self._by_the_output_alone()
+                return
+        # Operators are judged on what the device holds, so that must be what it was given.
         records = list(sequence.overwrites(self.fault))
         if any(isinstance(record, Finding) for record in records):
             yield from records

@@ -86,7 +86,7 @@ def _indices(hit: list[int], size: int, dim: int, rank: int) -> str | None:
     if len(hit) == last - first + 1:
         tile = next((t for t in _TILES if first and last == size - 1 and first == size // t * t), None)
         if tile:
-            return f"the last partial tile of {tile} {noun}s, from {noun} {first} on {where}"
+            return f"the last partial tile of up to {tile} {noun}s, from {noun} {first} on {where}"
         if len(hit) == 1:
             return f"{noun} {first} of {size} {where}"
         return f"the part from {noun} {first} {'on' if last == size - 1 else f'to {last}'} {where}"

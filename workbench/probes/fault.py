@@ -83,10 +83,12 @@ class Fault:
     done: set[str] = field(default_factory=set)  # probes
 
     @classmethod
-    def observed(cls, bench: Bench, stage: str, runs: Sequence[Run]) -> Fault:
+    def observed(cls, bench: Bench, stage: str, runs: Sequence[Run], sample: int | None = None) -> Fault:
+        """Of the given sample, or else of the one that fails most often."""
         runs = [run for run in runs if run.stage == stage]
         subjects = bench.of_stage(stage)
-        bad = [run for run in runs if run.status in FAILED] or [run for run in runs if run.status == "elevated"]
+        own = [run for run in runs if sample in (None, run.sample)]
+        bad = [run for run in own if run.status in FAILED] or [run for run in own if run.status == "elevated"]
         if not bad:
             return cls(bench, subjects[0], runs)
         sample = Counter(run.sample for run in bad).most_common(1)[0][0]

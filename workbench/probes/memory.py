@@ -19,7 +19,7 @@ QUESTION = Question("stale-memory", "Is a buffer read before it is written?")
 # An irregular order, so that a fault which comes and goes with time or the count of calls cannot pass for this one.
 _POISONED = (True, False, False, True, False, True, True, True, False, False)
 # glibc fills new memory with this byte's complement: 0xFEFEFEFE is -1.7e38 as a float.
-_MALLOC_FILL = {True: 1, False: 255}
+_MALLOC_FILL = {True: "1", False: "255"}
 
 
 def stale_memory(fault: Fault) -> Iterator[Record]:
@@ -27,6 +27,9 @@ def stale_memory(fault: Fault) -> Iterator[Record]:
     on_device = fault.target.can(Eager) and fault.target.backend.eager_device != "cpu"
     if not on_device and platform.libc_ver()[0] != "glibc":
         yield QUESTION.answer(bench, stage, "not tested", "Poisoning a native engine's memory needs glibc.")
+        return
+    if fault.status == "hang":
+        yield QUESTION.answer(bench, stage, "not tested", "A hang gives no output to compare.")
         return
     poison = "NaN" if on_device else "-1.7e38"
     rows: list[dict[str, Any]] = []
@@ -58,7 +61,7 @@ def stale_memory(fault: Fault) -> Iterator[Record]:
         yield Finding("stale-memory", bench.label, stage, summary)
     elif len({row["hash"] for row in rows}) > 1 and any(row["status"] != "ok" for row in rows):
         yield QUESTION.answer(bench, stage, "undecided", "The output came and went without following the fill.")
-    elif fault.rate < 0.5:
+    elif fault.status != "ok" and all(row["status"] == "ok" for row in rows):
         yield QUESTION.answer(
             bench, stage, "undecided", f"The fault did not show in {len(rows)} runs on poisoned memory."
         )
@@ -75,7 +78,7 @@ def stale_memory(fault: Fault) -> Iterator[Record]:
 def _filled(fault: Fault, on_device: bool, poisoned: bool) -> Fault:
     if on_device:
         return dataclasses.replace(fault, poison=math.nan if poisoned else 0.0)
-    return dataclasses.replace(fault, through=fault.target.with_malloc_fill(_MALLOC_FILL[poisoned]))
+    return dataclasses.replace(fault, through=fault.target.with_late_env({"MALLOC_PERTURB_": _MALLOC_FILL[poisoned]}))
 
 
 def _run(fault: Fault) -> Outcome:

@@ -103,7 +103,8 @@ def reduce_piece(fault: Fault) -> Reduced | None:
     if original is None:
         return None
 
-    dimensions = resize.dimensions(original.graph)
+    # Each step towards a smaller hang would cost a whole timeout.
+    dimensions = [] if piece.status == "hang" else resize.dimensions(original.graph)
     best = Reduced(original, dimensions, {dim.name: dim.size for dim in dimensions}, original)
     fault.reduced = best
     refused: list[Mapping[str, int]] = []

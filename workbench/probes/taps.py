@@ -38,6 +38,7 @@ class Reading:
 
     runs: int = 0
     shown: bool = False  # the model's output was still wrong
+    ratio: float = 0.0  # of that output to the floor, in the last run
     suspects: dict[Site, Suspect] = field(default_factory=dict)
     layers: list[dict[str, Any]] = field(default_factory=list)  # of the last run
     sites: list[Site] = field(default_factory=list)  # of those layers
@@ -62,7 +63,10 @@ def read_taps(
     reading = tapper.reading
     for outcome in fault.attempts(tapper.attempt, tries=tries):
         reading.runs += 1
-        if judge(outcome, fault.subject.floors, fault.bar)[0]:
+        if outcome.failure and not fault.dies:
+            raise UnavailableError(f"a {outcome.failure} of its own: {outcome.detail}")
+        status, reading.ratio = judge(outcome, fault.subject.floors, fault.bar)
+        if status:
             reading.shown = True
             reading.died_in = tapper.started if outcome.failure else None
         if reading.shown or (reading.suspects and fault.status == "ok"):

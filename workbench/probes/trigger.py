@@ -24,7 +24,7 @@ _LEAST_RANGE, _MOST_ELEMENTS = 40, 1 << 22
 _VALUES = {
     "same spread": "values with the real ones' mean and spread; standard normal ones do not show it",
     "same range": "values over the real ones' range; normally distributed ones do not show it",
-    "special values": "the special values that repro.py sets",
+    "special values": "special values, such as an extreme or a constant row",
 }
 
 
@@ -54,7 +54,7 @@ def trigger(fault: Fault) -> Iterator[Record]:
             else []
         )
         shapes = ", ".join(f"{name}={size}" for name, size in reduced.sizes.items())
-        clauses.append(f"Over sizes (repro.py has {shapes}): {outcome.words.rstrip('.')}")
+        clauses.append(f"Over sizes (the reduced case has {shapes}): {outcome.words.rstrip('.')}")
     summary = ". ".join(clauses or ["No argument, layout or size that was tried changes it"]) + "."
     yield table(bench, stage, "trigger", rows)
     yield QUESTION.answer(

@@ -39,7 +39,9 @@ def vendor_switches(fault: Fault, *, pattern: str | None = None) -> Iterator[Rec
 
     def heal(chosen: Sequence[str]) -> bool:
         bench.progress(f"trying {len(chosen)} of the vendor's switches")
-        with fault.target.switched({}, dict.fromkeys(chosen, value)) as target:
+        env, own = dict.fromkeys(chosen, value), fault.target
+        # A plugin is imported after torch. Without one, the switches are those of the vendor's torch itself.
+        with own.with_late_env(env) if own.spec.get("plugin") else own.switched({}, env) as target:
             try:
                 healed = not fault.shows(target=target)
             except UnavailableError:  # the other implementation lacks one of them

@@ -80,6 +80,15 @@ class Investigation(ShowsItself):
         return select(self, Hypothesis)
 
     @property
+    def trigger(self) -> str | None:
+        """A Python expression that is true where the reduced case fails."""
+        return next((found.expression for found in select(self, records.Trigger) if found.expression), None)
+
+    @property
+    def workarounds(self) -> list[records.Workaround]:
+        return select(self, records.Workaround)
+
+    @property
     def runs(self) -> pd.DataFrame:
         """One row for each output of each call."""
         import pandas as pd

@@ -126,6 +126,9 @@ class Engine:
         pin = Pin({Site(*site) for site in pins or ()}, str(program.device), pin_to)
         tapper = Tap(self._report, self._announce, program.weights, deferred=tap == "deferred") if tap else None
 
+        if poison:  # kernels' scratch space can have any size
+            program.poison(poison[0], [Layout.dense([1 << power], torch.float32) for power in range(4, 21)], ())
+
         def handle(call: Call) -> Any:
             # Before each operator, since a run reuses its own blocks and would soon have overwritten the poison.
             if poison and not call.may_alias:

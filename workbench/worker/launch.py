@@ -1,4 +1,4 @@
-"""The user's side of the launchers: one for each set of preloaded modules, kept until the process ends."""
+"""The user's side of the launchers: one for each set of preloaded modules and variables."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _READ_AT_LOAD = (
     "LD_", "GLIBC_", "PYTHON", "OMP_", "MKL_", "KMP_", "GOMP_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_",
     "DNNL_", "CUDA", "NVIDIA_", "CUBLAS", "CUDNN", "HF_", "TRITON",
 )  # fmt: skip
+_MOST_SPARE = 2
 _launchers: dict[tuple[Any, ...], Launcher] = {}
 _lock = threading.Lock()
 
@@ -41,34 +42,51 @@ def _scratch_root(pid: int) -> Path:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, env: Mapping[str, str]) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
             script = Path(__file__).with_name("launcher.py")
             self._process = subprocess.Popen(
-                [sys.executable, script, "launch", str(theirs.fileno()), scratch_root()],
+                [sys.executable, script, "launch", str(theirs.fileno()), "" if env else scratch_root()],
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                env={**os.environ, **env, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the user's process, which then stops its workers in order
             )
+        self.workers = 0
         self._ids = itertools.count()
         self._turn = threading.Lock()
         self._unread = b""
         self.worth_preloading: list[str] = []
 
     @classmethod
-    def for_family(cls, family: Sequence[str]) -> Launcher:
+    def take(cls, family: Sequence[str], env: Mapping[str, str]) -> Launcher:
+        """One that started with `env`, since a library may read any of it as it loads. Counts one more worker."""
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
         settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_LOAD)))
-        key = (os.getpid(), tuple(family), settings if family else ())
+        key = (os.getpid(), tuple(family), settings if family else (), tuple(sorted(env.items())))
         with _lock:
-            if key not in _launchers or _launchers[key]._process.poll() is not None:
-                _launchers[key] = cls()
-            return _launchers[key]
+            launcher = _launchers.pop(key, None)
+            if launcher is None or launcher._process.poll() is not None:
+                launcher = cls(env)
+            launcher.workers += 1
+            # A search can try dozens of settings, and each launcher holds a torch.
+            for old in [k for k, other in _launchers.items() if k[-1] and not other.workers][:-_MOST_SPARE]:
+                _launchers.pop(old)._end()
+            _launchers[key] = launcher
+            return launcher
+
+    def release(self) -> None:
+        with _lock:
+            self.workers -= 1
+
+    def _end(self) -> None:
+        self._link.close()
+        self._process.kill()
+        self._process.wait()
 
     def start(
         self,

@@ -72,7 +72,8 @@ class _Launcher:
             for pid in self.children:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
-            shutil.rmtree(scratch, ignore_errors=True)
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
 
     def _start(self, request: dict[str, Any], descriptor: int) -> int:
         forkable = bool(request["preload"]) and self._preload(request["preload"])

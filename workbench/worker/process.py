@@ -32,7 +32,8 @@ class Worker:
     Args:
         family: Slow modules of the engine. Workers of one family are forked from a process that has imported them.
         libraries: Further modules for that process to import, such as the model's.
-        fork: False for a new interpreter, which variables that are read at start-up need.
+        env: Variables that must be set before torch is imported.
+        late_env: Variables that nothing reads until the worker has started.
     """
 
     def __init__(
@@ -43,22 +44,24 @@ class Worker:
         env: Mapping[str, str] | None = None,
         family: Sequence[str] = (),
         libraries: Sequence[str] = (),
-        fork: bool = True,
+        late_env: Mapping[str, str] | None = None,
     ) -> None:
         self.check = check
         self._log = scratch_root() / f"{uuid.uuid4().hex}.log"
         self._deadline = math.inf
         self._busy = self._closed = False
         self._status: int | None = None
-        forked = self._forked = fork and python is None and sys.platform == "linux"
+        forked = self._forked = python is None and sys.platform == "linux"
         preload = ["workbench.worker.serve", *family] if forked else []
-        self._launcher = Launcher.for_family(preload)
+        self._launcher = Launcher.take(preload, env if env and forked else {})
         self._link, theirs = socket.socketpair()
         self._link.settimeout(0.1)
         try:
             preload += libraries if forked else []
-            self.pid = self._launcher.start(theirs, python or sys.executable, env or {}, preload, self._log, check)
+            variables = {**(env or {}), **(late_env or {})}
+            self.pid = self._launcher.start(theirs, python or sys.executable, variables, preload, self._log, check)
         except BaseException:
+            self._launcher.release()
             self._link.close()
             raise
         finally:
@@ -111,6 +114,7 @@ class Worker:
         if self._wait(_GRACE_SECONDS if self._busy else 15.0) is None:
             self._signal(signal.SIGKILL)
             self._wait(_GRACE_SECONDS)
+        self._launcher.release()
         self._log.unlink(missing_ok=True)
 
     def _death(self) -> WorkbenchError:
