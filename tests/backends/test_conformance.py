@@ -76,7 +76,7 @@ def test_the_onnx_exporter_of_torch_2_13_makes_log_sigmoid_infinite(investigate)
 
 
 def test_a_quantized_model_is_judged_as_quantized_and_its_loss_is_told_apart(investigate, mlp):
-    inv = investigate(*mlp, "executorch-xnnpack,quantize=8da4w", runs=2)
+    inv = investigate(mlp[0].blocks[1], mlp[1], "executorch-xnnpack,quantize=8da4w", runs=2, probes=["locate"])
 
     assert inv.verdict == "healthy", inv.reason
     (loss,) = (h for h in inv.hypotheses if "quantization itself" in h.question)

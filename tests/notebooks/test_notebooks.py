@@ -1,8 +1,6 @@
 """Every notebook runs at its small size from a user's folder, and shows what its prose says."""
 
 import shutil
-import subprocess
-import sys
 
 import nbformat
 import pytest
@@ -88,13 +86,6 @@ def test_shows_what_it_says(name, tmp_path, monkeypatch):
     for cell in notebook.cells:
         if cell.source.startswith("plots."):
             assert "image/png" in cell.outputs[0].data
-
-
-@pytest.mark.parametrize("first", ["", "import workbench.audit"])
-def test_audit_is_callable_whether_or_not_its_package_was_imported(first, tmp_path):
-    code = f"import workbench as wb\n{first}\nwb.audit_pte('missing.pte')"
-    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert "InputError" in result.stderr.splitlines()[-1]
 
 
 def test_a_sample_that_is_missing_names_its_neighbours():

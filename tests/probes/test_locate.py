@@ -14,6 +14,7 @@ def test_blames_the_operator_that_errs_and_not_those_that_inherit(investigate, p
 
     assert blamed(inv) == [("aten.gelu.default", "blocks.1.act", True)]
     assert inv.culprit.inputs == ("float32[10, 64]",)
+    assert "simulated" in inv.findings[0]._repr_html_()
     assert inv.culprit.source.endswith("return x + self.down(self.act(self.up(self.norm(x))))")
     assert "row 9 of 10" in inv.culprit.evidence
     layers = inv.table("layers")

@@ -42,8 +42,8 @@ def test_json_keeps_the_contract(located, healthy):
     assert (report["culprit"]["op"], report["culprit"]["module"]) == ("aten.upsample_bilinear2d.vec", "blocks.2")
     (finding,) = report["findings"]
     assert (finding["kind"], finding["backend"], finding["stage"]) == ("wrong", "executorch-xnnpack", "model")
-    assert finding["culprits"] == [report["culprit"]]
-    assert (report["culprit"]["engine_op"], report["culprit"]["proven"]) == (None, True)
+    (culprit,) = finding["culprits"]
+    assert {**report["culprit"], "engine_op": None, "proven": True}.items() <= culprit.items()
     assert report["backends"][0]["statuses"] == {"wrong": 3}
 
     report = strict(strict_json(report_data(healthy)))

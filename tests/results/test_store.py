@@ -67,7 +67,7 @@ def test_a_log_cut_anywhere_opens_with_every_whole_run_and_can_grow_again(store)
     whole = store.log.read_bytes()
     for end in range(start, len(whole), 37):
         store.log.write_bytes(whole[:end])
-        finished = whole[start:end].count(b"\n")
+        finished = whole[start : end + 1].count(b"\n")
         assert len(wb.load(store.folder).runs) == finished
         store.append(run(9))
         assert wb.load(store.folder).runs.run.tolist() == [*range(finished), 9]

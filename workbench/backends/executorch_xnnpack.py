@@ -67,7 +67,6 @@ class Xnnpack(ExecuTorch):
 
 def _has_finer_group_scales(weight: Any) -> bool:
     scale = getattr(weight, "scale", None)
-    grouped = (
-        isinstance(scale, torch.Tensor) and hasattr(weight, "block_size") and weight.block_size[-1] < weight.shape[-1]
-    )
+    # One group a row is stored the same way, and where it is not, rounding for both sides does no harm.
+    grouped = isinstance(scale, torch.Tensor) and hasattr(weight, "block_size")
     return grouped and not torch.equal(weight.scale, weight.scale.bfloat16().to(weight.scale.dtype))

@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from workbench.graph.ir import Graph, replace, resolve
 
+MODULE_PATH = "workbench_module"  # the key under which a node remembers where it came from
 # Strides can differ from those that were traced, and reshape is a view whenever a view is possible.
 _STRIDE_PROOF = {"aten.view.default": "aten.reshape.default", "aten._unsafe_view.default": "aten.reshape.default"}
 
@@ -35,6 +36,7 @@ def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
         op = resolve(_STRIDE_PROOF.get(node.site.op, node.site.op))
         args, kwargs = replace(node.bind(values.__getitem__), torch.device, lambda _: torch.device(device))
         call = code.call_function(op, args, kwargs)
+        call.meta[MODULE_PATH] = node.site.module
         returns = op._schema.returns
         for index, name in enumerate(node.outputs):
             if not returns:

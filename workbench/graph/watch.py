@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections import Counter
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench.graph.flat import Flat
 from workbench.graph.ir import Site, leaves, replace
+from workbench.graph.module import MODULE_PATH
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TORCH = str(Path(torch.__file__).parent) + os.sep
@@ -121,7 +123,7 @@ class _Watcher(TorchDispatchMode):
 
 
 def _is_users(file: str) -> bool:
-    return bool(file) and not file.startswith((_TORCH, _OURS, _WORKER, "<eval_with_key>"))
+    return bool(file) and not file.startswith((_TORCH, _OURS, _WORKER, "<eval_with_key>")) and "/torchao/" not in file
 
 
 def _exported_module(frame: FrameType) -> str:
@@ -130,5 +132,10 @@ def _exported_module(frame: FrameType) -> str:
         return ""
     module: Any = frame.f_locals.get("self")
     index = getattr(module, "_lineno_map", {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
-    stack = {} if index is None else list(module.graph.nodes)[index].meta.get("nn_module_stack", {})
-    return next((path for path, _ in reversed(stack.values())), "")
+    meta = {} if index is None else _nodes(module)[index].meta
+    return meta.get(MODULE_PATH) or next((path for path, _ in reversed(meta.get("nn_module_stack", {}).values())), "")
+
+
+@functools.lru_cache(maxsize=4)
+def _nodes(module: Any) -> list[Any]:
+    return list(module.graph.nodes)

@@ -7,8 +7,8 @@ from typing import Any
 
 from workbench.environment.redact import redact
 from workbench.results.control import Control
-from workbench.results.investigation import Investigation, add
-from workbench.results.records import Record, Reproducer
+from workbench.results.investigation import Investigation, add, select
+from workbench.results.records import Engine, Finding, Record, Reproducer
 from workbench.results.store import write_whole
 
 # Names from the model's own code, and hashes. A user called "encoder" must not cost us the stage of that name.
@@ -43,6 +43,9 @@ class Journal:
         if isinstance(record, Reproducer) and self._script_of in (None, (record.backend, record.stage)):
             self._script_of = (record.backend, record.stage)
             write_whole(self.investigation.folder / "repro.py", record.code)
+        if isinstance(record, Finding):
+            engines = select(self.investigation, Engine, backend=record.backend)
+            record = dataclasses.replace(record, simulated=any(engine.simulated for engine in engines))
         record = redacted(record)
         add(self.investigation, record)
         self.control.emit(record)

@@ -13,11 +13,11 @@ import torch
 
 from workbench.backends.protocol import Eager, Switch
 from workbench.backends.target import not_a_finding
-from workbench.graph import cut, ops
-from workbench.graph.reference import measure_floors, working_dtype
-from workbench.investigation import findings
+from workbench.graph import ops
+from workbench.graph.reference import working_dtype
+from workbench.investigation import findings, screen
 from workbench.investigation.benches import Setup
-from workbench.numerics.floor import NEAR, Floor, assess
+from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_name, is_inexact, is_narrow
 from workbench.probes import locate, precision, sequence, settings
 from workbench.probes.bench import OutOfTime, count, table
@@ -29,8 +29,6 @@ from workbench.results.errors import UnavailableError
 from workbench.results.records import Finding, Record, Ruling, Verdict
 
 _CERTAIN = ("crash", "hang", "non-finite", "all-zero")
-_ILL_CONDITIONED = 0.1  # with a floor of this share of the signal, even an output of zeros is only ten floors off
-_GROSS = 0.05
 _ALIKE = 5  # a tapped run stands for runs that are up to this many times further off
 _TAPPED_RUNS_FOR_JITTER = 4
 
@@ -47,7 +45,7 @@ class Judge:
         self.fault, self.setup, self.meter, self.thorough = fault, setup, meter, thorough
         self.bench, self.stage = fault.bench, fault.stage
         self.result = StageVerdict()
-        self.suspicious = [run for run in fault.runs if run.status in SUSPICIOUS]
+        self.suspicious = fault.suspicious
         self.is_certain = any(run.status in _CERTAIN for run in self.suspicious)
         self.obstacle = ""  # to checking each operator
 
@@ -78,7 +76,7 @@ class Judge:
         fault = self.fault
         if self.is_certain:  # said at once, so that a stop does not lose it
             yield from self._convict(ruled=False)
-        if not self.thorough and (self.is_certain or self._is_gross()):
+        if not self.thorough and (self.is_certain or screen.is_gross(self.fault)):
             yield from self._convict()
             return
         switch = settings.stricter_setting(fault) if self.bench.executes and fault.subject.trace else None
@@ -172,14 +170,19 @@ class Judge:
         fault = self.fault
         ratio = max(run.floor_ratio for run in self.suspicious)
         far = any(run.status != "elevated" for run in self.suspicious)
-        if fault.subject.trace and self.bench.measured_floor and not self._is_gross():
-            worst = self._against_a_wider_floor()
+        if fault.subject.trace and self.bench.measured_floor and not screen.is_gross(self.fault):
+            worst = screen.against_a_wider_floor(self.fault)
             if worst <= NEAR:
                 yield from self._acquit("It differs from the reference only as rounding can tip a value over a step.")
                 return
         graph = fault.subject.graph if fault.subject.trace and self.bench.measured_floor else None
         # A narrow accumulator is only recognised operator by operator, and can be some 30 times the floor.
-        if graph and self.obstacle and is_narrow(working_dtype(graph, self.bench.narrow)) and self._is_spread_thin():
+        if (
+            graph
+            and self.obstacle
+            and is_narrow(working_dtype(graph, self.bench.narrow))
+            and screen.is_spread_thin(self.fault)
+        ):
             far = False
         if far:
             yield from self._convict()
@@ -190,37 +193,9 @@ class Judge:
             f"and {obstacle}."
         ))  # fmt: skip
 
-    def _is_spread_thin(self) -> bool:
-        """A small error, with no element that stands out from it."""
-        return all(
-            run.floor_ratio < 50 and run.error < _GROSS and run.worst_error < 0.25 * run.absmax
-            for run in self.suspicious
-        )
-
-    def _against_a_wider_floor(self) -> float:
-        """The worst suspicious output, against trials noisy enough to cross every step that is within reach."""
-        if not ops.has_steps(self.fault.subject.graph):
-            return math.inf
-        worst = 0.0
-        for subject in self.bench.of_stage(self.stage):
-            runs = {run.hash: run for run in self.suspicious if run.sample == subject.sample}
-            if not runs or not subject.floors:
-                continue
-            graph, inputs, narrow = subject.graph, subject.job.inputs, self.bench.narrow
-            check, gain = self.bench.clock.control.check, 1.5 if is_narrow(working_dtype(graph, narrow)) else 8.0
-            wider = [measure_floors(graph, inputs, narrow, least_trials=6, lenient=gain > 2, gain=gain, check=check)[0]]
-            if finer := cut.with_exact_activations(graph):
-                wider.append(measure_floors(finer, inputs, narrow, check=check)[0])
-            for name, run in runs.items():
-                if (output := self.bench.fetch(name)) is None or run.output not in subject.names:
-                    return math.inf
-                index = list(subject.names).index(run.output)
-                worst = max(worst, min(assess(output, floors[index]).ratio for floors in wider))
-        return worst
-
     def _near_the_floor(self, varies: bool) -> Iterator[Record]:
         fault = self.fault
-        blind = [(s, f) for s in self.bench.of_stage(self.stage) for f in s.floors or () if _tells_little(f)]
+        blind = [(s, f) for s in self.bench.of_stage(self.stage) for f in s.floors or () if screen.tells_little(f)]
         overflowed = self.stage in self.meter.overflowed
         if blind:
             fault.subject = blind[0][0]
@@ -302,17 +277,6 @@ class Judge:
             yield table(self.bench, self.stage, "layers", fault.reading.layers)
         return fault.reading
 
-    def _is_gross(self) -> bool:
-        """Too far off for a flipped quantization step, a narrow accumulator or TF32."""
-        subject = self.fault.subject
-        gross = any(run.error > _GROSS and 50 < run.floor_ratio < math.inf for run in self.suspicious)
-        if not gross or not subject.trace or not self.bench.measured_floor:
-            return gross
-        graph = subject.graph
-        return not any(
-            (ops.steps(n, graph) or ops.chooses(n, graph)) and not ops.is_quantization(n.site) for n in graph.nodes
-        )
-
     def _repeats_itself(self) -> bool:
         shipment = self.setup.shipment
         if shipment is None or not self.bench.measured_floor or not self.bench.executes:
@@ -364,8 +328,3 @@ class Judge:
 
     def _decide(self, verdict: Verdict, reason: str) -> None:
         self.result = StageVerdict(verdict, reason)
-
-
-def _tells_little(floor: Floor) -> bool:
-    undecided = floor.spread.isinf().sum() > floor.spread.numel() / 2
-    return bool(undecided) or (floor.relative > _ILL_CONDITIONED and bool(floor.spread.any()))

@@ -126,6 +126,10 @@ class Fault:
         return self.through or self.bench.target
 
     @property
+    def suspicious(self) -> list[Run]:
+        return [run for run in self.runs if run.status in SUSPICIOUS]
+
+    @property
     def tries(self) -> int:
         return min(_MOST_TRIES, runs_needed(self.rate))
 

@@ -11,7 +11,7 @@ from workbench.backends.protocol import Switch
 from workbench.graph.reference import measure_floors
 from workbench.numerics.floor import NEAR, Floor, assess
 from workbench.probes import precision, races
-from workbench.probes.fault import SUSPICIOUS, Fault
+from workbench.probes.fault import Fault
 from workbench.results.records import Finding, Record, Ruling
 
 _TF32_IN_BFLOAT16 = 2**-3  # it has three more bits, and the same range
@@ -38,7 +38,7 @@ def is_within_ten_bits(fault: Fault) -> bool:
 
 def explained_by(fault: Fault, switch: Switch) -> Iterator[Record]:
     bench, stage = fault.bench, fault.stage
-    runs = [run for run in fault.runs if run.status in SUSPICIOUS]
+    runs = fault.suspicious
     bits = min((run.bits for run in runs if run.bits >= 0), default=None)
     summary = f"Declared fp32, but {f'only {bits:.0f} of its 23 bits survive' if bits else 'it rounds to fewer bits'}. "
     summary += f"That is a documented setting, and {switch.title} restores them: {switch.code}"

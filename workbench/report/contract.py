@@ -19,7 +19,7 @@ def report_data(inv: Investigation) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "verdict": summary.verdict,
-        "culprit": inv.culprit,
+        "culprit": inv.culprit and {"op": inv.culprit.op, "module": inv.culprit.module},
         "findings": inv.findings,
         "title": summary.title,
         "reason": inv.reason,

@@ -149,6 +149,7 @@ class Finding(ShowsItself):
     summary: str  # one sentence, with the figures
     culprits: tuple[Culprit, ...] = ()
     note: bool = False  # leaves the verdict healthy
+    simulated: bool = False  # its device is, which a finding that is shown by itself must say
 
 
 @dataclass(frozen=True)

@@ -45,8 +45,13 @@ class Store:
             # A kill or a full disk can leave half a line, which was never an event.
             end = file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
-                start = file.seek(max(0, end - MAX_LINE_BYTES))
-                file.truncate(file.seek(start + file.read().rfind(b"\n") + 1))
+                file.seek(max(0, end - MAX_LINE_BYTES))
+                tail = file.read().rpartition(b"\n")[2]
+                try:
+                    json.loads(tail)
+                    file.write(b"\n")
+                except ValueError:
+                    file.truncate(file.seek(end + 1 - len(tail)))
             file.write(line.encode() + b"\n")
 
     def read(self, kinds: Iterable[type]) -> Iterator[Any]:
