@@ -78,3 +78,11 @@ def test_noise_on_a_long_norm_does_not_pass_for_a_narrow_accumulator():
 
     x = randn(1, 8, 64, 64).bfloat16()
     assert judged(norm, lambda x: norm(x) + 0.1 * randn(*x.shape, seed=1).bfloat16(), x).status == "wrong"
+
+
+def test_a_norm_of_large_half_precision_values_is_ill_conditioned_though_they_are_whole_numbers():
+    def norm(x):
+        return F.layer_norm(x, (256,))
+
+    x = (randn(16, 256) * 0.6 + 1000).bfloat16()
+    assert judged(norm, norm, x).status == "ok"

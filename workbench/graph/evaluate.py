@@ -165,8 +165,9 @@ class Rounding(Arithmetic):
         if not (at_step or sums or self.lenient) or (ops.is_quantization(node.site) and not at_step):
             return
         for name, tensor in arguments.items():
-            # Counts, masks and positions are exact on every engine.
-            if not tensor.is_floating_point() or _is_whole(tensor):
+            # Counts, masks and positions are exact on every engine, and so are their sums. A norm of them is not.
+            stays_exact = not ops.accumulates(node.site) or ops.only_sums(node.site)
+            if not tensor.is_floating_point() or (stays_exact and _is_whole(tensor)):
                 continue
             own = roundoff(self.claimed(name))
             wide = tensor.to(work)

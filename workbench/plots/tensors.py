@@ -189,7 +189,8 @@ def _colour_bar(figure: Figure, drawn: Any, panels: list[Axes], share: float = 1
 
 def _lines(pair: Pair) -> Figure:
     figure, panels = canvas.new_figure(2.6 if pair.error is None else 3.6, 1 + (pair.error is not None), sharex=True)
-    x = np.arange(pair.output.size)[:: -(-pair.output.size // MAX_POINTS)]
+    # An odd step, or a fault in every second column could be all that shows, or none of it.
+    x = np.arange(pair.output.size)[:: -(-pair.output.size // MAX_POINTS) | 1]
     if pair.reference is not None and pair.error is not None:
         ring: dict[str, Any] = {"marker": "o", "markersize": 8} if x.size <= 80 else {}
         panels[0].plot(x, pair.reference.ravel()[x], color="#b8bec6", linewidth=2, label="reference", **ring)

@@ -41,7 +41,8 @@ def trigger(fault: Fault) -> Iterator[Record]:
         showing = graph and shows_in(fault, dataclasses.replace(reduced.case, graph=graph))
         if showing is not None:
             rows.append({"change": change, "fails": bool(showing)})
-            conditions += [] if showing else [condition]
+            if not showing and _heals_at_full_size(fault, reduced, condition):
+                conditions.append(condition)
     clauses = [f"It needs {' and '.join(conditions)}"] if conditions else []
     if reduced.case.likeness in _VALUES:
         clauses.append(f"It needs {_VALUES[reduced.case.likeness]}")
@@ -61,6 +62,14 @@ def trigger(fault: Fault) -> Iterator[Record]:
         bench, stage, "confirmed" if conditions or reduced.case.likeness in _VALUES else "undecided", summary
     )
     yield Trigger(bench.label, stage, " and ".join(conditions) or None, summary)
+
+
+def _heals_at_full_size(fault: Fault, reduced: Reduced, condition: str) -> bool:
+    """A change may only move the boundary in size, past the reduced case that sits right at it."""
+    if reduced.case is reduced.original:
+        return True
+    graph = next((graph for name, _, graph in _variations(reduced.original.graph) if name == condition), None)
+    return not (graph and shows_in(fault, dataclasses.replace(reduced.original, graph=graph)))
 
 
 def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
@@ -130,7 +139,8 @@ def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> 
     known: list[tuple[dict[str, Any], bool | None]] = [({name: reduced.sizes[name] for name in space}, True)]
     # Most faults do not depend on size at all, and a few points spread over the space are enough to say so.
     outcome = find_rule(space, fails, known=known, max_points=most // 4, batch=1)
-    if all(point.failed is not False for point in outcome.points):
+    results = [point.failed for point in outcome.points]
+    if False not in results and results.count(True) > most // 5:
         return outcome
     known = [(point.values, point.failed) for point in outcome.points]
     return find_rule(space, fails, known=known, max_points=most - most // 4, batch=1, seed=1)
