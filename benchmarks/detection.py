@@ -37,7 +37,7 @@ cases = functools.cache(build)
 
 def healthy_combinations():
     for name in (*REAL, *AWKWARD):
-        for backend in ("cpu", "planted"):
+        for backend in ("cpu", "planted")[: 1 + (name != "lstm")]:  # the simulated device has no LSTM kernel
             yield from ((name, backend, dtype) for dtype in ("float32", "bfloat16", "float16"))
     for name in (
         "resnet",

@@ -94,3 +94,9 @@ def test_patterns(output, words):
 def test_recognises_a_copy_of_an_earlier_output():
     stale = noisy(1)
     assert describe_error(stale, FINE, [stale]) == "the wrong values are a copy of an earlier call's output"
+
+
+def test_a_row_that_the_trials_happened_not_to_move_is_suspicious_but_not_yet_wrong():
+    trials = [changed(slice(40), EXPECTED[:40], noisy(0.5)) for _ in range(2)]
+    floor = Floor.from_trials(EXPECTED, trials, torch.float16)
+    assert assess(changed(0, noisy(0.5)[0]), floor).status == "elevated"

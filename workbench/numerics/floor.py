@@ -117,7 +117,10 @@ def assess(output: torch.Tensor, floor: Floor) -> Assessment:
         return Assessment("wrong", math.inf, f"{lost:,} values differ where the reference is NaN or infinite")
 
     error = error_of(output, floor)
-    ratio = max(_ratios(error.abs(), floor))
+    rms_ratio, worst_ratio, *local = _ratios(error.abs(), floor)
+    ratio = max(rms_ratio, worst_ratio)
+    # One row's floor rests on a few trials, and can be far too low. By itself it raises suspicion, and proves nothing.
+    ratio = max(ratio, min(max(local), math.inf if ratio >= floor.far / 2 else 0.95 * floor.far))
     overflowed = bool((~certain & ~finite & expected.isfinite()).any())
     if ratio <= NEAR:
         return Assessment("ok", ratio, overflowed=overflowed)
