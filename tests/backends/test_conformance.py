@@ -88,3 +88,15 @@ def test_a_model_that_wholly_falls_back_does_not_clear_the_engine(investigate):
     inv = investigate(nn.Softsign(), (torch.randn(4, 4).double(),), "vulkan", runs=1)
     assert inv.verdict == "inconclusive"
     assert "fell back to the CPU" in inv.reason
+
+
+def test_locating_costs_at_most_three_builds_of_the_model(investigate):
+    torch.manual_seed(0)
+    layers = [nn.Linear(8, 8) if index % 2 else nn.Tanh() for index in range(20)]
+    layers[9].weight.data *= 2000
+    model = nn.Sequential(*layers[:10], nn.LogSigmoid(), nn.Softsign(), *layers[10:])
+    inv = investigate(model, (torch.randn(16, 8),), "onnxruntime", runs=6, probes=["locate"])
+
+    assert (inv.culprit.module, inv.culprit.proven) == ("10", True)
+    for_locating = inv._live.benches.target("onnxruntime").history.operators_built - len(model)
+    assert len(model) < for_locating <= 3 * len(model)

@@ -18,7 +18,7 @@ from workbench.numerics.chance import runs_needed
 from workbench.numerics.floor import NEAR, assess
 from workbench.numerics.layout import Layout
 from workbench.probes.allowance import LIMIT, Judgement
-from workbench.probes.bench import Bench, Subject, count
+from workbench.probes.bench import Bench, Subject
 from workbench.results.records import FAILED, Culprit, Run, Status
 
 Attempt = Callable[[Session, Subject, bool], Outcome]  # the flag is true for the call that is judged
@@ -59,7 +59,7 @@ class Showing:
     def __str__(self) -> str:
         if self.failure:
             return f"still {self.failure}" if self.failure not in ("crash", "hang") else f"still a {self.failure}"
-        return f"right in {count(self.tries, 'run')} of {self.tries}"
+        return f"right in all {self.tries} runs" if self.tries > 1 else "right"
 
 
 @dataclass(eq=False)

@@ -120,9 +120,8 @@ def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
     where: dict[str, Any] = {"backend": backend if several else None}
     if not _is_live(inv, backend):
         if desk.text("go.trust"):
-            where = {"backend": desk.text("go.spec") or _saved_spec(inv, backend), "case": _trusted_case(desk, inv)}
-        elif several or not (opened(inv).source or inv._live):
-            # To name a backend is to vouch for it, and this name came from the folder.
+            where |= {"spec": desk.text("go.spec") or _saved_spec(inv, backend), "case": _trusted_case(desk, inv)}
+        elif not (opened(inv).source or inv._live):
             desk.values |= {"page": "go_on", "go.target": str(target)}
             raise InputError(
                 "This result was opened from a folder. Say below what to run, then press the button again."
