@@ -47,9 +47,11 @@ def resident_peak():
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
 
 
-def stack(depth, rows):
+def stack(depth, rows, norms=True):
     torch.manual_seed(0)
-    layers = [layer for _ in range(depth) for layer in (nn.LayerNorm(128), nn.Linear(128, 128), nn.GELU())]
+    # With hundreds of norms and no skip connections, rounding alone would decide the output.
+    first = (lambda: nn.LayerNorm(128)) if norms else nn.Hardtanh
+    layers = [layer for _ in range(depth) for layer in (first(), nn.Linear(128, 128), nn.GELU())]
     return nn.Sequential(*layers, nn.Tanh()), (torch.randn(rows, 128),)
 
 
@@ -108,10 +110,10 @@ def many_runs():
     yield "Memory for 1,000 runs ÷ for 100", peak_memory("_runs", 1000) / peak_memory("_runs", 100), "at most 1.2"
 
 
-def _locate(depth, rows):
+def _locate(depth, rows, norms=True):
     spec = device(tempfile.mkdtemp(), dict(effect="roll", op="tanh"))
     found = conduct(
-        make_request(*stack(depth, rows), spec, runs=6, probes=["locate"], out=tempfile.mkdtemp()), Control()
+        make_request(*stack(depth, rows, norms), spec, runs=6, probes=["locate"], out=tempfile.mkdtemp()), Control()
     )
     assert found.culprit.proven
 
@@ -125,7 +127,7 @@ def depth():
     _locate(1, 64)  # imports
     yield (
         "Time to locate in 601 operators ÷ in 61",
-        timed(lambda: _locate(200, 64)) / timed(lambda: _locate(20, 64)),
+        timed(lambda: _locate(200, 64, False)) / timed(lambda: _locate(20, 64, False)),
         "about 10",
     )
 
