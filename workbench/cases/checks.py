@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from workbench.cases.script import dtype_named, near
+from workbench.numerics.formats import dtype_name
 from workbench.results.errors import InputError, UnavailableError
 
 
@@ -34,10 +35,6 @@ def float_dtype(name: str, value: Any) -> torch.dtype:
     dtype = dtype_named(value, name)
     one_of(name, dtype_name(dtype), ("float32", "float16", "bfloat16"))
     return dtype
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def first_line(error: BaseException) -> str:

@@ -14,9 +14,9 @@ from workbench.backends.recordings import labels
 from workbench.backends.recordings.grouping import Item, Options, by_run, by_stage, find_items, numbers_in
 from workbench.backends.recordings.listing import some
 from workbench.backends.recordings.recording import RecordedRun, Runs, Spec
-from workbench.cases.checks import dtype_name
 from workbench.cases.tensors.read import scan_raw
 from workbench.cases.tensors.stored import Digits, Stored
+from workbench.numerics.formats import dtype_name
 from workbench.results.errors import InputError
 
 

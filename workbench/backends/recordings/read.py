@@ -16,10 +16,11 @@ from workbench.backends.recordings.grouping import Options
 from workbench.backends.recordings.listing import FACTS_FILE, list_files, read_facts, some
 from workbench.backends.recordings.recording import Expected, RecordedRun, Recording
 from workbench.backends.recordings.statistics import find_entries, read_statistics
-from workbench.cases.checks import dtype_name, one_of
+from workbench.cases.checks import one_of
 from workbench.cases.script import dtype_named
 from workbench.cases.tensors.read import SUFFIXES, TEXT_SUFFIXES, name_pattern
 from workbench.cases.tensors.stored import DTYPES, MAX_DIMENSIONS
+from workbench.numerics.formats import dtype_name
 from workbench.results.errors import InputError
 
 __all__ = ["RecordedRun", "Recording", "read_recording"]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from workbench.cases.checks import dtype_name
 from workbench.cases.tensors.binary import scan_npy, scan_npz, scan_pt, scan_safetensors
 from workbench.cases.tensors.stored import DTYPES, Stored, check_contents, checked_size, reading
 from workbench.cases.tensors.text import scan_text
+from workbench.numerics.formats import dtype_name
 from workbench.results.errors import InputError
 
 _BINARY = {".npy": scan_npy, ".npz": scan_npz, ".safetensors": scan_safetensors, ".pt": scan_pt, ".pth": scan_pt}
