@@ -18,19 +18,21 @@ from pathlib import Path
 import faults
 import torch
 from architectures import AWKWARD, REAL, build
+from planted_device import device
 from torch._dynamo.utils import same
 
-from workbench.api.investigate import make_request
+from workbench.backends.spec import parse_spec
 from workbench.cases.case import samples_of, stages_of
 from workbench.cases.load import load_case
 from workbench.graph.flat import Flat, cast, named_tensors
 from workbench.investigation.conduct import conduct
-from workbench.results.bundled import bundled
+from workbench.investigation.request import Request
 from workbench.results.control import Control
 from workbench.results.investigation import select
 from workbench.results.records import Expected, Finding, Reproducer
 
 PLANTED = 201
+PROBES = ("sequence", "stale-memory", "locate", "precision", "reduce")  # those that name a kind, a culprit or a script
 PEERS = ("assert_close", "cosine", "dynamo_same")
 cases = functools.cache(build)
 
@@ -55,18 +57,11 @@ def healthy_combinations():
         yield from ((name, backend, "float32") for backend in ("executorch-xnnpack", "vulkan"))
 
 
-def device(folder, *plants):
-    path = Path(tempfile.mkstemp(".py", "vendor_", folder)[1])
-    lines = ["import sys", f"sys.path.insert(0, {str(bundled('data', 'simulated_device'))!r})", "import planted"]
-    path.write_text("\n".join([*lines, *(f"planted.plant(**{plant!r})" for plant in plants)]))
-    return f"planted:0,plugin={path}"
-
-
-def measure(case, backend, folder, dtype=None, **options):
+def measure(case, backend, folder, dtype=None, *, runs=None, probes=PROBES, timeout=None):
     began, located = time.monotonic(), []
     control = Control(lambda event: isinstance(event, Finding) and event.culprits and located.append(time.monotonic()))
-    options = {"probes": ["stale-memory", "locate", "reduce"], "dtype": dtype, **options}
-    found = conduct(make_request(case, backend=backend, out=tempfile.mkdtemp(dir=folder), **options), control)
+    spec = parse_spec(backend, {"dtype": dtype, "timeout": timeout})
+    found = conduct(Request(case, [spec], runs=runs, out=tempfile.mkdtemp(dir=folder), probes=probes), control)
     return found, {
         "verdict": found.verdict,
         "reason": found.reason,

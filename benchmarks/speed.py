@@ -8,19 +8,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
 import numpy as np
 import torch
-from detection import device
+from planted_device import device
 from torch import nn
 
 import workbench as wb
-from workbench.api.investigate import make_request
+from workbench.backends.spec import parse_spec
 from workbench.cases.load import load_case
 from workbench.graph.flat import Flat
 from workbench.graph.reference import measure_floors
 from workbench.graph.trace import trace
 from workbench.investigation.conduct import conduct
+from workbench.investigation.request import Request
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import Floor
 from workbench.numerics.metrics import difference, statistics
 from workbench.results.control import Control
 from workbench.results.records import Run
@@ -36,8 +40,13 @@ def investigate(*args, **options):
     return wb.investigate(*args, out=tempfile.mkdtemp(), progress=False, **options)
 
 
-def peak_memory(name, *arguments):
-    """Of a fresh process that makes one call."""
+def without_reports(model, inputs, backend, control=None, **options):
+    request = Request(model, [parse_spec(backend)], inputs, out=tempfile.mkdtemp(), **options)
+    return conduct(request, control or Control())
+
+
+def in_a_fresh_process(name, *arguments):
+    """Makes one call, and returns that process's peak of memory."""
     code = f"import speed; speed.{name}(*{arguments!r}); print(speed.resident_peak())"
     return int(subprocess.check_output([sys.executable, "-c", code], cwd=os.path.dirname(os.path.abspath(__file__))))
 
@@ -55,50 +64,78 @@ def stack(depth, rows, norms=True):
     return nn.Sequential(*layers, nn.Tanh()), (torch.randn(rows, 128),)
 
 
+def _bare_loop(case):
+    inputs = case.inputs[0]
+    for stage in case.model.values():
+        graph, outputs = trace(Flat(stage), inputs)
+        measure_floors(graph, inputs)
+        inputs = outputs
+    with torch.no_grad():
+        for _ in range(20):
+            nn.Sequential(*case.model.values())(*case.inputs[0])
+
+
+def _bare_program():
+    _bare_loop(load_case("sd-vae", {"checkpoint": "random"}))
+
+
 def repeats():
+    def ratio(ours, bare):
+        """The median of three, taken in turns, each with an empty cache."""
+        ratios = []
+        for _ in range(3):
+            os.environ["WORKBENCH_CACHE"] = tempfile.mkdtemp()
+            ratios.append(timed(ours) / timed(bare))
+        return median(ratios)
+
+    def command():
+        words = f"investigate sd-vae --set checkpoint=random --backend cpu --runs 20 --out {tempfile.mkdtemp()}"
+        subprocess.run([sys.executable, "-m", "workbench", *words.split()], check=True, capture_output=True)
+
+    what = "20 repeats of the VAE on `cpu` ÷ a bare loop and the reference"
+    yield f"{what}, as whole programs", ratio(command, lambda: in_a_fresh_process("_bare_program")), "at most 1.15"
     case = load_case("sd-vae", {"checkpoint": "random"})
-
-    def bare():
-        inputs = case.inputs[0]
-        for stage in case.model.values():
-            graph, outputs = trace(Flat(stage), inputs)
-            measure_floors(graph, inputs)
-            inputs = outputs
-        with torch.no_grad():
-            for _ in range(20):
-                nn.Sequential(*case.model.values())(*case.inputs[0])
-
-    plain, ours = timed(bare), timed(lambda: investigate(case, backend="cpu", runs=20))
-    yield "20 repeats of the VAE on cpu ÷ a bare loop and the reference", ours / plain, "at most 1.15"
+    investigate(load_case("sd-vae", {"preset": "small", "size": 32}), runs=1)  # imports
+    calls = ratio(lambda: investigate(case, backend="cpu", runs=20), lambda: _bare_loop(case))
+    yield "The same as calls, once both sides have done their imports", calls, "at most 1.15"
 
 
-def _pair():
-    reference = torch.randn(100_000_000)
-    return torch.randn(100_000_000).mul_(1e-3).add_(reference), reference
+def _output_and_floor():
+    """Made in place, so that the peak of memory is what they hold."""
+    shape = (1, 100, 1000, 1000)
+    expected = torch.empty(shape, dtype=torch.float64).normal_()
+    output = expected.float()
+    return output, Floor(expected, torch.full_like(expected, 1e-7), 5e-7, torch.float32)
 
 
-def _figures(output, reference):
-    return statistics(output), difference(output, reference)
+def _figures(output, floor):
+    return statistics(output), difference(output, floor.expected), assess(output, floor).ratio
 
 
-def _pair_and_figures():
-    _figures(*_pair())
+def _output_and_figures():
+    _figures(*_output_and_floor())
+
+
+def _in_numpy(a, b, spread):
+    finite = a[np.isfinite(a)].astype(np.float64)
+    own = finite.min(), finite.max(), finite.mean(), finite.std(), np.abs(finite).max()
+    counts = (a == 0).mean(), np.isnan(a).sum(), np.isinf(a).sum()
+    a = a.astype(np.float64)
+    error, size = np.abs(a - b), np.abs(b)
+    noise, signal, worst = np.linalg.norm(error), np.linalg.norm(b), error.max()
+    compared = np.ptp(b) / noise, signal / noise, np.vdot(a, b) / np.linalg.norm(a) / signal, worst
+    allowance = np.maximum(spread, size * 2.0**-25) + np.median(spread.ravel()[::1525])
+    squares, allowed = error**2, allowance**2
+    slices = [(squares.sum(axes) / allowed.sum(axes)).max() for axes in ((0, 2, 3), (0, 1, 3), (0, 1, 2), 3)]
+    return own, counts, compared, noise / np.linalg.norm(spread), worst / size.max(), (error / allowance).max(), slices
 
 
 def figures():
-    def in_numpy(a, b):
-        finite = a[np.isfinite(a)].astype(np.float64)
-        own = finite.min(), finite.max(), finite.mean(), finite.std(), np.abs(finite).max()
-        counts = (a == 0).mean(), np.isnan(a).sum(), np.isinf(a).sum()
-        a, b = a.astype(np.float64), b.astype(np.float64)
-        error = a - b
-        noise, signal = np.linalg.norm(error), np.linalg.norm(b)
-        return own, counts, np.ptp(b) / noise, signal / noise, a @ b / np.linalg.norm(a) / signal, np.abs(error).max()
-
-    output, reference = _pair()
-    ratio = timed(lambda: in_numpy(output.numpy(), reference.numpy())) / timed(lambda: _figures(output, reference))
-    yield "NumPy ÷ our statistics and comparison, on 100M elements", ratio, "at least 3"
-    extra = peak_memory("_pair_and_figures") - peak_memory("_pair")
+    output, floor = _output_and_floor()
+    arrays = output.numpy(), floor.expected.numpy(), floor.spread.numpy()
+    ratio = timed(lambda: _in_numpy(*arrays)) / timed(lambda: _figures(output, floor))
+    yield "NumPy ÷ our statistics, comparison and `floor_ratio`, on 100M elements", ratio, "at least 3"
+    extra = in_a_fresh_process("_output_and_figures") - in_a_fresh_process("_output_and_floor")
     yield "Their extra memory ÷ the output's size", max(0, extra) / output.nbytes, "at most 0.25"
 
 
@@ -107,15 +144,16 @@ def _runs(number):
 
 
 def many_runs():
-    yield "Memory for 1,000 runs ÷ for 100", peak_memory("_runs", 1000) / peak_memory("_runs", 100), "at most 1.2"
+    yield (
+        "Memory for 1,000 runs ÷ for 100",
+        in_a_fresh_process("_runs", 1000) / in_a_fresh_process("_runs", 100),
+        "at most 1.2",
+    )
 
 
 def _locate(depth, rows, norms=True):
     spec = device(tempfile.mkdtemp(), dict(effect="roll", op="tanh"))
-    found = conduct(
-        make_request(*stack(depth, rows, norms), spec, runs=6, probes=["locate"], out=tempfile.mkdtemp()), Control()
-    )
-    assert found.culprit.proven
+    assert without_reports(*stack(depth, rows, norms), spec, runs=6, probes=["locate"]).culprit.proven
 
 
 def _reference(depth, rows):
@@ -133,7 +171,7 @@ def depth():
 
 
 def taps():
-    ratio = peak_memory("_locate", 20, 8192) / peak_memory("_reference", 20, 8192)
+    ratio = in_a_fresh_process("_locate", 20, 8192) / in_a_fresh_process("_reference", 20, 8192)
     yield "Memory of the process that judges taps ÷ of a plain reference run", ratio, "at most 2"
 
 
@@ -142,7 +180,7 @@ def second_look():
 
     def to_first_run():
         control = Control(lambda event: isinstance(event, Run) and control.stop())
-        return timed(lambda: conduct(make_request(case, backend="onnxruntime", out=tempfile.mkdtemp()), control))
+        return timed(lambda: without_reports(case, None, "onnxruntime", control))
 
     yield (
         "Time to the first run of a small VAE on onnxruntime, first look ÷ second",

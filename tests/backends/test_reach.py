@@ -137,7 +137,7 @@ def test_specs():
     [
         ("vulcan", "Did you mean vulkan"),
         ("cpu,dytpe=float16", "no option 'dytpe'"),
-        ("cpu,dtype=half16", "dtype=half16 is unknown"),
+        ("cpu,dtype=half16", "dtype='half16' is not a dtype"),
         ("cpu,bfloat16", "such as cpu,dtype=bfloat16"),
         ("cpu,python=/nowhere", "is not a program"),
         ("executorch,via=adb", "needs runner=PATH"),

@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.api.investigate import make_request
-from workbench.investigation.conduct import conduct
 from workbench.results.control import Control
 from workbench.results.records import Run
 
@@ -144,7 +142,7 @@ def test_one_backend_that_cannot_run_the_model_leaves_the_others_verdict(investi
     assert (inv.verdict, inv.verdicts) == ("inconclusive", {"cpu": "healthy", "planted:0": "inconclusive"})
 
 
-def test_a_stop_keeps_the_finished_runs_and_is_never_healthy(tmp_path, mlp):
+def test_a_stop_keeps_the_finished_runs_and_is_never_healthy(investigate, tmp_path, mlp):
     seen = []
 
     def stop_after_three(event):
@@ -153,7 +151,7 @@ def test_a_stop_keeps_the_finished_runs_and_is_never_healthy(tmp_path, mlp):
             threading.Thread(target=control.stop).start()
 
     control = Control(stop_after_three)
-    inv = conduct(make_request(*mlp, runs=100_000, out=tmp_path), control)
+    inv = investigate(*mlp, runs=100_000, out=tmp_path, progress=control)
 
     assert inv.verdict == wb.load(tmp_path).verdict == "inconclusive"
     assert len(wb.load(tmp_path).runs) == len(seen) >= 3

@@ -1,7 +1,10 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from workbench.numerics.floor import Floor, assess
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import Floor
 from workbench.numerics.patterns import describe_error
 
 RANDOM = torch.Generator().manual_seed(0)
@@ -100,3 +103,25 @@ def test_a_row_that_the_trials_happened_not_to_move_is_suspicious_but_not_yet_wr
     trials = [changed(slice(40), EXPECTED[:40], noisy(0.5)) for _ in range(2)]
     floor = Floor.from_trials(EXPECTED, trials, torch.float16)
     assert assess(changed(0, noisy(0.5)[0]), floor).status == "elevated"
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    shape=st.sampled_from([(3360,), (70, 48), (2, 5, 7, 48), (1680, 2)]),
+    spoil=st.sampled_from([0.0, 0.1, 9.0, torch.nan]),
+    place=st.sampled_from([(0, 0), 33, slice(60, None), (slice(None), 47)]),
+    own_nan=st.booleans(),
+)
+def test_the_size_of_the_blocks_changes_nothing(shape, spoil, place, own_nan):
+    def assessed():
+        expected = changed((20, 3), torch.nan) if own_nan else EXPECTED
+        floor = Floor(expected.reshape(shape), COARSE.spread.reshape(shape), COARSE.worst, COARSE.dtype)
+        return assess(changed(place, spoil, expected).reshape(shape), floor)
+
+    whole = assessed()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench.numerics.blocks.BLOCK", 40)
+        in_blocks = assessed()
+
+    assert (in_blocks.status, in_blocks.detail) == (whole.status, whole.detail)
+    assert in_blocks.ratio == pytest.approx(whole.ratio, rel=1e-9)

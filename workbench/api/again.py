@@ -9,15 +9,16 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.api.investigate import investigate, make_request
+from workbench.api.investigate import investigate
 from workbench.api.progress import watched
+from workbench.backends.spec import parse_spec
 from workbench.cases.case import Case
 from workbench.cases.load import CATALOGUE
 from workbench.graph.module import to_module
 from workbench.graph.serial import graph_from_json
 from workbench.investigation.conduct import Inquiry
 from workbench.investigation.follow_up import options_of
-from workbench.investigation.request import BUDGET, check_probe
+from workbench.investigation.request import BUDGET, Request, check_probe
 from workbench.numerics.layout import restride
 from workbench.report.files import write_reports
 from workbench.results.control import Control
@@ -60,24 +61,6 @@ def probe(
         options: The probe's own, such as `ops=["gelu"]` for "pin".
     """
     found = _opened(investigation)
-    with watched(progress) as control:
-        return probe_with(
-            control, found, name, backend=backend, stage=stage, case=case, spec=spec, budget=budget, **options
-        )
-
-
-def probe_with(
-    control: Control,
-    found: Investigation,
-    name: str,
-    *,
-    backend: str | None = None,
-    stage: str | None = None,
-    case: Any = None,
-    spec: str | None = None,
-    budget: float = BUDGET,
-    **options: Any,
-) -> Investigation:
     check_probe(name)
     if unknown := sorted(options.keys() - set(options_of(name))):
         raise InputError(
@@ -91,15 +74,16 @@ def probe_with(
             f"{label} has no runs of stage={stage!r}. Its stages with runs: {', '.join(stages) or 'none'}."
         )
 
-    inquiry = found._live
-    if inquiry is None or label not in inquiry.specs:
-        inquiry = _revived(found, label, spec, case, control)
-    inquiry.listen(control)
-    try:
-        with contextlib.suppress(Cancelled):
-            inquiry.probe(label, stage, name, budget, **options)
-    finally:
-        write_reports(found)
+    with watched(progress) as control:
+        inquiry = found._live
+        if inquiry is None or label not in inquiry.specs:
+            inquiry = _revived(found, label, spec, case, control)
+        inquiry.listen(control)
+        try:
+            with contextlib.suppress(Cancelled):
+                inquiry.probe(label, stage, name, budget, **options)
+        finally:
+            write_reports(found)
     return found
 
 
@@ -158,9 +142,9 @@ def _revived(found: Investigation, label: str, spec: str | None, case: Any, cont
         )
     if start.reference_spec and not _HARMLESS_SPEC.fullmatch(start.reference_spec):
         raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")
-    inquiry = Inquiry(
-        make_request(backend=spec or saved, reference=start.reference_spec, **_case_arguments(found, case)), control
-    )
+    reference = parse_spec(start.reference_spec) if start.reference_spec else None
+    request = Request(specs=[parse_spec(spec or saved)], reference=reference, **_case_arguments(found, case))
+    inquiry = Inquiry(request, control)
     inquiry.specs = {label: inquiry.request.specs[0]}
     inquiry.resume(found)
     return inquiry

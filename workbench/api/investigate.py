@@ -49,64 +49,27 @@ def investigate(
         InputError: The call is wrong or a file cannot be read.
         UnavailableError: No backend could run the model.
     """
-    request = make_request(
+    texts = backend if isinstance(backend, list | tuple) else [backend]
+    request = Request(
         model,
-        inputs,
-        backend,
-        runs=runs,
-        out=out,
-        settings=settings,
-        reference=reference,
-        probes=probes,
-        budget=budget,
-        **options,
-    )
-    with watched(progress) as control:
-        return carry_out(Inquiry(request, control))
-
-
-def make_request(
-    model: Any = None,
-    inputs: Any = None,
-    backend: str | Sequence[str] = "cpu",
-    *,
-    runs: int | None = None,
-    out: str | os.PathLike[str] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    reference: str | None = None,
-    probes: Sequence[str] | None = None,
-    budget: float = BUDGET,
-    **options: Any,
-) -> Request:
-    specs = [
-        parse_spec(text, options)
-        for text in (map(str, backend) if isinstance(backend, list | tuple) else [str(backend)])
-    ]
-    chosen = None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes)
-    return Request(
-        model,
-        specs,
+        [parse_spec(str(text), options) for text in texts],
         inputs,
         dict(settings or {}),
         runs,
         out,
         parse_spec(reference) if reference else None,
-        chosen,
+        None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes),
         budget,
     )
-
-
-def carry_out(inquiry: Inquiry) -> Investigation:
-    """Whatever ends the work, what is finished gets its reports."""
-    inquiry.begin()
-    try:
-        inquiry.carry_out()
-    except KeyboardInterrupt:
-        print(
-            f"Interrupted. What was finished is in {inquiry.investigation.folder}; open it with wb.load.",
-            file=sys.stderr,
-        )
-        raise
-    finally:
-        write_reports(inquiry.investigation)
-    return inquiry.investigation
+    with watched(progress) as control:
+        inquiry = Inquiry(request, control)
+        inquiry.begin()
+        found = inquiry.investigation
+        try:
+            inquiry.carry_out()
+        except KeyboardInterrupt:
+            print(f"Interrupted. What was finished is in {found.folder}; open it with wb.load.", file=sys.stderr)
+            raise
+        finally:
+            write_reports(found)
+    return found

@@ -18,8 +18,11 @@ _LOG_SECONDS = 15.0
 
 
 @contextmanager
-def watched(show: bool) -> Iterator[Control]:
-    if not show:
+def watched(show: bool | Control) -> Iterator[Control]:
+    """The panel passes a Control of its own as `progress`, to hear the events and to stop the work."""
+    if isinstance(show, Control):
+        yield show
+    elif not show:
         yield Control()
     elif "ipykernel" in sys.modules:
         with _notebook_line() as control:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,6 @@ from workbench.investigation.sweep_executor import dispatcher
 from workbench.investigation.sweep_request import SweepRequest, checked_params
 from workbench.report.sweep import write_sweep_reports
 from workbench.results import sweep as saved
-from workbench.results.control import Control
 from workbench.results.errors import InputError
 from workbench.results.sweep import Sweep
 
@@ -39,7 +37,7 @@ def sweep(
     seed: int = 0,
     out: PathLike | None = None,
     executor: Any = None,
-    progress: bool | Control = True,
+    progress: bool = True,
     **backend_options: Any,
 ) -> Sweep:
     """Vary a case's settings or a backend's options, and state the simplest rule for where it fails.
@@ -58,7 +56,6 @@ def sweep(
         include: An earlier sweep, whose points are tried first, so that `compare` can pair them.
         out: The folder. One that holds this same sweep is resumed.
         executor: A concurrent.futures executor, a Dask client, or the address of a Dask scheduler.
-        progress: Whether to show it; or a Control, which gets the events and can stop the sweep.
     """
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -78,8 +75,7 @@ def sweep(
         seed,
     )
     folder = new_folder(f"sweep-{request.name}") if out is None else Path(out).expanduser()
-    watch = contextlib.nullcontext(progress) if isinstance(progress, Control) else watched(progress)
-    with dispatcher(executor) as runner, watch as control:
+    with dispatcher(executor) as runner, watched(progress) as control:
         try:
             return conduct_sweep(request, folder, control, runner, write_sweep_reports)
         except KeyboardInterrupt:

@@ -49,8 +49,7 @@ def ship(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -
 
 
 def libraries_of(stages: Mapping[str, nn.Module]) -> list[str]:
-    names = sorted(name for name in _homes(stages) if name.partition(".")[0] in _LIBRARIES)
-    return ["torch._dynamo", *names] if names else []  # they all import it, and it must see torch as it is
+    return sorted(name for name in _homes(stages) if name.partition(".")[0] in _LIBRARIES)
 
 
 def code_digest(stages: Mapping[str, nn.Module]) -> str:

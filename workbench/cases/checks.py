@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from workbench.cases.script import dtype_named, near
-from workbench.numerics.formats import dtype_name
+from workbench.cases.script import near
+from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError, UnavailableError
 
 
@@ -32,7 +32,7 @@ def one_of(name: str, value: Any, options: Sequence[str]) -> str:
 
 
 def float_dtype(name: str, value: Any) -> torch.dtype:
-    dtype = dtype_named(value, name)
+    dtype = parse_dtype(value, name)
     one_of(name, dtype_name(dtype), ("float32", "float16", "bfloat16"))
     return dtype
 

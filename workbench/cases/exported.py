@@ -14,7 +14,7 @@ from workbench.cases.case import Case, Prebuilt
 from workbench.cases.checks import first_line, require
 from workbench.cases.inputs import read_samples, with_inputs
 from workbench.cases.replay import replayed
-from workbench.cases.script import dtype_named
+from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, UnavailableError
 
 
@@ -58,7 +58,7 @@ def prebuilt(path: Path, signature: Any, paths: Sequence[Path], /) -> Prebuilt:
         wanted = ", ".join(f"{spec.dtype} {tuple(spec.shape)}" for spec in signature.inputs)
         raise InputError(f"{path.name} holds no inputs. Pass a file with --input for each of: {wanted}.")
     example = {
-        f"input{index}": torch.empty_permuted(spec.shape, spec.dim_order, dtype=dtype_named(spec.dtype))
+        f"input{index}": torch.empty_permuted(spec.shape, spec.dim_order, dtype=parse_dtype(spec.dtype))
         for index, spec in enumerate(signature.inputs)
     }
     return Prebuilt(path, *read_samples(paths, example, exact=True))

@@ -34,6 +34,13 @@ _BUILT_IN: dict[str, tuple[Callable[..., Case], str]] = {
     "linear-8da4w": (linear_8da4w, "One linear layer with 8-bit dynamic activations and 4-bit weights"),
 }
 CATALOGUE: dict[str, str] = {name: description for name, (_, description) in _BUILT_IN.items()}
+# What workers must import to unpickle these. It takes seconds, which can pass while the case itself loads.
+SLOW_IMPORTS = {
+    "sd-vae": ("diffusers.models.autoencoders.autoencoder_kl",),
+    "smolvlm-vision": ("transformers.modeling_utils",),
+    "qwen3.5-vision": ("transformers.models.qwen3_5.modeling_qwen3_5",),
+    "linear-8da4w": ("torchao.quantization",),
+}
 
 
 def load_case(

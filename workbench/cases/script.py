@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from workbench.cases.case import Case
+from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, WorkbenchError
 
 MODULE_PREFIX = "_workbench_case_"
@@ -103,15 +104,6 @@ def near(word: str, options: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
 
 
-def dtype_named(value: Any, setting: str = "dtype") -> torch.dtype:
-    short = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-    name = str(value).lower().removeprefix("torch.")
-    dtype = vars(torch).get(short.get(name, name))
-    if not isinstance(dtype, torch.dtype):
-        raise InputError(f"{setting}={value!r} is not a dtype. Use a name such as float32, float16, bfloat16 or int64.")
-    return dtype
-
-
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, Python and NumPy, and put back their states afterwards."""
@@ -139,7 +131,7 @@ def _keywords(factory: Callable[..., Any]) -> list[inspect.Parameter]:
 def _like_default(key: str, value: Any, default: Any) -> Any:
     """A command line cannot spell a dtype, and the text "false" would count as true."""
     if isinstance(value, str) and isinstance(default, torch.dtype):
-        return dtype_named(value, key)
+        return parse_dtype(value, key)
     if isinstance(value, str) and isinstance(default, bool):
         if value.lower() not in ("true", "false"):
             raise InputError(f"{key}={value!r} is neither True nor False. Use one of those.")

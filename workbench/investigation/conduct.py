@@ -14,6 +14,7 @@ from typing import Any
 from workbench import __version__
 from workbench.backends.spec import Spec, labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
+from workbench.cases.load import SLOW_IMPORTS
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
 from workbench.graph.flat import named_tensors
@@ -69,6 +70,7 @@ class Inquiry:
         if opened.input_image:
             store_of(self.investigation).put(opened.input_image, self._first_inputs()[0])
         self.record(opened)
+        self.clock.control.emit(self.investigation)  # so that a listener can show it while it fills
 
     def resume(self, investigation: Investigation) -> None:
         """For more probes on a saved investigation."""
@@ -117,8 +119,9 @@ class Inquiry:
 
     def _load(self) -> None:
         self.clock.control.progress("loading the case")
+        libraries = SLOW_IMPORTS.get(self.request.source or "", ())
         for family in {(), *(tuple(getattr(spec.backend()[0], "build_imports", ())) for spec in self.request.specs)}:
-            warm_up_launcher(family)
+            warm_up_launcher(family, libraries)
         self.case = self.request.case()
         self.benches = Benches(self.request, self.case, self.clock)
         for spec in filter(None, (*self.request.specs, self.request.reference)):

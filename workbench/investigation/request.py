@@ -26,7 +26,7 @@ PROBES = (
     "switches", "pin",
 )  # fmt: skip
 BUDGET = 600.0
-_loading = threading.RLock()  # loaders set torch's global seed and default dtype
+LOADING = threading.RLock()  # loading a case seeds global generators, sets the default dtype and edits sys.path
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ class Request:
         if not self.is_loaded:
             is_pte = bool(self.source and self.source.lower().endswith(".pte"))
             signature = read_signature(self.model) if is_pte else None
-            with _loading:
+            with LOADING:
                 return load_case(self.model, self.settings, self.input_paths, signature=signature)
         if self.settings:
             raise InputError("settings are for a case given by name or as a function; this model is already built.")

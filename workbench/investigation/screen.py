@@ -6,7 +6,8 @@ import math
 
 from workbench.graph import cut, ops
 from workbench.graph.reference import measure_floors, working_dtype
-from workbench.numerics.floor import Floor, assess
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import Floor
 from workbench.numerics.formats import is_narrow
 from workbench.probes.fault import Fault
 

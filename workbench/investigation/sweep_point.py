@@ -7,7 +7,6 @@ import hashlib
 import os
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,10 +16,9 @@ from typing import Any
 import cloudpickle
 
 from workbench.backends.spec import Spec, parse_spec
-from workbench.cases.case import Case, Prebuilt
 from workbench.environment.redact import redact
 from workbench.investigation.conduct import Inquiry
-from workbench.investigation.request import Request
+from workbench.investigation.request import LOADING, Request
 from workbench.investigation.sweep_locks import device_lock
 from workbench.investigation.sweep_plan import Plan
 from workbench.results.control import Control
@@ -29,8 +27,6 @@ from workbench.results.figures import worst_figures
 from workbench.results.investigation import Investigation, opened, select
 from workbench.results.records import Engine, Environment
 from workbench.results.sweep import Point, facts_of
-
-_loading = threading.Lock()  # loading a case seeds global generators and edits sys.path
 
 
 class Job:
@@ -43,7 +39,7 @@ class Job:
         # The module that defines a user's factory need not be on the worker.
         home = sys.modules.get(getattr(self.plan.request.source, "__module__", ""))
         own = home and "-packages" not in (getattr(home, "__file__", None) or "-packages")
-        with _loading:
+        with LOADING:
             by_value = bool(home and own and home.__name__ not in cloudpickle.list_registry_pickle_by_value())
             if by_value:
                 cloudpickle.register_pickle_by_value(home)
@@ -94,20 +90,13 @@ class _Quiet(Control):
         return self._sweep.stopped
 
 
-@dataclass(frozen=True, eq=False)
-class _PointRequest(Request):
-    def case(self) -> Case | Prebuilt | None:
-        with _loading:
-            return super().case()
-
-
 def _request(plan: Plan, values: dict[str, Any], folder: Path) -> Request:
     asked = plan.request
     spec = plan.spec(values)
     reference: Spec | None = parse_spec(asked.reference) if asked.reference else None
     common: dict[str, Any] = {"runs": asked.runs, "out": folder, "reference": reference, "probes": ()}
     settings = {**asked.settings, **{name: values[name] for name in plan.settings}}
-    request = _PointRequest(asked.source, [spec], asked.input_paths or None, settings, **common)
+    request = Request(asked.source, [spec], asked.input_paths or None, settings, **common)
     if not plan.picks_sample:
         return request
     case, index = request.case(), values["sample"]

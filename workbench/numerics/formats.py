@@ -15,11 +15,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def parse_dtype(name: object) -> torch.dtype:
-    text = str(name).removeprefix("torch.").lower()
+def parse_dtype(name: object, setting: str = "dtype") -> torch.dtype:
+    text = str(name).lower().removeprefix("torch.")
     dtype = vars(torch).get(_ALIASES.get(text, text))
     if not isinstance(dtype, torch.dtype):
-        raise InputError(f"dtype={name} is unknown. Use float32, float16, bfloat16 or float64.")
+        raise InputError(f"{setting}={name!r} is not a dtype. Use a name such as float32, float16, bfloat16 or int64.")
     return dtype
 
 

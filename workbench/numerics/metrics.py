@@ -1,7 +1,4 @@
-"""The figures of one output, alone and against a reference.
-
-Everything is summed in float64 over chunks that fit the processor's cache: one pass over memory, and no full-size copy.
-"""
+"""The figures of one output, alone and against a reference. Each is summed in float64, in one pass over its blocks."""
 
 from __future__ import annotations
 
@@ -11,9 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from workbench.numerics.blocks import BLOCK, blocks
 from workbench.numerics.layout import as_real
-
-_CHUNK = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -118,8 +114,8 @@ def rms(tensor: torch.Tensor) -> float:
 
 def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """float64 copies in one reused buffer, which the caller may overwrite."""
-    flat = as_real(tensor).reshape(-1)
-    buffer = torch.empty(min(_CHUNK, len(flat)), dtype=torch.float64)
-    for start in range(0, len(flat), _CHUNK):
-        piece = flat[start : start + _CHUNK]
-        yield buffer[: len(piece)].copy_(piece)
+    tensor = as_real(tensor)
+    buffer = torch.empty(min(BLOCK, tensor.numel()), dtype=torch.float64)
+    for block in blocks(tensor.shape):
+        piece = tensor[block]
+        yield buffer[: piece.numel()].view(piece.shape).copy_(piece).view(-1)

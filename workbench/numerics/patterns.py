@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.numerics.floor import Floor, clearly_wrong, error_of, extent
+from workbench.numerics.assessment import clearly_wrong, extent
+from workbench.numerics.floor import Floor, error_of
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import rms
 
@@ -21,7 +22,7 @@ def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.T
     if output.shape != floor.expected.shape or output.numel() < 2:
         return None
     error = error_of(output, floor)
-    wrong = clearly_wrong(error, floor)
+    wrong = clearly_wrong(output, floor)
     if not wrong.any():
         return None
     for before in map(as_real, reversed(earlier)):

@@ -14,7 +14,8 @@ from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ir import Tensors, named_arguments
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.tap import Observation
-from workbench.numerics.floor import Floor, assess, error_of
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import Floor, error_of
 from workbench.numerics.formats import is_inexact, is_narrow, keep_bits, roundoff
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference, rms
@@ -139,7 +140,7 @@ def _is_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> 
         error_of(seen.outputs[0], floors[0]).flatten(),
         floors[0].expected.nan_to_num(0.0, 0.0, 0.0).flatten(),
     )
-    scaled = (error / floors[0].allowance.flatten())[expected != 0]
+    scaled = (error / floors[0].allowance().flatten())[expected != 0]
     if not scaled.numel() or scaled.abs().mean() < 0.4 * rms(scaled):
         return False
     follows_output = torch.cosine_similarity(error, expected, dim=0, eps=0.0).abs().item()

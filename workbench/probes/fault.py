@@ -14,8 +14,9 @@ from workbench.backends.target import Job, Outcome, Session, Target
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.tap import Observation
+from workbench.numerics.assessment import assess
 from workbench.numerics.chance import runs_needed
-from workbench.numerics.floor import NEAR, assess
+from workbench.numerics.floor import NEAR
 from workbench.numerics.layout import Layout
 from workbench.probes.allowance import LIMIT, Judgement
 from workbench.probes.bench import Bench, Subject

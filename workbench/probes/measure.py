@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from workbench.graph.ir import Tensors
-from workbench.numerics.floor import Floor, assess
+from workbench.numerics.assessment import assess, disagreement
+from workbench.numerics.floor import Floor
 from workbench.numerics.formats import surviving_bits
 from workbench.numerics.layout import as_real, digest
-from workbench.numerics.metrics import decibels, difference, rms, statistics
+from workbench.numerics.metrics import decibels, difference, statistics
 from workbench.probes.bench import Bench, Subject
 from workbench.results.records import Expected, Run
 
@@ -39,8 +40,8 @@ class Meter:
                     if floor.dtype != torch.float64 and floor.expected.is_floating_point()
                     else floor.expected
                 )
-                finite = floor.expected[floor.judged].double()
-                peak = self._peak(subject) or ((finite.max() - finite.min()).item() if finite.numel() else 0.0)
+                own = statistics(floor.expected)
+                peak = self._peak(subject) or (own.max - own.min if floor.judged_count else 0.0)
                 yield Expected(
                     self.bench.label, subject.stage, subject.sample, _name(subject, index, len(subject.floors or ())),
                     self._save(expected), self._save(floor.spread.float()), floor.relative, floor.worst,
@@ -85,20 +86,12 @@ class Meter:
         first = self._first.setdefault((subject, index), output)
         if first is output or not output.numel():
             return
-        ratio = math.inf
-        if first.shape == output.shape and torch.equal(first.isfinite(), output.isfinite()):
-            gap = (as_real(output).double() - as_real(first).double()).nan_to_num(0.0, 0.0, 0.0).abs()
-            if floor is None:
-                largest = max(statistics(first).absmax, statistics(output).absmax)
-                ratio = math.inf if output.is_floating_point() and gap.max() > _GROSS * largest else 0.0
-            elif gap.any():
-                ratio = (
-                    max(rms(gap) / floor.noise, gap.max().item() / max(floor.worst, floor.noise))
-                    if floor.noise
-                    else math.inf
-                )
-            else:
-                ratio = 0.0
+        ratio, worst = disagreement(output, first)
+        if 0 < worst < math.inf and floor is None:
+            largest = max(statistics(first).absmax, statistics(output).absmax)
+            ratio = math.inf if output.is_floating_point() and worst > _GROSS * largest else 0.0
+        elif 0 < worst < math.inf and floor:
+            ratio = max(ratio / floor.noise, worst / max(floor.worst, floor.noise)) if floor.noise else math.inf
         self.disagreement[subject.stage] = max(self.disagreement[subject.stage], ratio)
 
     def _keep(self, key: tuple[Subject, int, str], output: torch.Tensor) -> None:

@@ -14,7 +14,8 @@ from workbench.graph import cut
 from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ir import Tensors
 from workbench.graph.reference import measure_floors, working_dtype
-from workbench.numerics.floor import NEAR, assess
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.metrics import rms, statistics
 from workbench.probes.bench import Question, Subject, count, table

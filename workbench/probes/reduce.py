@@ -59,7 +59,7 @@ def shows_in(fault: Fault, case: Synthetic) -> Showing | None:
     try:
         small = fault.of_piece(case.piece(fault.piece))
         floors = small.subject.floors or ()
-        if any(floor.relative > 0.05 or not floor.judged.any() for floor in floors):
+        if any(floor.relative > 0.05 or not floor.judged_count for floor in floors):
             return None
         return small.shows()
     except (UnavailableError, RuntimeError, IndexError, ValueError):

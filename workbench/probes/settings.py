@@ -9,7 +9,8 @@ import torch
 
 from workbench.backends.protocol import Switch
 from workbench.graph.reference import measure_floors
-from workbench.numerics.floor import NEAR, Floor, assess
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import NEAR, Floor
 from workbench.probes import precision, races
 from workbench.probes.fault import Fault
 from workbench.results.records import Finding, Record, Ruling

@@ -26,12 +26,9 @@ class Call:
         self.name, self.function, self.args = name, function, args
         self.keywords = {key: value for key, value in keywords.items() if value is not None}
 
-    def run(self) -> Any:
-        return self.through(self.function)
-
-    def through(self, function: Callable[..., Any]) -> Any:
-        """Give the arguments to a twin of the function, such as one that can be stopped."""
-        return function(*map(_value, self.args), **{key: _value(value) for key, value in self.keywords.items()})
+    def run(self, **unprinted: Any) -> Any:
+        keywords = {key: _value(value) for key, value in self.keywords.items()}
+        return self.function(*map(_value, self.args), **keywords, **unprinted)
 
     def source(self, target: str = "") -> str:
         parts = [_source(argument) for argument in self.args]

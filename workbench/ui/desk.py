@@ -8,12 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.api.investigate import carry_out
-from workbench.investigation.conduct import Inquiry
-from workbench.investigation.request import Request
 from workbench.results.errors import InputError, WorkbenchError
 from workbench.results.investigation import Investigation
-from workbench.results.records import Opened, Progress
+from workbench.results.records import Progress
 from workbench.results.sweep import Sweep
 from workbench.ui.calls import Call, Name
 from workbench.ui.job import Job
@@ -92,20 +89,17 @@ class Desk:
         self.steps.append(Step(call.source(name.text)))
         self.show(name, within_sweep=within_sweep)
 
-    def investigate(self, call: Call, request_for: Callable[..., Request]) -> None:
-        """`request_for` takes the call's arguments."""
-
+    def investigate(self, call: Call) -> None:
         def work(job: Job) -> None:
             def opened(event: object) -> None:
-                if isinstance(event, Opened) and self.job is job:
+                if isinstance(event, Investigation) and self.job is job:
                     job.has_result = True
-                    self.show(Name("inv", inquiry.investigation))
+                    self.show(Name("inv", event))
                     self.changed()
 
             job.control.listeners.append(opened)
             job.wait_to_load()
-            inquiry = Inquiry(call.through(request_for), job.control)
-            carry_out(inquiry)
+            call.run(progress=job.control)
 
         self.start(call.source("inv"), work)
 

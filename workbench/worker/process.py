@@ -57,7 +57,8 @@ class Worker:
         self._link, theirs = socket.socketpair()
         self._link.settimeout(0.1)
         try:
-            preload += libraries if forked else []
+            if forked and libraries:  # they all import dynamo, and it must see torch as it is
+                preload += ["torch._dynamo", *libraries]
             variables = {**(env or {}), **(late_env or {})}
             self.pid = self._launcher.start(theirs, python or sys.executable, variables, preload, self._log, check)
         except BaseException:
@@ -161,11 +162,11 @@ class Worker:
 
 
 @functools.cache
-def warm_up_launcher(family: tuple[str, ...]) -> None:
+def warm_up_launcher(family: tuple[str, ...], libraries: tuple[str, ...] = ()) -> None:
     """Have its slow imports done in the background, while the caller does its own."""
 
     def start() -> None:
         with contextlib.suppress(WorkbenchError, OSError):
-            Worker(lambda: None, family=family).close()
+            Worker(lambda: None, family=family, libraries=libraries).close()
 
     threading.Thread(target=start, daemon=True).start()

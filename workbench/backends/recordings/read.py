@@ -17,10 +17,9 @@ from workbench.backends.recordings.listing import FACTS_FILE, list_files, read_f
 from workbench.backends.recordings.recording import Expected, RecordedRun, Recording
 from workbench.backends.recordings.statistics import find_entries, read_statistics
 from workbench.cases.checks import one_of
-from workbench.cases.script import dtype_named
 from workbench.cases.tensors.read import SUFFIXES, TEXT_SUFFIXES, name_pattern
 from workbench.cases.tensors.stored import DTYPES, MAX_DIMENSIONS
-from workbench.numerics.formats import dtype_name
+from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError
 
 __all__ = ["RecordedRun", "Recording", "read_recording"]
@@ -107,7 +106,7 @@ def _options(expected: Expected | None, stage: str | None, dtype: Any, shape: An
     if expected is None:
         dtype, shape = facts.get("dtype") if dtype is None else dtype, facts.get("shape") if shape is None else shape
     if dtype is not None:
-        dtype = dtype_named(dtype)
+        dtype = parse_dtype(dtype)
         one_of("dtype", dtype_name(dtype), [dtype_name(known) for known in DTYPES])
     sizes = None if shape is None else _shape(shape)
     if sizes is not None and expected:

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.api import again
-from workbench.api.investigate import make_request
-from workbench.investigation.request import PROBES, Request
+from workbench.investigation.request import PROBES
 from workbench.plots import selection
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, opened, select
@@ -136,7 +135,7 @@ def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
         if not _is_live(inv, backend):
             job.wait_to_load()
         job.has_result = True
-        call.through(lambda *args, **keywords: again.probe_with(job.control, *args, **keywords))
+        call.run(progress=job.control)
 
     desk.start(call.source(), work)
 
@@ -152,15 +151,7 @@ def rerun(desk: Desk) -> None:
     if not spec:
         raise InputError("No backend is given. Type a SPEC, such as cpu or executorch-xnnpack.")
     case = _trusted_case(desk, inv) if desk.text("go.trust") and not reduced else None
-    desk.investigate(Call("wb.rerun", again.rerun, desk.inv, spec, case=case, reduced=reduced), _rerun_request)
-
-
-def _rerun_request(inv: Investigation, backend: str, *, reduced: bool, case: Any = None) -> Request:
-    """What `rerun` asks for, as a request that can be watched and stopped."""
-    if reduced:
-        saved = next(record for record in select(inv, Reproducer) if record.graph)
-        return make_request(again._reduced_case(inv, saved), backend=backend)
-    return make_request(backend=backend, **again._case_arguments(inv, case))
+    desk.investigate(Call("wb.rerun", again.rerun, desk.inv, spec, case=case, reduced=reduced))
 
 
 def _is_live(inv: Investigation, backend: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from workbench.api.investigate import investigate, make_request
+from workbench.api.investigate import investigate
 from workbench.api.saved import load
 from workbench.backends.registry import backend_names
 from workbench.backends.spec import literal
@@ -101,7 +101,7 @@ def call(desk: Desk) -> Call:
 
 
 def run(desk: Desk) -> None:
-    desk.investigate(call(desk), make_request)
+    desk.investigate(call(desk))
 
 
 def open_saved(desk: Desk, folder: str = "") -> None:

@@ -1,0 +1,165 @@
+"""Judges an output by its noise floor, in one pass over its blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from workbench.numerics.blocks import Block, blocks
+from workbench.numerics.floor import NEAR, Floor, signed_error
+from workbench.numerics.formats import is_inexact
+from workbench.numerics.layout import as_real
+from workbench.results.records import Status
+
+_SMALLEST_SLICE = 16  # the RMS of fewer elements is mostly chance
+
+
+@dataclass(frozen=True)
+class Assessment:
+    status: Status
+    ratio: float  # the highest of the RMS error, the worst element and the worst slice, each ÷ the floor's
+    detail: str = ""
+    overflowed: bool = False  # it is not finite where an ideal engine of its dtype is not either
+
+
+def assess(output: torch.Tensor, floor: Floor) -> Assessment:
+    output, expected = as_real(output), floor.expected
+    if output.shape != expected.shape:
+        return Assessment("wrong", math.inf, f"its shape is {list(output.shape)}, not {list(expected.shape)}")
+    if output.numel() == 0:
+        return Assessment("ok", 0.0)
+    if not is_inexact(floor.dtype):
+        return _assess_integers(output, floor)
+
+    errors = _Errors(output, floor)
+    if errors.spoiled:
+        detail = f"{errors.spoiled:,} of {output.numel():,} values are NaN or infinite where the reference is finite"
+        return Assessment("non-finite", math.inf, detail)
+    if errors.lost:
+        return Assessment("wrong", math.inf, f"{errors.lost:,} values differ where the reference is NaN or infinite")
+
+    ratio = max(math.sqrt(errors.squares / max(1, floor.judged_count)) / floor.noise, errors.worst / floor.peak)
+    # One row's floor rests on a few trials, and can be far too low. By itself it raises suspicion, and proves nothing.
+    ratio = max(ratio, min(max(errors.local_ratios()), math.inf if ratio >= floor.far / 2 else 0.95 * floor.far))
+    if ratio <= NEAR:
+        return Assessment("ok", ratio, overflowed=errors.overflowed)
+    if zeros := _dead_region(output, floor):
+        return Assessment("all-zero", ratio, zeros)
+    return Assessment("wrong" if ratio >= floor.far else "elevated", ratio, overflowed=errors.overflowed)
+
+
+def disagreement(output: torch.Tensor, other: torch.Tensor) -> tuple[float, float]:
+    """The RMS and the largest gap between two runs; infinite if they differ in shape, or in where they are finite."""
+    output, other = as_real(output), as_real(other)
+    if output.shape != other.shape:
+        return math.inf, math.inf
+    squares = worst = 0.0
+    for block in blocks(output.shape):
+        if not torch.equal(output[block].isfinite(), other[block].isfinite()):
+            return math.inf, math.inf
+        gap = signed_error(output[block], other[block]).nan_to_num_(0.0, 0.0, 0.0).abs_().flatten()
+        squares, worst = squares + gap.dot(gap).item(), max(worst, gap.max().item())
+    return math.sqrt(squares / output.numel()), worst
+
+
+def clearly_wrong(output: torch.Tensor, floor: Floor, block: Block = ()) -> torch.Tensor:
+    part = floor.part(block)
+    wrong = ~(signed_error(output[block], floor.expected[block]).abs_() <= 4 * floor.allowance(part))
+    return wrong if part.judged is None else wrong & part.judged
+
+
+def extent(mask: torch.Tensor) -> str:
+    """The smallest box around the true elements, as an index: "[0, 32:64, :]"."""
+    parts = []
+    for dim, size in enumerate(mask.shape):
+        hit = mask.movedim(dim, 0).reshape(size, -1).any(1).nonzero().flatten()
+        first, end = int(hit[0]), int(hit[-1]) + 1
+        parts.append(":" if end - first == size else str(first) if end - first == 1 else f"{first}:{end}")
+    return f"[{', '.join(parts)}]"
+
+
+class _Errors:
+    """The sums that a verdict needs."""
+
+    def __init__(self, output: torch.Tensor, floor: Floor) -> None:
+        self.spoiled = self.lost = 0
+        self.overflowed = False
+        self.squares = self.worst = self._worst_against_its_own = 0.0
+        # For each way to slice: the squared errors, and the squared allowances.
+        self._slices = {
+            dims: torch.zeros(2, *(1 if d in dims else n for d, n in enumerate(output.shape)), dtype=torch.float64)
+            for dims in _slicings(output.shape)
+        }
+        for block in blocks(output.shape):
+            self._add(output[block], floor, block)
+
+    def local_ratios(self) -> Iterator[float]:
+        yield self._worst_against_its_own / 16  # a few trials tell little about one element, hence the wide margin
+        for squares, allowed in self._slices.values():
+            yield (squares / allowed).nan_to_num_(0.0).max().sqrt().item()
+
+    def _add(self, output: torch.Tensor, floor: Floor, block: Block) -> None:
+        part = floor.part(block)
+        error = signed_error(output, part.expected).abs_()
+        if part.judged is not None:
+            self._count_unjudged(output.double(), floor.expected[block], floor.spread[block].isfinite())
+            error.masked_fill_(~part.judged, 0.0)
+        worst = error.max().item()
+        if not math.isfinite(worst):
+            self.spoiled += int((~error.isfinite()).sum())
+        allowance = floor.allowance(part)
+        self.worst = max(self.worst, worst)
+        self._worst_against_its_own = max(self._worst_against_its_own, (error / allowance).max().item())
+        self.squares += error.square_().sum().item()
+        allowance.square_()
+        for dims, sums in self._slices.items():
+            place = tuple(slice(None) if dim in dims else index for dim, index in enumerate(block))
+            for total, squares in zip(sums, (error, allowance), strict=True):
+                total[place].add_(squares.sum(dims, keepdim=True))
+
+    def _count_unjudged(self, output: torch.Tensor, expected: torch.Tensor, certain: torch.Tensor) -> None:
+        finite = output.isfinite()
+        self.lost += int((certain & ~expected.isfinite() & (finite | (output.isinf() & (output == -expected)))).sum())
+        self.overflowed |= bool((~certain & ~finite & expected.isfinite()).any())
+
+
+def _slicings(shape: torch.Size) -> set[tuple[int, ...]]:
+    """The dimensions to sum over, for the error of each index of each axis, and of each row."""
+    every = range(len(shape))
+    choices = {tuple(d for d in every if d != keep) for keep in every} | {tuple(every[-1:])}
+    return {dims for dims in choices if math.prod(shape[d] for d in dims) >= _SMALLEST_SLICE}
+
+
+def _dead_region(output: torch.Tensor, floor: Floor) -> str:
+    if torch.count_nonzero(output) == output.numel():
+        return ""
+    dead, wrong = output == 0, 0
+    for block in blocks(output.shape):
+        mask = clearly_wrong(output, floor, block)
+        wrong += int(mask.sum())
+        dead[block] &= mask
+    count = int(torch.count_nonzero(dead))
+    if not count or not output.any():
+        return "every value is zero" if count else ""
+    # A wrong input to a ReLU scatters zeros too, but among other errors and never over a whole slice.
+    only_zeros = count >= max(4, 0.9 * wrong)
+    whole_slices = (~output.any(d) & (dead.float().mean(d) > 0.9) for d in _slicings(output.shape))
+    if not (only_zeros or any(slices.any() for slices in whole_slices)):
+        return ""
+    return f"{count:,} of {output.numel():,} values are zero where the reference is not, within {extent(dead)}"
+
+
+def _assess_integers(output: torch.Tensor, floor: Floor) -> Assessment:
+    differing, moved = 0, False
+    for block in blocks(output.shape):
+        error = signed_error(output[block], floor.expected[block]).abs_()
+        differing += int((~(error <= torch.where(floor.spread[block] > 0, floor.worst, 0.0))).sum())
+        moved |= bool(error.any())
+    if not differing:
+        return Assessment("ok", float(moved))
+    if output.numel() >= _SMALLEST_SLICE and not output.any() and differing > output.numel() / 4:
+        return Assessment("all-zero", math.inf, "every value is zero")
+    return Assessment("wrong", math.inf, f"{differing:,} of {output.numel():,} values differ from the reference's")
