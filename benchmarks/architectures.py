@@ -1,4 +1,4 @@
-"""The models of the benchmark: real architectures, narrow and with seeded random weights, and some awkward ones."""
+"""The models of the benchmark: real architectures with narrow random weights, pretrained ones, and awkward ones."""
 
 import torch
 from torch import nn
@@ -6,6 +6,11 @@ from torch.nn import functional as F
 
 from workbench import Case
 from workbench.cases.load import load_case
+
+LIBRARIES = (
+    "diffusers.models.autoencoders",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_5", "siglip", "resnet", "llama")),
+)
 
 
 class Does(nn.Module):
@@ -60,6 +65,15 @@ def language_model():
     )
 
 
+def text_encoder(name, part=lambda model: model):
+    from transformers import AutoModel, AutoTokenizer
+
+    texts = ["The ferry left at seven, an hour before the fog lifted.", "A short one."]
+    tokens = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    model = Does(lambda m, ids, mask: m(input_ids=ids, attention_mask=mask)[0], part(AutoModel.from_pretrained(name)))
+    return Case(model.eval(), (tokens["input_ids"], tokens["attention_mask"]))
+
+
 def _offset(layer, offset):
     nn.init.constant_(layer.bias, offset)
     return layer
@@ -77,6 +91,14 @@ def _routed(gate, first, second, x):
 
 
 REAL = {"vae": vae_decoder, "qwen": qwen_tower, "siglip": siglip_tower, "resnet": resnet, "llama": language_model}
+PRETRAINED = {
+    "minilm": lambda: text_encoder("sentence-transformers/all-MiniLM-L6-v2"),
+    "t5": lambda: text_encoder("google-t5/t5-small", lambda model: model.encoder),
+    "distilgpt2": lambda: load_case("distilbert/distilgpt2", {"length": 16}),
+    "resnet-50": lambda: load_case("microsoft/resnet-50", {"size": 96}),
+    "dinov2": lambda: load_case("facebook/dinov2-small", {"size": 112}),
+    "smolvlm": lambda: load_case("smolvlm-vision", {"size": 64}),
+}
 AWKWARD = {
     "long sum": lambda: Case(Does(lambda x: x.cumsum(-1).sin()), (torch.rand(4, 8192) * 0.1,)),
     "large mean": lambda: Case(
@@ -100,4 +122,4 @@ AWKWARD = {
 
 def build(name):
     torch.manual_seed(0)
-    return {**REAL, **AWKWARD}[name]()
+    return {**REAL, **PRETRAINED, **AWKWARD}[name]()

@@ -60,6 +60,13 @@ class Planted:
     plant: dict
     guilty: frozenset  # (operator, module) of each call that the fault can strike
 
+    @property
+    def shows_as(self):
+        """Later operators turn zeros into a wrong output and a spike into an overflow, so those kinds are as one."""
+        symptoms = {"wrong", "all-zero", "non-finite"}
+        # The simulated race is lost in every run.
+        return symptoms if self.kind in symptoms or self.plant["effect"] == "late" else {self.kind}
+
 
 def is_held_out(number):
     return number % 3 == 2

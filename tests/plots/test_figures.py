@@ -8,7 +8,7 @@ import torch
 
 from tests.plots import builders
 from workbench import plots
-from workbench.plots.canvas import label
+from workbench.plots.canvas import label, png
 from workbench.results.errors import InputError
 from workbench.results.records import Table
 
@@ -116,7 +116,7 @@ def test_depth_survives_cells_of_any_type(builder):
 
     (own,) = figure.axes
     assert [x for x, y in points(own, "suspect") if math.isfinite(y)] == [0]
-    assert plots.png(figure).startswith(b"\x89PNG")
+    assert png(figure).startswith(b"\x89PNG")
 
 
 def test_the_error_map_cuts_through_the_worst_element(located):
@@ -190,14 +190,14 @@ def test_falls_back_to_a_run_whose_tensor_was_kept(builder):
 
 def test_labels_are_never_mathtext(hostile):
     assert label("a$\\b{$ 日\n") == "a\\$\\b{\\$ ??"
-    assert all(plots.png(plot.draw()).startswith(b"\x89PNG") for plot in plots.figures(hostile)[:2])
+    assert all(png(plot.draw()).startswith(b"\x89PNG") for plot in plots.figures(hostile)[:2])
 
 
 def test_threads_draw_the_same_bytes(located):
     with ThreadPoolExecutor(3) as pool:
-        drawn = set(pool.map(lambda _: plots.png(plots.error_by_depth(located)), range(3)))
+        drawn = set(pool.map(lambda _: png(plots.error_by_depth(located)), range(3)))
 
-    assert drawn == {plots.png(plots.error_by_depth(located))}
+    assert drawn == {png(plots.error_by_depth(located))}
 
 
 def test_reporting_on_a_log_loads_neither_pyplot_nor_torch(logged, tmp_path):

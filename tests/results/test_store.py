@@ -1,6 +1,9 @@
 import contextlib
 import json
 import math
+import os
+import random
+import re
 import resource
 import shutil
 import signal
@@ -17,10 +20,12 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.report.files import write_reports
+from workbench.report.sweep import write_sweep_reports
 from workbench.results.records import Opened, Run
 from workbench.results.store import Store
 
 FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_1_SWEEP = FORMAT_1.with_name("format-1-sweep")
 OPENED = Opened("NaN", "2026-01-01T00:00:00+00:00", "0", ("cpu",), ("cpu",), ("model",))
 
 
@@ -50,6 +55,16 @@ def test_an_investigation_of_format_1_always_opens_whole(tmp_path):
     assert "divisor_override" in json.loads((inv.folder / "report.json").read_text())["trigger"]
     assert "F.avg_pool2d" in (inv.folder / "repro.py").read_text()
     assert wb.rerun(inv, "cpu", runs=1, out=tmp_path / "again", progress=False).verdict == "healthy"
+
+
+def test_a_sweep_of_format_1_always_opens_whole(tmp_path):
+    sweep = wb.load(shutil.copytree(FORMAT_1_SWEEP, tmp_path / "copy"))
+    write_sweep_reports(sweep)
+
+    assert sweep.verdict == "faulty"
+    assert sweep.trigger.startswith("(dtype == 'float16' and scale_dtype != 'float16') or ")
+    assert sweep.points.verdict.value_counts().to_dict() == {"faulty": 3, "healthy": 3}
+    assert len((sweep.folder / "sweep.csv").read_text().splitlines()) == 7
 
 
 def test_non_finite_figures_survive_in_strict_json_and_text_stays_text(store):
@@ -100,6 +115,22 @@ def test_a_folder_reads_nothing_outside_itself(store, tmp_path):
             wb.load(store.folder).tensor(name)
 
 
+def test_a_sweep_opens_no_point_outside_itself(tmp_path):
+    log = Path(shutil.copytree(FORMAT_1_SWEEP, tmp_path / "copy"), "sweep.jsonl")
+    log.write_text(re.sub('"folder": "[^"]*"', '"folder": "points/1"', log.read_text()))
+    (log.parent / "points").mkdir()
+    (log.parent / "points" / "1").symlink_to(FORMAT_1)
+    with pytest.raises(wb.InputError, match="leads out of its folder"):
+        wb.load(log.parent).open(dtype="float16", scale_dtype="float16")
+
+
+def test_a_pipe_in_the_place_of_a_tensor_is_refused(store):
+    (store.folder / "tensors").mkdir()
+    os.mkfifo(store.folder / "tensors" / f"{'ab' * 16}.safetensors")
+    with pytest.raises(wb.InputError, match="holds no tensor"):
+        wb.load(store.folder).tensor("ab" * 16)
+
+
 def test_a_saved_spec_or_case_file_is_not_run_unasked(tmp_path):
     folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
     (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -139,7 +170,8 @@ JSON = st.recursive(
     max_examples=150, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
 )
 @given(data=st.data())
-def test_a_damaged_log_opens_or_is_refused_clearly(tmp_path, data):
+def test_a_damaged_log_gives_its_reports_or_is_refused_clearly(tmp_path, monkeypatch, data):
+    monkeypatch.setattr("workbench.report.files.drawings", lambda *_, **__: [])
     events = [json.loads(line) for line in (FORMAT_1 / "investigation.jsonl").read_text().splitlines()]
     event = events[data.draw(st.integers(0, len(events) - 1))]
     event[data.draw(st.sampled_from(sorted(event)))] = data.draw(JSON)
@@ -148,6 +180,46 @@ def test_a_damaged_log_opens_or_is_refused_clearly(tmp_path, data):
         inv = wb.load(tmp_path)
         assert inv.verdict in ("faulty", "inconclusive")
         assert len(inv.runs) == 6
+        write_reports(inv)
+
+
+SAVING_UNTIL_KILLED = """
+import itertools, json, os, signal, sys, time, torch, safetensors.torch
+from pathlib import Path
+from workbench.results.records import Run
+from workbench.results.store import Store, write_whole
+
+for folder, delay in json.loads(sys.argv[1]):
+    store, (heard, said) = Store(Path(folder)), os.pipe()
+    if (child := os.fork()) == 0:
+        for number in itertools.count():
+            store.put(name := f"{number:032x}", torch.full((50_000,), float(number)))
+            store.append(Run("cpu", number, 0, number, 0, "model", "output", "ok", hash=name, detail="x" * 100_000))
+            os.write(said, b".")
+            write_whole(store.folder / "report.json", json.dumps([number] * 10_000))
+    os.read(heard, 1)
+    time.sleep(delay)
+    os.kill(child, signal.SIGKILL)
+    os.close(said)
+    os.wait()
+    print(1 + len(os.read(heard, 1 << 16)))
+"""
+
+
+def test_kills_at_random_points_of_saving_lose_no_finished_run(tmp_path):
+    chance, stores = random.Random(0), [Store.create(tmp_path / str(index)) for index in range(30)]
+    for store in stores:
+        store.append(OPENED)
+    kills = json.dumps([(str(store.folder), chance.uniform(0, 0.02)) for store in stores])
+
+    finished = subprocess.check_output([sys.executable, "-c", SAVING_UNTIL_KILLED, kills]).split()
+
+    for store, count in zip(stores, map(int, finished), strict=True):
+        inv = wb.load(store.folder)
+        assert inv.runs.run.tolist() in (list(range(count)), list(range(count + 1)))
+        assert all(inv.tensor(row.hash).eq(row.run).all() for row in inv.runs.itertuples())
+        for report in store.folder.glob("report.json"):
+            assert len(json.loads(report.read_text())) == 10_000
 
 
 def test_a_killed_investigation_opens_with_its_runs_and_leaves_no_worker(tmp_path):

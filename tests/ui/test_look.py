@@ -10,8 +10,8 @@ from PIL import Image
 import workbench as wb
 from tests.plots import builders
 from tests.results.sweep_builders import scale_matrix, scratch_buffer
-from workbench import plots
 from workbench.plots import canvas
+from workbench.plots.canvas import png
 from workbench.report.render import data_url
 from workbench.results import records
 from workbench.results import sweep as sweeps
@@ -49,7 +49,7 @@ def test_the_scrubber_starts_on_the_worst_run_and_its_code_draws_what_is_shown(u
     assert first == "plots.output_and_error(inv, backend='flaky:0', stage='encoder', run=4, channel=2)"
     scope = {}
     exec(user.shown_code(), scope)
-    assert user.page.select_one("[data-test=figure] img")["src"] == data_url(plots.png(eval(first, scope)))
+    assert user.page.select_one("[data-test=figure] img")["src"] == data_url(png(eval(first, scope)))
 
 
 def test_a_slice_that_the_next_tensor_lacks_is_dropped(use, autoencoder):

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import argparse
+
 from workbench.results.errors import InputError
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "inconclusive": 3}
+
+
+def add_case_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting of the case")
+    add("--input", action="extend", nargs="+", default=[], metavar="PATH", help="inputs in place of the case's own")
+    add("--reference", metavar="SPEC", help="judge against this backend, and not float64 on the CPU")
 
 
 def pairs(flag: str, texts: list[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ import argparse
 import textwrap
 from typing import TYPE_CHECKING
 
-from workbench.cli.arguments import EXIT_STATUS, pairs
+from workbench.cli.arguments import EXIT_STATUS, add_case_options, pairs
 
 if TYPE_CHECKING:
     from workbench.results.investigation import Investigation
@@ -31,9 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", required=True, action="append", metavar="SPEC", help="name[,key=value...]; may be repeated")
     add("--runs", type=int, metavar="N", help="by default 6 to 30, as many as are quick")
     add("--out", metavar="DIR", help="by default a new folder under ./investigations")
-    add("--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting of the case")
-    add("--input", action="extend", nargs="+", default=[], metavar="PATH", help="inputs in place of the case's own")
-    add("--reference", metavar="SPEC", help="judge against this backend, and not float64 on the CPU")
+    add_case_options(parser)
     add("--probes", metavar="NAME,...", help="those that may follow up a fault; 'none' stops at the verdict")
     add("--budget", type=float, default=600.0, metavar="SECONDS", help="for that follow-up, on each backend (600)")
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.cli.arguments import EXIT_STATUS, pairs
+from workbench.cli.arguments import EXIT_STATUS, add_case_options, pairs
 from workbench.results.errors import InputError
 
 
@@ -22,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUES",
         help="what to vary: M=1..512, K=32..512:32 (with a step) or dtype=float16,float32; may be repeated",
     )
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of the case that stays fixed")
-    add("--input", action="extend", nargs="+", default=[], metavar="PATH", help="inputs in place of the case's own")
-    add("--reference", metavar="SPEC", help="judge against this backend, and not float64 on the CPU")
+    add_case_options(parser)
     add("--runs", type=int, metavar="N", help="runs at each point; raise it for a fault that comes and goes")
     add("--max-points", type=int, metavar="N", help="stop the search after this many points")
     add("--exhaustive", action="store_true", help="try every point")

@@ -4,9 +4,7 @@ Each function returns a bare `Figure`, and may be called from any thread while r
 goes to the worst run. Where there is nothing to show, the figure says so.
 """
 
-from workbench.plots.canvas import png
 from workbench.plots.depth import error_by_depth
-from workbench.plots.planes import named_axes
 from workbench.plots.registry import Plot, figures
 from workbench.plots.runs import equal_runs, health_strip, psnr_by_run, statistics_by_run
 from workbench.plots.tensors import error_profile, histogram, output_and_error, side_by_side
@@ -19,9 +17,7 @@ __all__ = [
     "figures",
     "health_strip",
     "histogram",
-    "named_axes",
     "output_and_error",
-    "png",
     "psnr_by_run",
     "side_by_side",
     "statistics_by_run",

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.plots import Plot, planes, png, selection
+from workbench.plots import Plot, planes, selection
+from workbench.plots.canvas import png
 from workbench.results.investigation import Investigation
 from workbench.results.records import FAILED
 

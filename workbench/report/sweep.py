@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from workbench.plots import png
+from workbench.plots.canvas import png
 from workbench.plots.sweep import sweep_map
 from workbench.report import render
 from workbench.report.comparison import cosine_text

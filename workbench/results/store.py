@@ -41,7 +41,7 @@ class Store:
 
     def append(self, record: Any) -> None:
         line = json.dumps({"event": type(record).__name__, **plain(record, tagged=True)}, allow_nan=False)
-        with _saving(self.folder), self._inside(self.log).open("r+b") as file:
+        with _saving(self.folder), self.inside(self.log).open("r+b") as file:
             # A kill or a full disk can leave half a line, which was never an event.
             end = file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
@@ -57,7 +57,7 @@ class Store:
     def read(self, kinds: Iterable[type]) -> Iterator[Any]:
         """Every whole record in the log. `kinds` are the classes that it may hold."""
         by_name = {kind.__name__: kind for kind in kinds}
-        if not self._inside(self.log).is_file():
+        if not self.inside(self.log).is_file():
             raise InputError(f"{self.folder} holds no {self.log.name}. Pass a folder that the workbench saved.")
         if self.log.stat().st_size > MAX_LOG_BYTES:
             raise InputError(f"{self.log} is larger than the limit of {MAX_LOG_BYTES >> 20} MiB.")
@@ -89,17 +89,19 @@ class Store:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
+        if not self._tensor_path(name).is_file():  # opening a named pipe would never end
+            raise InputError(f"{self.folder} holds no tensor {name}. An export has tensors only with include_data.")
         try:
             return load_file(self._tensor_path(name))["tensor"]
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
-            raise InputError(f"Tensor {name} of {self.folder} is missing or damaged ({error}).") from None
+            raise InputError(f"Tensor {name} of {self.folder} is damaged ({error}). Get a fresh copy.") from None
 
     def _tensor_path(self, name: str) -> Path:
         if not re.fullmatch("[0-9a-f]{8,64}", name):
             raise InputError(f"{name[:70]!r} is not a tensor's hash. Take one from the hash column of runs.")
-        return self._inside(self.folder / "tensors" / f"{name}.safetensors")
+        return self.inside(self.folder / "tensors" / f"{name}.safetensors")
 
-    def _inside(self, path: Path) -> Path:
+    def inside(self, path: Path) -> Path:
         if not path.resolve().is_relative_to(self.folder.resolve()):
             raise InputError(f"{path} is a link that leads out of its folder. Replace it with the file itself.")
         return path

@@ -169,7 +169,7 @@ class Sweep(ShowsItself):
             raise InputError(f"The sweep did not try {label(values)}. Take the values from a row of sweep.points.")
         if not re.fullmatch(r"points/[\w-]+", point.folder):
             raise InputError(f"{label(values)} did not run, so there is nothing to open. {point.reason}")
-        return investigation.load(self.folder / point.folder)
+        return investigation.load(self._store.inside(self.folder / point.folder))
 
     def __repr__(self) -> str:
         return f"<Sweep of {swept(self).name}: {self.verdict}. {self.reason}>"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.plots import named_axes
+from workbench.plots.planes import named_axes
 from workbench.ui.desk import Desk
 
 

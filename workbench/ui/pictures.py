@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from workbench.plots import png
+from workbench.plots.canvas import png
 from workbench.ui.calls import Call
 from workbench.ui.desk import Desk
 

@@ -1,0 +1,180 @@
+"""What the tools that people use now make of a case: checks that raise an alarm, and tools that name an operator."""
+
+import copy
+import multiprocessing
+import os
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from architectures import LIBRARIES
+from torch._dynamo.utils import same
+
+from workbench.cases.case import samples_of, stages_of
+from workbench.graph.flat import Flat, cast, named_tensors
+from workbench.results.investigation import select
+from workbench.results.records import Expected
+
+CHECKS = ("assert_close", "cosine", "dynamo_same")
+
+
+def alarms(case, found, dtype):
+    """Each check sees all of our runs of the first sample, against eager torch on the CPU in the same dtype."""
+    model, inputs = _flat(case, dtype)
+    with torch.no_grad():
+        want = model(*inputs)[0]
+    expected = select(found, Expected)[0]
+    runs = found.runs.query("sample == 0 and output == @expected.output")
+    if runs.status.isin(["crash", "hang"]).any():
+        return dict.fromkeys(CHECKS, True)
+    raised = dict.fromkeys(CHECKS, False)
+    for got in map(found.tensor, runs.hash.unique()):
+        try:
+            torch.testing.assert_close(got, want)
+        except AssertionError:
+            raised["assert_close"] = True
+        raised["cosine"] |= not torch.cosine_similarity(got.double().flatten(), want.double().flatten(), 0) >= 0.99
+        raised["dynamo_same"] |= not same(want, got, found.tensor(expected.tensor).double(), log_error=lambda *_: None)
+    return raised
+
+
+def debug_mode(model, inputs, spec):
+    """As documented: hashes of each operator's output, compared between runs. It names kernels, such as addmm."""
+    from torch.utils._debug_mode import DebugMode
+
+    class OnTheSimulatedDevice(DebugMode):
+        """It passes over tensor subclasses, and the simulated device's tensors are one."""
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return super().__torch_dispatch__(func, (), args, kwargs)
+
+    runpy.run_path(spec.partition("plugin=")[2])
+    device = spec.partition(",")[0]
+    model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
+    first = None
+    for _ in range(12):
+        with OnTheSimulatedDevice() as mode, DebugMode.log_tensor_hashes():
+            model(*inputs)
+        first = first or mode.logs
+        for mismatch in DebugMode.check_hash_mismatches(first, mode.logs):
+            if mismatch["hash1"] == mismatch["hash1"] or mismatch["hash2"] == mismatch["hash2"]:  # not NaN twice
+                return [mismatch["call"]]
+    return []
+
+
+def tap_compare(model, inputs, spec):
+    """It gives no verdict, so this stands in for the eye: an SQNR under 80 dB, and 20 dB under all before it."""
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.devtools import intermediate_output_tap as taps
+
+    partitioners = [XnnpackPartitioner()] if "xnnpack" in spec else []
+    rules = taps.select_all_call_function(), taps.FULL_TENSOR
+    table, _ = taps.tap_compare(model, inputs, partitioners, rules=rules)
+    blamed, limit = [], 80
+    for row in table.itertuples():
+        blamed += [row.op_target] * (row.sqnr_db < limit)
+        limit = min(limit, row.sqnr_db - 20)
+    return blamed
+
+
+def polygraphy(model, inputs, spec):
+    """Every output at its default tolerance, against ONNX's reference evaluator, since it cannot run torch."""
+    from onnx.reference import ReferenceEvaluator
+    from polygraphy import constants
+    from polygraphy.backend.onnx import modify_outputs
+    from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+    from polygraphy.comparator import Comparator, IterationResult
+
+    proto = torch.onnx.export(torch.export.export(model, inputs), verbose=False).model_proto
+    makers = {name: node for node in proto.graph.node for name in node.output}
+    feed = {value.name: tensor.numpy() for value, tensor in zip(proto.graph.input, inputs, strict=True)}
+    tapped = modify_outputs(copy.deepcopy(proto), outputs=constants.MARK_ALL)
+    results = Comparator.run([OnnxrtRunner(SessionFromOnnx(tapped.SerializeToString()))], data_loader=[feed])
+    values = ReferenceEvaluator(proto).run(None, feed, intermediate=True)
+    results.append(("reference", [IterationResult({name: values[name] for name in makers if name in values})]))
+    ((matches,),) = Comparator.compare_accuracy(results)[0].values()
+    failed = [makers[name] for name in makers if name in matches and not matches[name]]
+    return re.findall(r"target=torch\.ops\.([\w.]+)", str(failed[0].metadata_props))[:1] if failed else []
+
+
+def compiler_bisector(model, inputs, spec):
+    """With assert_close as its test."""
+    from torch._inductor.compiler_bisector import CompilerBisector
+
+    def passes():
+        torch._dynamo.reset()
+        try:
+            torch.testing.assert_close(torch.compile(model)(*inputs), model(*inputs))
+        except AssertionError:
+            return False
+        return True
+
+    result = CompilerBisector.do_bisect(passes)
+    return [str(result.debug_info)] if result else []
+
+
+def minifier(model, inputs, spec):
+    """Inductor's accuracy minifier. It blames the operators that are left in its last script."""
+    torch._dynamo.config.repro_after, torch._dynamo.config.repro_level = "aot", 4
+    torch._dynamo.config.debug_dir_root = os.getcwd()
+    try:
+        torch.compile(model)(*inputs)
+    except Exception:
+        if not (scripts := list(Path().rglob("minifier_launcher.py"))):
+            raise
+        subprocess.run([sys.executable, scripts[0].absolute()], cwd=scripts[0].parent, timeout=_SECONDS - 60)
+        last = max([*scripts, *Path().rglob("repro.py")], key=lambda path: path.stat().st_mtime)
+        return re.findall(r"= torch\.ops\.(\w+\.\w+)", last.read_text())
+    return []
+
+
+_SECONDS = 480
+_LOCATORS = {
+    "planted": {"DebugMode": debug_mode},
+    "executorch": {"tap_compare": tap_compare},
+    "onnxruntime": {"Polygraphy": polygraphy},
+    "inductor": {"CompilerBisector": compiler_bisector, "minifier": minifier},
+}
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["peers", "executorch.exir", "onnxscript.optimizer", *LIBRARIES])
+
+
+def blames(load, spec, dtype, *, hangs=False):
+    """For each tool that works on this backend: the operators that it names, or None if it gave no answer."""
+    answers = {}
+    for name, tool in _LOCATORS.get(re.match(r"\w+", spec)[0], {}).items():
+        ours, theirs = _processes.Pipe()
+        with tempfile.TemporaryDirectory() as folder:
+            child = _processes.Process(target=_answer, args=(tool, load, spec, dtype, folder, theirs))
+            child.start()
+            child.join(20 if hangs else _SECONDS)
+            child.kill()
+        answers[name] = ours.recv() if ours.poll() else {"named": None, "error": "it died or did not finish"}
+    return answers
+
+
+def _answer(tool, load, spec, dtype, folder, pipe):
+    model, inputs = _flat(load(), dtype)
+    os.chdir(folder)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    began = time.monotonic()
+    try:
+        with torch.no_grad():
+            pipe.send({"named": tool(model, inputs, spec), "seconds": time.monotonic() - began})
+    except Exception as error:
+        pipe.send({"named": None, "error": repr(error)[:300]})
+
+
+def _flat(case, dtype):
+    (model,), sample = stages_of(case.model).values(), samples_of(case.inputs)[0]
+    inputs = [tensor for _, tensor in named_tensors(sample)]
+    if dtype:
+        model = cast(copy.deepcopy(model), getattr(torch, dtype))
+        inputs = [tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor for tensor in inputs]
+    return Flat(model, sample), tuple(inputs)

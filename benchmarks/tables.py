@@ -1,0 +1,62 @@
+"""The detection benchmark's results as Markdown."""
+
+from statistics import median
+
+from peers import CHECKS
+
+_FAULTY = ("real", "planted", "held out")
+
+
+def summary(results):
+    sets = {name: rows for name in (*_FAULTY, "healthy") if (rows := [row for row in results if row["set"] == name])}
+    titles = ["Called faulty", "Inconclusive", "Kind right", "Culprit right", "Reproducer verified"]
+    yield from _table(["Set", "Cases", *titles, "Median s to culprit", *CHECKS], map(_ours, sets.items()))
+    titles = ["Cases", "No answer", "Blames something", "Culprit right", "Median s", "Ours right", "Our median s"]
+    yield from _table(["Tool", "Set", *titles], _theirs(sets))
+    for row in results:
+        if problem := _problem(row):
+            about = {key: row[key] for key in ("architecture", "dtype", "plant") if key in row}
+            yield f"- {row['set']} {row['name']}: {problem} {about or ''}"
+
+
+def _ours(named_rows):
+    name, rows = named_rows
+    verdicts = [row["verdict"] for row in rows]
+    located = [_count(rows, key) if name in _FAULTY else "" for key in ("kind_right", "culprit_right", "reproducer")]
+    checks = [_count(rows, check) for check in CHECKS]
+    counts = [len(rows), verdicts.count("faulty"), verdicts.count("inconclusive")]
+    return [name, *counts, *located, _median(rows, "to_culprit"), *checks]
+
+
+def _theirs(sets):
+    for tool in dict.fromkeys(tool for rows in sets.values() for row in rows for tool in row["peers"]):
+        for name, rows in sets.items():
+            if rows := [row for row in rows if tool in row["peers"]]:
+                answers = [row["peers"][tool] for row in rows]
+                right = [_count(answers, "right"), _median([a for a in answers if a["right"]], "seconds")]
+                ours = [_count(rows, "culprit_right"), _median(rows, "to_culprit")]
+                counts = [len(rows), sum(answer["named"] is None for answer in answers), _count(answers, "named")]
+                yield [tool, name, *counts, *(right + ours if name in _FAULTY else [""] * 4)]
+
+
+def _problem(row):
+    if row["verdict"] != ("faulty" if row["set"] in _FAULTY else "healthy"):
+        return row["verdict"]
+    if row["set"] in _FAULTY and not row["culprit_right"]:
+        return f"blames {row['culprits'][:2]}"
+    return "" if row.get("kind_right", True) else f"{row['kind']} is called {row['kinds']}"
+
+
+def _count(rows, key):
+    return sum(bool(row[key]) for row in rows) if key in rows[0] else ""
+
+
+def _median(rows, key):
+    values = [row[key] for row in rows if row.get(key)]
+    return f"{median(values):.1f}" if values else ""
+
+
+def _table(titles, rows):
+    for cells in (titles, ["---"] * len(titles), *rows):
+        yield f"| {' | '.join(map(str, cells))} |"
+    yield ""
