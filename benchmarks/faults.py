@@ -28,6 +28,7 @@ KERNELS = {
     "cat": "cat",
     "scaled_dot_product_attention": "bmm",
 }
+_IN_ATTENTION = {"bmm": 2, "mul": 2, "add": 1}  # the kernels that the device gets for an attention, beside a softmax
 EFFECTS = {
     "wrong": ["scale", "roll", "transpose", "spike", "noise", "zero_last_row"],
     "all-zero": ["zero", "zero_band"],
@@ -104,11 +105,17 @@ def draw(number, cases, attempt=0):
         conditions.append(f"call.number >= {_per_run(cases(architecture), kernel, plant.get('module'))}")
     if conditions:
         plant["when"] = " and ".join(conditions)
+    calls += _attentions(cases(architecture), plant.get("module")) if kernel in _IN_ATTENTION else []
     return Planted(architecture, dtype, kind, plant, frozenset((op, path) for _, op, path, _ in calls))
 
 
+def _attentions(case, module):
+    return [call for call in _calls(case) if call[0] == "bmm" and module in (None, call[2])]
+
+
 def _per_run(case, kernel, module):
-    return sum(1 + (kernel == "bmm") for call in _calls(case) if call[0] == kernel and module in (None, call[2]))
+    own = sum(call[0] == kernel != "bmm" and module in (None, call[2]) for call in _calls(case))
+    return own + _IN_ATTENTION.get(kernel, 0) * len(_attentions(case, module))
 
 
 def _calls(case, known={}):  # noqa: B006

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from workbench.cases.images import sample_photo
 from workbench.cases.load import load_case, parameters
+from workbench.cases.pretrained import normalisation
 from workbench.cases.vision import SMOLVLM
 from workbench.results.errors import InputError
 
@@ -137,3 +138,12 @@ def test_qwens_tower_is_loaded_from_a_sharded_checkpoint(tmp_path, run):
     wanted = model.model.visual(*by_catalogue.inputs[0]).last_hidden_state
     assert torch.equal(run(by_catalogue), wanted) and torch.equal(run(by_folder), wanted)
     assert not any("random" in note for note in by_catalogue.notes)
+
+
+def test_a_processors_mean_is_read_as_numbers_or_refused(tmp_path):
+    file = tmp_path / "preprocessor_config.json"
+    file.write_text('{"image_mean": 0, "image_std": ["0.25", 0.5, 1]}')
+    assert normalisation(str(tmp_path)) == ([0.0], [0.25, 0.5, 1.0])
+    file.write_text('{"image_mean": [null, 0.5, 0.5]}')
+    with pytest.raises(InputError, match=r"image_mean=.* is not numbers"):
+        normalisation(str(tmp_path))

@@ -157,6 +157,13 @@ def test_a_newer_format_asks_for_an_upgrade(store):
         wb.load(store.folder)
 
 
+@pytest.mark.parametrize(("old", "new"), [(b"\n", b"\r"), (b'"format": 1', b'"format": "1"')])
+def test_a_rewritten_log_is_called_damaged_and_not_unfinished_or_newer(store, old, new):
+    store.log.write_bytes(store.log.read_bytes().replace(old, new))
+    with pytest.raises(wb.InputError, match=r"Line 1 .* is damaged"):
+        wb.load(store.folder)
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (

@@ -53,7 +53,15 @@ def normalisation(source: str) -> tuple[Sequence[float], Sequence[float]]:
         processor = (hub.read_json(source, "processor_config.json") or {}).get("image_processor", {})
     if processor.get("do_normalize") is False:
         return [0.0], [1.0]
-    return processor.get("image_mean") or [0.5], processor.get("image_std") or [0.5]
+
+    def numbers(key: str) -> list[float]:
+        given = 0.5 if processor.get(key) is None else processor[key]
+        try:
+            return [float(value) for value in (given if isinstance(given, list) else [given])] or [0.5]
+        except (TypeError, ValueError):
+            raise InputError(f"{key}={given!r:.60} in the processor of {source} is not numbers. Correct it.") from None
+
+    return numbers("image_mean"), numbers("image_std")
 
 
 @contextmanager

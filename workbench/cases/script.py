@@ -146,8 +146,8 @@ def _users_code(name: str) -> Iterator[None]:
     except WorkbenchError:
         raise
     except SyntaxError as error:
-        where = f"{error.filename}, line {error.lineno}"
-        raise InputError(f"{name} failed at {where}: {type(error).__name__}: {error.msg}") from error
+        where = f" at {error.filename}, line {error.lineno}" if error.filename else ". Save it as UTF-8 text"
+        raise InputError(f"{name} failed{where}: {type(error).__name__}: {error.msg}") from error
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         libraries = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parents[1]), __file__, "<frozen")

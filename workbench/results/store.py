@@ -68,11 +68,11 @@ class Store:
                 try:
                     data = json.loads(line.decode("utf-8-sig"))
                     if number == 1:
-                        self._check_format(data["format"])
+                        self._check_format(typed(data["format"], int))
                     else:
                         yield typed(data, by_name[data["event"]])
                 except (ValueError, KeyError, TypeError, RecursionError) as error:
-                    if not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES:
+                    if not re.search(rb"\n|\r.", line) and len(line) < MAX_LINE_BYTES:  # a kill cut it short
                         return
                     raise InputError(f"Line {number} of {self.log} is damaged ({error}). Get a fresh copy.") from None
 
