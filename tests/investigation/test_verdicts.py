@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.results.control import Control
-from workbench.results.records import Run
+from workbench.results.records import Run, Table
 
 
 class Does(nn.Module):
@@ -155,6 +156,28 @@ def test_a_stop_keeps_the_finished_runs_and_is_never_healthy(investigate, tmp_pa
 
     assert inv.verdict == wb.load(tmp_path).verdict == "inconclusive"
     assert len(wb.load(tmp_path).runs) == len(seen) >= 3
+
+
+def tied_zeros():
+    return Does(lambda x: x.relu().topk(40)), (torch.randn(3, 48, generator=torch.Generator().manual_seed(0)),)
+
+
+def test_a_tie_is_not_called_a_fault_for_lack_of_time(investigate):
+    inv = investigate(*tied_zeros(), "onnxruntime", runs=1, budget=0)
+
+    assert inv.verdict == "inconclusive"
+    assert "Raise the budget" in inv.reason
+
+
+def test_a_budget_that_ends_just_after_each_operator_was_checked_costs_no_verdict(investigate, monkeypatch):
+    def spend_the_budget(event):
+        if isinstance(event, Table):
+            monkeypatch.setattr("workbench.probes.bench.time", SimpleNamespace(monotonic=lambda: 1e18))
+
+    inv = investigate(*tied_zeros(), "onnxruntime", runs=1, progress=Control(spend_the_budget))
+
+    assert inv.verdict == "healthy"
+    assert "such as a tie" in inv.reason
 
 
 def test_an_earlier_investigation_is_never_overwritten(investigate, mlp):

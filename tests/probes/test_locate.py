@@ -83,6 +83,14 @@ def test_finds_a_race_that_vanishes_when_tapped(investigate, planted_device, mlp
     assert races == {"synchronising after every operator": True, "using one thread": False}
 
 
+def test_reproduces_a_race_with_the_operator_that_reads_too_early(investigate, planted_device, mlp):
+    inv = investigate(*mlp, planted_device(dict(effect="late", op="gelu", width=64)), runs=6, probes=["reduce"])
+
+    assert blamed(inv) == [("aten.gelu.default", "blocks.1.act", True)]
+    assert "fails with aten.linear.default in blocks.1.down" in inv.culprit.evidence
+    assert "F.gelu" in (inv.folder / "repro.py").read_text()
+
+
 def test_finds_the_operator_in_which_the_engine_crashes(investigate, planted_device, mlp):
     inv = investigate(*mlp, planted_device(dict(effect="crash", op="gelu", width=80)), runs=6, probes=LOCATE)
 

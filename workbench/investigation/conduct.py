@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -97,8 +96,6 @@ class Inquiry:
                     except (UnavailableError, InputError) as error:
                         errors.append(error)
                         self.record(Conclusion(label, "inconclusive", str(error)))
-                    finally:
-                        self.clock.deadline = math.inf
                     self._note_environment()
                 stopped = False
         finally:
@@ -109,13 +106,8 @@ class Inquiry:
             raise errors[0]
 
     def probe(self, label: str, stage: str, name: str, budget: float, **options: Any) -> None:
-        try:
-            with self.benches.target(str(self.specs[label])):
-                fault = self._fault(label, stage)
-                self.clock.deadline = time.monotonic() + budget
-                self._follow_up(fault, name, **options)
-        finally:
-            self.clock.deadline = math.inf
+        with self.benches.target(str(self.specs[label])):
+            self._follow_up(self._fault(label, stage), name, time.monotonic() + budget, **options)
 
     def _load(self) -> None:
         self.clock.control.progress("loading the case")
@@ -150,18 +142,16 @@ class Inquiry:
             problem = f"The runs ended early: {error}"
         self.record(notes.record())
 
-        self.clock.deadline = time.monotonic() + self.request.budget
-        verdicts = {}
+        deadline, verdicts = time.monotonic() + self.request.budget, {}
         for stage in dict.fromkeys(run.stage for run in select(self.investigation, Run, backend=label)):
-            judge = Judge(self._fault(label, stage), setup, meter, thorough=self.request.probes != ())
+            judge = Judge(self._fault(label, stage), setup, meter, deadline, thorough=self.request.probes != ())
             self._record_all(judge.rule())
             verdicts[stage] = judge.result
         self.record(self._conclusion(bench, verdicts, problem or notes.ran_elsewhere()))
         for stage, result in verdicts.items():
             fault = self._fault(label, stage)
             for name in plan(fault, self.request.probes) if result.verdict == "faulty" else ():
-                self._follow_up(fault, name)
-        self.clock.deadline = math.inf
+                self._follow_up(fault, name, deadline)
         if self.request.probes != ():
             self._record_all(quantization_loss(setup))
 
@@ -176,10 +166,11 @@ class Inquiry:
             self._faults[label, stage] = Fault.observed(self._setup(label).bench, stage, runs)
         return self._faults[label, stage]
 
-    def _follow_up(self, fault: Fault, name: str, **options: Any) -> None:
+    def _follow_up(self, fault: Fault, name: str, deadline: float, **options: Any) -> None:
         found = select(self.investigation, Finding, backend=fault.bench.label, stage=fault.stage)
         try:
-            self._record_all(run_probe(fault, name, {finding.kind: finding for finding in found}, **options))
+            with self.clock.until(deadline):
+                self._record_all(run_probe(fault, name, {finding.kind: finding for finding in found}, **options))
         finally:
             if fault.through:
                 fault.through.close()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +30,7 @@ from workbench.results.records import Finding, Record, Ruling, Verdict
 _CERTAIN = ("crash", "hang", "non-finite", "all-zero")
 _ALIKE = 5  # a tapped run stands for runs that are up to this many times further off
 _TAPPED_RUNS_FOR_JITTER = 4
+_OUT_OF_TIME = "the time budget ran out before each operator was checked"
 
 
 @dataclass
@@ -40,9 +40,12 @@ class StageVerdict:
 
 
 class Judge:
-    def __init__(self, fault: Fault, setup: Setup, meter: Meter, *, thorough: bool) -> None:
-        """Unless `thorough`, operators are checked only where the verdict depends on it."""
-        self.fault, self.setup, self.meter, self.thorough = fault, setup, meter, thorough
+    def __init__(self, fault: Fault, setup: Setup, meter: Meter, deadline: float, *, thorough: bool) -> None:
+        """Unless `thorough`, operators are checked only where the verdict depends on it.
+
+        The deadline binds that check alone: without any of the others, the verdict could be wrong.
+        """
+        self.fault, self.setup, self.meter, self.deadline, self.thorough = fault, setup, meter, deadline, thorough
         self.bench, self.stage = fault.bench, fault.stage
         self.result = StageVerdict()
         self.suspicious = fault.suspicious
@@ -107,8 +110,7 @@ class Judge:
         fault.through = fault.target.switched(switch.options, switch.env)
         if self.is_certain:
             return False
-        with self._whatever_the_budget():
-            showing = dataclasses.replace(fault, bar=NEAR).shows()
+        showing = dataclasses.replace(fault, bar=NEAR).shows()
         far = min(floor.far for floor in fault.subject.floors or ())
         if showing and showing.ratio >= far and not ops.has_steps(fault.subject.graph):
             return False
@@ -184,6 +186,12 @@ class Judge:
             and screen.is_spread_thin(self.fault)
         ):
             far = False
+        if graph and self.obstacle == _OUT_OF_TIME and ops.has_steps(graph) and not screen.is_gross(fault):
+            self._decide("inconclusive", (
+                f"The output differs from the reference, as it may when a tie or a rounding step falls the other way, "
+                f"and {_OUT_OF_TIME}. Raise the budget."
+            ))  # fmt: skip
+            return
         if far:
             yield from self._convict()
             return
@@ -263,7 +271,8 @@ class Judge:
             self.obstacle = "its operators cannot be checked one by one, since the model cannot be run here"
             return None
         try:
-            fault.reading = read_taps(fault, follow=self.thorough, **options)
+            with self.bench.clock.until(self.deadline):
+                fault.reading = read_taps(fault, follow=self.thorough, **options)
         except UnavailableError as error:
             fault.reading, self.obstacle = (
                 Reading(),
@@ -271,7 +280,7 @@ class Judge:
             )
             return None
         except OutOfTime:
-            self.obstacle = "the time budget ran out before each operator was checked"
+            self.obstacle = _OUT_OF_TIME
             return None
         if fault.reading.layers:
             yield table(self.bench, self.stage, "layers", fault.reading.layers)
@@ -284,18 +293,8 @@ class Judge:
         self.bench.clock.control.progress(f"{self.bench.label}: checking that the model repeats itself on the CPU")
         subject = self.fault.subject
         calls = [(call.on_cpu, call.job.inputs) for call in (*(self.fault.before[-1:] or [subject]), subject)]
-        with self._whatever_the_budget(), shipment.on_cpu() as worker, not_a_finding("The model does not run twice"):
+        with shipment.on_cpu() as worker, not_a_finding("The model does not run twice"):
             return worker.ask("repeats_itself", calls=calls, alone=subject.traced_outputs)
-
-    @contextmanager
-    def _whatever_the_budget(self) -> Iterator[None]:
-        """For a check without which the verdict could be wrong."""
-        clock = self.bench.clock
-        deadline, clock.deadline = clock.deadline, math.inf
-        try:
-            yield
-        finally:
-            clock.deadline = deadline
 
     def _why_unjudged(self) -> str:
         if all(run.status == "inherited" for run in self.fault.runs):

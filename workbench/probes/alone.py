@@ -1,4 +1,4 @@
-"""Runs a suspect away from the model: by itself, and failing that with the operators that feed it."""
+"""Runs a suspect away from the model: by itself, and failing that with its neighbours."""
 
 from __future__ import annotations
 
@@ -48,6 +48,23 @@ def fails_with_neighbours(fault: Fault, site: Site, most: int) -> Piece | None:
         if fails(length):
             return found[first(clean, length, fails)]
         clean = length
+    return None
+
+
+def fails_with_its_reader(fault: Fault, site: Site) -> Piece | None:
+    """A result that lands late is right by the time that it is copied to the CPU, and wrong for the next operator."""
+    graph = fault.subject.graph
+    node = node_at(graph, site)
+    if node is None:
+        return None
+    chosen, held = [node], set(node.outputs)
+    for other in cut.observable(graph):
+        if not held.isdisjoint(other.inputs):
+            chosen.append(other)
+            held.update(other.outputs)
+            if not other.is_view:
+                fault.bench.progress(f"running {site} with {other.site}")
+                return _try_nodes(fault, chosen)
     return None
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,15 @@ class Clock:
         self.control.check()
         if time.monotonic() > self.deadline:
             raise OutOfTime
+
+    @contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Whoever sets a deadline must catch OutOfTime."""
+        before, self.deadline = self.deadline, deadline
+        try:
+            yield
+        finally:
+            self.deadline = before
 
 
 @dataclass(eq=False)

@@ -116,6 +116,8 @@ class _Search:
             piece = alone.fails_alone(fault, suspect)
             if piece is None and not any(self.pieces.values()) and len(self.pieces) < 2:
                 piece = alone.fails_with_neighbours(fault, site, 4 if suspect.seen else 64)
+                if piece is None and fault.target.can(Eager):
+                    piece = alone.fails_with_its_reader(fault, site)
             self.pieces[site] = piece
             if piece and site.op not in self.engine_ops:
                 self.engine_ops[site.op] = alone.engine_operators(fault, piece)
