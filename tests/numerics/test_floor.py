@@ -86,6 +86,16 @@ def test_integers_may_differ_only_where_rounding_moved_them():
             "only one column in every 2, starting at 1 (dimension 1) is wrong",
         ),
         (changed((1, 1), -torch.inf), "only the element at [1, 1] is wrong"),
+        (EXPECTED * torch.linspace(2, 9, 70)[:, None], "each row (dimension 0) is off by a factor of its own"),
+        (EXPECTED + torch.linspace(2, 9, 48), "each column (dimension 1) is off by an offset of its own"),
+        (
+            EXPECTED + torch.outer(EXPECTED[:, 0], EXPECTED[1]),
+            "every row's error is a multiple of one vector, as from a wrong zero point for each row",
+        ),
+        (
+            EXPECTED + noisy(1).sign() * torch.tensor([1, 90]).repeat(24),
+            "the error is about 90 times larger in one column in every 2, starting at 1 (dimension 1)",
+        ),
         (noisy(1), None),
         (torch.where(EXPECTED < 0, -torch.inf, EXPECTED), None),
     ],

@@ -74,8 +74,10 @@ def summary(found: Investigation) -> str:
         details += [conclusion.reason, *(f"{f.kind}: {f.summary}" for f in own if f.summary not in conclusion.reason)]
         culprits = list(dict.fromkeys(culprit for finding in own for culprit in finding.culprits))
         details += [
-            f"{'Culprit' if c.proven else 'Suspect'}: {c.op}{' in ' * bool(c.module)}{c.module}" for c in culprits[:4]
+            f"{'Culprit' if c.proven else 'Suspect'}: {c.op}{' in module ' * bool(c.module)}{c.module}"
+            for c in culprits[:4]
         ]
+        details += [f"The report lists {len(culprits) - 4} more."] * (len(culprits) > 4)
         details += [f"First wrong in {o.step} ({o.project})" for o in select(found, records.Origin, backend=name)]
         details += [f"Trigger: {t.summary}" for t in select(found, records.Trigger, backend=name)]
         details += [f"Workaround: {w.title}" for w in select(found, records.Workaround, backend=name)]

@@ -124,7 +124,7 @@ class Benches:
     def _open_recording(self, setup: Setup) -> None:
         bench = setup.bench
         expected: dict[str, list[tuple[Any, torch.dtype]]] = {
-            s.stage: [(f.expected.shape, _own_dtype(s, i)) for i, f in enumerate(s.floors)]
+            s.stage: [(f.expected.shape, s.output_dtype(i)) for i, f in enumerate(s.floors)]
             for s in bench.subjects
             if s.floors and not s.sample
         }
@@ -164,8 +164,3 @@ def quantization_loss(setup: Setup) -> Iterator[Hypothesis]:
             loss = difference(subject.floors[0].expected, exact)
             evidence = f"By {loss.error:.2%} of its RMS (SQNR {loss.sqnr:.1f} dB). The backend is not judged on that."
             yield _QUANTIZATION.answer(bench, subject.stage, "confirmed" if loss.error else "ruled out", evidence)
-
-
-def _own_dtype(subject: Subject, index: int) -> torch.dtype:
-    assert subject.floors
-    return subject.graph.layouts[subject.graph.outputs[index]].dtype if subject.names else subject.floors[index].dtype

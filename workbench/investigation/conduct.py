@@ -25,7 +25,7 @@ from workbench.investigation.request import Request, new_folder
 from workbench.investigation.ruling import Judge, StageVerdict
 from workbench.numerics.chance import rate_ruled_out
 from workbench.numerics.layout import Layout, digest
-from workbench.probes.bench import Bench, Clock, count
+from workbench.probes.bench import Clock, count
 from workbench.probes.fault import Fault
 from workbench.probes.measure import Meter
 from workbench.probes.recorded import judge_recording
@@ -147,7 +147,7 @@ class Inquiry:
             judge = Judge(self._fault(label, stage), setup, meter, deadline, thorough=self.request.probes != ())
             self._record_all(judge.rule())
             verdicts[stage] = judge.result
-        self.record(self._conclusion(bench, verdicts, problem or notes.ran_elsewhere()))
+        self.record(self._conclusion(meter, verdicts, problem or notes.ran_elsewhere()))
         for stage, result in verdicts.items():
             fault = self._fault(label, stage)
             for name in plan(fault, self.request.probes) if result.verdict == "faulty" else ():
@@ -185,7 +185,9 @@ class Inquiry:
                 self.clock.control.check()
             self.record(self._environment.result())
 
-    def _conclusion(self, bench: Bench, verdicts: dict[str, StageVerdict], doubt: str) -> Conclusion:
+    def _conclusion(self, meter: Meter, verdicts: dict[str, StageVerdict], doubt: str) -> Conclusion:
+        bench = meter.bench
+
         def reasons(verdict: str) -> Iterator[str]:
             for stage, result in verdicts.items():
                 if result.verdict == verdict and result.reason:
@@ -206,7 +208,7 @@ class Inquiry:
             if total > 1
             else f"The one run{what} is right to within rounding."
         )
-        return Conclusion(bench.label, "healthy", " ".join([text, *reasons("healthy"), power]))
+        return Conclusion(bench.label, "healthy", " ".join([text, *reasons("healthy"), *sorted(meter.retyped), power]))
 
     def _first_inputs(self) -> list[Any]:
         if isinstance(self.case, Case):

@@ -72,21 +72,19 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
         return f"{what} is not finite {often}{': ' * bool(worst.detail)}{worst.detail}."
     if not math.isfinite(worst.floor_ratio):
         return f"{what} is wrong {often}: {worst.detail}."
-    share = (
-        f"{worst.error:.2g} times"
-        if worst.error >= 1
-        else f"{worst.error * 100:.2g}% of"
-        if worst.error >= 1e-4
-        else f"{worst.error:.1e} of"
-    )
-    share = f"{worst.error:,.0f} times" if 100 <= worst.error < 1e9 else share
     largest = max(run.worst_error for run in bad)
-    cosine = f" (cosine {worst.cosine:.5g})" if worst.cosine < 0.99999 else ""
+    cosine = f" (cosine {round(worst.cosine, 5):.5g})" if worst.cosine < 0.99999 else ""
     return (
-        f"{what} is wrong {often}: off by {share} its RMS and by up to {largest:.3g}, which is "
+        f"{what} is wrong {often}: off by {_share(worst.error)} its RMS and by up to {largest:.3g}, which is "
         f"{_round(max(run.floor_ratio for run in bad))} times the noise floor{cosine}."
     )
 
 
 def _round(ratio: float) -> str:
     return f"{float(f'{ratio:.2g}'):,.0f}" if 10 <= ratio < 1e9 else f"{ratio:.2g}"
+
+
+def _share(error: float) -> str:
+    if error >= 2:
+        return f"{error:,.0f} times" if 100 <= error < 1e9 else f"{error:.2g} times"
+    return f"{_round(error * 100)}% of" if error >= 1e-4 else f"{error:.1e} of"

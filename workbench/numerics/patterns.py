@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -33,7 +34,7 @@ def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.T
     values = _relation(got[wrong], want[wrong]) or _permutation(got, want, rms(error))
     if place and values:
         return f"{place}, and there {values}"
-    return place or values
+    return place or values or _slice_by_slice(got, want) or _stripes(error)
 
 
 def _relation(got: torch.Tensor, want: torch.Tensor) -> str | None:
@@ -48,6 +49,39 @@ def _relation(got: torch.Tensor, want: torch.Tensor) -> str | None:
     offset = (got - want).mean().item()
     if rms(got - want - offset) < _EXPLAINED * min(error, want.std().item()):
         return f"the values are off by a constant {offset:+.4g}"
+    return None
+
+
+def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
+    """What a wrong scale, bias or zero point of each token or channel leaves behind."""
+    error = got - want
+    if not error.isfinite().all():
+        return None
+    limit, rank = _EXPLAINED * min(rms(error), rms(got)), got.dim()
+    for dims in (tuple(d for d in range(rank) if d != keep) for keep in range(rank) if got.shape[keep] > 1):
+        if math.prod(got.shape[d] for d in dims) < 8:
+            continue
+        dim = next(d for d in range(rank) if d not in dims)
+        factors = (got * want).sum(dims, keepdim=True) / want.square().sum(dims, keepdim=True)
+        for what, fitted in (("a factor", factors * want), ("an offset", want + error.mean(dims, keepdim=True))):
+            if rms(got - fitted) < limit:
+                return f"each {_noun(dim, rank)} (dimension {dim}) is off by {what} of its own"
+    rows = error.reshape(-1, error.shape[-1])
+    worst = rows[rows.norm(dim=1).argmax()]
+    if min(rows.shape) >= 8 and rms(rows - torch.outer(rows @ worst / worst.dot(worst), worst)) < limit:
+        return "every row's error is a multiple of one vector, as from a wrong zero point for each row"
+    return None
+
+
+def _stripes(error: torch.Tensor) -> str | None:
+    for dim, size in enumerate(error.shape):
+        squares = error.square().movedim(dim, 0).reshape(size, -1).mean(1)
+        for step in (step for step in (2, 3, 4, 8) if size >= 8 * step):
+            *others, (most, start) = sorted((squares[start::step].median().item(), start) for start in range(step))
+            if most > 100 * others[-1][0] > 0:
+                noun, times = _noun(dim, error.dim()), math.sqrt(most / others[-1][0])
+                where = f"one {noun} in every {step}, starting at {start} (dimension {dim})"
+                return f"the error is about {times:,.0f} times larger in {where}"
     return None
 
 
@@ -81,9 +115,12 @@ def _place(wrong: torch.Tensor) -> str | None:
     return f"only {' and '.join(places)} {'is' if len(places) == 1 else 'are'} wrong" if places else None
 
 
+def _noun(dim: int, rank: int) -> str:
+    return "channel" if (rank, dim) == (4, 1) else {1: "column", 2: "row"}.get(rank - dim, "slice")
+
+
 def _indices(hit: list[int], size: int, dim: int, rank: int) -> str | None:
-    noun = "channel" if (rank, dim) == (4, 1) else {1: "column", 2: "row"}.get(rank - dim, "slice")
-    first, last, where = hit[0], hit[-1], f"(dimension {dim})"
+    first, last, noun, where = hit[0], hit[-1], _noun(dim, rank), f"(dimension {dim})"
     if len(hit) == last - first + 1:
         tile = next((t for t in _TILES if first and last == size - 1 and first == size // t * t), None)
         if tile:

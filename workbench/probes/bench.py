@@ -64,6 +64,11 @@ class Subject:
         assert self.trace is not None
         return self.trace()
 
+    def output_dtype(self, index: int) -> torch.dtype:
+        """The model's own, which for an engine that is told to narrow is not its floor's."""
+        assert self.floors
+        return self.graph.layouts[self.graph.outputs[index]].dtype if self.names else self.floors[index].dtype
+
 
 @dataclass(eq=False)
 class Bench:

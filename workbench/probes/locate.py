@@ -182,7 +182,7 @@ class _Search:
             sentences.append(f"It fails {company}, away from the model" if piece else "It does not fail alone")
         if self.pins.rows:
             others = len(self.fault.healing or self.suspects) - 1
-            what = f"it and {count(others, 'other suspect')} are" if others else "it is"
+            what = f"it and {count(others, 'other call')} are" if others else "it is"
             sentences.append(f"The model {'heals' if self.healed else 'is still wrong'} when {what} pinned to the CPU")
         elif self.pin_problem:
             sentences.append("The engine does not take the model with it pinned")
@@ -207,7 +207,8 @@ class _Search:
                 self.bench, fault.stage, "undecided", "Neither taps nor bisection led to an operator."
             )
         elif any(culprit.proven for culprit in fault.culprits):
-            evidence = f"{name_sites(self.suspects)}. With nothing else pinned to the CPU, the model is right."
+            pinned = "nothing else" if fault.healing == self.suspects.keys() else name_sites(fault.healing)
+            evidence = f"{name_sites(self.suspects)}. With {pinned} pinned to the CPU, the model is right."
             yield QUESTION.answer(self.bench, fault.stage, "confirmed", evidence)
         else:
             evidence = f"Suspected, but not proven both ways: {name_sites(self.suspects)}."

@@ -12,7 +12,7 @@ import torch
 from workbench.graph.ir import Tensors
 from workbench.numerics.assessment import assess, disagreement
 from workbench.numerics.floor import Floor
-from workbench.numerics.formats import surviving_bits
+from workbench.numerics.formats import dtype_name, surviving_bits
 from workbench.numerics.layout import as_real, digest
 from workbench.numerics.metrics import decibels, difference, statistics
 from workbench.probes.bench import Bench, Subject
@@ -27,6 +27,7 @@ class Meter:
         self.bench = bench
         self.disagreement: dict[str, float] = defaultdict(float)  # between a stage's runs, as a multiple of the floor
         self.overflowed: set[str] = set()
+        self.retyped: set[str] = set()  # sentences on outputs that came back in another dtype
         self._figures: dict[tuple[Subject, int, str], dict[str, Any]] = {}
         self._first: dict[tuple[Subject, int], torch.Tensor] = {}
         self._kept: Counter[tuple[Subject, int, str]] = Counter()
@@ -74,6 +75,9 @@ class Meter:
             dead = own.zero_share == 1 and output.numel() > 1
             status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
             return {**figures, "status": status, "detail": ""}
+        if self.bench.executes and subject.names and output.dtype != (declared := subject.output_dtype(index)):
+            got, wanted = dtype_name(output.dtype), dtype_name(declared)
+            self.retyped.add(f"The engine returns {got} where the model gives {wanted}.")
         assessment = assess(output, floor)
         if assessment.overflowed:
             self.overflowed.add(subject.stage)

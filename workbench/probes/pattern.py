@@ -29,5 +29,5 @@ def pattern(fault: Fault) -> Iterator[Record]:
     if found:
         yield QUESTION.answer(bench, fault.stage, "confirmed", " ".join(found))
     else:
-        evidence = "It is no constant factor or offset, permutation, band, tile or copy of the call before."
+        evidence = "It is no factor or offset, permutation, band, tile, stripe or copy of the call before."
         yield QUESTION.answer(bench, fault.stage, "ruled out", evidence)
