@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -53,4 +54,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def script() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is finished gets its reports
-    return main()
+    status = main()
+    gc.freeze()  # or Python spends over a second on torch's objects as it exits
+    return status

@@ -30,8 +30,8 @@ _VARIABLES = re.compile(
     r"|ONEDNN|DNNL|MKL|OMP|OPENBLAS|XNNPACK|VK|MESA|LP|GALLIVM|RADV|ANV|MVK|ET|ETVK|EXECUTORCH|ORT|FLAGOS|FLAGGEMS|GEMS"
     r"|ASCEND|ACL|NPU|MUSA|MLU|CNNL|XLA|PJRT|MALLOC)_\w+|LD_PRELOAD|LD_LIBRARY_PATH|TASK_QUEUE_ENABLE"
 )
-# Containers set these for their own runtime: they are long, and change no result.
-_NOISE = re.compile(r"NVIDIA_(REQUIRE_|PRODUCT_|BUILD_|VISIBLE_)\w*")
+# Containers and torch set these by themselves, and they change no result.
+_NOISE = re.compile(r"NVIDIA_(REQUIRE_|PRODUCT_|BUILD_|VISIBLE_)\w*|TORCHINDUCTOR_CACHE_DIR")
 _FLAGS = (
     "cuda.matmul.allow_tf32",
     "cuda.matmul.fp32_precision",
@@ -47,7 +47,8 @@ _FLAGS = (
     "mkldnn.conv.fp32_precision",
 )
 _ASK_TORCH = """
-import json, sys
+import gc, json, sys
+gc.disable()
 sys.path[:] = json.loads(sys.argv[1])
 from torch.utils.collect_env import get_pretty_env_info
 from workbench.environment.collect import precision_flags

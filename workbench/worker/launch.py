@@ -24,6 +24,7 @@ _READ_AT_LOAD = (
     "LD_", "GLIBC_", "PYTHON", "OMP_", "MKL_", "KMP_", "GOMP_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_",
     "DNNL_", "CUDA", "NVIDIA_", "CUBLAS", "CUDNN", "HF_", "TRITON",
 )  # fmt: skip
+_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # as dynamo is imported, and read again at each use
 _MOST_SPARE = 2
 _launchers: dict[tuple[Any, ...], Launcher] = {}
 _lock = threading.Lock()
@@ -66,7 +67,8 @@ class Launcher:
         """One that started with `env`, since a library may read any of it as it loads. Counts one more worker."""
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
-        settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(_READ_AT_LOAD)))
+        names = sorted(name for name in os.environ if name.startswith(_READ_AT_LOAD) and name != _SET_BY_TORCH)
+        settings = tuple((name, os.environ[name]) for name in names)
         key = (os.getpid(), tuple(family), settings if family else (), tuple(sorted(env.items())))
         with _lock:
             launcher = _launchers.pop(key, None)

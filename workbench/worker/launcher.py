@@ -103,6 +103,7 @@ class _Launcher:
 
     def _preload(self, modules: list[str]) -> bool:
         """Whether a fork is as good as a new process."""
+        gc.disable()  # imports make no garbage, and searching for some takes a fifth of their time
         try:
             torch: Any = importlib.import_module("torch")
             if not self.threads:
@@ -117,7 +118,9 @@ class _Launcher:
             torch.cuda.is_available = is_available
         except Exception:
             return False
-        gc.freeze()
+        finally:
+            gc.freeze()
+            gc.enable()
         opened = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
         return not any(path.startswith("/dev/") and not path.startswith(_HARMLESS_DEVICES) for path in opened)
 
