@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from statistics import median
 
 import numpy as np
 import torch
@@ -81,12 +80,12 @@ def _bare_program():
 
 def repeats():
     def ratio(ours, bare):
-        """The median of three, taken in turns, each with an empty cache."""
-        ratios = []
-        for _ in range(3):
+        """The best of five for each, taken in turns, since other work only ever adds time. The cache is empty."""
+        times = []
+        for _ in range(5):
             os.environ["WORKBENCH_CACHE"] = tempfile.mkdtemp()
-            ratios.append(timed(ours) / timed(bare))
-        return median(ratios)
+            times.append((timed(ours), timed(bare)))
+        return min(pair[0] for pair in times) / min(pair[1] for pair in times)
 
     def command():
         words = f"investigate sd-vae --set checkpoint=random --backend cpu --runs 20 --out {tempfile.mkdtemp()}"

@@ -7,7 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.backends.protocol import Eager
 from workbench.backends.target import Job, Outcome, Session, Target
@@ -21,6 +21,10 @@ from workbench.numerics.layout import Layout
 from workbench.probes.allowance import LIMIT, Judgement
 from workbench.probes.bench import Bench, Subject
 from workbench.results.records import FAILED, Culprit, Run, Status
+
+if TYPE_CHECKING:
+    from workbench.probes.reduce import Reduced
+    from workbench.probes.taps import Reading
 
 Attempt = Callable[[Session, Subject, bool], Outcome]  # the flag is true for the call that is judged
 SUSPICIOUS = (*FAILED, "elevated")
@@ -75,12 +79,12 @@ class Fault:
     bar: float = NEAR  # the multiple of the floor above which an attempt has failed
     poison: float | None = None  # to leave in free memory first, once that is known to bring the fault out
     through: Target | None = None  # the backend with settings under which the fault stands out better
-    reading: Any = None  # what the taps saw
+    reading: Reading | None = None
     suspects: list[Suspect] = field(default_factory=list)
     culprits: tuple[Culprit, ...] = ()
     piece: Piece | None = None
     healing: frozenset[Site] = frozenset()  # pinning these heals the model
-    reduced: Any = None  # the reduce probe's result
+    reduced: Reduced | None = None
     done: set[str] = field(default_factory=set)  # probes
 
     @classmethod

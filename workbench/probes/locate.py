@@ -19,7 +19,7 @@ from workbench.probes.fault import Fault, Piece, Suspect
 from workbench.probes.pin import Pins, name_sites
 from workbench.probes.taps import Reading, read_taps
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Culprit, Record
+from workbench.results.records import Answer, Culprit, Record
 
 QUESTION = Question("locate", "Is an operator wrong, given the inputs that it really got?")
 _MOST_ROUNDS = 3  # of looking for a further fault behind those found
@@ -215,7 +215,7 @@ class _Search:
             yield QUESTION.answer(self.bench, fault.stage, "undecided", evidence)
 
 
-def nothing_found(reading: Reading) -> tuple[Any, str]:
+def nothing_found(reading: Reading) -> tuple[Answer, str]:
     if not reading.layers:
         return "not tested", "The engine does not build the model with its operators tapped."
     if reading.unjudged:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from workbench.graph.ir import Tensors
+from workbench.graph.reference import Floors
 from workbench.numerics.assessment import assess, disagreement
 from workbench.numerics.floor import Floor
 from workbench.numerics.formats import dtype_name, surviving_bits
@@ -49,7 +50,7 @@ class Meter:
                     decibels(peak, floor.noise) if peak else math.nan, self._input_psnr(subject, floor.expected),
                 )  # fmt: skip
 
-    def rows(self, subject: Subject, outputs: Tensors, floors: Any = None, **position: Any) -> list[Run]:
+    def rows(self, subject: Subject, outputs: Tensors, floors: Floors | None = None, **position: Any) -> list[Run]:
         floors = floors or subject.floors
         place = {"backend": self.bench.label, "sample": subject.sample, "stage": subject.stage, **position}
         if floors is not None and len(outputs) != len(floors):

@@ -6,7 +6,6 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.metrics import rms, statistics
 from workbench.probes.bench import Question, Subject, count, table
-from workbench.probes.fault import Fault
+from workbench.probes.fault import Fault, Suspect
 from workbench.probes.races import as_workaround, switches, with_switch
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Finding, Record
@@ -62,7 +61,7 @@ def narrower(fault: Fault) -> Iterator[Record]:
         yield NARROWER.answer(bench, stage, "undecided", "No run is right, and no operator could be measured.")
 
 
-def _commonest_format(suspects: list[Any]) -> str:
+def _commonest_format(suspects: list[Suspect]) -> str:
     return Counter(suspect.judgement.behaves_like for suspect in suspects).most_common(1)[0][0]
 
 

@@ -15,7 +15,7 @@ from workbench.numerics.layout import Layout
 from workbench.probes.bench import Question, table
 from workbench.probes.fault import Fault
 from workbench.probes.reduce import Reduced, Synthetic, at_sizes, shows_in
-from workbench.probes.sweep.search import find_rule
+from workbench.probes.sweep.search import Outcome, find_rule
 from workbench.results.records import Record, Trigger
 
 QUESTION = Question("trigger", "Is there a rule for when it happens?")
@@ -30,7 +30,7 @@ _VALUES = {
 
 def trigger(fault: Fault) -> Iterator[Record]:
     bench, stage = fault.bench, fault.stage
-    reduced: Reduced | None = fault.reduced
+    reduced = fault.reduced
     if reduced is None:
         yield QUESTION.answer(bench, stage, "not tested", "It needs a reduced case with random values.")
         return
@@ -116,7 +116,7 @@ def _is_all(value: Any, default: Any) -> bool:
     return isinstance(value, list | tuple) and all(item == single for item in value)
 
 
-def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> Any:
+def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> Outcome:
     dims: Sequence[resize.Dimension] = [dim for dim in reduced.dimensions if not dim.name.startswith("kernel")][:4]
     space = {}
     for dim in dims:
