@@ -81,6 +81,8 @@ def summary(found: Investigation) -> str:
         details += [f"First wrong in {o.step} ({o.project})" for o in select(found, records.Origin, backend=name)]
         details += [f"Trigger: {t.summary}" for t in select(found, records.Trigger, backend=name)]
         details += [f"Workaround: {w.title}" for w in select(found, records.Workaround, backend=name)]
-        lines += [textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    ") for text in details]
+        lines += [
+            textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    ") for text in dict.fromkeys(details)
+        ]
     files = [found.folder / name for name in ("report.html", "issue.md", "report.json", "repro.py")]
     return printable("\n".join([*lines, "", *(str(file) for file in files if file.exists())]))

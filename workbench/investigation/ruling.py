@@ -121,12 +121,13 @@ class Judge:
                 return True
             if reading.suspects:
                 return False
-        fault.through = None
-        if not settings.is_within_ten_bits(fault):  # the setting may also pick a kernel that is simply wrong
-            reading = yield from self._tap()
-            if reading is None or not all(suspect.judgement.behaves_like for suspect in reading.suspects.values()):
-                yield from self._convict()
-                return True
+        fault.through = fault.reading = None
+        within = settings.is_within_ten_bits(fault)  # the setting may also pick a kernel that is simply wrong
+        reading = (yield from self._tap()) if showing or not within else None
+        if showing and reading and not reading.suspects:  # no operator is the worse for the setting
+            return False
+        if not within and not (reading and all(s.judgement.behaves_like for s in reading.suspects.values())):
+            return False
         yield from settings.explained_by(fault, switch)
         self._decide("healthy", f"It keeps fewer bits than fp32 by a documented setting; {switch.title} restores them.")
         return True
