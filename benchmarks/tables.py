@@ -48,7 +48,7 @@ def _problem(row):
 
 
 def _count(rows, key):
-    return sum(bool(row[key]) for row in rows) if key in rows[0] else ""
+    return sum(bool(row.get(key)) for row in rows) if key in rows[0] else ""
 
 
 def _median(rows, key):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from workbench.cases.load import CATALOGUE, load_case, parameters, runs_code
+from workbench.cases.load import load_case, parameters
 from workbench.results.bundled import bundled
 from workbench.results.errors import InputError, UnavailableError
 
@@ -144,8 +144,3 @@ def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(UnavailableError, match=r"pip install diffusers$"):
         load_case("sd-vae", {"checkpoint": "random"})
-
-
-def test_only_scripts_and_pt2_files_run_code():
-    sources = [*CATALOGUE, "a/b", "m.pte", "m.PT2", r"C:\x\m.py:build", "m.py"]
-    assert [source for source in sources if runs_code(source)] == sources[-3:]

@@ -65,6 +65,22 @@ def test_recognises_a_narrow_accumulator_but_no_fault_of_the_same_size():
     assert judged(F.linear, lambda x, w: F.linear(x, w) * (1 + narrow.error), x, w).status == "wrong"
 
 
+@pytest.mark.parametrize(
+    ("function", "sound"),
+    [
+        (F.gelu, F.gelu),
+        (lambda x: F.gelu(x, approximate="tanh"), lambda x: F.gelu(x, approximate="tanh")),
+        (torch.sigmoid, lambda x: (x / 2).tanh() / 2 + 0.5),
+        (F.softplus, lambda x: (1 + x.exp()).log()),
+    ],
+)
+def test_an_activation_may_cancel_in_its_flat_tail_but_not_be_off_elsewhere(function, sound):
+    x = randn(16, 512) * 4 - 9  # as in the last blocks of a trained vision tower
+    assert judged(function, sound, x).status == "ok"
+    assert judged(function, lambda x: sound(x) * 1.0005, x).status == "wrong"
+    assert judged(function, lambda x: sound(x) + 1e-4, x).status == "wrong"
+
+
 def test_any_of_tied_maxima_will_do_but_not_the_runner_up():
     x = torch.tensor([[1.0, 5.5, 5.5, 5.4]])
     assert judged(lambda x: x.argmax(-1), lambda x: torch.tensor([2]), x).status == "ok"

@@ -85,11 +85,6 @@ def parameters(source: Source) -> dict[str, Any]:
     return script.defaults(script.import_function(source) if _is_script(source) else _loader(source, None))
 
 
-def runs_code(source: Source) -> bool:
-    """Whether loading this runs code from a file: a FILE.py, or the pickles in a .pt2."""
-    return not callable(source) and (_is_script(os.fspath(source)) or os.fspath(source).lower().endswith(".pt2"))
-
-
 def _is_script(source: str) -> bool:
     return re.search(r"\.py(:[^/\\]*)?\Z", source) is not None
 

@@ -12,6 +12,7 @@ from workbench.graph import ops
 from workbench.graph.ir import Graph, Node, Tensors, leaves, named_arguments, replace, resolve
 from workbench.numerics.formats import is_inexact, is_narrow, roundoff
 from workbench.numerics.layout import restride
+from workbench.numerics.metrics import rms
 
 Values = dict[str, torch.Tensor]
 
@@ -155,6 +156,8 @@ class Rounding(Arithmetic):
         arguments = {name: values[name] for name in node.inputs}
         self._disturb(node, arguments, drift + inner if length > 1 else 0.0, work)
         results = self.call(node, arguments, work)
+        if self.lenient and ops.saturates(node.site) and dtype.is_floating_point:
+            results[0] = results[0] + self._tail_error(node, arguments[node.inputs[0]], results[0], dtype)
         return [
             self._round(tensor, self.claimed(name), drift) for name, tensor in zip(node.outputs, results, strict=False)
         ]
@@ -175,6 +178,13 @@ class Rounding(Arithmetic):
             arguments[name] = torch.where(wide.abs() < 2**24, wide + wide * size, wide)
             if at_step or not self.lenient or ops.is_product(node.site):
                 return
+
+    def _tail_error(self, node: Node, given: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A few roundings of the whole output's size, and of the gate, however small the element itself is."""
+        size: Any = rms(exact.nan_to_num(0.0, 0.0, 0.0))
+        if ops.is_gated(node.site):
+            size += given.to(exact.dtype).abs().nan_to_num(0.0, 0.0, 0.0)
+        return self._noise(exact) * size * (roundoff(dtype) * (0.25 if is_narrow(dtype) else 2))
 
     def _round(self, exact: torch.Tensor, dtype: torch.dtype, drift: float) -> torch.Tensor:
         if not is_inexact(dtype):

@@ -27,6 +27,8 @@ _STEPS = re.compile(
     r"|floor_divide|bucketize|searchsorted|histc|(fake_)?quantize.*|nonzero|_?unique.*"
 )
 _CHOICES = re.compile(r"arg(max|min|sort)|topk|sort|max|min|kthvalue|median|cumm(ax|in)|.*max_pool.*_with_indices")
+_GATED = re.compile(r"gelu|silu|mish|hardswish")
+_SATURATING = re.compile(r"(hard|log_)?sigmoid|tanh|erf|softplus|[sc]?elu")
 _BASIC = re.compile(r"add|sub|rsub|mul|neg|abs|to|_to_copy|type_as|copy|square")
 
 
@@ -50,6 +52,16 @@ def only_sums(site: Site) -> bool:
 def approximates(site: Site) -> bool:
     """Engines choose their own formula for it, as for exp or gelu; IEEE 754 does not fix its last bits."""
     return not _matches(_BASIC, site) and not is_product(site)
+
+
+def is_gated(site: Site) -> bool:
+    """Its input times a gate from 0 to 1, as in x · (1 + erf) / 2."""
+    return _matches(_GATED, site)
+
+
+def saturates(site: Site) -> bool:
+    """An activation with a flat tail, where the usual formulas cancel and are right only in absolute terms."""
+    return is_gated(site) or _matches(_SATURATING, site)
 
 
 def is_quantization(site: Site) -> bool:

@@ -214,8 +214,8 @@ class Judge:
         if reading and reading.suspects:
             kind = "unstable" if varies else "wrong"
             summary = (
-                f"{name_sites(reading.suspects)} is wrong given its inputs, though in the output that hides under "
-                "the model's own rounding error."
+                f"Wrong on the inputs that it really got: {name_sites(reading.suspects)}. In the output, that hides "
+                "under the model's own rounding error."
             )
             yield Finding(kind, self.bench.label, self.stage, summary)  # type: ignore[arg-type]
             self._decide("faulty", summary)

@@ -19,7 +19,7 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Marks differ in shape as well.
-BLUE, SKY, ORANGE, RED, PINK, GREEN = "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#CC79A7", "#009E73"
+BLUE, ORANGE, RED, PINK = "#0072B2", "#E69F00", "#D55E00", "#CC79A7"
 INK, GREY, FAINT = "#1f2328", "#7d8590", "#e3e6ea"
 WIDTH = 6.8  # inches
 DPI = 130
