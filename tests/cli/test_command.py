@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -57,22 +58,28 @@ def test_a_fault_exits_1_with_the_contracts_fields_and_no_private_detail(case, p
     token, home = "hf_" + "q7Rt" * 9, tmp_path / "home" / "marguerite"
     home.mkdir(parents=True)
     (home / "case.py").write_text(CASE)
+    plugin = Path(planted_device(dict(effect="zero", op="tanh")).partition("plugin=")[2]).read_text()
+    needs = "import os; assert os.path.isdir(os.environ['FLAGOS_SDK']) and os.environ['FLAGOS_LICENCE_KEY']\n"
+    (home / "vendor.py").write_text(needs + plugin)
     for name, value in {"HOME": home, "USER": "marguerite", "VENDOR_TOKEN": token}.items():
         monkeypatch.setenv(name, str(value))
-    device = planted_device(dict(effect="zero", op="tanh")) + f",env.FLAGOS_LICENCE_KEY={token}"
-    arguments = [f"{home}/case.py:build", "--backend", device, "--set", "rows=6", "--runs", "1", "--probes", "locate"]
+    device = f"planted:0,plugin={home}/vendor.py,env.FLAGOS_LICENCE_KEY={token},env.FLAGOS_SDK={home}/."
+    arguments = [f"{home}/case.py:build", "--backend", device, "--runs", "1"]
 
-    assert main(["investigate", *arguments, "--out", "out"]) == 1
+    assert main(["sweep", *arguments, "--param", "rows=6", "--out", "swept"]) == 1
+    assert main(["investigate", *arguments, "--set", "rows=6", "--probes", "reduce", "--out", "out"]) == 1
 
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert report["culprit"] == {"op": "aten.tanh.default", "module": ""}
     (finding,) = report["findings"]
     assert [finding[key] for key in ("kind", "backend", "stage")] == ["all-zero", "planted:0", "model"]
     assert {"op": "aten.tanh.default", "engine_op": None, "proven": True}.items() <= finding["culprits"][0].items()
-    wb.export(wb.load("out"), "out.zip", include_data=True)
+    exports = [wb.export(wb.load("out"), f"out.{suffix}", include_data=True) for suffix in ("zip", "md", "html")]
     with zipfile.ZipFile("out.zip") as archive:
         contents = [archive.read(name) for name in archive.namelist()]
-    contents += [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    files = [*exports, *Path("out").rglob("*.*"), *Path("swept").rglob("*.*")]
+    assert {"repro.py", "layers.json", "sweep.csv"} <= {path.name for path in files}
+    contents += [wb.compare("out", "out").markdown.encode(), *(path.read_bytes() for path in files)]
     assert not [content for content in contents if token.encode() in content or b"marguerite" in content]
 
     (tmp_path / "out/report.html").unlink()

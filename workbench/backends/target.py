@@ -114,9 +114,9 @@ class Target:
         key = content_key(form, [Layout.of(tensor) for tensor in inputs])
         return Job(key, form, inputs, cpu_seconds, size=len(graph.nodes))
 
-    def bare_worker(self) -> Worker:
-        """In the backend's Python environment, but without its plugin and variables."""
-        return Worker(self.check, python=self.spec.get("python"), family=self.family)
+    def bare_worker(self, env: Mapping[str, str]) -> Worker:
+        """In the backend's Python environment, but without its plugin, and with these variables in place of its own."""
+        return Worker(self.check, python=self.spec.get("python"), family=self.family, late_env=env)
 
     def start(self) -> Worker:
         spec = self.spec

@@ -19,7 +19,7 @@ from workbench.numerics.layout import digest
 from workbench.probes.bench import Question, count
 from workbench.probes.fault import Fault, Piece, judge
 from workbench.probes.reduce import Synthetic, reduce_piece
-from workbench.probes.script import DATA_FILE, write_script
+from workbench.probes.script import DATA_FILE, secret_variables, write_script
 from workbench.results.records import Record, Reproducer
 
 QUESTION = Question("reduce", "Does it reproduce in a few lines, without the model's weights or inputs?")
@@ -62,7 +62,8 @@ def reproduce(fault: Fault, *, real_values: bool = False) -> Iterator[Record]:
 
 def _verified(fault: Fault, piece: Piece, case: Synthetic | None) -> tuple[str, tuple[int, ...]]:
     tolerance = _tolerance(fault, piece)
-    with tempfile.TemporaryDirectory(dir=fault.target.blobs.folder) as folder, fault.target.bare_worker() as worker:
+    target, secrets = fault.target, secret_variables(fault.target.spec.env)
+    with tempfile.TemporaryDirectory(dir=target.blobs.folder) as folder, target.bare_worker(secrets) as worker:
         path = Path(folder, "repro.py")
         if case is None:
             _save_real_values(piece, path.parent)

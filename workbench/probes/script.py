@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
+from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
 from workbench.graph.ir import Graph
 from workbench.graph.source import forward_lines, variable_names
@@ -70,7 +71,7 @@ def write_script(fault: Fault, piece: Piece, case: Synthetic | None, tolerance: 
     ]
     recipe = re.sub(rf"^import ({'|'.join(modules)})\n+", "", recipe, flags=re.M)
     parts = [_HEAD.format(modules=", ".join(modules))]
-    parts += [f"os.environ[{name!r}] = {value!r}\n" for name, value in {**target.spec.env, **target.extra_env}.items()]
+    parts += [_setting(name, value) for name, value in {**target.spec.env, **target.extra_env}.items()]
     if in_children:
         why = f"a {piece.status} must not take this script with it" if fault.dies else "it needs fresh processes"
         timeout = round(30 + min(600, target.timeout(fault.subject.job, True)))
@@ -78,6 +79,20 @@ def write_script(fault: Fault, piece: Piece, case: Synthetic | None, tolerance: 
     parts.append(f"{recipe}\n\n{_model(graph, names, case, forward)}\n\n")
     parts.append("\n".join(_main(fault, piece, names, case, tolerance, small.passes, quantized)) + "\n")
     return _with_home_as_tilde("".join(parts))
+
+
+def secret_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that the script leaves to whoever runs it, since people attach it to public issues."""
+    return {name: value for name, value in variables.items() if SECRET in redact(f"{name}={value}")}
+
+
+def _setting(name: str, value: str) -> str:
+    if secret_variables({name: value}):
+        return f"# It was run with {name!r} set. The value is secret, and is left out.\n"
+    home = str(Path.home())
+    if len(home) > 1 and f"{home}/" in value and "~" not in value:
+        return f"os.environ[{name!r}] = {value.replace(f'{home}/', '~/')!r}.replace('~', os.path.expanduser('~'))\n"
+    return f"os.environ[{name!r}] = {value!r}\n"
 
 
 def _model(graph: Graph, names: dict[str, str], case: Synthetic | None, forward: Sequence[str]) -> str:
