@@ -4,6 +4,7 @@ import json
 import pytest
 from playwright.sync_api import sync_playwright
 
+import workbench as wb
 from tests.results.sweep_builders import built_sweep, scale_matrix, scratch_buffer
 from workbench.plots.sweep import sweep_map
 from workbench.report.sweep import write_sweep_reports
@@ -118,3 +119,12 @@ def test_the_page_shows_the_map_offline_and_users_text_stays_text(tmp_path):
         assert page.locator("script").count() == 0
     assert (tmp_path / "sweep.csv").read_text().splitlines()[1].startswith("'=")
     assert "<script>" not in (tmp_path / "issue.md").read_text().splitlines()[0].replace("\\<", "")
+
+
+def test_an_export_is_one_of_its_files(tmp_path):
+    write_sweep_reports(sweep := scale_matrix(tmp_path / "sweep"))
+
+    for name in ("issue.md", "sweep.csv", "report.json"):
+        assert wb.export(sweep, tmp_path / f"my-{name}").read_bytes() == (sweep.folder / name).read_bytes()
+    with pytest.raises(InputError, match="exported as it is"):
+        wb.export(sweep, tmp_path / "titled.md", title="Mine")

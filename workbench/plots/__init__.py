@@ -7,6 +7,7 @@ goes to the worst run. Where there is nothing to show, the figure says so.
 from workbench.plots.depth import error_by_depth
 from workbench.plots.registry import Plot, figures
 from workbench.plots.runs import equal_runs, health_strip, psnr_by_run, statistics_by_run
+from workbench.plots.sweep import sweep_map
 from workbench.plots.tensors import error_profile, histogram, output_and_error, side_by_side
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "psnr_by_run",
     "side_by_side",
     "statistics_by_run",
+    "sweep_map",
 ]

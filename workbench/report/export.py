@@ -16,9 +16,11 @@ from workbench.report.files import report_files
 from workbench.report.forms import FORMS
 from workbench.report.issue import Issue, Template, issue
 from workbench.report.page import drawings, page
+from workbench.report.sweep import sweep_files
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, store_of
 from workbench.results.store import write_whole
+from workbench.results.sweep import Sweep
 
 __all__ = ["SUFFIXES", "TEMPLATES", "Issue", "Outgoing", "export", "issue", "outgoing"]
 
@@ -40,7 +42,7 @@ class Outgoing:
 
 
 def export(
-    inv: Investigation,
+    result: Investigation | Sweep,
     path: str | os.PathLike[str],
     *,
     template: Template = None,
@@ -48,25 +50,33 @@ def export(
     notes: str = "",
     include_data: bool = False,
 ) -> Path:
-    """Write an investigation as one file to share, and return its path.
+    """Write an investigation or a sweep as one file to share, and return its path.
 
     Args:
-        inv: What `investigate` or `load` returned.
+        result: What `investigate`, `sweep` or `load` returned. A sweep takes no argument but `path`.
         path: Its suffix chooses the form: `.md` for the issue, `.html` for the report, or `.zip` for a folder that
-            `load` opens once it is unpacked.
+            `load` opens once it is unpacked. For a sweep: `.md`, `.html`, `.csv` or `.json`.
         template: The issue form: "executorch", "pytorch", "torch-compile", "onnxruntime", "generic", or the path of
             your own Jinja file. By default, the form of the project at fault.
         title: Replaces the issue's title.
         notes: Your own words, shown as plain text after the conclusion.
         include_data: Also include your tensors and images, and the pictures drawn from them.
     """
-    if not isinstance(inv, Investigation):
-        raise InputError(f"export takes an investigation, not a {type(inv).__name__}. Open a folder with load first.")
+    if not isinstance(result, Investigation | Sweep):
+        raise InputError(
+            f"export takes an investigation, not a {type(result).__name__}. Open a folder with load first."
+        )
     target = Path(path).expanduser()
     if os.path.isdir(target):
         raise InputError(f"{target} is a folder. Pass a file's name, such as {target / 'report.zip'}.")
     suffix = target.suffix.lower()
-    files = outgoing(inv, suffix, template=template, title=title, notes=notes, include_data=include_data)
+    if isinstance(result, Sweep):
+        content = next((text for name, text in sweep_files(result) if Path(name).suffix == suffix), None)
+        if content is None or template or title or notes or include_data:
+            raise InputError("A sweep is exported as it is. Pass only a path that ends in .md, .html, .csv or .json.")
+        write_whole(target, content)
+        return target
+    files = outgoing(result, suffix, template=template, title=title, notes=notes, include_data=include_data)
     write_whole(target, _zipped(files) if suffix == ".zip" else files[0].content)
     return target
 

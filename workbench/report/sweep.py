@@ -5,9 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import math
-import os
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 from workbench.plots.canvas import png
@@ -26,15 +25,17 @@ from workbench.results.store import write_whole
 from workbench.results.sweep import Sweep, points_of, size_of, stated, swept, workers_of
 
 
-def write_sweep_reports(sweep: Sweep, folder: str | os.PathLike[str] | None = None) -> None:
-    """Write sweep.csv, report.json, issue.md and report.html. The slow one comes last."""
-    target = sweep.folder if folder is None else Path(folder).expanduser()
-    write_whole(target / "sweep.csv", _csv(sweep))
-    write_whole(target / "report.json", render.strict_json(_report_data(sweep)))
-    issue = sweep_issue(sweep)
-    write_whole(target / "issue.md", issue)
-    page = render.html("sweep.html.j2", **_context(sweep, 2000), issue=issue, map=png(sweep_map(sweep)))
-    write_whole(target / "report.html", page)
+def write_sweep_reports(sweep: Sweep) -> None:
+    for name, content in sweep_files(sweep):
+        write_whole(sweep.folder / name, content)
+
+
+def sweep_files(sweep: Sweep) -> Iterator[tuple[str, str]]:
+    """Each file's name and content. The slow one comes last."""
+    yield "sweep.csv", _csv(sweep)
+    yield "report.json", render.strict_json(_report_data(sweep))
+    yield "issue.md", (issue := sweep_issue(sweep))
+    yield "report.html", render.html("sweep.html.j2", **_context(sweep, 2000), issue=issue, map=png(sweep_map(sweep)))
 
 
 def sweep_issue(sweep: Sweep) -> str:

@@ -14,11 +14,6 @@ from workbench.ui.pictures import Gallery
 from workbench.ui.views import export, go_on, look, setup, sweep
 
 _VIEWS = {"setup": setup.view, "look": look.view, "sweep": sweep.view, "go_on": go_on.view, "export": export.view}
-_IMPORTS = {
-    "plots.": "from workbench import plots",
-    "sweep_map(": "from workbench.plots.sweep import sweep_map",
-    "write_sweep_reports(": "from workbench.report.sweep import write_sweep_reports",
-}
 
 
 def pages(desk: Desk) -> dict[str, tuple[str, bool]]:
@@ -66,9 +61,8 @@ def page(desk: Desk) -> str:
 
 def code(desk: Desk, figures: Sequence[Call] = (), upcoming: Call | None = None) -> str:
     done, drawn = [step.source for step in list(desk.steps)], [call.source() for call in figures]
-    imports = [line for start, line in _IMPORTS.items() if any(text.startswith(start) for text in done + drawn)]
     blocks = [
-        ["import workbench as wb", *imports],
+        ["import workbench as wb", *["from workbench import plots"] * bool(drawn)],
         done,
         ["# The figures on this page", *drawn] if drawn else [],
         ["# What Run will do", upcoming.source("inv")] if upcoming else [],

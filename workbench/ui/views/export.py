@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from markupsafe import Markup
 
 from workbench.report.export import TEMPLATES, Outgoing, export, issue, outgoing
 from workbench.report.summary import summarize
-from workbench.report.sweep import write_sweep_reports
+from workbench.report.sweep import sweep_files
 from workbench.results.errors import InputError
 from workbench.results.sweep import Sweep
 from workbench.ui import render
@@ -63,7 +62,7 @@ def download(desk: Desk, send: Callable[[str, bytes], None]) -> None:
         call = Call("wb.export", export, shown, str(path), **_options(desk))
     else:
         path = HOME / stem / view(desk, Gallery(desk))["chosen"].value
-        call = Call("write_sweep_reports", write_sweep_reports, shown, str(path.parent))
+        call = Call("wb.export", export, shown, str(path))
 
     def work() -> None:
         call.run()
@@ -93,9 +92,7 @@ def _options(desk: Desk) -> dict[str, Any]:
 
 def _sweep_files(sweep: Sweep) -> list[Outgoing]:
     """Written afresh: the copies in its folder may be old, or someone else's."""
-    with tempfile.TemporaryDirectory() as folder:
-        write_sweep_reports(sweep, folder)
-        return [Outgoing(path.name, path.read_bytes()) for path in sorted(Path(folder).iterdir())]
+    return [Outgoing(name, text.encode(errors="replace")) for name, text in sorted(sweep_files(sweep))]
 
 
 def _preview(file: Outgoing, raw: bool) -> dict[str, Any]:

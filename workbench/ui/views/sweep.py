@@ -12,7 +12,7 @@ from workbench.plots.sweep_layout import layout
 from workbench.results.sweep import Sweep, label, points_of, size_of, swept
 from workbench.ui.calls import Call
 from workbench.ui.desk import Desk
-from workbench.ui.pictures import Gallery, Spot, place
+from workbench.ui.pictures import Gallery, Spot, place, plot
 
 MOST_ROWS = 500
 _SPOT_PIXELS = {True: 16, False: 40}  # by whether the map is continuous
@@ -22,7 +22,7 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
     assert desk.sweep
     sweep = desk.sweep.value
     points = points_of(sweep)
-    call = Call("sweep_map", sweep_map, desk.sweep)
+    call = plot(sweep_map, desk.sweep)
     return {
         "sweep": sweep,
         "asked": swept(sweep),
