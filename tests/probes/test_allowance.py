@@ -81,6 +81,15 @@ def test_an_activation_may_cancel_in_its_flat_tail_but_not_be_off_elsewhere(func
     assert judged(function, lambda x: sound(x) + 1e-4, x).status == "wrong"
 
 
+def test_a_weight_norm_is_allowed_the_length_of_the_dimensions_that_it_sums():
+    def norm(v, g):
+        return torch._weight_norm(v, g, 2)
+
+    v, g = randn(768, 192, 4), randn(1, 1, 4, seed=1)
+    assert judged(norm, lambda v, g: norm(v, g) * (1 + 1e-5), v, g).status == "ok"
+    assert judged(norm, lambda v, g: norm(v, g) * 1.001, v, g).status == "wrong"
+
+
 def test_any_of_tied_maxima_will_do_but_not_the_runner_up():
     x = torch.tensor([[1.0, 5.5, 5.5, 5.4]])
     assert judged(lambda x: x.argmax(-1), lambda x: torch.tensor([2]), x).status == "ok"

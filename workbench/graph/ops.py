@@ -110,6 +110,8 @@ def terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int
     if op.startswith(("index_", "scatter_")):
         indices = [value(n) for n in node.inputs if not graph.layouts[n].dtype.is_floating_point and value(n).numel()]
         return max((int(index.unique(return_counts=True)[1].max()) for index in indices), default=1)
+    if "weight_norm" in op or op == "renorm":  # their `dim` is the one that is kept
+        return math.prod(first) // max(1, first[named.get("dim", 0)])
     if isinstance(named.get("dim"), int):
         return first[named["dim"]]
     shrinkage = math.prod(first) // max(1, result.numel)
