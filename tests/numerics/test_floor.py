@@ -96,6 +96,7 @@ def test_integers_may_differ_only_where_rounding_moved_them():
             EXPECTED + noisy(1).sign() * torch.tensor([1, 90]).repeat(24),
             "the error is about 90 times larger in one column in every 2, starting at 1 (dimension 1)",
         ),
+        (EXPECTED + noisy(1).sign() * torch.tensor([1, 90, 1, 90, 90, 1]).repeat(8), None),
         (noisy(1), None),
         (torch.where(EXPECTED < 0, -torch.inf, EXPECTED), None),
     ],

@@ -76,9 +76,11 @@ def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
 def _stripes(error: torch.Tensor) -> str | None:
     for dim, size in enumerate(error.shape):
         squares = error.square().movedim(dim, 0).reshape(size, -1).mean(1)
-        for step in (step for step in (2, 3, 4, 8) if size >= 8 * step):
+        for step in (step for step in (2, 3, 4, 8) if size >= 16 * step):
             *others, (most, start) = sorted((squares[start::step].median().item(), start) for start in range(step))
-            if most > 100 * others[-1][0] > 0:
+            # Errors that span many orders of magnitude give unequal medians by chance.
+            winners = squares[: size // step * step].view(-1, step).argmax(1)
+            if most > 100 * others[-1][0] > 0 and (winners == start).float().mean() >= 0.95:
                 noun, times = _noun(dim, error.dim()), math.sqrt(most / others[-1][0])
                 where = f"one {noun} in every {step}, starting at {start} (dimension {dim})"
                 return f"the error is about {times:,.0f} times larger in {where}"
