@@ -161,6 +161,7 @@ def blames(load, spec, dtype, *, hangs=False):
 def _answer(tool, load, spec, dtype, folder, pipe):
     model, inputs = _flat(load(), dtype)
     os.chdir(folder)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # the minifier never sees a graph that comes from the cache
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     began = time.monotonic()

@@ -94,6 +94,16 @@ def test_runs_that_differ_in_the_last_bit_are_jitter_and_healthy(investigate, pl
     assert (inv.verdict, kinds(inv), inv.runs.hash.nunique()) == ("healthy", {"jitter"}, 6)
 
 
+@pytest.mark.parametrize("when", ["call.number > 0", "call.number == 2"])
+def test_a_fault_under_the_floor_is_found_though_no_first_call_has_it(investigate, planted_device, mlp, when):
+    mlp[0].blocks[2].down.weight.data *= 0.02
+    device = planted_device(dict(effect="zero_last_row", op="gelu", width=80, when=when))
+    inv = investigate(*mlp, device, dtype="bfloat16", runs=9, probes=["locate"])
+
+    assert inv.runs.floor_ratio.max() < 2.5
+    assert (inv.verdict, kinds(inv), inv.culprit.module) == ("faulty", {"unstable"}, "blocks.2.act")
+
+
 def test_a_hang_is_a_finding(investigate, planted_device, mlp):
     inv = investigate(*mlp, planted_device(dict(effect="hang", op="gelu")), timeout=1, probes=())
 

@@ -29,7 +29,6 @@ from workbench.results.records import Finding, Record, Ruling, Verdict
 
 _CERTAIN = ("crash", "hang", "non-finite", "all-zero")
 _ALIKE = 5  # a tapped run stands for runs that are up to this many times further off
-_TAPPED_RUNS_FOR_JITTER = 4
 _OUT_OF_TIME = "the time budget ran out before each operator was checked"
 
 
@@ -206,11 +205,11 @@ class Judge:
         fault = self.fault
         blind = [(s, f) for s in self.bench.of_stage(self.stage) for f in s.floors or () if screen.tells_little(f)]
         overflowed = self.stage in self.meter.overflowed
+        reading, tries = None, fault.aim_at_variation() if varies else 1
         if blind:
             fault.subject = blind[0][0]
-        reading = None
         if (blind or (varies and self.thorough)) and not overflowed:
-            reading = yield from self._tap(tries=_TAPPED_RUNS_FOR_JITTER if varies else 1)
+            reading = yield from self._tap(tries=tries)
         if reading and reading.suspects:
             kind = "unstable" if varies else "wrong"
             summary = (

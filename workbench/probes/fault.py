@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 Attempt = Callable[[Session, Subject, bool], Outcome]  # the flag is true for the call that is judged
 SUSPICIOUS = (*FAILED, "elevated")
 _MOST_TRIES = 200
+_ATTEMPTS_FOR_JITTER, _MOST_ATTEMPTS_FOR_VARIATION = 4, 30
 
 
 @dataclass(eq=False)
@@ -121,6 +122,21 @@ class Fault:
         else:
             self.rate = sum(every) / (len(every) + 4)  # on the low side, since the runs were few
             self.passes = max(map(len, results.values()))
+
+    def aim_at_variation(self) -> int:
+        """For runs that differ and yet all look right. Returns the attempts that should meet those that differ."""
+        hashes: dict[tuple[int, str], list[str]] = defaultdict(list)
+        for run in self.runs:
+            hashes[run.sample, run.output].append(run.hash)
+        (sample, _), seen = max(hashes.items(), key=lambda item: len(set(item[1])))
+        subjects = self.bench.of_stage(self.stage)
+        self.subject, self.before = subjects[sample], tuple(subjects[:sample])
+        # Calls that repeat bit for bit are judged once, so where most do, many attempts cost little.
+        if Counter(seen).most_common(1)[0][1] > 1:
+            self.passes = max(run.call for run in self.runs) // len(subjects) + 1
+            return min(len(seen), _MOST_ATTEMPTS_FOR_VARIATION)
+        self.passes = 2
+        return _ATTEMPTS_FOR_JITTER
 
     @property
     def stage(self) -> str:
