@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -31,6 +32,7 @@ if words[0] in ("push", "pull"):
 elif words[:2] == ["shell", "-T"]:
     os.environ["PATH"] = f"{phone / 'bin'}:{os.environ['PATH']}"
     os.chdir(phone)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as on a phone, even if the tests run under nohup
     os.execvp("sh", ["sh", "-c", " ".join(words[2:])])  # adb joins its arguments without quoting them
 else:
     sys.exit(f"adb: unknown command {words[0]}")
