@@ -58,10 +58,10 @@ def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
     if not error.isfinite().all():
         return None
     limit, rank = _EXPLAINED * min(rms(error), rms(got)), got.dim()
-    for dims in (tuple(d for d in range(rank) if d != keep) for keep in range(rank) if got.shape[keep] > 1):
-        if math.prod(got.shape[d] for d in dims) < 8:
+    for dim, size in enumerate(got.shape):
+        if size == 1 or got.numel() // size < 8:
             continue
-        dim = next(d for d in range(rank) if d not in dims)
+        dims = tuple(other for other in range(rank) if other != dim)
         factors = (got * want).sum(dims, keepdim=True) / want.square().sum(dims, keepdim=True)
         for what, fitted in (("a factor", factors * want), ("an offset", want + error.mean(dims, keepdim=True))):
             if rms(got - fitted) < limit:

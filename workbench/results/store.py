@@ -89,10 +89,11 @@ class Store:
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        if not self._tensor_path(name).is_file():  # opening a named pipe would never end
+        path = self._tensor_path(name)
+        if not path.is_file():  # opening a named pipe would never end
             raise InputError(f"{self.folder} holds no tensor {name}. An export has tensors only with include_data.")
         try:
-            return load_file(self._tensor_path(name))["tensor"]
+            return load_file(path)["tensor"]
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             raise InputError(f"Tensor {name} of {self.folder} is damaged ({error}). Get a fresh copy.") from None
 
