@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.investigation.sweep_faults import faulty_cpu
+from tests.sweeps.faults import faulty_cpu
 from workbench.results.control import Control
 from workbench.results.sweep import Point
 

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from workbench.backends.protocol import Compiler, Eager, Layered, Scripted
+from workbench.backends.protocol import Compiler, Layered, Scripted, Watchable
 from workbench.backends.vulkan import Vulkan
 from workbench.environment import software_vulkan
 from workbench.results.errors import UnavailableError
@@ -96,7 +96,7 @@ def test_without_a_driver_nothing_runs(monkeypatch):
 
 def test_it_is_a_compiler_whose_last_step_is_itself(lavapipe):
     backend = Vulkan(device="software", optimization="basic")
-    assert [isinstance(backend, ability) for ability in (Compiler, Scripted, Layered, Eager)] == [
+    assert [isinstance(backend, ability) for ability in (Compiler, Scripted, Layered, Watchable)] == [
         True,
         True,
         True,

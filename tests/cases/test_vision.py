@@ -7,10 +7,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from workbench.cases.images import sample_photo
 from workbench.cases.load import load_case, parameters
 from workbench.cases.pretrained import normalisation
 from workbench.cases.vision import SMOLVLM
+from workbench.readers.images import sample_photo
 from workbench.results.errors import InputError
 
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

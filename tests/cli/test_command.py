@@ -111,7 +111,7 @@ def test_errors_are_short_and_have_the_contracts_status(case, capsys, arguments,
 
 
 def test_an_unexpected_exception_is_3_and_never_1(case, monkeypatch):
-    monkeypatch.setattr("workbench.investigation.conduct.Inquiry.begin", lambda self: 1 / 0)
+    monkeypatch.setattr("workbench.investigation.conduct.Investigator.begin", lambda self: 1 / 0)
     assert main(["investigate", case, "--backend", "cpu"]) == 3
 
 

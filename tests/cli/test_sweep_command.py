@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.investigation.sweep_faults import faulty_cpu
+from tests.sweeps.faults import faulty_cpu
 from workbench.cli.main import main
 from workbench.cli.sweep import parse_values
-from workbench.investigation import sweep_executor
-from workbench.investigation.sweep_request import spelled
+from workbench.sweeps import executor
+from workbench.sweeps.request import spelled
 
 CASE = """
 import torch
@@ -66,7 +66,7 @@ def test_exits_1_with_the_rule_and_0_once_it_is_fixed(case, tmp_path, capsys, mo
 
 
 def test_a_scheduler_that_does_not_answer_exits_3(case, capsys, monkeypatch):
-    monkeypatch.setattr(sweep_executor, "CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(executor, "CONNECT_SECONDS", 0.3)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"

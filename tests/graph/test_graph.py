@@ -15,8 +15,8 @@ from workbench.graph.replay import replay, tapped
 from workbench.graph.serial import graph_from_json, graph_to_json
 from workbench.graph.source import forward_lines, variable_names
 from workbench.graph.trace import trace
+from workbench.judging.operator_check import judge_operator
 from workbench.numerics.assessment import assess
-from workbench.probes.allowance import judge_operator
 
 
 class Does(nn.Module):

@@ -181,7 +181,7 @@ def test_a_tie_is_not_called_a_fault_for_lack_of_time(investigate):
 def test_a_budget_that_ends_just_after_each_operator_was_checked_costs_no_verdict(investigate, monkeypatch):
     def spend_the_budget(event):
         if isinstance(event, Table):
-            monkeypatch.setattr("workbench.probes.bench.time", SimpleNamespace(monotonic=lambda: 1e18))
+            monkeypatch.setattr("workbench.execution.clock.time", SimpleNamespace(monotonic=lambda: 1e18))
 
     inv = investigate(*tied_zeros(), "onnxruntime", runs=1, progress=Control(spend_the_budget))
 

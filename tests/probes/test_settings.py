@@ -41,7 +41,7 @@ def test_a_tie_that_falls_the_other_way_is_neither_the_settings_doing_nor_a_faul
 ):
     def after_the_first_check(event):
         if time_runs_out and isinstance(event, Table):
-            monkeypatch.setattr("workbench.probes.bench.time", SimpleNamespace(monotonic=lambda: 1e18))
+            monkeypatch.setattr("workbench.execution.clock.time", SimpleNamespace(monotonic=lambda: 1e18))
 
     switch = Switch("precision", "being strict", {"arena": False})
     monkeypatch.setattr("workbench.backends.onnxruntime.OnnxRuntime.switches", lambda *_: [switch])

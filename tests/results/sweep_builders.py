@@ -2,11 +2,11 @@
 
 import math
 
-from workbench.probes.sweep import find_rule
 from workbench.results import sweep as s
 from workbench.results.figures import Figures
 from workbench.results.records import Engine, Environment, Finding
 from workbench.results.store import SWEEP_LOG, Store
+from workbench.rules import find_rule
 
 DTYPES = ["float16", "float32"]
 

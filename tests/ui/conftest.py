@@ -8,7 +8,7 @@ from bs4 import BeautifulSoup
 
 import workbench as wb
 from tests.plots.conftest import autoencoder, healthy, hostile, located, logged  # noqa: F401
-from workbench.backends.survey import Availability
+from workbench.execution.survey import Availability
 from workbench.ui import machine, screen
 
 

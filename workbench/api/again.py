@@ -16,7 +16,7 @@ from workbench.cases.case import Case
 from workbench.cases.load import CATALOGUE
 from workbench.graph.module import to_module
 from workbench.graph.serial import graph_from_json
-from workbench.investigation.conduct import Inquiry
+from workbench.investigation.conduct import Investigator
 from workbench.investigation.follow_up import options_of
 from workbench.investigation.request import BUDGET, Request, check_probe
 from workbench.numerics.layout import restride
@@ -75,13 +75,13 @@ def probe(
         )
 
     with watched(progress) as control:
-        inquiry = found._live
-        if inquiry is None or label not in inquiry.specs:
-            inquiry = _revived(found, label, spec, case, control)
-        inquiry.listen(control)
+        investigator = found._live
+        if investigator is None or label not in investigator.specs:
+            investigator = _revived(found, label, spec, case, control)
+        investigator.listen(control)
         try:
             with contextlib.suppress(Cancelled):
-                inquiry.probe(label, stage, name, budget, **options)
+                investigator.probe(label, stage, name, budget, **options)
         finally:
             write_reports(found)
     return found
@@ -133,7 +133,7 @@ def _label(found: Investigation, backend: str | None) -> str:
     return (exact or named)[0]
 
 
-def _revived(found: Investigation, label: str, spec: str | None, case: Any, control: Control) -> Inquiry:
+def _revived(found: Investigation, label: str, spec: str | None, case: Any, control: Control) -> Investigator:
     start = opened(found)
     saved = start.specs[start.backends.index(label)]
     if spec is None and not _HARMLESS_SPEC.fullmatch(saved):
@@ -144,10 +144,10 @@ def _revived(found: Investigation, label: str, spec: str | None, case: Any, cont
         raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")
     reference = parse_spec(start.reference_spec) if start.reference_spec else None
     request = Request(specs=[parse_spec(spec or saved)], reference=reference, **_case_arguments(found, case))
-    inquiry = Inquiry(request, control)
-    inquiry.specs = {label: inquiry.request.specs[0]}
-    inquiry.resume(found)
-    return inquiry
+    investigator = Investigator(request, control)
+    investigator.specs = {label: investigator.request.specs[0]}
+    investigator.resume(found)
+    return investigator
 
 
 def _can_reload(found: Investigation) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.api.progress import watched
 from workbench.backends.spec import parse_spec
-from workbench.investigation.conduct import Inquiry
+from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import BUDGET, Request
 from workbench.report.files import write_reports
 from workbench.results.investigation import Investigation
@@ -62,11 +62,11 @@ def investigate(
         budget,
     )
     with watched(progress) as control:
-        inquiry = Inquiry(request, control)
-        inquiry.begin()
-        found = inquiry.investigation
+        investigator = Investigator(request, control)
+        investigator.begin()
+        found = investigator.investigation
         try:
-            inquiry.carry_out()
+            investigator.carry_out()
         except KeyboardInterrupt:
             print(f"Interrupted. What was finished is in {found.folder}; open it with wb.load.", file=sys.stderr)
             raise

@@ -11,13 +11,13 @@ from typing import Any
 from workbench.api.progress import watched
 from workbench.cases.load import Source
 from workbench.investigation.request import new_folder
-from workbench.investigation.sweep import conduct_sweep
-from workbench.investigation.sweep_executor import dispatcher
-from workbench.investigation.sweep_request import SweepRequest, checked_params
 from workbench.report.sweep import write_sweep_reports
 from workbench.results import sweep as saved
 from workbench.results.errors import InputError
 from workbench.results.sweep import Sweep
+from workbench.sweeps.conduct import conduct_sweep
+from workbench.sweeps.executor import dispatcher
+from workbench.sweeps.request import SweepRequest, checked_params
 
 PathLike = str | os.PathLike[str]
 

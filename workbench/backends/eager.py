@@ -8,11 +8,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
 
-from workbench.backends.protocol import ONE_THREAD, Step, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, LoweringStep, Switch, Tensors
 from workbench.results.errors import UnavailableError
 from workbench.worker.device import DeviceProgram
 
@@ -73,6 +74,8 @@ class TorchDevice:
     device: str
     tf32: bool | None = None  # None leaves torch's defaults, which allow it for cuDNN's convolutions
 
+    needs_no_build: ClassVar = True
+
     @property
     def eager_device(self) -> str:
         return self.device
@@ -128,13 +131,13 @@ class TorchDevice:
             ]
         ]
 
-    def steps(self) -> Sequence[Step]:
+    def steps(self) -> Sequence[LoweringStep]:
         if self._kind == "cpu":
-            return [Step("eager torch on the CPU", "pytorch/pytorch", TorchDevice, vars(self))]
+            return [LoweringStep("eager torch on the CPU", "pytorch/pytorch", TorchDevice, vars(self))]
         project = "pytorch/pytorch" if self._kind in ("cuda", "mps", "xpu") else f"the vendor of {self._kind}"
         return [
-            Step("eager torch on the CPU", "pytorch/pytorch", TorchDevice, {"device": "cpu"}),
-            Step(f"the kernels of {self._kind}", project, TorchDevice, vars(self)),
+            LoweringStep("eager torch on the CPU", "pytorch/pytorch", TorchDevice, {"device": "cpu"}),
+            LoweringStep(f"the kernels of {self._kind}", project, type(self), vars(self)),
         ]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
@@ -151,6 +154,14 @@ class TorchDevice:
 
     def settings(self) -> str:
         return "" if self.tf32 is None else f"\n{_TF32.format(bool(self.tf32))}\n"
+
+
+class Accelerator(TorchDevice):
+    """Any torch device but the CPU."""
+
+    @property
+    def own_device(self) -> str:
+        return self.device
 
 
 def device_name(device: str) -> str:

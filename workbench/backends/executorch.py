@@ -20,7 +20,7 @@ from torch import nn
 from workbench.audit import audit, read_signature
 from workbench.backends.eager import processor
 from workbench.backends.exported import EXPORT, Exported, export_steps, installed, rewrites
-from workbench.backends.protocol import ONE_THREAD, Program, Step, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, LoweringStep, Program, Switch, Tensors
 from workbench.backends.remote.logs import BUILD_GUIDE
 from workbench.backends.remote.runner import Runner
 from workbench.numerics.formats import parse_dtype
@@ -152,13 +152,13 @@ class ExecuTorch:
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         return [(title, self.recipe(lines)) for title, lines in rewrites(ops)]
 
-    def steps(self) -> Sequence[Step]:
-        steps = [*export_steps(), Step("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"})]
+    def steps(self) -> Sequence[LoweringStep]:
+        steps = [*export_steps(), LoweringStep("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"})]
         if self.delegate or self.runner:
-            steps.append(Step("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
+            steps.append(LoweringStep("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
         label = f"the {self.name.partition('-')[2]} delegate" if self.delegate else "ExecuTorch's CPU kernels"
         label = label.replace("xnnpack", "XNNPACK").replace("vulkan", "Vulkan")
-        return [*steps, Step(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
+        return [*steps, LoweringStep(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         code = "executorch.extension.pybindings.portable_lib._unsafe_reset_threadpool(1)"

@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 from torch import nn
 
-from workbench.backends.protocol import Program, Step, Tensors
+from workbench.backends.protocol import LoweringStep, Program, Tensors
 from workbench.results.errors import UnavailableError
 
 EXPORT = "    program = torch.export.export(model, inputs)\n"
@@ -53,10 +53,10 @@ class Exported:
         return program.module()
 
 
-def export_steps() -> list[Step]:
+def export_steps() -> list[LoweringStep]:
     return [
-        Step("the exported program", "pytorch/pytorch", Exported),
-        Step("torch's decompositions", "pytorch/pytorch", Exported, {"upto": "decomposed"}),
+        LoweringStep("the exported program", "pytorch/pytorch", Exported),
+        LoweringStep("torch's decompositions", "pytorch/pytorch", Exported, {"upto": "decomposed"}),
     ]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from workbench.backends.eager import TorchDevice
-from workbench.backends.protocol import Step, Switch, Tensors
+from workbench.backends.protocol import LoweringStep, Switch, Tensors
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.device import DeviceProgram
 
@@ -89,10 +89,10 @@ class Inductor:
         title = f"Make Inductor call torch's own {', '.join(op.split('.')[1] for op in ops)}"
         return [(title, self.recipe(lines))] if ops else []
 
-    def steps(self) -> Sequence[Step]:
+    def steps(self) -> Sequence[LoweringStep]:
         plain = dataclasses.replace(self, mode="default", options=None)
         return [
-            Step(
+            LoweringStep(
                 label,
                 "pytorch/pytorch",
                 Inductor,

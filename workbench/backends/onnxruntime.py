@@ -17,7 +17,7 @@ from torch import nn
 
 from workbench.backends.eager import processor
 from workbench.backends.exported import EXPORT, export_steps, installed, rewrites
-from workbench.backends.protocol import ONE_THREAD, Step, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, LoweringStep, Switch, Tensors
 from workbench.results.errors import InputError, UnavailableError
 
 CPU = "CPUExecutionProvider"
@@ -119,16 +119,16 @@ class OnnxRuntime:
             )
         return found
 
-    def steps(self) -> Sequence[Step]:
+    def steps(self) -> Sequence[LoweringStep]:
         ours = "microsoft/onnxruntime"
         steps = [
             *export_steps()[:1],
-            Step("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator),
-            Step("ONNX Runtime's CPU kernels", ours, OnnxRuntime, {"optimization": "none"}),
-            Step("ONNX Runtime's graph optimizations", ours, OnnxRuntime),
+            LoweringStep("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator),
+            LoweringStep("ONNX Runtime's CPU kernels", ours, OnnxRuntime, {"optimization": "none"}),
+            LoweringStep("ONNX Runtime's graph optimizations", ours, OnnxRuntime),
         ]
         if type(self) is not OnnxRuntime or not self.provider.startswith("CPU"):
-            steps.append(Step("the execution provider", ours, type(self), vars(self)))
+            steps.append(LoweringStep("the execution provider", ours, type(self), vars(self)))
         return steps
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:

@@ -77,10 +77,25 @@ class Relaunchable(Program, Protocol):
 
 
 @runtime_checkable
-class Eager(Protocol):
-    """Runs the model's own Python on a torch device, where the worker can watch, move and synchronise operators."""
+class Watchable(Protocol):
+    """Runs the model's own Python operator by operator, so that the worker can tap and pin them during a plain run."""
 
     eager_device: str
+
+
+@runtime_checkable
+class NeedsNoBuild(Protocol):
+    """Takes any graph and any shapes at once, so that a search can afford many trials."""
+
+    needs_no_build: bool
+
+
+@runtime_checkable
+class OwnDevice(Protocol):
+    """Works on a torch device other than the CPU, which has an allocator to poison and a queue to wait for."""
+
+    @property
+    def own_device(self) -> str: ...
 
 
 @runtime_checkable
@@ -115,7 +130,7 @@ class Scripted(Protocol):
 
 
 @dataclass(frozen=True)
-class Step:
+class LoweringStep:
     """A point on the way to an engine, as a backend that stops there."""
 
     label: str
@@ -126,7 +141,7 @@ class Step:
 
 @runtime_checkable
 class Layered(Protocol):
-    def steps(self) -> Sequence[Step]:
+    def steps(self) -> Sequence[LoweringStep]:
         """From the exported program to the backend itself."""
 
 

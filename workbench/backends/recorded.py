@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workbench.backends.recordings.read import Recording, read_recording
-from workbench.backends.recordings.recording import Expected
 from workbench.numerics.formats import parse_dtype
+from workbench.readers.recordings.read import Recording, read_recording
+from workbench.readers.recordings.recording import Expected
 from workbench.results.errors import InputError
 
 

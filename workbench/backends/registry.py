@@ -39,7 +39,8 @@ def backend_class(name: str, *, vendor: bool) -> tuple[type, dict[str, Any]]:
             raise UnavailableError(f"The backend {name} does not import ({error}). Reinstall its package.") from None
     device = re.fullmatch(r"([a-z_]\w*)(:\d+)?", name)
     if device and (vendor or device[1] in DEVICES):
-        return EntryPoint(name, "workbench.backends.eager:TorchDevice", GROUP).load(), {"device": name}
+        kind = "TorchDevice" if device[1] == "cpu" else "Accelerator"
+        return EntryPoint(name, f"workbench.backends.eager:{kind}", GROUP).load(), {"device": name}
     near = difflib.get_close_matches(name, backend_names(), n=1)
     raise InputError(
         f"There is no backend {name!r}.{f' Did you mean {near[0]}?' if near else ''} "

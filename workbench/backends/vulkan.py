@@ -19,7 +19,7 @@ from typing import Any
 
 from workbench.backends.exported import installed, rewrites
 from workbench.backends.onnxruntime import LEVELS, OnnxRuntime, runtime
-from workbench.backends.protocol import Step, Switch
+from workbench.backends.protocol import LoweringStep, Switch
 from workbench.environment import software_vulkan
 from workbench.environment.vulkan import Device
 from workbench.environment.vulkan_routes import DRIVER_VARIABLES, Route, advice, gpu_advice, routes
@@ -128,16 +128,21 @@ class Vulkan(OnnxRuntime):
                 found.append((f"{pinned} and no fusion", plain.recipe(session=plain.session_lines(ops))))
         return found
 
-    def steps(self) -> Sequence[Step]:
+    def steps(self) -> Sequence[LoweringStep]:
         options = {"device": self.wanted, "provider_options": self.provider_options, "optimization": self.optimization}
         steps, project = list(OnnxRuntime().steps()), "microsoft/onnxruntime"
         if software_vulkan.installed() and not all(device.software for device in self._route().devices):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
             steps.append(
-                Step("the WebGPU plugin on a software driver", project, Vulkan, {**options, "device": "software"})
+                LoweringStep(
+                    "the WebGPU plugin on a software driver", project, Vulkan, {**options, "device": "software"}
+                )
             )
-            return [*steps, Step("the WebGPU plugin on this GPU", f"{project} or the GPU's vendor", Vulkan, options)]
-        return [*steps, Step("the WebGPU plugin on this Vulkan driver", project, Vulkan, options)]
+            return [
+                *steps,
+                LoweringStep("the WebGPU plugin on this GPU", f"{project} or the GPU's vendor", Vulkan, options),
+            ]
+        return [*steps, LoweringStep("the WebGPU plugin on this Vulkan driver", project, Vulkan, options)]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         given = dict(self.provider_options or {})

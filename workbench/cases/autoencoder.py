@@ -13,9 +13,9 @@ from torch import nn
 
 from workbench.cases import hub
 from workbench.cases.case import FEEDS, Case
-from workbench.cases.checks import one_of, require, whole
 from workbench.cases.inputs import image_samples
 from workbench.cases.script import seeded
+from workbench.readers.checks import one_of, require, whole
 from workbench.results.errors import InputError, UnavailableError
 
 SD_VAE = "stabilityai/sd-vae-ft-mse"

@@ -11,10 +11,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case, Prebuilt
-from workbench.cases.checks import first_line, require
 from workbench.cases.inputs import read_samples, with_inputs
 from workbench.cases.replay import replayed
 from workbench.numerics.formats import parse_dtype
+from workbench.readers.checks import first_line, require
 from workbench.results.errors import InputError, UnavailableError
 
 

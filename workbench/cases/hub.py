@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from workbench.cases.checks import first_line, require
+from workbench.readers.checks import first_line, require
 from workbench.results.errors import InputError, UnavailableError, WorkbenchError
 
 

@@ -12,9 +12,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case, samples_of, stages_of
-from workbench.cases.images import is_image, open_image, pixels, sample_photo
-from workbench.cases.tensors.read import Stored, in_order, is_raw, scan, scan_raw
 from workbench.numerics.formats import dtype_name
+from workbench.readers.images import is_image, open_image, pixels, sample_photo
+from workbench.readers.tensors.read import Stored, in_order, is_raw, scan, scan_raw
 from workbench.results.errors import InputError
 
 Samples = list[tuple[torch.Tensor, ...]]

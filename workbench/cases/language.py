@@ -10,9 +10,9 @@ from torch import nn
 
 from workbench.cases import hub
 from workbench.cases.case import Case
-from workbench.cases.checks import one_of, require, whole
 from workbench.cases.inputs import read_samples
 from workbench.cases.pretrained import ATTENTIONS, load_transformer
+from workbench.readers.checks import one_of, require, whole
 from workbench.results.errors import InputError
 
 _PROMPT = (

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from workbench.cases.images import is_image, open_image, pixels, sample_photo
 from workbench.cases.inputs import PHOTO_NOTE, normalised, read_samples
+from workbench.readers.images import is_image, open_image, pixels, sample_photo
 from workbench.results.errors import InputError
 
 

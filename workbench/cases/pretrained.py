@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from workbench.cases import hub
-from workbench.cases.checks import require
+from workbench.readers.checks import require
 from workbench.results.errors import InputError
 
 ATTENTIONS = ("sdpa", "eager")

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from workbench.cases.case import Case, stages_of
-from workbench.cases.checks import first_line, float_dtype, one_of, require, whole
 from workbench.cases.inputs import read_samples
 from workbench.cases.script import seeded
 from workbench.numerics.formats import dtype_name
+from workbench.readers.checks import first_line, float_dtype, one_of, require, whole
 from workbench.results.errors import InputError
 
 

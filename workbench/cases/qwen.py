@@ -9,9 +9,9 @@ from typing import Any
 
 from workbench.cases import hub
 from workbench.cases.case import Case
-from workbench.cases.checks import one_of, require, whole
 from workbench.cases.patches import patch_samples
 from workbench.cases.pretrained import ATTENTIONS
+from workbench.readers.checks import one_of, require, whole
 from workbench.results.errors import InputError
 
 # Depth, width, the width of a head, and the grid.

@@ -6,7 +6,6 @@ Workers in other Python environments run this too, so it imports only torch and 
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import hashlib
 import importlib
 import inspect
@@ -14,7 +13,7 @@ import random
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -25,6 +24,7 @@ import torch
 from workbench.cases.case import Case
 from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, WorkbenchError
+from workbench.results.words import near
 
 MODULE_PREFIX = "_workbench_case_"
 # Modules that a user's file imported from its own folder: that folder, their file, and its state at the time.
@@ -95,13 +95,6 @@ def checked_settings(factory: Callable[..., Any], settings: Mapping[str, Any], n
         if parameter.default is parameter.empty and parameter.name not in settings:
             raise InputError(f"{name} needs a value for {parameter.name}. Pass --set {parameter.name}=VALUE.")
     return {key: _like_default(key, value, known.get(key)) for key, value in settings.items()}
-
-
-def near(word: str, options: Iterable[str]) -> str:
-    """A sentence, with a space before it, that suggests the closest option; or nothing."""
-    by_lower_case = {option.lower(): option for option in options}
-    matches = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[matches[0]]}?" if matches else ""
 
 
 @contextmanager

@@ -12,10 +12,10 @@ from torch import nn
 
 from workbench.cases import hub
 from workbench.cases.case import Case
-from workbench.cases.checks import one_of, whole
 from workbench.cases.inputs import image_samples
 from workbench.cases.patches import patch_samples
 from workbench.cases.pretrained import ATTENTIONS, load_transformer, normalisation
+from workbench.readers.checks import one_of, whole
 from workbench.results.errors import InputError
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench.backends.survey import survey
     from workbench.environment import software_vulkan
+    from workbench.execution.survey import survey
 
     if args.install_software_vulkan:
         print(f"{software_vulkan.install()}.")

@@ -16,36 +16,41 @@ from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.cases.load import SLOW_IMPORTS
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
+from workbench.execution.clock import Clock
+from workbench.execution.engine_notes import EngineNotes
+from workbench.execution.meter import RunMeter
+from workbench.execution.preparation import Preparer, quantization_loss
+from workbench.execution.prepared import PreparedCase
+from workbench.execution.recorded import judge_recording
+from workbench.execution.repeat import repeat
 from workbench.graph.flat import named_tensors
-from workbench.investigation.benches import Benches, Setup, quantization_loss
-from workbench.investigation.engines import EngineNotes
 from workbench.investigation.follow_up import plan, run_probe
 from workbench.investigation.journal import Journal
 from workbench.investigation.request import Request, new_folder
 from workbench.investigation.ruling import Judge, StageVerdict
 from workbench.numerics.chance import rate_ruled_out
 from workbench.numerics.layout import Layout, digest
-from workbench.probes.bench import Clock, count
 from workbench.probes.fault import Fault
-from workbench.probes.measure import Meter
-from workbench.probes.recorded import judge_recording
-from workbench.probes.repeat import repeat
+from workbench.probes.tools.question import Question
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
 from workbench.results.investigation import Investigation, ruled_runs, select, store_of
 from workbench.results.records import Closed, Conclusion, Environment, Finding, Opened, Record, Run
 from workbench.results.store import Store, check_unused
+from workbench.results.words import count
 from workbench.worker.process import warm_up_launcher
+
+_QUANTIZATION = Question("precision", "Does quantization itself, on any backend, change the output?")
 
 
 def conduct(request: Request, control: Control) -> Investigation:
-    inquiry = Inquiry(request, control)
-    inquiry.begin()
-    inquiry.carry_out()
-    return inquiry.investigation
+    investigator = Investigator(request, control)
+    investigator.begin()
+    investigator.carry_out()
+    return investigator.investigation
 
 
-class Inquiry:
+class Investigator:
     """An investigation that can still run things. `begin` makes `investigation`, which then fills as work goes on."""
 
     investigation: Investigation
@@ -53,7 +58,7 @@ class Inquiry:
     def __init__(self, request: Request, control: Control) -> None:
         self.request, self.clock = request, Clock(control)
         self.specs = dict(zip(map(redact, labels(request.specs)), request.specs, strict=True))
-        self._setups: dict[str, Setup] = {}
+        self._setups: dict[str, PreparedCase] = {}
         self._faults: dict[tuple[str, str], Fault] = {}
 
     def begin(self) -> None:
@@ -91,7 +96,7 @@ class Inquiry:
             with contextlib.suppress(Cancelled):
                 for label, spec in self.specs.items():
                     try:
-                        with self.benches.target(str(spec)):
+                        with self.preparer.target(spec):
                             self._one_backend(label)
                     except (UnavailableError, InputError) as error:
                         errors.append(error)
@@ -106,7 +111,7 @@ class Inquiry:
             raise errors[0]
 
     def probe(self, label: str, stage: str, name: str, budget: float, **options: Any) -> None:
-        with self.benches.target(str(self.specs[label])):
+        with self.preparer.target(self.specs[label]):
             self._follow_up(self._fault(label, stage), name, time.monotonic() + budget, **options)
 
     def _load(self) -> None:
@@ -115,26 +120,26 @@ class Inquiry:
         for family in {(), *(tuple(getattr(spec.backend()[0], "build_imports", ())) for spec in self.request.specs)}:
             warm_up_launcher(family, libraries)
         self.case = self.request.case()
-        self.benches = Benches(self.request, self.case, self.clock)
+        self.preparer = Preparer(self.case, self.clock, self.request.reference, self.request.script)
         for spec in filter(None, (*self.request.specs, self.request.reference)):
             self.clock.control.progress(f"starting {spec.name}")
-            self.benches.check(spec)
+            self.preparer.check(spec)
 
     def _one_backend(self, label: str) -> None:
-        setup = self._setup(label)
-        bench, notes, meter = setup.bench, EngineNotes(setup), Meter(setup.bench)
+        prepared = self._setup(label)
+        notes, meter = EngineNotes(prepared), RunMeter(prepared)
         self._record_all([notes.record(), *meter.expectations()])
-        if bench.executes:
-            for subject in bench.subjects if hasattr(bench.target.backend, "build") else ():
-                bench.progress(f"exporting {subject.stage}")
-                bench.target.built(subject.job)
+        if prepared.executes:
+            for subject in prepared.calls if hasattr(prepared.target.backend, "build") else ():
+                prepared.progress(f"exporting {subject.stage}")
+                prepared.target.built(subject.job)
         problem = ""
         try:
-            recording = setup.recording
+            recording = prepared.recording
             self._record_all(
-                judge_recording(bench, meter, recording)
+                judge_recording(prepared, meter, recording)
                 if recording
-                else repeat(bench, meter, self.request.runs, notes.inspect)
+                else repeat(prepared, meter, self.request.runs, notes.inspect)
             )
         except UnavailableError as error:  # a cable was pulled, say: what did run is still judged
             if not select(self.investigation, Run, backend=label):
@@ -144,7 +149,7 @@ class Inquiry:
 
         deadline, verdicts = time.monotonic() + self.request.budget, {}
         for stage in dict.fromkeys(run.stage for run in select(self.investigation, Run, backend=label)):
-            judge = Judge(self._fault(label, stage), setup, meter, deadline, thorough=self.request.probes != ())
+            judge = Judge(self._fault(label, stage), meter, deadline, thorough=self.request.probes != ())
             self._record_all(judge.rule())
             verdicts[stage] = judge.result
         self.record(self._conclusion(meter, verdicts, problem or notes.ran_elsewhere()))
@@ -153,21 +158,25 @@ class Inquiry:
             for name in plan(fault, self.request.probes) if result.verdict == "faulty" else ():
                 self._follow_up(fault, name, deadline)
         if self.request.probes != ():
-            self._record_all(quantization_loss(setup))
+            for stage, loss in quantization_loss(prepared):
+                evidence = (
+                    f"By {loss.error:.2%} of its RMS (SQNR {loss.sqnr:.1f} dB). The backend is not judged on that."
+                )
+                self.record(_QUANTIZATION.answer(prepared, stage, "confirmed" if loss.error else "ruled out", evidence))
 
-    def _setup(self, label: str) -> Setup:
+    def _setup(self, label: str) -> PreparedCase:
         if label not in self._setups:
-            self._setups[label] = self.benches.setup(self.specs[label], label, store_of(self.investigation))
+            self._setups[label] = self.preparer.prepare(self.specs[label], label, store_of(self.investigation))
         return self._setups[label]
 
     def _fault(self, label: str, stage: str) -> Fault:
         if (label, stage) not in self._faults:
             runs = [run for run in ruled_runs(self.investigation) if run.backend == label]
-            self._faults[label, stage] = Fault.observed(self._setup(label).bench, stage, runs)
+            self._faults[label, stage] = Fault.observed(self._setup(label), stage, runs)
         return self._faults[label, stage]
 
     def _follow_up(self, fault: Fault, name: str, deadline: float, **options: Any) -> None:
-        found = select(self.investigation, Finding, backend=fault.bench.label, stage=fault.stage)
+        found = select(self.investigation, Finding, backend=fault.prepared.label, stage=fault.stage)
         try:
             with self.clock.until(deadline):
                 self._record_all(run_probe(fault, name, {finding.kind: finding for finding in found}, **options))
@@ -185,30 +194,32 @@ class Inquiry:
                 self.clock.control.check()
             self.record(self._environment.result())
 
-    def _conclusion(self, meter: Meter, verdicts: dict[str, StageVerdict], doubt: str) -> Conclusion:
-        bench = meter.bench
+    def _conclusion(self, meter: RunMeter, verdicts: dict[str, StageVerdict], doubt: str) -> Conclusion:
+        prepared = meter.prepared
 
         def reasons(verdict: str) -> Iterator[str]:
             for stage, result in verdicts.items():
                 if result.verdict == verdict and result.reason:
-                    yield f"In {stage}: {result.reason}" if len(bench.stages) > 1 else result.reason
+                    yield f"In {stage}: {result.reason}" if len(prepared.stages) > 1 else result.reason
 
         for verdict in ("faulty", "inconclusive"):
             if found := list(reasons(verdict)):
-                return Conclusion(bench.label, verdict, " ".join([*found, *filter(None, [doubt])]))
+                return Conclusion(prepared.label, verdict, " ".join([*found, *filter(None, [doubt])]))
         if doubt:
-            return Conclusion(bench.label, "inconclusive", doubt)
-        runs = select(self.investigation, Run, backend=bench.label)
+            return Conclusion(prepared.label, "inconclusive", doubt)
+        runs = select(self.investigation, Run, backend=prepared.label)
         total, processes = len({run.run for run in runs}), len({run.process for run in runs})
-        what = "" if len(verdicts) == len(bench.stages) else f" of {' and '.join(verdicts)}"
-        spread = f", over {count(processes, 'fresh process')}," if bench.executes else ""
+        what = "" if len(verdicts) == len(prepared.stages) else f" of {' and '.join(verdicts)}"
+        spread = f", over {count(processes, 'fresh process')}," if prepared.executes else ""
         power = f"That rules out, at 95% confidence, a fault that shows in {rate_ruled_out(total):.0%} of runs or more."
         text = (
             f"All {total:,} runs{what}{spread} are right to within rounding."
             if total > 1
             else f"The one run{what} is right to within rounding."
         )
-        return Conclusion(bench.label, "healthy", " ".join([text, *reasons("healthy"), *sorted(meter.retyped), power]))
+        return Conclusion(
+            prepared.label, "healthy", " ".join([text, *reasons("healthy"), *sorted(meter.retyped), power])
+        )
 
     def _first_inputs(self) -> list[Any]:
         if isinstance(self.case, Case):
@@ -228,7 +239,7 @@ class Inquiry:
                 input_image=digest(inputs[0]) if case.image_range and inputs else None,
             )  # fmt: skip
         else:
-            readers = (self.benches.target(str(spec)).backend for spec in request.specs)
+            readers = (self.preparer.target(spec).backend for spec in request.specs)
             details["stages"] = tuple(dict.fromkeys(stage for reader in readers for stage in reader.read(None).stages))
         if request.reference and case:
             details["reference"] = f"{_short(request.reference)}, with an estimated noise floor"

@@ -7,23 +7,24 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from workbench.execution.clock import OutOfTime
 from workbench.investigation.request import PROBES
 from workbench.probes import (
     locate,
-    memory,
     origin,
     pattern,
     pin,
     precision,
     races,
-    reproduce,
+    reduce,
     sequence,
+    stale_memory,
+    switches,
     trigger,
-    vendor,
     workaround,
 )
-from workbench.probes.bench import OutOfTime, Question
 from workbench.probes.fault import Fault
+from workbench.probes.tools.question import Question
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Finding, Hypothesis, Record
 
@@ -39,16 +40,16 @@ class Probe:
 
 _PROBES = {
     "sequence": Probe(sequence.sequence, sequence.LEAK, needs_graph=False),
-    "stale-memory": Probe(memory.stale_memory, memory.QUESTION, needs_graph=False),
+    "stale-memory": Probe(stale_memory.stale_memory, stale_memory.QUESTION, needs_graph=False),
     "locate": Probe(locate.locate, locate.QUESTION),
     "pattern": Probe(pattern.pattern, pattern.QUESTION, needs_engine=False, needs_graph=False),
     "precision": Probe(precision.precision, precision.NARROWER, needs_engine=False),
     "origin": Probe(origin.origin, origin.QUESTION, after=("locate",)),
     "workaround": Probe(workaround.workaround, workaround.QUESTION, after=("locate",)),
-    "reduce": Probe(reproduce.reproduce, reproduce.QUESTION, after=("locate",)),
+    "reduce": Probe(reduce.reproduce, reduce.QUESTION, after=("locate",)),
     "trigger": Probe(trigger.trigger, trigger.QUESTION, after=("locate", "reduce")),
     "races": Probe(races.races, races.QUESTION, needs_graph=False),
-    "switches": Probe(vendor.vendor_switches, vendor.QUESTION),
+    "switches": Probe(switches.vendor_switches, switches.QUESTION),
     "pin": Probe(pin.pin, Question("pin", "Does pinning a few operators to the CPU heal the model?")),
 }
 
@@ -57,9 +58,9 @@ def plan(fault: Fault, allowed: Sequence[str] | None) -> list[str]:
     if allowed is not None:
         return [name for name in PROBES if name in allowed]
     names = [name for name in PROBES if name != "pin"]  # locating does the pinning that a report needs
-    if not fault.bench.executes:  # saying once or twice that a recording cannot be run is enough
+    if not fault.prepared.executes:  # saying once or twice that a recording cannot be run is enough
         return ["stale-memory", "locate", "pattern", "precision"]
-    if not vendor.pattern_for(fault):
+    if not switches.pattern_for(fault):
         names.remove("switches")
     # A fault that shows on every first call needs no help from the history or from poisoned memory to be located.
     return sorted(names, key=lambda name: name != "locate") if fault.rate == 1 and not fault.before else names
@@ -86,26 +87,26 @@ def run_probe(fault: Fault, name: str, findings: dict[str, Finding], **options: 
             fault.done.discard(name)
         if probe.question.text not in answered:
             why = str(error) or f"The time budget ran out. Go on with wb.probe(investigation, {name!r})."
-            yield probe.question.answer(fault.bench, fault.stage, "not tested", why)
+            yield probe.question.answer(fault.prepared, fault.stage, "not tested", why)
     yield from _with_culprits(fault, findings)
 
 
 def _skipped(fault: Fault, probe: Probe) -> list[Record]:
-    if probe.needs_engine and not fault.bench.executes:
+    if probe.needs_engine and not fault.prepared.executes:
         why = "A recording cannot be run again. Run the model itself, through runner=PATH for a phone."
     elif (probe.needs_graph and fault.subject.trace is None) or (fault.subject.floors is None and not fault.dies):
         why = "It needs the model itself as the case, to look inside and to compute a reference."
     else:
         if probe.needs_engine:
-            fault.bench.clock.check()
+            fault.prepared.clock.check()
         return []
-    return [probe.question.answer(fault.bench, fault.stage, "not tested", why)]
+    return [probe.question.answer(fault.prepared, fault.stage, "not tested", why)]
 
 
 def _with_culprits(fault: Fault, findings: dict[str, Finding]) -> Iterator[Finding]:
     if fault.culprits and all(finding.note for finding in findings.values()):  # found by a probe of a healthy stage
         summary = f"{fault.culprits[0].op} is wrong given its inputs, though the model's output stays near the floor."
-        findings["wrong"] = Finding("wrong", fault.bench.label, fault.stage, summary)
+        findings["wrong"] = Finding("wrong", fault.prepared.label, fault.stage, summary)
     for kind, finding in findings.items():
         if not finding.note and finding.culprits != fault.culprits and fault.culprits:
             findings[kind] = dataclasses.replace(finding, culprits=fault.culprits)

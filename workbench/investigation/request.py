@@ -82,6 +82,13 @@ class Request:
             raise InputError("A case that is given by name takes the paths of input files. For tensors, pass a module.")
         return tuple(map(os.fspath, paths))
 
+    @property
+    def script(self) -> tuple[str, dict[str, Any]] | None:
+        """FILE.py:FUNC and its settings, where another Python environment could build the same case from them."""
+        if not self.source or ".py:" not in self.source or self.input_paths:
+            return None
+        return os.path.abspath(os.path.expanduser(self.source)), dict(self.settings)
+
     def case(self) -> Case | Prebuilt | None:
         if not self.is_loaded:
             is_pte = bool(self.source and self.source.lower().endswith(".pte"))

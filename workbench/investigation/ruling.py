@@ -10,22 +10,23 @@ from typing import Any
 
 import torch
 
-from workbench.backends.protocol import Eager, Switch
-from workbench.backends.target import not_a_finding
+from workbench.backends.protocol import Switch, Watchable
+from workbench.execution.clock import OutOfTime
+from workbench.execution.meter import RunMeter
 from workbench.graph import ops
 from workbench.graph.reference import working_dtype
-from workbench.investigation import findings, screen
-from workbench.investigation.benches import Setup
+from workbench.investigation import screen
+from workbench.judging import findings
 from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_name, is_inexact, is_narrow
 from workbench.probes import locate, precision, sequence, settings
-from workbench.probes.bench import OutOfTime, count, table
 from workbench.probes.fault import SUSPICIOUS, Fault
-from workbench.probes.measure import Meter
 from workbench.probes.pin import name_sites
 from workbench.probes.taps import Reading, read_taps
+from workbench.probes.tools.question import table
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Finding, Record, Ruling, Verdict
+from workbench.results.words import count
 
 _CERTAIN = ("crash", "hang", "non-finite", "all-zero")
 _ALIKE = 5  # a tapped run stands for runs that are up to this many times further off
@@ -39,13 +40,13 @@ class StageVerdict:
 
 
 class Judge:
-    def __init__(self, fault: Fault, setup: Setup, meter: Meter, deadline: float, *, thorough: bool) -> None:
+    def __init__(self, fault: Fault, meter: RunMeter, deadline: float, *, thorough: bool) -> None:
         """Unless `thorough`, operators are checked only where the verdict depends on it.
 
         The deadline binds that check alone: without any of the others, the verdict could be wrong.
         """
-        self.fault, self.setup, self.meter, self.deadline, self.thorough = fault, setup, meter, deadline, thorough
-        self.bench, self.stage = fault.bench, fault.stage
+        self.fault, self.meter, self.deadline, self.thorough = fault, meter, deadline, thorough
+        self.prepared, self.stage = fault.prepared, fault.stage
         self.result = StageVerdict()
         self.suspicious = fault.suspicious
         self.is_certain = any(run.status in _CERTAIN for run in self.suspicious)
@@ -53,7 +54,7 @@ class Judge:
 
     def rule(self) -> Iterator[Record]:
         fault = self.fault
-        subjects = self.bench.of_stage(self.stage)
+        subjects = self.prepared.of_stage(self.stage)
         varies = findings.distinct(fault.runs) > 1
         if not fault.dies and any(subject.random for subject in subjects):
             self._decide("inconclusive", (
@@ -81,21 +82,21 @@ class Judge:
         if not self.thorough and (self.is_certain or screen.is_gross(self.fault)):
             yield from self._convict()
             return
-        switch = settings.stricter_setting(fault) if self.bench.executes and fault.subject.trace else None
+        switch = settings.stricter_setting(fault) if self.prepared.executes and fault.subject.trace else None
         in_fp32 = any(
             floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in fault.subject.floors or ()
         )
         if switch and in_fp32 and not fault.dies and (yield from self._explain_by_setting(switch)):
             return
         reading = fault.reading or (yield from self._tap())
-        if reading and not reading.suspects and not reading.shown and fault.target.can(Eager) and not fault.dies:
+        if reading and not reading.suspects and not reading.shown and fault.target.can(Watchable) and not fault.dies:
             reading = (yield from self._tap(deferred=True)) or reading
 
         if self.is_certain or (reading and reading.suspects):
             yield from self._convict()
         elif reading and reading.shown and not reading.unjudged and (why := self._amplified(reading)):
             yield from self._acquit_if_nothing_else(reading, why)
-        elif reading and reading.shown and not self.bench.measured_floor:
+        elif reading and reading.shown and not self.prepared.measured_floor:
             self._decide("inconclusive", (
                 "It differs from the reference backend, but each of its operators is right. The reference may be the "
                 "wrong one: investigate that against the CPU."
@@ -147,7 +148,7 @@ class Judge:
         for sample in dict.fromkeys([first.subject.sample, *(run.sample for run in self.suspicious)]):
             own: Reading | None = reading
             if sample != first.subject.sample:
-                vars(first).update(vars(Fault.observed(self.bench, self.stage, first.runs, sample)))
+                vars(first).update(vars(Fault.observed(self.prepared, self.stage, first.runs, sample)))
                 own = yield from self._tap()
             if own and own.suspects:
                 yield from self._convict()
@@ -162,7 +163,7 @@ class Judge:
             yield from records
             yield from self._convict()
             return
-        yield locate.QUESTION.answer(self.bench, self.stage, *locate.nothing_found(reading))
+        yield locate.QUESTION.answer(self.prepared, self.stage, *locate.nothing_found(reading))
         yield from self._acquit(
             f"Each operator is right given its inputs; the output is above the floor because {why}."
         )
@@ -172,17 +173,17 @@ class Judge:
         fault = self.fault
         ratio = max(run.floor_ratio for run in self.suspicious)
         far = any(run.status != "elevated" for run in self.suspicious)
-        if fault.subject.trace and self.bench.measured_floor and not screen.is_gross(self.fault):
+        if fault.subject.trace and self.prepared.measured_floor and not screen.is_gross(self.fault):
             worst = screen.against_a_wider_floor(self.fault)
             if worst <= NEAR:
                 yield from self._acquit("It differs from the reference only as rounding can tip a value over a step.")
                 return
-        graph = fault.subject.graph if fault.subject.trace and self.bench.measured_floor else None
+        graph = fault.subject.graph if fault.subject.trace and self.prepared.measured_floor else None
         # A narrow accumulator is only recognised operator by operator, and can be some 30 times the floor.
         if (
             graph
             and self.obstacle
-            and is_narrow(working_dtype(graph, self.bench.narrow))
+            and is_narrow(working_dtype(graph, self.prepared.narrow))
             and screen.is_spread_thin(self.fault)
         ):
             far = False
@@ -203,7 +204,7 @@ class Judge:
 
     def _near_the_floor(self, varies: bool) -> Iterator[Record]:
         fault = self.fault
-        blind = [(s, f) for s in self.bench.of_stage(self.stage) for f in s.floors or () if screen.tells_little(f)]
+        blind = [(s, f) for s in self.prepared.of_stage(self.stage) for f in s.floors or () if screen.tells_little(f)]
         overflowed = self.stage in self.meter.overflowed
         reading, tries = None, fault.aim_at_variation() if varies else 1
         if blind:
@@ -216,7 +217,7 @@ class Judge:
                 f"Wrong on the inputs that it really got: {name_sites(reading.suspects)}. In the output, that hides "
                 "under the model's own rounding error."
             )
-            yield Finding(kind, self.bench.label, self.stage, summary)  # type: ignore[arg-type]
+            yield Finding(kind, self.prepared.label, self.stage, summary)  # type: ignore[arg-type]
             self._decide("faulty", summary)
         elif overflowed:
             yield from precision.half_range(fault)
@@ -232,7 +233,7 @@ class Judge:
             )
         else:
             if reading:
-                yield locate.QUESTION.answer(self.bench, self.stage, *locate.nothing_found(reading))
+                yield locate.QUESTION.answer(self.prepared, self.stage, *locate.nothing_found(reading))
             if varies:
                 yield findings.jitter(fault.runs)
             self._decide(
@@ -267,11 +268,11 @@ class Judge:
     def _tap(self, **options: Any) -> Generator[Record, None, Reading | None]:
         """Yields the layer table, and returns the reading if there is one."""
         fault = self.fault
-        if not self.bench.executes or not fault.subject.trace:
+        if not self.prepared.executes or not fault.subject.trace:
             self.obstacle = "its operators cannot be checked one by one, since the model cannot be run here"
             return None
         try:
-            with self.bench.clock.until(self.deadline):
+            with self.prepared.clock.until(self.deadline):
                 fault.reading = read_taps(fault, follow=self.thorough, **options)
         except UnavailableError as error:
             fault.reading, self.obstacle = (
@@ -283,18 +284,18 @@ class Judge:
             self.obstacle = _OUT_OF_TIME
             return None
         if fault.reading.layers:
-            yield table(self.bench, self.stage, "layers", fault.reading.layers)
+            yield table(self.prepared, self.stage, "layers", fault.reading.layers)
         return fault.reading
 
     def _repeats_itself(self) -> bool:
-        shipment = self.setup.shipment
-        if shipment is None or not self.bench.measured_floor or not self.bench.executes:
+        packed = self.prepared.packed
+        if packed is None or not self.prepared.measured_floor or not self.prepared.executes:
             return True
-        self.bench.clock.control.progress(f"{self.bench.label}: checking that the model repeats itself on the CPU")
+        self.prepared.clock.control.progress(
+            f"{self.prepared.label}: checking that the model repeats itself on the CPU"
+        )
         subject = self.fault.subject
-        calls = [(call.on_cpu, call.job.inputs) for call in (*(self.fault.before[-1:] or [subject]), subject)]
-        with shipment.on_cpu() as worker, not_a_finding("The model does not run twice"):
-            return worker.ask("repeats_itself", calls=calls, alone=subject.traced_outputs)
+        return packed.repeats_itself([*(self.fault.before[-1:] or [subject]), subject])
 
     def _why_unjudged(self) -> str:
         if all(run.status == "inherited" for run in self.fault.runs):
@@ -306,7 +307,7 @@ class Judge:
     def _convict(self, *, ruled: bool = True) -> Iterator[Record]:
         fault = self.fault
         if ruled:
-            yield Ruling(self.bench.label, self.stage, faulty=True)
+            yield Ruling(self.prepared.label, self.stage, faulty=True)
             fault.runs = [
                 dataclasses.replace(run, status="wrong") if run.status == "elevated" else run for run in fault.runs
             ]
@@ -318,7 +319,7 @@ class Judge:
 
     def _acquit(self, why: str) -> Iterator[Record]:
         fault = self.fault
-        yield Ruling(self.bench.label, self.stage, faulty=False)
+        yield Ruling(self.prepared.label, self.stage, faulty=False)
         fault.runs = [dataclasses.replace(run, status="ok") if run.status in SUSPICIOUS else run for run in fault.runs]
         fault.status, fault.before, fault.rate = "ok", (), 1.0
         if findings.distinct(fault.runs) > 1:

@@ -19,7 +19,7 @@ def is_gross(fault: Fault) -> bool:
     """Too far off for a flipped quantization step, a narrow accumulator or TF32."""
     subject = fault.subject
     gross = any(run.error > _GROSS and 50 < run.floor_ratio < math.inf for run in fault.suspicious)
-    if not gross or not subject.trace or not fault.bench.measured_floor:
+    if not gross or not subject.trace or not fault.prepared.measured_floor:
         return gross
     graph = subject.graph
     return not any(
@@ -39,17 +39,17 @@ def against_a_wider_floor(fault: Fault) -> float:
     if not ops.has_steps(fault.subject.graph):
         return math.inf
     worst = 0.0
-    for subject in fault.bench.of_stage(fault.stage):
+    for subject in fault.prepared.of_stage(fault.stage):
         runs = {run.hash: run for run in fault.suspicious if run.sample == subject.sample}
         if not runs or not subject.floors:
             continue
-        graph, inputs, narrow = subject.graph, subject.job.inputs, fault.bench.narrow
-        check, gain = fault.bench.clock.control.check, 1.5 if is_narrow(working_dtype(graph, narrow)) else 8.0
+        graph, inputs, narrow = subject.graph, subject.job.inputs, fault.prepared.narrow
+        check, gain = fault.prepared.clock.control.check, 1.5 if is_narrow(working_dtype(graph, narrow)) else 8.0
         wider = [measure_floors(graph, inputs, narrow, least_trials=6, lenient=gain > 2, gain=gain, check=check)[0]]
         if finer := cut.with_exact_activations(graph):
             wider.append(measure_floors(finer, inputs, narrow, check=check)[0])
         for name, run in runs.items():
-            if (output := fault.bench.fetch(name)) is None or run.output not in subject.names:
+            if (output := fault.prepared.fetch(name)) is None or run.output not in subject.names:
                 return math.inf
             index = list(subject.names).index(run.output)
             worst = max(worst, min(assess(output, floors[index]).ratio for floors in wider))

@@ -9,24 +9,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from workbench.backends.protocol import Eager
-from workbench.backends.target import Job, Outcome, Session, Target
+from workbench.backends.protocol import Watchable
+from workbench.execution.call import StageCall
+from workbench.execution.prepared import PreparedCase
+from workbench.execution.target import CallResult, Job, Session, Target
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.tap import Observation
+from workbench.judging.operator_check import LIMIT, Judgement
 from workbench.numerics.assessment import assess
 from workbench.numerics.chance import runs_needed
 from workbench.numerics.floor import NEAR
 from workbench.numerics.layout import Layout
-from workbench.probes.allowance import LIMIT, Judgement
-from workbench.probes.bench import Bench, Subject
 from workbench.results.records import FAILED, Culprit, Run, Status
+from workbench.worker.instruments import Instruments, Poison
 
 if TYPE_CHECKING:
-    from workbench.probes.reduce import Reduced
     from workbench.probes.taps import Reading
+    from workbench.probes.tools.shrinking import Reduced
 
-Attempt = Callable[[Session, Subject, bool], Outcome]  # the flag is true for the call that is judged
+Attempt = Callable[[Session, StageCall, bool], CallResult]  # the flag is true for the call that is judged
 SUSPICIOUS = (*FAILED, "elevated")
 _MOST_TRIES = 200
 _ATTEMPTS_FOR_JITTER, _MOST_ATTEMPTS_FOR_VARIATION = 4, 30
@@ -70,11 +72,11 @@ class Showing:
 
 @dataclass(eq=False)
 class Fault:
-    bench: Bench
-    subject: Subject
+    prepared: PreparedCase
+    subject: StageCall
     runs: Sequence[Run]  # of its stage
     status: Status = "ok"  # the way in which it fails most often; "ok" when probing a stage that looks healthy
-    before: tuple[Subject, ...] = ()  # calls to make first
+    before: tuple[StageCall, ...] = ()  # calls to make first
     rate: float = 1.0  # at which an attempt fails
     passes: int = 1  # attempts to make in each process
     bar: float = NEAR  # the multiple of the floor above which an attempt has failed
@@ -89,24 +91,24 @@ class Fault:
     done: set[str] = field(default_factory=set)  # probes
 
     @classmethod
-    def observed(cls, bench: Bench, stage: str, runs: Sequence[Run], sample: int | None = None) -> Fault:
+    def observed(cls, prepared: PreparedCase, stage: str, runs: Sequence[Run], sample: int | None = None) -> Fault:
         """Of the given sample, or else of the one that fails most often."""
         runs = [run for run in runs if run.stage == stage]
-        subjects = bench.of_stage(stage)
+        subjects = prepared.of_stage(stage)
         own = [run for run in runs if sample in (None, run.sample)]
         bad = [run for run in own if run.status in FAILED] or [run for run in own if run.status == "elevated"]
         if not bad:
-            return cls(bench, subjects[0], runs)
+            return cls(prepared, subjects[0], runs)
         sample = Counter(run.sample for run in bad).most_common(1)[0][0]
         bad = [run for run in bad if run.sample == sample]
-        fault = cls(bench, subjects[sample], runs, Counter(run.status for run in bad).most_common(1)[0][0])
+        fault = cls(prepared, subjects[sample], runs, Counter(run.status for run in bad).most_common(1)[0][0])
         if fault.subject.floors:
             mildest = min(math.inf if math.isnan(run.floor_ratio) else run.floor_ratio for run in bad)
             fault.bar = max(NEAR, min(math.sqrt(mildest), min(floor.far for floor in fault.subject.floors) / 3))
         fault._learn_rhythm(subjects, {(run.process, run.call) for run in bad})
         return fault
 
-    def _learn_rhythm(self, subjects: Sequence[Subject], failed: set[tuple[int, int]]) -> None:
+    def _learn_rhythm(self, subjects: Sequence[StageCall], failed: set[tuple[int, int]]) -> None:
         results: dict[int, dict[int, bool]] = defaultdict(dict)
         for run in self.runs:
             if run.sample == self.subject.sample:
@@ -129,7 +131,7 @@ class Fault:
         for run in self.runs:
             hashes[run.sample, run.output].append(run.hash)
         (sample, _), seen = max(hashes.items(), key=lambda item: len(set(item[1])))
-        subjects = self.bench.of_stage(self.stage)
+        subjects = self.prepared.of_stage(self.stage)
         self.subject, self.before = subjects[sample], tuple(subjects[:sample])
         # Calls that repeat bit for bit are judged once, so where most do, many attempts cost little.
         if Counter(seen).most_common(1)[0][1] > 1:
@@ -144,7 +146,7 @@ class Fault:
 
     @property
     def target(self) -> Target:
-        return self.through or self.bench.target
+        return self.through or self.prepared.target
 
     @property
     def suspicious(self) -> list[Run]:
@@ -162,18 +164,18 @@ class Fault:
         """Those of the first call that failed, if they were kept."""
         own = [run for run in self.runs if run.sample == self.subject.sample]
         number = next((run.run for run in own if run.status in SUSPICIOUS), None)
-        tensors = [self.bench.fetch(run.hash) for run in own if run.run == number]
+        tensors = [self.prepared.fetch(run.hash) for run in own if run.run == number]
         return () if any(tensor is None for tensor in tensors) else tuple(t for t in tensors if t is not None)
 
     def of_piece(self, piece: Piece, floors: Floors | None = None) -> Fault:
         """The same fault, sought in a few operators on their own."""
 
-        def subject(inputs: Tensors, floors: Floors | None = None) -> Subject:
-            return Subject(self.stage, 0, self.job_for(piece.graph, inputs), floors, trace=lambda: piece.graph)
+        def subject(inputs: Tensors, floors: Floors | None = None) -> StageCall:
+            return StageCall(self.stage, 0, self.job_for(piece.graph, inputs), floors, trace=lambda: piece.graph)
 
         if floors is None and not self.dies:
             floors = measure_floors(
-                piece.graph, piece.inputs, self.bench.narrow, lenient=True, check=self.bench.clock.check
+                piece.graph, piece.inputs, self.prepared.narrow, lenient=True, check=self.prepared.clock.check
             )[0]
         small = dataclasses.replace(
             self, subject=subject(piece.inputs, floors), before=tuple(map(subject, piece.before)), bar=LIMIT
@@ -181,25 +183,28 @@ class Fault:
         # A model calls an operator many times, so alone it may fail far less often; but then it is also quick.
         if self.passes > 1:
             small.passes, small.rate = 50, self.rate / 4
-        elif piece.repeats != 1 and self.rate > 0.5 and self.target.can(Eager) and not piece.before:
+        elif piece.repeats != 1 and self.rate > 0.5 and self.target.can(Watchable) and not piece.before:
             small.passes, small.rate = 33, 0.15
         return small
 
     def job_for(self, graph: Graph, inputs: Tensors) -> Job:
-        return self.bench.target.graph_job(graph, inputs, self.subject.job.cpu_seconds)
+        return self.prepared.target.graph_job(graph, inputs, self.subject.job.cpu_seconds)
 
     def run(
         self, session: Session, job: Job, graph: Callable[[], Graph], inputs: Tensors | None = None, **more: Any
-    ) -> Outcome:
+    ) -> CallResult:
         """One call, under the conditions that are known to bring the fault out."""
-        if self.poison is not None and session.target.can(Eager):
+        if self.poison is not None and session.target.can(Watchable):
             more["poison"] = poison_for(graph(), self.poison)
-        return session.run(job, inputs, **more)
+        listener = more.pop("listener", None)
+        return session.run(job, inputs, instruments=Instruments(**more) if more else None, listener=listener)
 
     def plainly(self, **instruments: Any) -> Attempt:
         return lambda session, subject, _: self.run(session, subject.job, lambda: subject.graph, **instruments)
 
-    def attempts(self, attempt: Attempt, target: Target | None = None, tries: int | None = None) -> Iterator[Outcome]:
+    def attempts(
+        self, attempt: Attempt, target: Target | None = None, tries: int | None = None
+    ) -> Iterator[CallResult]:
         """The outcome of the failing call, again and again, each time after the calls that came before it."""
         left = tries or self.tries
         while left:
@@ -225,7 +230,7 @@ class Fault:
         return Showing(tries)
 
 
-def judge(outcome: Outcome, floors: Floors | None, bar: float) -> tuple[Status | None, float]:
+def judge(outcome: CallResult, floors: Floors | None, bar: float) -> tuple[Status | None, float]:
     """How the outcome failed, if it did, and its highest multiple of the floor."""
     if outcome.failure or not floors:
         return outcome.failure, math.inf if outcome.failure else 0.0
@@ -235,10 +240,10 @@ def judge(outcome: Outcome, floors: Floors | None, bar: float) -> tuple[Status |
     return None if worst.ratio <= bar else "wrong" if worst.status == "elevated" else worst.status, worst.ratio
 
 
-def poison_for(graph: Graph, value: float) -> tuple[float, dict[str, list[Any]]]:
+def poison_for(graph: Graph, value: float) -> Poison:
     """The value, and for each operator the blocks that its calls allocate."""
     sizes: dict[str, dict[Layout, None]] = defaultdict(dict)
     for node in graph.nodes:
         layouts = [] if node.is_view else [graph.layouts[name].packed for name in node.outputs]
         sizes[node.site.op].update(dict.fromkeys(lay for lay in layouts if lay.dtype.is_floating_point and lay.numel))
-    return value, {op: [layout.to_json() for layout in layouts] for op, layouts in sizes.items()}
+    return Poison(value, {op: list(layouts) for op, layouts in sizes.items()})

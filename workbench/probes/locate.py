@@ -7,19 +7,20 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from workbench.backends.protocol import Eager
+from workbench.backends.protocol import Watchable
 from workbench.graph import cut
 from workbench.graph.ir import Site
 from workbench.graph.source import source_line
-from workbench.probes import alone
-from workbench.probes.allowance import Judgement
-from workbench.probes.bench import Question, count, table
-from workbench.probes.bisection import bisect
+from workbench.judging.operator_check import Judgement
 from workbench.probes.fault import Fault, Piece, Suspect
 from workbench.probes.pin import Pins, name_sites
 from workbench.probes.taps import Reading, read_taps
+from workbench.probes.tools import isolation as alone
+from workbench.probes.tools.bisection import bisect
+from workbench.probes.tools.question import Question, table
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Answer, Culprit, Record
+from workbench.results.words import count
 
 QUESTION = Question("locate", "Is an operator wrong, given the inputs that it really got?")
 _MOST_ROUNDS = 3  # of looking for a further fault behind those found
@@ -34,7 +35,7 @@ def locate(fault: Fault) -> Iterator[Record]:
 
 class _Search:
     def __init__(self, fault: Fault) -> None:
-        self.fault, self.bench = fault, fault.bench
+        self.fault, self.prepared = fault, fault.prepared
         self.suspects: dict[Site, Suspect] = {}
         self.pieces: dict[Site, Piece | None] = {}
         self.engine_ops: dict[str, str | None] = {}
@@ -48,9 +49,9 @@ class _Search:
         reading = fault.reading
         if reading is None or (not reading.suspects and (fault.poison is not None or fault.through)):
             reading = fault.reading = self._tap()
-            yield table(self.bench, fault.stage, "layers", reading.layers)
+            yield table(self.prepared, fault.stage, "layers", reading.layers)
         if fault.status == "ok" and not reading.suspects:
-            yield QUESTION.answer(self.bench, fault.stage, *nothing_found(reading))
+            yield QUESTION.answer(self.prepared, fault.stage, *nothing_found(reading))
             return
 
         for _ in range(_MOST_ROUNDS):
@@ -61,7 +62,7 @@ class _Search:
             if len(self.suspects) == known:
                 break
             self._publish()
-            yield QUESTION.answer(self.bench, fault.stage, "undecided", f"Suspected: {name_sites(self.suspects)}.")
+            yield QUESTION.answer(self.prepared, fault.stage, "undecided", f"Suspected: {name_sites(self.suspects)}.")
             self._run_alone()
             self._publish()
             if fault.status == "ok" or self._pin() or self.pin_problem:
@@ -88,7 +89,7 @@ class _Search:
 
     def _look_without_taps(self) -> None:
         fault, known = self.fault, len(self.suspects)
-        eager = fault.target.can(Eager)
+        eager = fault.target.can(Watchable)
         if eager and not fault.dies:
             self._take(self._tap(deferred=True, pinned=set(self.suspects)))
         if len(self.suspects) > known:
@@ -108,7 +109,7 @@ class _Search:
         for site, suspect in list(self.suspects.items()):
             if (
                 site in self.pieces
-                or tried[site.op] >= _PROOFS_OF_EACH_OPERATOR[fault.target.can(Eager)]
+                or tried[site.op] >= _PROOFS_OF_EACH_OPERATOR[fault.target.can(Watchable)]
                 or len(tried) > 6
             ):
                 continue
@@ -116,7 +117,7 @@ class _Search:
             piece = alone.fails_alone(fault, suspect)
             if piece is None and not any(self.pieces.values()) and len(self.pieces) < 2:
                 piece = alone.fails_with_neighbours(fault, site, 4 if suspect.seen else 64)
-                if piece is None and fault.target.can(Eager):
+                if piece is None and fault.target.can(Watchable):
                     piece = alone.fails_with_its_reader(fault, site)
             self.pieces[site] = piece
             if piece and site.op not in self.engine_ops:
@@ -199,20 +200,20 @@ class _Search:
     def _report(self) -> Iterator[Record]:
         fault = self.fault
         if self.steps:
-            yield table(self.bench, fault.stage, "bisection", self.steps)
+            yield table(self.prepared, fault.stage, "bisection", self.steps)
         if self.pins.rows:
-            yield table(self.bench, fault.stage, "pins", self.pins.rows)
+            yield table(self.prepared, fault.stage, "pins", self.pins.rows)
         if not fault.culprits:
             yield QUESTION.answer(
-                self.bench, fault.stage, "undecided", "Neither taps nor bisection led to an operator."
+                self.prepared, fault.stage, "undecided", "Neither taps nor bisection led to an operator."
             )
         elif any(culprit.proven for culprit in fault.culprits):
             pinned = "nothing else" if fault.healing == self.suspects.keys() else name_sites(fault.healing)
             evidence = f"{name_sites(self.suspects)}. With {pinned} pinned to the CPU, the model is right."
-            yield QUESTION.answer(self.bench, fault.stage, "confirmed", evidence)
+            yield QUESTION.answer(self.prepared, fault.stage, "confirmed", evidence)
         else:
             evidence = f"Suspected, but not proven both ways: {name_sites(self.suspects)}."
-            yield QUESTION.answer(self.bench, fault.stage, "undecided", evidence)
+            yield QUESTION.answer(self.prepared, fault.stage, "undecided", evidence)
 
 
 def nothing_found(reading: Reading) -> tuple[Answer, str]:

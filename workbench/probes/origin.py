@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from workbench.backends.protocol import Layered
-from workbench.probes.bench import Question, table
 from workbench.probes.fault import Fault
+from workbench.probes.tools.question import Question, table
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Origin, Record
 
@@ -14,23 +14,23 @@ QUESTION = Question("origin", "Can the fault be traced to one step on the way to
 
 
 def origin(fault: Fault) -> Iterator[Record]:
-    bench, stage = fault.bench, fault.stage
+    prepared, stage = fault.prepared, fault.stage
     if fault.status == "ok" or not fault.target.can(Layered):
         reason = "There is no fault to trace." if fault.status == "ok" else "This backend names no steps."
-        yield QUESTION.answer(bench, stage, "not tested", reason)
+        yield QUESTION.answer(prepared, stage, "not tested", reason)
         return
     *earlier, engine = fault.target.backend.steps()
     small = fault.of_piece(fault.piece) if fault.piece else fault
     results = []
     for done, step in enumerate(earlier):
-        bench.progress(f"running {step.label}", done, len(earlier))
+        prepared.progress(f"running {step.label}", done, len(earlier))
         try:
             with fault.target.replaced(step.backend, step.options) as target:
                 results.append((step, "wrong" if small.shows(target=target) else "right"))
         except UnavailableError:
             results.append((step, "could not run"))
     results.append((engine, "wrong"))
-    yield table(bench, stage, "steps", [{"step": step.label, "result": result} for step, result in results])
+    yield table(prepared, stage, "steps", [{"step": step.label, "result": result} for step, result in results])
 
     # A wrong step before a right one is a fault of the stand-in that ran it, since the engine never meets that.
     last_right = max((index for index, (_, result) in enumerate(results) if result == "right"), default=-1)
@@ -40,7 +40,7 @@ def origin(fault: Fault) -> Iterator[Record]:
         f", and still right in {results[last_right][0].label}" if last_right >= 0 else ""
     )
     if skipped:
-        yield QUESTION.answer(bench, stage, "undecided", f"{evidence}; but {' and '.join(skipped)} could not run.")
+        yield QUESTION.answer(prepared, stage, "undecided", f"{evidence}; but {' and '.join(skipped)} could not run.")
     else:
-        yield QUESTION.answer(bench, stage, "confirmed", f"{evidence}.")
-    yield Origin(bench.label, stage, step.label, step.project)
+        yield QUESTION.answer(prepared, stage, "confirmed", f"{evidence}.")
+    yield Origin(prepared.label, stage, step.label, step.project)

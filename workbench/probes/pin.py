@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 
-from workbench.backends.protocol import Eager
-from workbench.backends.target import Outcome, Session
+from workbench.backends.protocol import Watchable
+from workbench.execution.call import StageCall
+from workbench.execution.target import CallResult, Session
 from workbench.graph import cut
 from workbench.graph.ir import Graph, Site
 from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import restride
-from workbench.probes.bench import Question, Subject, count, table
 from workbench.probes.fault import Attempt, Fault, Showing
-from workbench.probes.search import smallest
+from workbench.probes.tools.question import Question, table
+from workbench.probes.tools.search import smallest
 from workbench.results.errors import InputError
 from workbench.results.records import Record
+from workbench.results.words import count
 
 _PLACES = {"cpu": "to the CPU", "float32": "to fp32"}
 
@@ -48,11 +50,11 @@ def pin(
             if found
             else f"With every operator pinned it is {pins.last}."
         )
-    yield table(fault.bench, fault.stage, "pins", pins.rows)
+    yield table(fault.prepared, fault.stage, "pins", pins.rows)
     if fault.status == "ok":
-        yield question.answer(fault.bench, fault.stage, "not tested", f"There is no fault to heal. {evidence}")
+        yield question.answer(fault.prepared, fault.stage, "not tested", f"There is no fault to heal. {evidence}")
     else:
-        yield question.answer(fault.bench, fault.stage, "confirmed" if healed else "ruled out", evidence)
+        yield question.answer(fault.prepared, fault.stage, "confirmed" if healed else "ruled out", evidence)
 
 
 class Pins:
@@ -65,7 +67,7 @@ class Pins:
     def heal(self, sites: Collection[Site]) -> bool:
         key = frozenset(sites)
         if key not in self._tried:
-            self.fault.bench.progress(f"pinning {name_sites(sites)} {_PLACES[self.to]}")
+            self.fault.prepared.progress(f"pinning {name_sites(sites)} {_PLACES[self.to]}")
             showing = self._tried[key] = self.fault.shows(self._attempt(key))
             self.rows.append({"pinned": name_sites(sites), "to": self.to, "healed": not showing, "runs": showing.tries})
         self.last = self._tried[key]
@@ -85,12 +87,12 @@ class Pins:
         return smallest(calls, self.heal)
 
     def _attempt(self, sites: frozenset[Site]) -> Attempt:
-        if self.fault.target.can(Eager):
-            return self.fault.plainly(pins=[astuple(site) for site in sites], pin_to=self.to)
+        if self.fault.target.can(Watchable):
+            return self.fault.plainly(pins=tuple(sites), pin_to=self.to)
         parts = functools.cache(lambda subject: _parts(subject.graph, sites))
         return lambda session, subject, _: self._run_in_parts(session, subject, parts(subject))
 
-    def _run_in_parts(self, session: Session, subject: Subject, parts: list[tuple[Graph, bool]]) -> Outcome:
+    def _run_in_parts(self, session: Session, subject: StageCall, parts: list[tuple[Graph, bool]]) -> CallResult:
         """The engine runs the stretches between pinned operators, so together they cost one build of the model."""
         graph = subject.graph
         values = {**graph.constants, **dict(zip(graph.inputs, subject.job.inputs, strict=True))}
@@ -108,9 +110,9 @@ class Pins:
             for name, tensor in zip(part.outputs, outputs, strict=True):
                 layout = graph.layouts[name]
                 if tensor.shape != torch.Size(layout.shape):
-                    return Outcome()
+                    return CallResult()
                 values[name] = restride(tensor.to(layout.dtype), layout.stride)
-        return Outcome(tuple(values[name] for name in graph.outputs))
+        return CallResult(tuple(values[name] for name in graph.outputs))
 
 
 def name_sites(sites: Collection[Site]) -> str:

@@ -1,153 +1,114 @@
-"""Shrinks a failing piece to seeded random values and the smallest sizes that keep the same kind of fault."""
+"""Produces repro.py, and runs it both ways in fresh processes before calling it a reproducer."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from workbench.backends.protocol import Eager
-from workbench.graph import resize
-from workbench.graph.fills import LIKENESS, Fill, fill_like, make
-from workbench.graph.ir import Graph, Tensors
-from workbench.numerics.layout import Layout
-from workbench.probes.fault import Fault, Piece, Showing
-from workbench.results.errors import UnavailableError
+from workbench.backends.protocol import Scripted
+from workbench.graph import cut
+from workbench.graph.serial import graph_to_json
+from workbench.graph.source import variable_names
+from workbench.numerics.floor import error_of
+from workbench.numerics.formats import is_inexact
+from workbench.numerics.layout import digest
+from workbench.probes.fault import Fault, Piece, judge
+from workbench.probes.tools.question import Question
+from workbench.probes.tools.script import DATA_FILE, secret_variables, write_script
+from workbench.probes.tools.shrinking import Synthetic, reduce_piece
+from workbench.results.records import Record, Reproducer
+from workbench.results.words import count
 
-_MOST_TRIALS = {True: 60, False: 10}  # by whether the engine is eager; elsewhere each costs a build
-_LEAST_SIZE = 2  # a dimension of 1 has no layout, and engines treat it apart
+QUESTION = Question("reduce", "Does it reproduce in a few lines, without the model's weights or inputs?")
 
 
-@dataclass(frozen=True, eq=False)
-class Synthetic:
-    """A piece whose tensors are all drawn from one seed: the weights, then each call's inputs."""
-
-    graph: Graph
-    fills: Mapping[str, Fill]
-    earlier: Sequence[Sequence[tuple[Fill, Layout]]] = ()  # the inputs of calls that come first
-    likeness: str = LIKENESS[0]
-
-    def piece(self, like: Piece) -> Piece:
-        graph, random = self.graph, torch.Generator().manual_seed(0)
-        constants = make({name: self.fills[name] for name in graph.constants}, graph.layouts, random)
-        calls = [*self.earlier, [(self.fills[name], graph.layouts[name]) for name in graph.inputs]]
-        made: list[Tensors] = []
-        for call in calls:
-            fills, layouts = (
-                {name: pair[side] for name, pair in zip(graph.inputs, call, strict=True)} for side in (0, 1)
-            )
-            made.append(tuple(make(fills, layouts, random).values()))  # type: ignore[arg-type]
-        return dataclasses.replace(
-            like, graph=dataclasses.replace(graph, constants=constants), inputs=made[-1], before=tuple(made[:-1])
+def reproduce(fault: Fault, *, real_values: bool = False) -> Iterator[Record]:
+    """`real_values` allows saving the operator's real inputs and weights, for a fault that needs them."""
+    prepared, stage, piece = fault.prepared, fault.stage, fault.piece
+    if piece is None or not fault.target.can(Scripted):
+        reason = (
+            "No small part of the model was found to fail alone." if piece is None else "This backend has no recipe."
         )
+        yield QUESTION.answer(prepared, stage, "not tested", reason)
+        return
+    reduced = reduce_piece(fault)
+    if reduced is None and not real_values:
+        evidence = (
+            "The fault needs the real values: no random tensors brought it out. They may be private, so they are saved "
+            "only when asked: wb.probe(investigation, 'reduce', real_values=True)."
+        )
+        yield QUESTION.answer(prepared, stage, "ruled out", evidence)
+        return
+
+    case = reduced.case if reduced else None
+    piece = case.piece(piece) if case else piece
+    code, statuses = _verified(fault, piece, case)
+    if statuses != (1, 0):
+        evidence = f"The script exited {statuses[0]} on the engine and {statuses[1]} with --cpu, not 1 and 0."
+        yield QUESTION.answer(prepared, stage, "undecided", evidence)
+        return
+    operators = len(cut.observable(piece.graph))
+    shapes = ", ".join(str(piece.graph.layouts[name]) for name in piece.graph.inputs)
+    values = "seeded random values" if case else f"the real values, in {DATA_FILE}"
+    summary = f"{count(operators, 'operator')} on {shapes}, with {values}. It exits 1 on the engine and 0 with --cpu."
+    if case is None:
+        _save_real_values(piece, prepared.folder)
+    yield QUESTION.answer(prepared, stage, "confirmed" if case else "ruled out", summary)
+    yield Reproducer(prepared.label, stage, code, operators, summary, _saved(fault, piece) if case else None)
 
 
-@dataclass(frozen=True, eq=False)
-class Reduced:
-    original: Synthetic  # at the model's own sizes
-    dimensions: Sequence[resize.Dimension]  # of the original
-    sizes: Mapping[str, int]
-    case: Synthetic
+def _verified(fault: Fault, piece: Piece, case: Synthetic | None) -> tuple[str, tuple[int, ...]]:
+    tolerance = _tolerance(fault, piece)
+    target, secrets = fault.target, secret_variables(fault.target.spec.env)
+    with tempfile.TemporaryDirectory(dir=target.blobs.folder) as folder:
+        path = Path(folder, "repro.py")
+        if case is None:
+            _save_real_values(piece, path.parent)
+        for plain in (False, True):
+            fault.prepared.progress("running the reproducer on the engine and on the CPU")
+            code = write_script(fault, piece, case, tolerance, plain=plain)
+            path.write_text(code, encoding="utf-8")
+            statuses = target.run_script(path, secrets)
+            if 3 not in statuses:  # else a public function may take other arguments than its operator
+                break
+    return code, statuses
 
 
-def shows_in(fault: Fault, case: Synthetic) -> Showing | None:
-    """None when the case cannot be run or judged."""
-    assert fault.piece is not None
-    try:
-        small = fault.of_piece(case.piece(fault.piece))
-        floors = small.subject.floors or ()
-        if any(floor.relative > 0.05 or not floor.judged_count for floor in floors):
-            return None
-        return small.shows()
-    except (UnavailableError, RuntimeError, IndexError, ValueError):
-        return None
+def _tolerance(fault: Fault, piece: Piece) -> float:
+    """Midway, by ratio, between what rounding explains and what the engine did."""
+    small = fault.of_piece(piece)
+    floors = small.subject.floors or ()
+    if fault.dies:
+        return math.inf
+    allowed = max((max(floor.worst, 4 * floor.noise) for floor in floors if is_inexact(floor.dtype)), default=0.0)
+    for outcome in small.attempts(small.plainly()):
+        if judge(outcome, floors, small.bar)[0] and len(outcome.outputs) == len(floors):
+            pairs = [
+                pair for pair in zip(outcome.outputs, floors, strict=True) if pair[0].shape == pair[1].expected.shape
+            ]
+            observed = max(
+                (error_of(*pair).abs().nan_to_num(math.inf).max().item() for pair in pairs if pair[0].numel()),
+                default=0.0,
+            )
+            return min(math.sqrt(allowed * observed), 30 * allowed) if 0 < observed < math.inf else 10 * allowed
+    return 4 * allowed
 
 
-def at_sizes(original: Synthetic, dimensions: Sequence[resize.Dimension], sizes: Mapping[str, int]) -> Synthetic | None:
-    graph = resize.resized(original.graph, dimensions, sizes)
-    if graph is None:
-        return None
-    # An earlier call keeps the sizes in which it differed.
-    earlier = [
-        [
-            (fill, _alike(layout, original.graph.layouts[name], graph.layouts[name]))
-            for name, (fill, layout) in zip(graph.inputs, call, strict=True)
-        ]
-        for call in original.earlier
-    ]
-    return dataclasses.replace(original, graph=graph, earlier=earlier)
+def _save_real_values(piece: Piece, folder: Path) -> None:
+    names = variable_names(piece.graph)
+    weights = {names[name]: tensor.clone() for name, tensor in piece.graph.constants.items()}
+    torch.save({**weights, "inputs": piece.inputs, "earlier": list(piece.before)}, folder / DATA_FILE)
 
 
-def reduce_piece(fault: Fault) -> Reduced | None:
-    """None if no random values bring the fault out."""
-    piece = fault.piece
-    assert piece is not None
-    trials = 0
+def _saved(fault: Fault, piece: Piece) -> dict[str, object]:
+    def put(tensor: torch.Tensor) -> str:
+        fault.prepared.keep(name := digest(tensor), tensor)
+        return name
 
-    def keeps_the_fault(case: Synthetic | None) -> bool:
-        nonlocal trials
-        trials += case is not None
-        showing = case and shows_in(fault, case)
-        # A fault that barely clears the bar makes a poor reproducer.
-        return bool(showing and showing.failure == piece.status and showing.ratio > 8)
-
-    original = None
-    for likeness in LIKENESS:
-        fault.bench.progress(f"replacing the tensors with random ones ({likeness})")
-        if keeps_the_fault(candidate := _synthetic(piece, likeness)):
-            original = candidate
-            break
-    if original is None:
-        return None
-
-    # Each step towards a smaller hang would cost a whole timeout.
-    dimensions = [] if piece.status == "hang" else resize.dimensions(original.graph)
-    best = Reduced(original, dimensions, {dim.name: dim.size for dim in dimensions}, original)
-    fault.reduced = best
-    refused: list[Mapping[str, int]] = []
-
-    def attempt(change: Mapping[str, int]) -> bool:
-        nonlocal best
-        sizes = {**best.sizes, **change}
-        if sizes == best.sizes or sizes in refused or trials >= _MOST_TRIALS[fault.target.can(Eager)]:
-            return False
-        fault.bench.progress(f"shrinking to {', '.join(f'{name}={size}' for name, size in sizes.items())}")
-        case = at_sizes(original, dimensions, sizes)
-        if case and keeps_the_fault(case):
-            best = fault.reduced = dataclasses.replace(best, sizes=sizes, case=case)
-        else:
-            refused.append(sizes)
-        return best.sizes is sizes
-
-    def capped(dim: resize.Dimension, limit: int) -> int:
-        return min(best.sizes[dim.name], max(1, math.ceil(max(limit, _LEAST_SIZE) / dim.step)) * dim.step)
-
-    # The boldest cuts first: everything at once, then one dimension at a time.
-    if not any(attempt({dim.name: capped(dim, limit) for dim in dimensions}) for limit in (4, 9, 33)):
-        while attempt({dim.name: capped(dim, best.sizes[dim.name] // 2) for dim in dimensions}):
-            pass
-    for _ in range(2):
-        for dim in sorted(dimensions, key=lambda dim: -best.sizes[dim.name]):
-            if not attempt({dim.name: capped(dim, _LEAST_SIZE)}):
-                while attempt({dim.name: capped(dim, best.sizes[dim.name] // 2)}):
-                    pass
-    return best
-
-
-def _synthetic(piece: Piece, likeness: str) -> Synthetic:
-    graph = piece.graph
-    real = {**graph.constants, **dict(zip(graph.inputs, piece.inputs, strict=True))}
-    earlier = [[(fill_like(tensor, likeness), Layout.of(tensor)) for tensor in call] for call in piece.before]
-    return Synthetic(graph, {name: fill_like(tensor, likeness) for name, tensor in real.items()}, earlier, likeness)
-
-
-def _alike(layout: Layout, old: Layout, new: Layout) -> Layout:
-    if layout.shape == old.shape or len(layout.shape) != len(old.shape):
-        return new if layout.shape == old.shape else layout
-    shape = [
-        after if own == before else own for own, before, after in zip(layout.shape, old.shape, new.shape, strict=True)
-    ]
-    return Layout.dense(shape, layout.dtype, layout.order)
+    calls = [[put(tensor) for tensor in inputs] for inputs in (*piece.before, piece.inputs)]
+    form = graph_to_json(piece.graph, put)
+    return {**form, "nodes": [{**node, "source": ["", 0]} for node in form["nodes"]], "calls": calls}

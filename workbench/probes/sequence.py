@@ -7,11 +7,13 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from workbench.execution.call import StageCall
 from workbench.graph.ir import Graph
-from workbench.probes.bench import Question, Subject, count, table
 from workbench.probes.fault import SUSPICIOUS, Fault, judge
-from workbench.probes.search import smallest
+from workbench.probes.tools.question import Question, table
+from workbench.probes.tools.search import smallest
 from workbench.results.records import Answer, Finding, Record
+from workbench.results.words import count
 
 LEAK = Question("sequence", "Does a call fail only after certain other calls?")
 _FIRST_CALL = Question("sequence", "Is it only the first call of a process that differs?")
@@ -20,35 +22,35 @@ _MOST_ALONE, _SHUFFLES, _CONFIRMATIONS = 16, 2, 4
 
 
 def sequence(fault: Fault) -> Iterator[Record]:
-    bench, stage = fault.bench, fault.stage
-    yield _FIRST_CALL.answer(bench, stage, *_first_call(fault))
-    if len(bench.of_stage(stage)) > 1:
-        yield table(bench, stage, "sequence", _other_orders(fault))
+    prepared, stage = fault.prepared, fault.stage
+    yield _FIRST_CALL.answer(prepared, stage, *_first_call(fault))
+    if len(prepared.of_stage(stage)) > 1:
+        yield table(prepared, stage, "sequence", _other_orders(fault))
     yield from _leak(fault)
     if not fault.dies:
         yield from overwrites(fault)
 
 
 def overwrites(fault: Fault) -> Iterator[Record]:
-    bench, subject = fault.bench, fault.subject
-    bench.progress("checking that inputs and weights are left alone")
+    prepared, subject = fault.prepared, fault.subject
+    prepared.progress("checking that inputs and weights are left alone")
     if subject.trace and _changes_what_it_is_given(subject.graph):
-        yield _OVERWRITES.answer(bench, fault.stage, "not tested", "The model itself changes an input or a buffer.")
+        yield _OVERWRITES.answer(prepared, fault.stage, "not tested", "The model itself changes an input or a buffer.")
         return
     changed: list[str] = []
     with fault.target.session() as session:
-        for call in (subject, *bench.of_stage(fault.stage)[-1:], subject):
-            changed += session.ask("overwritten", call.job, inputs=call.job.inputs)
+        for call in (subject, *prepared.of_stage(fault.stage)[-1:], subject):
+            changed += session.overwritten(call.job)
     if not changed:
         yield _OVERWRITES.answer(
-            bench, fault.stage, "ruled out", "What could be read back was unchanged after 3 calls."
+            prepared, fault.stage, "ruled out", "What could be read back was unchanged after 3 calls."
         )
         return
     summary = (
         f"After a call, {', '.join(list(dict.fromkeys(changed))[:4])} no longer holds the values that it was given."
     )
-    yield _OVERWRITES.answer(bench, fault.stage, "confirmed", summary)
-    yield Finding("state-leak", bench.label, fault.stage, summary)
+    yield _OVERWRITES.answer(prepared, fault.stage, "confirmed", summary)
+    yield Finding("state-leak", prepared.label, fault.stage, summary)
 
 
 def _changes_what_it_is_given(graph: Graph) -> bool:
@@ -73,13 +75,13 @@ def _first_call(fault: Fault) -> tuple[Answer, str]:
 
 def _other_orders(fault: Fault) -> list[dict[str, Any]]:
     """Each sample alone in a fresh process, and then all of them shuffled."""
-    subjects = fault.bench.of_stage(fault.stage)
+    subjects = fault.prepared.of_stage(fault.stage)
     orders = [("alone", [subject]) for subject in subjects[:_MOST_ALONE]]
     orders += [(f"shuffle {n + 1}", random.Random(n).sample(subjects, len(subjects))) for n in range(_SHUFFLES)]
     orders.append(("reversed", subjects[::-1]))
     rows = []
     for done, (name, order) in enumerate(orders):
-        fault.bench.progress("running the samples alone and shuffled", done, len(orders))
+        fault.prepared.progress("running the samples alone and shuffled", done, len(orders))
         with fault.target.session() as session:
             for position, subject in enumerate(order):
                 outcome = session.run(subject.job)
@@ -102,32 +104,32 @@ def _other_orders(fault: Fault) -> list[dict[str, Any]]:
 
 
 def _leak(fault: Fault) -> Iterator[Record]:
-    bench, stage, sample = fault.bench, fault.stage, fault.subject.sample
+    prepared, stage, sample = fault.prepared, fault.stage, fault.subject.sample
     if not fault.before:
         if fault.status == "ok":
-            yield LEAK.answer(bench, stage, "ruled out", "No call failed, in any order that was tried.")
+            yield LEAK.answer(prepared, stage, "ruled out", "No call failed, in any order that was tried.")
         elif fault.passes > 1:
-            yield LEAK.answer(bench, stage, "ruled out", "The failures fell on different calls in each process.")
+            yield LEAK.answer(prepared, stage, "ruled out", "The failures fell on different calls in each process.")
         else:
-            yield LEAK.answer(bench, stage, "ruled out", "It fails as the first call of a fresh process.")
+            yield LEAK.answer(prepared, stage, "ruled out", "It fails as the first call of a fresh process.")
         return
 
-    def after(calls: Sequence[Subject], rate: float) -> Fault:
+    def after(calls: Sequence[StageCall], rate: float) -> Fault:
         return dataclasses.replace(fault, before=tuple(calls), rate=rate)
 
-    bench.progress(f"running sample {sample} alone")
+    prepared.progress(f"running sample {sample} alone")
     by_itself = after((), min(fault.rate, 0.6)).shows()
     if by_itself:
         fault.before = ()
-        yield LEAK.answer(bench, stage, "ruled out", f"Sample {sample} also fails with no other sample before it.")
+        yield LEAK.answer(prepared, stage, "ruled out", f"Sample {sample} also fails with no other sample before it.")
         return
     rate = 1.0 if fault.passes == 1 and fault.rate > 0.5 else fault.rate
     if not all(after(fault.before, rate).shows() for _ in range(_CONFIRMATIONS if rate == 1 else 2)):
         yield LEAK.answer(
-            bench, stage, "undecided", "It is right alone, but the same calls do not always bring it back."
+            prepared, stage, "undecided", "It is right alone, but the same calls do not always bring it back."
         )
         return
-    bench.progress("shortening the sequence")
+    prepared.progress("shortening the sequence")
     fault.before = tuple(smallest(fault.before, lambda calls: bool(after(calls, rate).shows())))
     fault.rate = rate
     if all(subject is fault.subject for subject in fault.before):
@@ -136,5 +138,5 @@ def _leak(fault: Fault) -> Iterator[Record]:
         earlier = ", then ".join(f"sample {subject.sample}" for subject in fault.before)
         summary = f"Sample {sample} fails only after {earlier}"
     summary += f" (alone it was {by_itself})."
-    yield LEAK.answer(bench, stage, "confirmed", summary)
-    yield Finding("state-leak", bench.label, stage, summary)
+    yield LEAK.answer(prepared, stage, "confirmed", summary)
+    yield Finding("state-leak", prepared.label, stage, summary)

@@ -20,7 +20,7 @@ _TF32_IN_BFLOAT16 = 2**-3  # it has three more bits, and the same range
 
 def stricter_setting(fault: Fault) -> Switch | None:
     """An engine that was asked for a narrow dtype is judged by that one already."""
-    return next(iter(races.switches(fault, "precision")), None) if fault.bench.narrow is None else None
+    return next(iter(races.switches(fault, "precision")), None) if fault.prepared.narrow is None else None
 
 
 def is_within_ten_bits(fault: Fault) -> bool:
@@ -28,7 +28,7 @@ def is_within_ten_bits(fault: Fault) -> bool:
     subject, outputs = fault.subject, fault.failing_outputs()
     if not outputs or not subject.floors or not subject.trace:
         return False
-    graph, inputs, check = subject.graph, subject.job.inputs, fault.bench.clock.control.check
+    graph, inputs, check = subject.graph, subject.job.inputs, fault.prepared.clock.control.check
     coarse, _ = measure_floors(graph, inputs, torch.bfloat16, check=check)
     for output, own, wide in zip(outputs, subject.floors, coarse, strict=True):
         scale = _TF32_IN_BFLOAT16 if output.is_floating_point() else 1.0
@@ -38,14 +38,14 @@ def is_within_ten_bits(fault: Fault) -> bool:
 
 
 def explained_by(fault: Fault, switch: Switch) -> Iterator[Record]:
-    bench, stage = fault.bench, fault.stage
+    prepared, stage = fault.prepared, fault.stage
     runs = fault.suspicious
     bits = min((run.bits for run in runs if run.bits >= 0), default=None)
     summary = f"Declared fp32, but {f'only {bits:.0f} of its 23 bits survive' if bits else 'it rounds to fewer bits'}. "
     summary += f"That is a documented setting, and {switch.title} restores them: {switch.code}"
-    yield Ruling(bench.label, stage, faulty=False)
-    yield Finding("lower-precision", bench.label, stage, summary, note=True)
-    yield precision.NARROWER.answer(bench, stage, "confirmed", summary)
+    yield Ruling(prepared.label, stage, faulty=False)
+    yield Finding("lower-precision", prepared.label, stage, summary, note=True)
+    yield precision.NARROWER.answer(prepared, stage, "confirmed", summary)
     yield races.as_workaround(fault, switch)
     fault.runs = [dataclasses.replace(run, status="ok") if run in runs else run for run in fault.runs]
     fault.status, fault.through = "ok", None

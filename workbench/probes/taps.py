@@ -11,20 +11,19 @@ from typing import Any
 
 import torch
 
-from workbench.backends.protocol import Eager
-from workbench.backends.target import Outcome, Session
+from workbench.backends.protocol import Watchable
+from workbench.execution.call import StageCall
+from workbench.execution.target import CallResult, Session
 from workbench.graph import cut
 from workbench.graph.evaluate import Arithmetic, Rounding, Values
 from workbench.graph.ir import Graph, Node, Site
 from workbench.graph.replay import replay, tapped
-from workbench.graph.serial import graph_from_json
 from workbench.graph.source import source_line
 from workbench.graph.tap import Observation
+from workbench.judging.operator_check import Judgement, judge_operator
 from workbench.numerics.formats import dtype_name
 from workbench.numerics.layout import digest
 from workbench.numerics.metrics import difference, statistics
-from workbench.probes.allowance import Judgement, judge_operator
-from workbench.probes.bench import Subject
 from workbench.probes.fault import Fault, Suspect, judge
 from workbench.results.errors import UnavailableError
 
@@ -76,32 +75,32 @@ def read_taps(
 
 class _Tapper:
     def __init__(self, fault: Fault, deferred: bool, follow: bool, pinned: Collection[Site]) -> None:
-        self.fault, self.bench, self.deferred, self.follow = fault, fault.bench, deferred, follow
+        self.fault, self.prepared, self.deferred, self.follow = fault, fault.prepared, deferred, follow
         self.reading = Reading()
         self.started: Site | None = None
         self.rows: dict[tuple[Any, ...], dict[str, Any]] = {}  # by fingerprint: most calls repeat bit for bit
         self.pinned = pinned
         self.saved = 0
 
-    def attempt(self, session: Session, subject: Subject, is_last: bool) -> Outcome:
+    def attempt(self, session: Session, subject: StageCall, is_last: bool) -> CallResult:
         fault = self.fault
-        eager = session.target.can(Eager)
+        eager = session.target.can(Watchable)
         if not is_last and (eager or subject.job.key != fault.subject.job.key):
             return fault.plainly()(session, subject, is_last)
         graph = fault.subject.graph
         self.reading.layers, self.reading.sites = [], []
-        self.depth = _Depth(graph, subject.job.inputs, self.bench.narrow) if self.follow else None
+        self.depth = _Depth(graph, subject.job.inputs, self.prepared.narrow) if self.follow else None
         self.total = len(graph.nodes)
         if eager:
-            how, pins = "deferred" if self.deferred else "now", [astuple(site) for site in self.pinned]
-            return fault.plainly(tap=how, pins=pins, notify=self._notice)(session, subject, is_last)
+            how, pins = "deferred" if self.deferred else "now", tuple(self.pinned)
+            return fault.plainly(tap=how, pins=pins, listener=self)(session, subject, is_last)
 
         fed = [name for node in graph.nodes if node.site in self.pinned for name in node.outputs]
         inputs = subject.job.inputs + (cut.values_at(graph, subject.job.inputs, fed) if fed else ())
         kept = tuple(node for node in graph.nodes if node.site not in self.pinned)
         graph = dataclasses.replace(graph, inputs=(*graph.inputs, *fed), nodes=kept)
         everything = tapped(graph)
-        self.bench.progress("building the model with every operator tapped")
+        self.prepared.progress("building the model with every operator tapped")
         outcome = session.run(fault.job_for(everything, inputs), keep=True)
         if outcome.failure or not is_last:
             return outcome
@@ -109,21 +108,17 @@ class _Tapper:
         for seen in replay(everything, inputs, session.kept_outputs(len(everything.outputs))):
             self._take((*astuple(seen.node.site), *map(digest, seen.inputs + seen.outputs)), seen)
             finals.update((n, t) for n, t in zip(seen.graph.outputs, seen.outputs, strict=True) if n in graph.outputs)
-        return Outcome(tuple(finals[name] for name in graph.outputs))
+        return CallResult(tuple(finals[name] for name in graph.outputs))
 
-    def _notice(self, notice: dict[str, Any]) -> None:
-        if "starting" in notice:
-            self.started = Site(*notice["starting"])
-            return
-        seen = None
-        if "graph" in notice and tuple(notice["fingerprint"]) not in self.rows:
-            graph = graph_from_json(notice["graph"], torch.empty)
-            seen = Observation(graph, tuple(notice["inputs"]), tuple(notice["outputs"]), notice["overwrote"])
-        self._take(tuple(notice["fingerprint"]), seen)
+    def starting(self, site: Site) -> None:
+        self.started = site
+
+    def observed(self, site: Site, contents: tuple[str, ...], seen: Observation | None) -> None:
+        self._take((*astuple(site), *contents), seen)
 
     def _take(self, fingerprint: tuple[Any, ...], seen: Observation | None) -> None:
         layers = self.reading.layers
-        self.bench.progress("checking each operator", min(len(layers), self.total), self.total)
+        self.prepared.progress("checking each operator", min(len(layers), self.total), self.total)
         if fingerprint not in self.rows:
             assert seen is not None
             self.rows[fingerprint] = self._row(seen, self._judge(seen))
@@ -139,7 +134,7 @@ class _Tapper:
             judgement, how = Judgement("wrong"), f"It changed {seen.overwrote}, which it has no right to write"
         else:
             try:
-                judgement = judge_operator(seen, self.bench.narrow)
+                judgement = judge_operator(seen, self.prepared.narrow)
             except (RuntimeError, IndexError, ValueError, UnavailableError):
                 reading.unjudged.add(site.op)
                 return Judgement("unjudged", math.nan)
@@ -175,7 +170,7 @@ class _Tapper:
                 ("expected", exact.float() if exact.is_floating_point() else exact),
             ):
                 row[column] = digest(tensor)
-                self.bench.keep(row[column], tensor)
+                self.prepared.keep(row[column], tensor)
         return row
 
 

@@ -6,17 +6,17 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from workbench.backends.protocol import Eager
+from workbench.backends.protocol import Watchable
 from workbench.graph import cut, ops, resize
 from workbench.graph.ir import Graph, Ref, leaves, resolve
 from workbench.graph.reference import working_dtype
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.layout import Layout
-from workbench.probes.bench import Question, table
 from workbench.probes.fault import Fault
-from workbench.probes.reduce import Reduced, Synthetic, at_sizes, shows_in
-from workbench.probes.sweep.search import Outcome, find_rule
+from workbench.probes.tools.question import Question, table
+from workbench.probes.tools.shrinking import Reduced, Synthetic, at_sizes, shows_in
 from workbench.results.records import Record, Trigger
+from workbench.rules.search import Outcome, find_rule
 
 QUESTION = Question("trigger", "Is there a rule for when it happens?")
 _MOST_POINTS = {True: 100, False: 24}  # by whether the engine is eager; elsewhere each costs a build
@@ -29,15 +29,15 @@ _VALUES = {
 
 
 def trigger(fault: Fault) -> Iterator[Record]:
-    bench, stage = fault.bench, fault.stage
+    prepared, stage = fault.prepared, fault.stage
     reduced = fault.reduced
     if reduced is None:
-        yield QUESTION.answer(bench, stage, "not tested", "It needs a reduced case with random values.")
+        yield QUESTION.answer(prepared, stage, "not tested", "It needs a reduced case with random values.")
         return
     rows: list[dict[str, Any]] = []
     conditions = []
     for condition, change, graph in _variations(reduced.case.graph):
-        bench.progress(f"trying the reduced case with {change}")
+        prepared.progress(f"trying the reduced case with {change}")
         showing = graph and shows_in(fault, dataclasses.replace(reduced.case, graph=graph))
         if showing is not None:
             rows.append({"change": change, "fails": bool(showing)})
@@ -57,11 +57,11 @@ def trigger(fault: Fault) -> Iterator[Record]:
         shapes = ", ".join(f"{name}={size}" for name, size in reduced.sizes.items())
         clauses.append(f"Over sizes (the reduced case has {shapes}): {outcome.words.rstrip('.')}")
     summary = ". ".join(clauses or ["No argument, layout or size that was tried changes it"]) + "."
-    yield table(bench, stage, "trigger", rows)
+    yield table(prepared, stage, "trigger", rows)
     yield QUESTION.answer(
-        bench, stage, "confirmed" if conditions or reduced.case.likeness in _VALUES else "undecided", summary
+        prepared, stage, "confirmed" if conditions or reduced.case.likeness in _VALUES else "undecided", summary
     )
-    yield Trigger(bench.label, stage, " and ".join(conditions) or None, summary)
+    yield Trigger(prepared.label, stage, " and ".join(conditions) or None, summary)
 
 
 def _heals_at_full_size(fault: Fault, reduced: Reduced, condition: str) -> bool:
@@ -125,7 +125,7 @@ def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> 
 
     def fails(points: list[dict[str, Any]]) -> Iterator[bool | None]:
         for point in points:
-            fault.bench.progress("sweeping sizes around the reduced case", len(rows), most)
+            fault.prepared.progress("sweeping sizes around the reduced case", len(rows), most)
             case: Synthetic | None = at_sizes(reduced.original, reduced.dimensions, {**reduced.sizes, **point})
             is_small = case and max(layout.numel for layout in case.graph.layouts.values()) <= _MOST_ELEMENTS
             showing = shows_in(fault, case) if case and is_small else None
@@ -135,7 +135,7 @@ def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> 
                 )
             yield None if showing is None else bool(showing)
 
-    most = _MOST_POINTS[fault.target.can(Eager)]
+    most = _MOST_POINTS[fault.target.can(Watchable)]
     known: list[tuple[dict[str, Any], bool | None]] = [({name: reduced.sizes[name] for name in space}, True)]
     # Most faults do not depend on size at all, and a few points spread over the space are enough to say so.
     outcome = find_rule(space, fails, known=known, max_points=most // 4, batch=1)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from workbench.backends.protocol import Scripted
 from workbench.backends.script import Script
-from workbench.backends.target import Target
-from workbench.probes.bench import Question, Subject
+from workbench.execution.call import StageCall
+from workbench.execution.target import Target
 from workbench.probes.fault import Fault
+from workbench.probes.tools.question import Question
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Record, Workaround
 
@@ -18,13 +19,13 @@ _USE = "\n\nrun = load(model, inputs)  # then run(*inputs)\n"
 
 
 def workaround(fault: Fault) -> Iterator[Record]:
-    bench, stage, target = fault.bench, fault.stage, fault.target
+    prepared, stage, target = fault.prepared, fault.stage, fault.target
     if fault.status == "ok":
-        yield QUESTION.answer(bench, stage, "not tested", "There is no fault to heal.")
+        yield QUESTION.answer(prepared, stage, "not tested", "There is no fault to heal.")
         return
     tried = []
     for title, code, changed, through in _candidates(fault):
-        bench.progress(f"trying a workaround: {title}")
+        prepared.progress(f"trying a workaround: {title}")
         try:
             with through:
                 showing = changed.shows(target=through)
@@ -32,14 +33,14 @@ def workaround(fault: Fault) -> Iterator[Record]:
             tried.append(f"{title} (the engine refuses that)")
             continue
         if not showing:
-            yield QUESTION.answer(bench, stage, "confirmed", f"{title}. With those lines the model was {showing}.")
-            yield Workaround(bench.label, stage, title, code)
+            yield QUESTION.answer(prepared, stage, "confirmed", f"{title}. With those lines the model was {showing}.")
+            yield Workaround(prepared.label, stage, title, code)
             return
         tried.append(f"{title} ({showing})")
     if tried:
-        yield QUESTION.answer(bench, stage, "undecided", f"None of these healed it: {'; '.join(tried)}.")
+        yield QUESTION.answer(prepared, stage, "undecided", f"None of these healed it: {'; '.join(tried)}.")
     else:
-        yield QUESTION.answer(bench, stage, "not tested", f"{target.spec.name} offers no way to avoid an operator.")
+        yield QUESTION.answer(prepared, stage, "not tested", f"{target.spec.name} offers no way to avoid an operator.")
 
 
 def _candidates(fault: Fault) -> Iterator[tuple[str, str, Fault, Target]]:
@@ -63,7 +64,7 @@ def _candidates(fault: Fault) -> Iterator[tuple[str, str, Fault, Target]]:
         yield title, recipe + _USE, fault, target.replaced(Script, options)
 
 
-def _contiguous(subject: Subject) -> Subject:
+def _contiguous(subject: StageCall) -> StageCall:
     inputs = tuple(tensor.contiguous() for tensor in subject.job.inputs)
     return dataclasses.replace(
         subject, job=dataclasses.replace(subject.job, key=f"{subject.job.key}-contiguous", inputs=inputs)

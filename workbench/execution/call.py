@@ -1,0 +1,38 @@
+"""The unit of work: one stage of a model, called on one sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from workbench.execution.target import Job
+from workbench.graph.ir import Graph
+from workbench.graph.reference import Floors
+
+
+@dataclass(eq=False)
+class StageCall:
+    """One stage on one sample. A later stage is fed what the reference of the stage before gave."""
+
+    stage: str
+    sample: int
+    job: Job
+    floors: Floors | None = None  # None when there is no reference
+    names: Sequence[str] = ()  # of its outputs
+    trace: Callable[[], Graph] | None = None  # None when there is no model to look into
+    random: bool = False  # the model draws random numbers
+    traced_outputs: Sequence[str] = ()  # their hashes
+    on_cpu: Mapping[str, Any] = field(default_factory=dict)  # the model's own form, where the job has its graph
+
+    @property
+    def graph(self) -> Graph:
+        assert self.trace is not None
+        return self.trace()
+
+    def output_dtype(self, index: int) -> torch.dtype:
+        """The dtype that the model gives. The floor's dtype is narrower when the engine is told to compute in less."""
+        assert self.floors
+        return self.graph.layouts[self.graph.outputs[index]].dtype if self.names else self.floors[index].dtype

@@ -1,0 +1,69 @@
+"""Says what a backend really ran on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from workbench.execution.call import StageCall
+from workbench.execution.prepared import PreparedCase
+from workbench.execution.target import Session
+from workbench.graph.reference import working_dtype
+from workbench.numerics.formats import dtype_name, roundoff
+from workbench.results.records import Engine
+
+
+class EngineNotes:
+    """Gathers what the programs tell of themselves as they run."""
+
+    def __init__(self, prepared: PreparedCase) -> None:
+        self.prepared = prepared
+        self.facts: dict[str, str] = {}
+        self.placements: dict[str, Any] = {}  # by stage
+
+    def inspect(self, session: Session, call: StageCall) -> None:
+        told = session.inspect(call.job)
+        self.facts.update(told.facts)
+        if told.placement:
+            self.placements.setdefault(call.stage, told.placement)
+
+    def ran_elsewhere(self) -> str:
+        """Why a clean result would not clear the named engine; empty if it would."""
+        idle = [stage for stage, (on_engine, fell_back) in self.placements.items() if not on_engine]
+        if not idle or len(idle) < len(self.placements):
+            return ""
+        return f"The whole model fell back to the CPU, so this tells nothing of {self.prepared.target.spec.name}."
+
+    def record(self) -> Engine:
+        prepared, recording = self.prepared, self.prepared.recording
+        own = (
+            {"engine": "a recording", "device": "an unnamed device", **recording.facts}
+            if recording
+            else prepared.target.facts
+        )
+        facts = {**own, **self.prepared.facts, **self.facts}
+        dtypes = [working_dtype(s.graph, prepared.narrow) for s in prepared.calls if s.names]
+        dtypes += [floor.dtype for call in prepared.calls for floor in call.floors or ()]
+        engine = facts.pop("engine", prepared.label)
+        return Engine(
+            prepared.label,
+            f"{engine} (recorded)" if recording and "engine" in recording.facts else engine,
+            facts.pop("device", "not named by the backend"),
+            dtype_name(max(dtypes, key=roundoff)) if dtypes else "",
+            self._placement(),
+            facts.pop("simulated", "no").lower() not in ("", "no", "false", "0"),
+            facts,
+        )
+
+    def _placement(self) -> str:
+        on_engine, fell_back = (
+            sum((Counter(p[side]) for p in self.placements.values()), Counter[str]()) for side in (0, 1)
+        )
+        total = on_engine.total() + fell_back.total()
+        if not total:
+            return ""
+        if not fell_back:
+            return f"None of its {total:,} operators fell back."
+        names = ", ".join(f"{name} ×{times}" if times > 1 else name for name, times in fell_back.most_common(6))
+        more = " and others" if len(fell_back) > 6 else ""
+        return f"{fell_back.total():,} of its {total:,} operators fell back to the CPU: {names}{more}."

@@ -1,0 +1,128 @@
+"""Turns each output into a row of `runs`, and keeps track of how a stage's runs differ from each other."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from workbench.execution.call import StageCall
+from workbench.execution.prepared import PreparedCase
+from workbench.graph.ir import Tensors
+from workbench.graph.reference import Floors
+from workbench.numerics.assessment import assess, disagreement
+from workbench.numerics.floor import Floor
+from workbench.numerics.formats import dtype_name, surviving_bits
+from workbench.numerics.layout import as_real, digest
+from workbench.numerics.metrics import decibels, difference, statistics
+from workbench.results.records import Expected, Run
+
+KEPT_OUTPUTS = 64  # different ones, of each status, for each output of each stage and sample
+_GROSS = 0.25  # with no reference, runs count as different once an element moves by this share of the largest
+
+
+class RunMeter:
+    def __init__(self, prepared: PreparedCase) -> None:
+        self.prepared = prepared
+        self.disagreement: dict[str, float] = defaultdict(float)  # between a stage's runs, as a multiple of the floor
+        self.overflowed: set[str] = set()
+        self.retyped: set[str] = set()  # sentences on outputs that came back in another dtype
+        self._figures: dict[tuple[StageCall, int, str], dict[str, Any]] = {}
+        self._first: dict[tuple[StageCall, int], torch.Tensor] = {}
+        self._kept: Counter[tuple[StageCall, int, str]] = Counter()
+
+    def expectations(self) -> Iterator[Expected]:
+        for call in self.prepared.calls:
+            for index, floor in enumerate(call.floors or ()):
+                # float32 holds far more than a plot can show, at half the size.
+                expected = (
+                    floor.expected.float()
+                    if floor.dtype != torch.float64 and floor.expected.is_floating_point()
+                    else floor.expected
+                )
+                own = statistics(floor.expected)
+                peak = self._peak(call) or (own.max - own.min if floor.judged_count else 0.0)
+                yield Expected(
+                    self.prepared.label, call.stage, call.sample, _name(call, index, len(call.floors or ())),
+                    self._save(expected), self._save(floor.spread.float()), floor.relative, floor.worst,
+                    decibels(peak, floor.noise) if peak else math.nan, self._input_psnr(call, floor.expected),
+                )  # fmt: skip
+
+    def rows(self, call: StageCall, /, outputs: Tensors, floors: Floors | None = None, **position: Any) -> list[Run]:
+        floors = floors or call.floors
+        place = {"backend": self.prepared.label, "sample": call.sample, "stage": call.stage, **position}
+        if floors is not None and len(outputs) != len(floors):
+            detail = f"it gave {len(outputs)} tensors where the reference gives {len(floors)}"
+            return [Run(**{**place, "output": "output", "status": "wrong", "floor_ratio": math.inf, "detail": detail})]
+        rows = []
+        for index, output in enumerate(outputs):
+            key = (call, index, digest(output))
+            if key not in self._figures:
+                self._figures[key] = self._measure(call, index, output, floors[index] if floors else None)
+                self._keep(key, output)
+            figures = self._figures[key]
+            detail = "; ".join(filter(None, (figures["detail"], position.get("detail"))))
+            name = _name(call, index, len(outputs))
+            rows.append(Run(**{**place, **figures, "output": name, "hash": key[2], "detail": detail}))
+        return rows
+
+    def _measure(self, call: StageCall, index: int, output: torch.Tensor, floor: Floor | None) -> dict[str, Any]:
+        own = statistics(output)
+        figures = {**vars(own), "input_psnr": self._input_psnr(call, output)}
+        self._compare_with_first(call, index, output, floor)
+        if floor is None:
+            dead = own.zero_share == 1 and output.numel() > 1
+            status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
+            return {**figures, "status": status, "detail": ""}
+        if self.prepared.executes and call.names and output.dtype != (declared := call.output_dtype(index)):
+            got, wanted = dtype_name(output.dtype), dtype_name(declared)
+            self.retyped.add(f"The engine returns {got} where the model gives {wanted}.")
+        assessment = assess(output, floor)
+        if assessment.overflowed:
+            self.overflowed.add(call.stage)
+        if as_real(output).shape == floor.expected.shape:
+            compared = difference(output, floor.expected, self._peak(call))
+            figures.update(vars(compared), bits=surviving_bits(compared.error, floor.dtype))
+        return {**figures, "status": assessment.status, "floor_ratio": assessment.ratio, "detail": assessment.detail}
+
+    def _compare_with_first(self, call: StageCall, index: int, output: torch.Tensor, floor: Floor | None) -> None:
+        first = self._first.setdefault((call, index), output)
+        if first is output or not output.numel():
+            return
+        ratio, worst = disagreement(output, first)
+        if 0 < worst < math.inf and floor is None:
+            largest = max(statistics(first).absmax, statistics(output).absmax)
+            ratio = math.inf if output.is_floating_point() and worst > _GROSS * largest else 0.0
+        elif 0 < worst < math.inf and floor:
+            ratio = max(ratio / floor.noise, worst / max(floor.worst, floor.noise)) if floor.noise else math.inf
+        self.disagreement[call.stage] = max(self.disagreement[call.stage], ratio)
+
+    def _keep(self, key: tuple[StageCall, int, str], output: torch.Tensor) -> None:
+        kind = (*key[:2], self._figures[key]["status"])
+        self._kept[kind] += 1
+        if self._kept[kind] <= KEPT_OUTPUTS:
+            self.prepared.keep(key[2], output)
+
+    def _save(self, tensor: torch.Tensor) -> str:
+        name = digest(tensor)
+        self.prepared.keep(name, tensor)
+        return name
+
+    def _peak(self, call: StageCall) -> float | None:
+        span = self.prepared.image_range
+        return span[1] - span[0] if span and call.stage == self.prepared.stages[-1] else None
+
+    def _input_psnr(self, call: StageCall, output: torch.Tensor) -> float:
+        images = self.prepared.of_stage(self.prepared.stages[0])[call.sample].job.inputs[:1]
+        if not (peak := self._peak(call)) or not images or images[0].shape != output.shape:
+            return math.nan
+        return difference(output, images[0], peak).psnr
+
+
+def _name(call: StageCall, index: int, total: int) -> str:
+    if total == len(call.names):
+        return call.names[index]
+    return "output" if total == 1 else str(index)

@@ -1,0 +1,161 @@
+"""Prepares a case for each backend: its target, and its calls with whatever reference there is."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.audit import read_signature
+from workbench.backends.protocol import Narrowing
+from workbench.backends.recorded import Recorded
+from workbench.backends.spec import Spec
+from workbench.cases.case import Case, Prebuilt, stages_of
+from workbench.execution.borrowed_reference import borrowed_calls, estimate_floors
+from workbench.execution.cache import content_key
+from workbench.execution.call import StageCall
+from workbench.execution.clock import Clock
+from workbench.execution.packing import libraries_of
+from workbench.execution.prepared import PreparedCase
+from workbench.execution.reference import PackedModel, as_the_backend_gets_it, for_another_python, measured_calls
+from workbench.execution.target import Job, Target
+from workbench.graph.evaluate import Arithmetic
+from workbench.numerics.formats import is_narrow, parse_dtype, roundoff
+from workbench.numerics.metrics import Difference, difference
+from workbench.results.errors import InputError
+from workbench.results.store import Store
+from workbench.worker.blobs import Blobs
+from workbench.worker.launch import scratch_root
+
+
+class Preparer:
+    """Sets one case up for each of an investigation's backends.
+
+    Args:
+        reference: The backend to judge against, in place of float64 on the CPU.
+        script: The case's FILE.py:FUNC and its settings, if running those again would give the same case.
+    """
+
+    def __init__(
+        self,
+        case: Case | Prebuilt | None,
+        clock: Clock,
+        reference: Spec | None,
+        script: tuple[str, dict[str, Any]] | None,
+    ) -> None:
+        self.case, self.clock, self.reference, self.script = case, clock, reference, script
+        self.blobs = Blobs(Path(tempfile.mkdtemp(dir=scratch_root())))
+        weakref.finalize(self, shutil.rmtree, self.blobs.folder, ignore_errors=True)
+        self.libraries = libraries_of(stages_of(case.model)) if isinstance(case, Case) else []
+        self._packed: dict[tuple[Case, str | None], PackedModel] = {}
+        self._targets: dict[str, Target] = {}
+
+    def target(self, spec: Spec) -> Target:
+        if str(spec) not in self._targets:
+            self._targets[str(spec)] = Target(spec, self.blobs, self.clock.check, self.libraries)
+        return self._targets[str(spec)]
+
+    def check(self, spec: Spec) -> None:
+        """Raises at once, before any slow work, if the backend cannot run here."""
+        target = self.target(spec)
+        if isinstance(target.backend, Recorded):
+            if not os.path.exists(target.backend.path):
+                target.backend.read(None)
+        elif isinstance(self.case, Prebuilt) and (spec.get("dtype") or spec.get("quantize")):
+            raise InputError("A .pte is already exported, so dtype and quantize cannot change it. Leave them out.")
+        else:
+            assert target.facts
+
+    def prepare(self, spec: Spec, label: str, store: Store) -> PreparedCase:
+        target = self.target(spec)
+        narrow = (
+            parse_dtype(target.backend.computes_in) if target.can(Narrowing) and target.backend.computes_in else None
+        )
+        prepared = PreparedCase(label, target, (), self.clock, store, narrow, measured_floor=self.reference is None)
+        prepared.executes = not isinstance(target.backend, Recorded)
+        if isinstance(self.case, Case):
+            case = as_the_backend_gets_it(self.case, target)
+            prepared.facts.update({f"note {i + 1}": note for i, note in enumerate(case.notes[len(self.case.notes) :])})
+            prepared.feed, prepared.image_range = case.feed, case.image_range
+            prepared.progress("copying the model")
+            key = (case, spec.get("dtype") if prepared.executes else None)
+            prepared.packed = self._packed[key] = self._packed.get(key) or PackedModel(
+                case, self.blobs, self.clock, key[1]
+            )
+            self._add_calls(prepared)
+        elif isinstance(self.case, Prebuilt):
+            prepared.calls = self._prebuilt_calls(self.case, prepared)
+        if not prepared.executes:
+            self._open_recording(prepared)
+        return prepared
+
+    def _add_calls(self, prepared: PreparedCase) -> None:
+        packed, script = prepared.packed, self.script
+        assert packed is not None
+        if self.reference:
+            prepared.progress(f"running the reference on {self.reference.name}")
+            with self.target(self.reference) as reference:
+                calls = borrowed_calls(packed, reference, prepared.narrow, script)
+        else:
+            calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress)
+        if prepared.target.spec.get("python"):
+            prepared.facts["model in that environment"] = for_another_python(calls, packed, prepared.target, script)
+        prepared.calls = calls
+
+    def _prebuilt_calls(self, case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
+        key = content_key(str(case.path.resolve()), case.path.stat().st_mtime_ns)
+        jobs = [Job(key, {"file": str(case.path)}, inputs, cpu_seconds=2.0, lasting=False) for inputs in case.inputs]
+        calls = [StageCall("model", sample, job) for sample, job in enumerate(jobs)]
+        if self.reference:
+            with self.target(self.reference) as reference, reference.session() as session:
+                for call in calls:
+                    call.floors, _ = estimate_floors(session, call.job, prepared.narrow)
+        return calls
+
+    def _open_recording(self, prepared: PreparedCase) -> None:
+        expected: dict[str, list[tuple[Any, torch.dtype]]] = {
+            s.stage: [(f.expected.shape, s.output_dtype(i)) for i, f in enumerate(s.floors)]
+            for s in prepared.calls
+            if s.floors and not s.sample
+        }
+        if isinstance(self.case, Prebuilt) and not expected:
+            outputs = read_signature(self.case.path).outputs
+            expected = {"model": [(spec.shape, parse_dtype(spec.dtype)) for spec in outputs if spec.is_tensor]}
+        recording = prepared.recording = prepared.target.backend.read(expected or None)
+        prepared.facts.update({f"reading {i + 1}": note for i, note in enumerate(recording.notes)})
+
+        # An app that saved half precision computed in it, and is held to that floor.
+        saved = [t.dtype for t in next(iter(recording.runs)).outputs or () if is_narrow(t.dtype)]
+        declared = [parse_dtype(name) for name in filter(None, [recording.facts.get("computes_in")])]
+        if (
+            (saved or declared)
+            and prepared.packed
+            and prepared.narrow is None
+            and any(dtype == torch.float32 for side in expected.values() for _, dtype in side)
+        ):
+            prepared.narrow = max(saved + declared, key=roundoff)
+            self._add_calls(prepared)
+        if not prepared.calls:
+            prepared.calls = [StageCall(stage, 0, Job("", {}, ())) for stage in recording.stages]
+
+
+def quantization_loss(prepared: PreparedCase) -> Iterator[tuple[str, Difference]]:
+    """How far quantization itself moves each stage's first output, on any backend."""
+    quantized = prepared.packed
+    if quantized is None or quantized.case.unquantized is None or not prepared.measured_floor:
+        return
+    case = dataclasses.replace(quantized.case, model=quantized.case.unquantized, unquantized=None)
+    plain = PackedModel(case, quantized.blobs, prepared.clock, next(iter(quantized.casts), None))
+    with plain.on_cpu() as worker:
+        for call in prepared.calls[: len(prepared.stages)]:
+            graph = plain.graph(plain.trace(worker, call.stage, 0, call.job.inputs)["graph"])
+            exact = Arithmetic(graph).run(call.job.inputs, prepared.clock.check)[0]
+            assert call.floors
+            yield call.stage, difference(call.floors[0].expected, exact)

@@ -1,0 +1,54 @@
+"""One case set up on one backend: what every probe works with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from workbench.execution.call import StageCall
+from workbench.execution.clock import Clock
+from workbench.execution.reference import PackedModel
+from workbench.execution.target import Target
+from workbench.readers.recordings.read import Recording
+from workbench.results.store import Store
+
+
+@dataclass(eq=False)
+class PreparedCase:
+    label: str
+    target: Target
+    calls: Sequence[StageCall]  # sample by sample, and within one stage by stage
+    clock: Clock
+    store: Store
+    narrow: torch.dtype | None = None
+    feed: str = "auto"
+    image_range: tuple[float, float] | None = None
+    measured_floor: bool = True  # False against another backend, where the floor is an estimate
+    executes: bool = True  # False for a recording
+    packed: PackedModel | None = None  # None when the case is an exported file, or there is no case
+    recording: Recording | None = None
+    facts: dict[str, str] = field(default_factory=dict)  # for the report, beyond the backend's own
+
+    @property
+    def folder(self) -> Path:
+        return self.store.folder
+
+    def keep(self, name: str, tensor: torch.Tensor) -> None:
+        self.store.put(name, tensor)
+
+    def fetch(self, name: str) -> torch.Tensor | None:
+        return self.store.get(name) if self.store.has(name) else None
+
+    @property
+    def stages(self) -> list[str]:
+        return list(dict.fromkeys(call.stage for call in self.calls))
+
+    def of_stage(self, stage: str) -> list[StageCall]:
+        return [call for call in self.calls if call.stage == stage]
+
+    def progress(self, message: str, done: int = 0, total: int = 0) -> None:
+        self.clock.check()
+        self.clock.control.progress(f"{self.label}: {message}", done, total)

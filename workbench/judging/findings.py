@@ -1,0 +1,90 @@
+"""Says in one sentence each, with the figures, what a stage's runs show."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from workbench.numerics.floor import NEAR
+from workbench.results.records import FAILED, Finding, Kind, Run
+from workbench.results.words import count
+
+_KINDS: tuple[Kind, ...] = ("crash", "hang", "non-finite", "all-zero", "wrong")
+
+
+def faults(runs: Sequence[Run], disagreement: float) -> Iterator[Finding]:
+    """`runs` are one stage's, after any ruling. `disagreement` is how far they are from each other, in floors."""
+    backend, stage = runs[0].backend, runs[0].stage
+    for kind in _KINDS:
+        if bad := [run for run in runs if run.status == kind]:
+            yield Finding(kind, backend, stage, _summary(kind, bad, runs))
+    failed = [run for run in runs if run.status in FAILED and run.status not in ("crash", "hang")]
+    mixed = any(len({run.status in FAILED for run in group}) > 1 for group in _repeats(runs))
+    if failed and (mixed or disagreement > 2 * NEAR):
+        yield unstable(runs)
+
+
+def unstable(runs: Sequence[Run]) -> Finding:
+    bad, total = _calls([run for run in runs if run.status in FAILED]), _calls(runs)
+    text = (
+        f"The same input gives {distinct(runs)} different outputs"
+        if distinct(runs) > 1
+        else "The same input gives different results"
+    )
+    text += f"; {bad} of {count(total, 'call')} failed" if bad else ", by far more than rounding"
+    return Finding("unstable", runs[0].backend, runs[0].stage, f"{text}.")
+
+
+def jitter(runs: Sequence[Run]) -> Finding:
+    text = f"The same input gives {distinct(runs)} different outputs in {_calls(runs)} calls, all within rounding."
+    return Finding("jitter", runs[0].backend, runs[0].stage, text, note=True)
+
+
+def distinct(runs: Sequence[Run]) -> int:
+    return max((len({run.hash for run in group if run.hash}) for group in _repeats(runs)), default=0)
+
+
+def _repeats(runs: Sequence[Run]) -> list[list[Run]]:
+    groups: dict[tuple[int, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        if run.status != "inherited":
+            groups[run.sample, run.output].append(run)
+    return list(groups.values())
+
+
+def _calls(runs: Sequence[Run]) -> int:
+    return len({(run.run, run.sample) for run in runs})
+
+
+def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
+    samples, total = sorted({run.sample for run in bad}), len({run.sample for run in runs})
+    often = f"in {_calls(bad)} of {count(_calls(runs), 'run' if total == 1 else 'call')}"
+    if len(samples) < total:
+        often += f" (sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples[:8]))}{', ...' * (len(samples) > 8)})"
+    worst = max(bad, key=lambda run: -1.0 if math.isnan(run.error) else run.error)
+    what = "The output" if len({run.output for run in runs}) == 1 else f"Output {worst.output}"
+    if kind in ("crash", "hang"):
+        return f"The engine {'crashes' if kind == 'crash' else 'hangs'} {often}: {worst.detail.rstrip('.')}."
+    if kind == "all-zero":
+        return f"{what} is zeros {often}{': ' * bool(worst.detail)}{worst.detail}."
+    if kind == "non-finite":
+        return f"{what} is not finite {often}{': ' * bool(worst.detail)}{worst.detail}."
+    if not math.isfinite(worst.floor_ratio):
+        return f"{what} is wrong {often}: {worst.detail}."
+    largest = max(run.worst_error for run in bad)
+    cosine = f" (cosine {round(worst.cosine, 5):.5g})" if worst.cosine < 0.99999 else ""
+    return (
+        f"{what} is wrong {often}: off by {_share(worst.error)} its RMS and by up to {largest:.3g}, which is "
+        f"{_round(max(run.floor_ratio for run in bad))} times the noise floor{cosine}."
+    )
+
+
+def _round(ratio: float) -> str:
+    return f"{float(f'{ratio:.2g}'):,.0f}" if 10 <= ratio < 1e9 else f"{ratio:.2g}"
+
+
+def _share(error: float) -> str:
+    if error >= 2:
+        return f"{error:,.0f} times" if 100 <= error < 1e9 else f"{error:.2g} times"
+    return f"{_round(error * 100)}% of" if error >= 1e-4 else f"{error:.1e} of"

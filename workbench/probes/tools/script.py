@@ -1,0 +1,186 @@
+"""Writes a reduced case as repro.py."""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from workbench.environment.redact import SECRET, redact
+from workbench.graph import ops
+from workbench.graph.ir import Graph
+from workbench.graph.source import forward_lines, variable_names
+from workbench.probes.fault import Fault, Piece
+from workbench.probes.tools.shrinking import Synthetic
+
+DATA_FILE = "repro_data.pt"
+
+_HEAD = '''\
+"""Exits 1 while the fault shows, 0 once it does not, and 3 on an error. --cpu swaps the engine for the CPU."""
+import {modules}
+
+sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(3))
+'''
+_IN_CHILDREN = """\
+if "--child" not in sys.argv:  # {why}
+    for launch in range({launches}):
+        try:
+            status = subprocess.run([sys.executable, *sys.argv, "--child"], timeout={timeout}).returncode
+        except subprocess.TimeoutExpired:
+            status = 1
+        if status:
+            sys.exit(3 if status == 3 else 1)
+    sys.exit(0)
+"""
+_CHECK = """\
+wrong = y.shape != e.shape or ~torch.isclose(y.double(), e.double(), rtol=0, atol={tolerance}, equal_nan=True)
+if wrong is True or wrong.any():
+    sys.exit(f"Wrong: got {{y[wrong].flatten()[:4].tolist()}}, expected {{e[wrong].flatten()[:4].tolist()}}")"""
+
+
+def write_script(fault: Fault, piece: Piece, case: Synthetic | None, tolerance: float, *, plain: bool) -> str:
+    """With no `case`, the script loads the piece's real tensors from DATA_FILE."""
+    graph, target = piece.graph, fault.target
+    names = variable_names(graph)
+    forward = forward_lines(graph, names, plain=plain)
+    small = fault.of_piece(piece, floors=())
+    launches = math.ceil(small.tries / small.passes) if small.rate < 0.9 else 1
+    in_children = fault.dies or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
+    quantized = any(ops.is_quantization(node.site) for node in graph.nodes)
+
+    recipe = target.backend.recipe()
+    extra = "import torch.nn.functional as F\n" * any("F." in line for line in forward)
+    recipe = re.sub(
+        "^import torch\n",
+        lambda match: match[0] + extra + "import torchao.quantization\n" * quantized,
+        recipe,
+        count=1,
+        flags=re.M,
+    )
+    modules = [
+        "copy",
+        "os",
+        *["runpy"] * str(target.spec.get("plugin")).endswith(".py"),
+        *["subprocess"] * in_children,
+        "sys",
+        "traceback",
+    ]
+    recipe = re.sub(rf"^import ({'|'.join(modules)})\n+", "", recipe, flags=re.M)
+    parts = [_HEAD.format(modules=", ".join(modules))]
+    parts += [_setting(name, value) for name, value in {**target.spec.env, **target.extra_env}.items()]
+    if in_children:
+        why = f"a {piece.status} must not take this script with it" if fault.dies else "it needs fresh processes"
+        timeout = round(30 + min(600, target.timeout(fault.subject.job, True)))
+        parts.append(_IN_CHILDREN.format(why=why, launches=launches, timeout=timeout))
+    parts.append(f"{recipe}\n\n{_model(graph, names, case, forward)}\n\n")
+    parts.append("\n".join(_main(fault, piece, names, case, tolerance, small.passes, quantized)) + "\n")
+    return _with_home_as_tilde("".join(parts))
+
+
+def secret_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that the script leaves to whoever runs it, since people attach it to public issues."""
+    return {name: value for name, value in variables.items() if SECRET in redact(f"{name}={value}")}
+
+
+def _setting(name: str, value: str) -> str:
+    if secret_variables({name: value}):
+        return f"# It was run with {name!r} set. The value is secret, and is left out.\n"
+    home = str(Path.home())
+    if len(home) > 1 and f"{home}/" in value and "~" not in value:
+        return f"os.environ[{name!r}] = {value.replace(f'{home}/', '~/')!r}.replace('~', os.path.expanduser('~'))\n"
+    return f"os.environ[{name!r}] = {value!r}\n"
+
+
+def _model(graph: Graph, names: dict[str, str], case: Synthetic | None, forward: Sequence[str]) -> str:
+    setup = []
+    for name, tensor in graph.constants.items():
+        *steps, last = case.fills[name].lines("w", graph.layouts[name]) if case else [f"w = data[{names[name]!r}]"]
+        if last.startswith("w = "):
+            last = last.removeprefix("w = ")
+        else:
+            steps, last = [*steps, last], "w"
+        holder = (
+            f"torch.nn.Parameter({last}, requires_grad=False)"
+            if tensor.is_floating_point()
+            else f"torch.nn.Buffer({last})"
+        )
+        setup += [*steps, f"self.{names[name]} = {holder}"]
+    text = "class Model(torch.nn.Module):\n"
+    if setup:
+        text += "    def __init__(self):\n" + _indented(["super().__init__()", *setup], 2) + "\n\n"
+    arguments = "".join(f", {names[name]}" for name in graph.inputs)
+    return f"{text}    def forward(self{arguments}):\n{_indented(forward, 2)}\n"
+
+
+def _main(
+    fault: Fault,
+    piece: Piece,
+    names: dict[str, str],
+    case: Synthetic | None,
+    tolerance: float,
+    repeats: int,
+    quantized: bool,
+) -> list[str]:
+    graph = piece.graph
+    arguments = f"({', '.join(names[name] for name in graph.inputs)}{',' * (len(graph.inputs) == 1)})"
+    if case is None:
+        lines = [f"data = torch.load(os.path.join(os.path.dirname(__file__), {DATA_FILE!r}), weights_only=True)"]
+        lines += ["model, inputs, earlier = Model().eval(), data['inputs'], data['earlier']"]
+    else:
+        lines = ["torch.manual_seed(0)", "model = Model().eval()", *["earlier = []"] * bool(case.earlier)]
+        for call in case.earlier:
+            lines += [
+                line
+                for name, (fill, layout) in zip(graph.inputs, call, strict=True)
+                for line in fill.lines(names[name], layout)
+            ]
+            lines.append(f"earlier.append({arguments})")
+        lines += [line for name in graph.inputs for line in case.fills[name].lines(names[name], graph.layouts[name])]
+        lines.append(f"inputs = {arguments}")
+
+    wide = "float" if quantized else "double"  # torchao refuses float64
+    typed = any(
+        isinstance(value, torch.dtype) and value.is_floating_point
+        for n in graph.nodes
+        for value in (*n.args, *n.kwargs.values())
+    )
+    exact = f"copy.deepcopy(model).{wide}()(*[x.{wide}() if x.is_floating_point() else x for x in inputs])"
+    lines += ["torch.set_grad_enabled(False)", f"expected = {'model(*inputs)' if typed else exact}"]
+    if plugin := fault.target.spec.get("plugin"):
+        lines.append('if "--cpu" not in sys.argv:')
+        if plugin.endswith(".py"):  # it may import its neighbours, as it could in the worker
+            lines.append(f"    sys.path.insert(0, os.path.dirname(plugin := os.path.expanduser({plugin!r})))")
+        lines.append("    runpy.run_path(plugin)" if plugin.endswith(".py") else f"    import {plugin}")
+    lines.append('run = model if "--cpu" in sys.argv else load(model, inputs)')
+    if piece.status == "crash":
+        lines.append("sys.excepthook = sys.__excepthook__  # from here on, an error is the fault")
+
+    body = ["for others in earlier:  # it fails only after these calls", "    run(*others)"] if piece.before else []
+    if fault.poison is not None:
+        device = f'"cpu" if "--cpu" in sys.argv else {fault.target.backend.eager_device!r}'
+        dtype = graph.layouts[graph.outputs[0]].dtype
+        body += [
+            f"device = {device}",
+            f'junk = [torch.full(e.shape, float("nan"), dtype={dtype}, device=device) for e in expected * 8]',
+            "del junk  # the allocator hands these blocks out again",
+        ]
+    body += [
+        "for y, e in zip(run(*inputs), expected):",
+        *textwrap.indent(_CHECK.format(tolerance=f"{min(tolerance, 1e30):.1g}"), "    ").splitlines(),
+    ]
+    if repeats > 1:
+        body = [f"for repeat in range({repeats}):  # it does not fail every time", *_indented(body, 1).splitlines()]
+    return [*lines, *body, 'print("The fault did not show.")']
+
+
+def _indented(lines: Sequence[str], depth: int) -> str:
+    return textwrap.indent("\n".join(lines), "    " * depth)
+
+
+def _with_home_as_tilde(code: str) -> str:
+    home = re.escape(str(Path.home()))
+    return re.sub(rf"(?<=expanduser\(['\"]){home}(?=/)", "~", code)

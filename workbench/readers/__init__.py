@@ -1,0 +1,1 @@
+"""Users' files as values: tensors, images, logs, tables and recordings."""

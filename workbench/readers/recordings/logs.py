@@ -1,0 +1,134 @@
+"""Finds statistics such as `decoder: min=-1.0 max=0.98 mean=0.1 std=0.5` among the lines of a log."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from workbench.readers.recordings.entries import CORE, MENTION, NAMES, RUN_KEYS, STAGE_KEYS, Entry
+from workbench.readers.tensors.spelling import SPECIAL, Lines
+from workbench.results.errors import InputError
+
+_MAX_LINE = 4096  # logcat cuts its lines here too
+
+_TIME = r"(?:[0-9]{2,4}[-/.][0-9]{2}(?:[-/.][0-9]{2,4})?[ T])?[0-9]{1,2}:[0-9]{2}:[0-9]{2}(?:[.,:][0-9]+)?Z?"
+_LOGCAT = [
+    re.compile(pattern)
+    for pattern in (
+        rf"\s*{_TIME}\s+\d+\s+\d+\s+[VDIWEF]\s+(?P<tag>[^:]{{0,80}}):",  # adb logcat
+        rf"\s*(?:{_TIME}\s+(?:\d+-\d+/\S+\s+)?)?[VDIWEF]/(?P<tag>[^:(]{{0,80}})(?:\([ \d]+\))?:",  # -v brief, -v time
+        rf"\s*{_TIME}\s+\d+-\d+\s+(?P<tag>\S+)\s+\S+\s+[VDIWEF]\s",  # Android Studio
+        rf"\s*[DIEF] {_TIME} (?P<tag>executorch):\S+\]",  # ET_LOG
+    )
+]
+_VALUE = (
+    rf"(?:[-+−]?(?:{SPECIAL}|(?:[0-9]+(?:[.,][0-9]+|\.)?|\.[0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?))(?![\w%]|[.,'’][0-9])"
+)
+_NAME = "|".join("[ _]?".join(spelling) for spelling in sorted(NAMES, key=len, reverse=True))
+_PAIR = re.compile(
+    rf"(?<![a-z0-9])(?P<key>(?a:{_NAME}))(?:\.?[\"']?\s*(?P<sign>[=:])\s*|\s+|\()"
+    rf"(?:[\"']|tensor\(|np\.float\d+\()?(?P<value>{_VALUE})?",
+    re.IGNORECASE,
+)
+_LISTED = re.compile(
+    rf"(?<![a-z0-9])((?:(?:{_NAME})\s?[/,]\s?){{1,6}}(?:{_NAME}))[)\]]?\s*[=:]?\s*[(\[]?", re.IGNORECASE
+)
+_RUN = re.compile(
+    rf"(?<![a-z])(?:(?:{'|'.join(RUN_KEYS)})[ _=:#\"'\[]{{0,5}}|#)([0-9]{{1,9}})(?:\.0)?(?!\.?[0-9])", re.IGNORECASE
+)
+_STAGE = re.compile(
+    rf"(?<![a-z])(?:{'|'.join(STAGE_KEYS)})[\"']?\s?[=:]\s?"
+    r"(?:[\"']([^\"']{0,80})[\"']|([^\W\d][\w./-]*)(?![\w./-]|\s?[=:]))",
+    re.IGNORECASE,
+)
+
+
+def parse_log(path: Path, lines: Lines) -> list[Entry]:
+    entries: list[Entry] = []
+    runs: dict[str, int] = {}  # By tag: the number in the last line such as "Run 3".
+    heading, last_line = ("", ""), 0
+    for index, (place, line) in enumerate(lines):
+        tag, message = _without_prefix(line[:_MAX_LINE])
+        if any(pair["value"] for pair in _PAIR.finditer(line, _MAX_LINE - 100)):
+            raise InputError(f"{path.name}, line {place} is over {_MAX_LINE:,} characters. Log one tensor a line.")
+        groups = _groups(_as_pairs(message), path, place) if MENTION.search(message) else []
+        numbered = _RUN.search(message)
+        if not groups:
+            if numbered:
+                runs[tag] = int(numbered[1])
+            if message.rstrip().endswith(":"):
+                heading = (tag, _label(message))
+            continue
+        for before, values in groups:
+            named = _STAGE.search(message if len(groups) == 1 else before)
+            label = (
+                (named[1] or named[2] or "").strip()
+                if named
+                else _label(before) or (heading[1] if heading[0] == tag else "")
+            )
+            previous = entries[-1] if entries and last_line == index - 1 else None
+            # Some apps print one statistic a line.
+            if (
+                previous
+                and (previous.label, previous.tag) == (label, tag)
+                and not previous.values.keys() & values.keys()
+            ):
+                previous.values |= values
+            else:
+                entries.append(Entry(place, label, int(numbered[1]) if numbered else runs.get(tag), values, tag))
+        last_line = index
+    return [entry for entry in entries if entry.is_complete]
+
+
+def _without_prefix(line: str) -> tuple[str, str]:
+    for pattern in _LOGCAT:
+        if match := pattern.match(line):
+            return match["tag"].strip(), line[match.end() :]
+    return "", re.sub(_TIME, " ", line)
+
+
+def _as_pairs(message: str) -> str:
+    """Rewrite `min/max = 0.1/0.9` and `range=[0.1, 0.9]` as `min=0.1 max=0.9`."""
+    message = re.sub(r"(?i)\brange(?=\s?[=:]?\s?[(\[])", "min/max", message)
+    for listed in reversed(list(_LISTED.finditer(message))):
+        keys = re.split(r"\s?[/,]\s?", listed[1])
+        if values := re.compile(r"(?:\s?[/;,]\s?|\s)".join([f"({_VALUE})"] * len(keys))).match(message, listed.end()):
+            pairs = " ".join(f"{key}={value}" for key, value in zip(keys, values.groups(), strict=True))
+            message = f"{message[: listed.start()]}{pairs}{message[values.end() :]}"
+    return message
+
+
+def _groups(message: str, path: Path, place: int) -> list[tuple[str, dict[str, str]]]:
+    """The statistics in a line, and the text before them. A statistic that comes again starts another tensor's."""
+    groups: list[tuple[str, dict[str, str]]] = []
+    unreadable, end = [], 0
+    for pair in _PAIR.finditer(message):
+        name = NAMES[re.sub("[ _]", "", pair["key"].lower())]
+        if pair["value"] is None:
+            if pair["sign"] and name in CORE and not _PAIR.match(message, pair.end()):
+                unreadable.append(pair)
+            continue
+        if not pair["sign"] and pair["key"].lower() in ("inf", "nan"):
+            continue  # INF is also a log level.
+        if not groups or name in groups[-1][1]:
+            groups.append((message[end : pair.start()], {}))
+        groups[-1][1][name], end = pair["value"], pair.end()
+    if unreadable and any(len(values) > 1 for _, values in groups):
+        word = message[unreadable[0].start() :][:30].split()[:2]
+        raise InputError(
+            f"{path.name}, line {place}: cannot read the number in {' '.join(word)!r}. "
+            "Write values such as -1.5, 2e-3, nan or inf, or delete the line."
+        )
+    return groups
+
+
+def _label(text: str) -> str:
+    """What is left once the things that change from run to run are gone."""
+    text = _RUN.sub(" ", text)
+    text = re.sub(r"(?i)\b(out|output|layer|block|stage)[ \[]{1,2}([0-9]{1,4})\b", r"\1\2", text)
+    text = re.sub(r"\b\w{1,40}=(?:\[[^\]]{0,80}\]|\([^)]{0,80}\)|\S*)", " ", text)
+    text = re.sub(r"(?<![\w.])(?:in )?[0-9][\w.]*(?: m?s\b)?", " ", text)
+    plain = [
+        word for word in re.findall(r"\w[\w.]*\w|\w", text) if word.lower() not in ("stats", "statistics", "shape")
+    ]
+    return " ".join(plain)[:80]

@@ -1,0 +1,175 @@
+"""Sorts logged statistics into stages and runs."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from workbench.readers.recordings import labels
+from workbench.readers.recordings.entries import CORE, MENTION, Entry
+from workbench.readers.recordings.grouping import Options
+from workbench.readers.recordings.listing import some
+from workbench.readers.recordings.logs import parse_log
+from workbench.readers.recordings.recording import RecordedRun, Runs
+from workbench.readers.recordings.tables import parse_table
+from workbench.readers.tensors.spelling import Lines, decimal_mark, lines_of, number, read_text
+from workbench.readers.tensors.stored import Digits, reading
+from workbench.results.errors import InputError
+
+
+def find_entries(path: Path) -> list[Entry]:
+    """No entries if the file holds a tensor's values, even under a heading with its statistics."""
+    text = read_text(path)
+    if not MENTION.search(text):
+        return []
+    lines = lines_of(text)
+    if path.suffix.lower() == ".json":
+        lines = _one_object_a_line(path, lines)
+    # A log may announce "min, max, mean, std" in a line that would pass for a header.
+    pairs = re.findall(r"(?i)(?:min|max|mean|std)\"?\s?[=:]\s?[-+.0-9ni]", text[:10_000])
+    if len(pairs) < 2 and (entries := parse_table(path, lines)):
+        return entries
+    wordy = [(place, line) for place, line in lines if re.search(r"[a-df-zA-DF-Z]{2}", line)]
+    return parse_log(path, lines) if 2 * len(wordy) > len(lines) or path.suffix.lower() == ".log" else []
+
+
+def read_statistics(
+    root: Path, files: Mapping[Path, list[Entry]], options: Options, notes: list[str]
+) -> tuple[Runs, list[str]]:
+    for path, entries in files.items():
+        for entry in entries:
+            hint = f"{entry.tag} {path.relative_to(root).with_suffix('')}"
+            if options.expected and not labels.stage_in(entry.label, options.expected):
+                entry.label = f"{_sole_stage(hint, list(options.expected))} {entry.label}".strip()
+    stages = _stages([entry for entries in files.values() for entry in entries], options, notes)
+    kept = [(path, entry) for path, entries in files.items() for entry in entries if entry.label in stages]
+
+    marks = {
+        path: decimal_mark(path, [(entry.line, word) for entry in entries for word in entry.values.values()])
+        for path, entries in files.items()
+    }
+    digits = Digits.of([word for _, entry in kept for name, word in entry.values.items() if name in CORE])
+    runs = []
+    for run, (path, entry) in zip(_run_numbers(kept, stages), kept, strict=True):
+        values = {name: number(word, path, entry.line, marks[path]) for name, word in entry.values.items()}
+        for count in values.keys() & {"nan_count", "inf_count"}:
+            if not (values[count] >= 0 and values[count].is_integer()):
+                raise InputError(f"{path.name}, line {entry.line}: {count} is {values[count]}. Write a whole number.")
+        largest = max(
+            (abs(value) for name, value in values.items() if name in CORE and math.isfinite(value)), default=0
+        )
+        name = f"{path.relative_to(root).as_posix()}, line {entry.line}"
+        runs.append((run, stages[entry.label], name, None, values, digits.rounding(largest)))
+    order = [stage for stage in options.expected or dict.fromkeys(stages.values()) if stage in stages.values()]
+    runs.sort(key=lambda run: (run[0], order.index(run[1])))
+    return Runs([functools.partial(RecordedRun, *run) for run in runs]), order
+
+
+def _stages(entries: Sequence[Entry], options: Options, notes: list[str]) -> dict[str, str]:
+    """The stage for each label that is to be read."""
+    said = list(dict.fromkeys(entry.label for entry in entries))
+    if len(said) > 1000:
+        raise InputError(f"The statistics have over 1,000 labels ({some(said)}). Label each line with its stage alone.")
+    if inputs := [label for label in said if labels.is_input(label, options.expected or ())]:
+        if inputs == said:
+            raise InputError(f"The statistics are all of inputs ({some(inputs)}). Log those of the outputs.")
+        notes.append(f"Taken for inputs, and not read: {some(inputs)}.")
+    # Spellings that differ only in case or punctuation are one label.
+    spelled = {label: " ".join(labels.words(label)) for label in said if label not in inputs}
+
+    if options.expected:
+        by_spelling = _match(spelled, entries, options, notes)
+    else:
+        first = {plain: label for label, plain in reversed(spelled.items())}
+        by_spelling = {plain: label or options.default_stage for plain, label in first.items()}
+        if options.only_stage and len(first) == 1:
+            by_spelling = dict.fromkeys(first, options.only_stage)
+    stages = {label: by_spelling[plain] for label, plain in spelled.items() if plain in by_spelling}
+    if options.only_stage is None:
+        return stages
+    if options.only_stage not in stages.values():
+        raise InputError(f"No line is of stage {options.only_stage}. The labels say: {some(stages.values())}.")
+    if others := [stage for stage in stages.values() if stage != options.only_stage]:
+        notes.append(f"Left out by stage={options.only_stage}: {some(others)}.")
+    return {label: stage for label, stage in stages.items() if stage == options.only_stage}
+
+
+def _match(spelled: Mapping[str, str], entries: Sequence[Entry], options: Options, notes: list[str]) -> dict[str, str]:
+    known = list(options.expected or ())
+    parts = labels.distinct_parts(spelled.values())
+    found = {plain: labels.stage_in(part, known) or labels.stage_in(plain, known) for plain, part in parts.items()}
+    stages = {plain: stage for plain, stage in found.items() if stage}
+    unknown = [plain for plain in found if plain not in stages]
+    if options.default_stage not in stages.values():
+        outputs = [plain for plain in unknown if set(plain.split()) & set(labels.OUTPUT_WORDS)]
+        candidates = unknown if len(unknown) == 1 and (not stages or options.only_stage) else outputs
+        if len(candidates) == 1:
+            stages[candidates[0]] = options.default_stage
+            unknown.remove(candidates[0])
+
+    # Other programs write to logcat too.
+    our_tags = {entry.tag for entry in entries if spelled.get(entry.label) in stages}
+    ours = {spelled.get(entry.label) for entry in entries if entry.tag in our_tags}
+    unplaced = [plain for plain in unknown if plain in ours or not stages]
+    if unplaced and not (options.only_stage and options.only_stage in stages.values()):
+        raise InputError(
+            f"Cannot tell which stage these labels mean: {some(plain or '(none)' for plain in unplaced)}. Rename each "
+            f"to one of {', '.join(known)}; delete its lines; or pass stage= to read one stage alone."
+        )
+    if unknown:
+        notes.append(f"Not stages of this case, and not read: {some(unknown)}.")
+    for stage in known:
+        if len(rivals := [plain for plain in stages if stages[plain] == stage]) > 1:
+            raise InputError(f"Several labels could be the output of {stage}: {some(rivals)}. Keep the lines of one.")
+    return stages
+
+
+def _sole_stage(hint: str, stages: Sequence[str]) -> str:
+    """The stage that a logcat tag or a file's name gives to lines that name none."""
+    named = [stage for stage in stages if labels.stage_in(hint, [stage])]
+    return named[0] if len(named) == 1 else ""
+
+
+def _run_numbers(kept: Sequence[tuple[Path, Entry]], stages: Mapping[str, str]) -> list[int]:
+    last: dict[tuple[Path, str], Entry] = {}
+    for path, entry in kept:
+        before = last.get((path, stages[entry.label]))
+        if before and before.run is not None and before.run == entry.run:
+            raise InputError(
+                f"{path.name}, lines {before.line} and {entry.line} are both of run {entry.run} of "
+                f"{stages[entry.label]}. Name each line's stage, or give each run a number of its own."
+            )
+        last[path, stages[entry.label]] = entry
+    own = [entry.run for _, entry in kept if entry.run is not None]
+    if len(own) == len({(entry.run, stages[entry.label]) for _, entry in kept}) == len(kept):
+        return own
+    # Unnumbered, or numbered afresh at each launch. A stage's nth line is of the nth run, if no line is missing.
+    counts = dict.fromkeys(stages.values(), 0)
+    by_count = []
+    for _, entry in kept:
+        by_count.append(counts[stages[entry.label]])
+        counts[stages[entry.label]] += 1
+    if len(set(counts.values())) == 1:
+        return by_count
+    numbers: list[int] = []
+    run, seen = 0, set[str]()
+    for _, entry in kept:
+        if stages[entry.label] in seen:
+            run, seen = run + 1, set()
+        seen.add(stages[entry.label])
+        numbers.append(run)
+    return numbers
+
+
+def _one_object_a_line(path: Path, lines: Lines) -> Lines:
+    """A JSON list of objects, in the form of a log. Its lines are then the objects' places in the list."""
+    lines = [(place, line) for place, line in lines if not line.lstrip().startswith(("//", "#"))]
+    if not lines or not lines[0][1].lstrip().startswith("[") or not any("{" in line for _, line in lines[:2]):
+        return lines
+    with reading(path, "JSON"):
+        content = json.loads("\n".join(line for _, line in lines))
+        return [(place, json.dumps(item, ensure_ascii=False)) for place, item in enumerate(content, 1)]

@@ -1,0 +1,1 @@
+"""Many investigations over a grid of parameters."""

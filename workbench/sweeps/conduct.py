@@ -1,0 +1,205 @@
+"""Conducts a sweep: asks the search for points, has them run, and saves each one as it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from workbench import __version__
+from workbench.environment.redact import redact
+from workbench.results import sweep as saved
+from workbench.results.control import Control
+from workbench.results.errors import Cancelled, InputError, UnavailableError
+from workbench.results.records import Closed, Progress
+from workbench.results.store import SWEEP_LOG, Store, check_unused, write_whole
+from workbench.results.sweep import Stated, Sweep, SweepRecord, Swept, Worker, key_of, points_of, saved_value
+from workbench.rules import Outcome, find_rule
+from workbench.rules.search import FILLED
+from workbench.rules.space import Space
+from workbench.sweeps.executor import Dispatcher
+from workbench.sweeps.locks import folder_lock
+from workbench.sweeps.plan import Plan
+from workbench.sweeps.point import Done, Job, run_point
+from workbench.sweeps.request import SweepRequest, spelled
+
+GIVE_UP_AFTER = 6  # points in a row that could not run for one and the same reason
+
+
+def conduct_sweep(
+    request: SweepRequest, folder: Path, control: Control, dispatcher: Dispatcher, report: Callable[[Sweep], None]
+) -> Sweep:
+    """A stop ends it quietly, with every finished point saved. A folder that holds it is resumed.
+
+    Listeners get the `Sweep` itself first, and then each record and each `Progress`. `report` is called at the
+    end, also after an error.
+    """
+    plan = Plan.of(request, here=dispatcher.executor is None)
+    with folder_lock(folder):
+        sweep = _opened(request, folder)
+        control.emit(sweep)
+        try:
+            _Conductor(request, plan, sweep, control, dispatcher).run()
+        finally:
+            report(sweep)
+    return sweep
+
+
+def _opened(request: SweepRequest, folder: Path) -> Sweep:
+    hashes = request.hashes()
+    if os.path.lexists(folder / SWEEP_LOG):
+        sweep = saved.load(folder)
+        if changed := [name for name, value in hashes.items() if saved.swept(sweep).request.get(name) != value]:
+            raise InputError(
+                f"{folder} holds a sweep with a different {' and '.join(changed)}, which is never overwritten. "
+                "Choose another folder for out, or make the same call again to resume it."
+            )
+        return sweep
+    sweep = Sweep(Store.create(check_unused(folder), SWEEP_LOG))
+    asked = Swept(
+        name=redact(request.name),
+        created=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        version=__version__,
+        backend=redact(request.spec),
+        params={name: redact(spelled(values)) for name, values in request.params.items()},
+        request=hashes,
+        settings={name: redact(str(value)) for name, value in request.settings.items()},
+        command=request.command(),
+    )
+    saved.add(sweep, asked)
+    return sweep
+
+
+class _Conductor:
+    def __init__(self, request: SweepRequest, plan: Plan, sweep: Sweep, control: Control, dispatcher: Dispatcher):
+        self.request, self.plan, self.sweep, self.control, self.dispatcher = request, plan, sweep, control, dispatcher
+        self.space = Space(request.params)
+        self.exhaustive = request.exhaustive or (plan.picks_sample and request.max_points is None)
+        # A point that could not run gets another chance: the device may be back.
+        self.done = {point.key: point for point in points_of(sweep) if point.result != "could not run"}
+        self.role = "search"
+        self.troubles: list[str] = []
+
+    def run(self) -> None:
+        budget = "all" if self.exhaustive else str(self.request.max_points)
+        first = self._first_points()
+        end = saved.stated(self.sweep)
+        if end and end.budget == budget and all(_key(p) in self.done for p in [*first, *self._saved_points()]):
+            return
+        started, stopped = time.monotonic(), True
+        try:
+            self._run(first)
+            outcome = self._search()
+            self._settle(outcome)
+            expression = outcome.expression and redact(outcome.expression)
+            self._add(Stated(expression, redact(outcome.words), outcome.confirmed, self.space.size, budget))
+            stopped = False
+        except Cancelled:
+            pass
+        except BaseException:
+            self.control.stop()  # ends the points that still run in other threads
+            raise
+        finally:
+            with contextlib.suppress(UnavailableError):
+                self._add(Closed(time.monotonic() - started, stopped))
+
+    def _first_points(self) -> list[dict[str, Any]]:
+        if self.exhaustive:
+            return [self.space.point(row) for row in itertools.product(*map(range, self.space.shape))]
+        return self._in_space(self.request.include)
+
+    def _saved_points(self) -> list[dict[str, Any]]:
+        return self._in_space(point.values for point in points_of(self.sweep))
+
+    def _in_space(self, points: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The points, of those given as a log holds them, that lie in this space, with their real values."""
+        points = [point for point in points if point.keys() == self.request.params.keys()]
+        if not points:
+            return []
+        real = {axis.name: {repr(_published(value)): value for value in axis.values} for axis in self.space.axes}
+        inside = [point for point in points if all(repr(point[name]) in real[name] for name in real)]
+        return [{name: real[name][repr(point[name])] for name in real} for point in inside]
+
+    def _search(self) -> Outcome:
+        self._run(self._saved_points())
+        known = [(point, self.done[_key(point)].failed) for point in self._saved_points()]
+        limit = self.request.max_points
+        return find_rule(
+            self.request.params,
+            self._run,
+            known=known,
+            max_points=0 if self.exhaustive else None if limit is None else max(0, limit - len(known)),
+            seed=self.request.seed,
+            batch=max(2, self.dispatcher.slots),
+            on_batch=lambda role: setattr(self, "role", role),
+        )
+
+    def _run(self, points: list[dict[str, Any]]) -> list[bool | None]:
+        jobs = [Job(self.plan, point, self.control) for point in points if _key(point) not in self.done]
+        if jobs:
+            self._progress()
+            self.dispatcher.run(run_point, jobs, self.control, self._keep)
+        return [self.done[_key(point)].failed for point in points]
+
+    def _keep(self, job: Job, done: Done) -> None:
+        values = {name: _published(value) for name, value in job.values.items()}
+        folder = f"points/{len(points_of(self.sweep)):04}-{os.urandom(2).hex()}" if done.files else ""
+        for name, content in done.files.items():
+            write_whole(self.sweep.folder / folder / name, content)
+        if done.environment and done.point.worker not in saved.workers_of(self.sweep):
+            self._add(Worker(done.point.worker, done.environment))
+        point = dataclasses.replace(done.point, values=values, role=self.role, folder=folder)
+        self.done[point.key] = point
+        self._add(point)
+        self._progress()
+
+        if point.result != "refused":
+            self.troubles = [*self.troubles, point.reason] if point.result == "could not run" else []
+        stuck = self.troubles[-GIVE_UP_AFTER:] == [point.reason] * GIVE_UP_AFTER and self.space.size > FILLED
+        if stuck or (done.never_started and not self.plan.options):
+            self._check_something_ran()
+
+    def _settle(self, outcome: Outcome) -> None:
+        self._check_something_ran()
+        for tried in outcome.points:
+            point = self.done[_key(tried.values)]
+            if point.role == "confirmation" and tried.role != point.role:  # it tested an earlier rule
+                self._add(dataclasses.replace(point, role="search"))
+
+    def _check_something_ran(self) -> None:
+        points = list(self.done.values())
+        if points and all(point.result in ("refused", "could not run") for point in points):
+            point = next((point for point in points if point.result != "refused"), points[0])
+            error = InputError if point.result == "refused" else UnavailableError
+            raise error(f"No point could run. At {saved.label(point.values)}: {point.reason}")
+
+    def _add(self, record: SweepRecord) -> None:
+        saved.add(self.sweep, record)
+        self.control.emit(record)
+
+    def _progress(self) -> None:
+        """The search's length is not known beforehand, so only a filled space has a total."""
+        failing = sum(point.failed is True for point in self.done.values())
+        doing = "Testing the rule" if self.role == "confirmation" else "Trying points"
+        total = (
+            self.space.size
+            if self.exhaustive or self.space.size <= min(FILLED, self.request.max_points or FILLED)
+            else 0
+        )
+        self.control.emit(Progress(f"{doing}: {failing} of {len(self.done)} fail", len(self.done), total))
+
+
+def _published(value: Any) -> Any:
+    """As the log and the reports hold it. A swept runner's path may lead through the user's home."""
+    value = saved_value(value)
+    return redact(value) if isinstance(value, str) else value
+
+
+def _key(point: dict[str, Any]) -> str:
+    return key_of({name: _published(value) for name, value in point.items()})

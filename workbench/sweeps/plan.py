@@ -1,0 +1,116 @@
+"""Which of a sweep's parameters go to the case and which to the backend, and the files that travel with its tasks."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.backends.spec import Spec, parse_spec
+from workbench.cases import script
+from workbench.cases.load import parameters
+from workbench.results.errors import InputError
+from workbench.results.store import write_whole
+from workbench.sweeps.request import SweepRequest
+from workbench.worker.launch import scratch_root
+
+MAX_CARRIED_BYTES = 64 << 20  # a larger file must be on the workers
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: SweepRequest
+    settings: tuple[str, ...]  # the parameters that are the case's
+    options: tuple[str, ...]  # and the backend's
+    picks_sample: bool
+    carried: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)  # by path as given: in full, and content
+
+    @classmethod
+    def of(cls, request: SweepRequest, *, here: bool) -> Plan:
+        """Refuses a name that nothing takes. Values are checked only `here`: a runner may be on the workers alone."""
+        own = parameters(request.source)
+        picks_sample = "sample" in request.params and "sample" not in own
+        rest = [name for name in request.params if name not in own and not (name == "sample" and picks_sample)]
+        options = [name for name in rest if _is_option(request, name)]
+        takes_any = _takes_any_keyword(request)
+        for name in (*(name for name in rest if name not in options), *request.settings):
+            if name not in own and not takes_any:
+                nor = f", and the backend {request.backend.partition(',')[0]} no such option" * (name in rest)
+                raise InputError(
+                    f"{request.name} has no setting {name!r}{nor}.{script.near(name, own)} "
+                    f"Its settings: {', '.join(own) or 'none'}."
+                )
+        settings = [name for name in request.params if name in own or (name in rest and name not in options)]
+        plan = cls(request, tuple(settings), tuple(options), picks_sample, {} if here else _carried(request))
+        if here and not options:
+            plan.spec({})
+        if here and request.reference:
+            parse_spec(request.reference)
+        return plan
+
+    def spec(self, values: Mapping[str, Any]) -> Spec:
+        return parse_spec(self.request.backend, {**self.request.options, **{key: values[key] for key in self.options}})
+
+    def arrived(self) -> Plan:
+        """The plan with paths that are good on this machine."""
+        if not self.carried:
+            return self
+        request, local = self.request, {given: _here(*file) for given, file in self.carried.items()}
+        changes: dict[str, Any] = {"input_paths": tuple(local.get(path, path) for path in request.input_paths)}
+        if isinstance(request.source, str) and (file := _case_file(request.source, local)):
+            changes["source"] = local[file] + request.source.removeprefix(file)
+        if (plugin := _plugin(request)) in local:
+            changes["options"] = {**request.options, "plugin": local[plugin]}
+        return dataclasses.replace(self, request=dataclasses.replace(request, **changes), carried={})
+
+
+def _is_option(request: SweepRequest, name: str) -> bool:
+    if name.startswith("env."):
+        return True
+    device = request.backend.partition(",")[0].strip()
+    vendor = {"plugin": "any"} if re.search(r"\b(plugin|python)\b", f"{request.spec} {list(request.params)}") else {}
+    Spec(device, vendor).backend()  # an unknown backend is an error of its own
+    try:
+        Spec(device, {**vendor, name: "any"}).backend()
+    except InputError:
+        return False
+    return True
+
+
+def _takes_any_keyword(request: SweepRequest) -> bool:
+    source = request.source
+    if isinstance(source, str) and ".py:" in source:
+        source = script.import_function(source)
+    return callable(source) and any(p.kind is p.VAR_KEYWORD for p in inspect.signature(source).parameters.values())
+
+
+def _plugin(request: SweepRequest) -> str:
+    in_text = re.search(r",\s*plugin\s*=(.*?\.py)\s*(,|$)", request.backend)
+    return str(request.options.get("plugin") or (in_text[1].strip() if in_text else ""))
+
+
+def _case_file(source: str, among: Mapping[str, str]) -> str | None:
+    return next((path for path in (source, source.rpartition(":")[0]) if path in among), None)
+
+
+def _carried(request: SweepRequest) -> dict[str, tuple[str, bytes]]:
+    given = filter(None, (request.file, _plugin(request), *request.input_paths))
+    paths = {name: Path(name).expanduser().absolute() for name in given}
+    small = {name: path for name, path in paths.items() if path.is_file() and path.stat().st_size <= MAX_CARRIED_BYTES}
+    return {name: (os.fspath(path), path.read_bytes()) for name, path in small.items()}
+
+
+def _here(path: str, content: bytes) -> str:
+    """The file itself where the file system is shared, so that its neighbours are found, and else a copy."""
+    if os.access(path, os.R_OK) and os.path.isfile(path) and Path(path).read_bytes() == content:
+        return path
+    copy = scratch_root() / hashlib.sha256(content).hexdigest()[:16] / Path(path).name
+    if not copy.exists():
+        write_whole(copy, content)
+    return os.fspath(copy)

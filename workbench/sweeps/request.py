@@ -1,0 +1,164 @@
+"""What a sweep is asked to do: its checks, its command line, and the hashes that let it resume."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import math
+import os
+import shlex
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from workbench.environment.redact import redact
+from workbench.results.errors import InputError
+from workbench.rules.space import Space
+
+MAX_EXHAUSTIVE = 10_000
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    source: str | Callable[..., Any]
+    backend: str  # a SPEC
+    params: Mapping[str, Sequence[Any]]
+    options: Mapping[str, Any] = field(default_factory=dict)  # more of the backend's, as Python values
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    input_paths: tuple[str, ...] = ()
+    reference: str | None = None
+    runs: int = 3
+    max_points: int | None = None
+    exhaustive: bool = False
+    include: tuple[dict[str, Any], ...] = ()  # points to try first, with their values as a log holds them
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.source, nn.Module) or not (callable(self.source) or isinstance(self.source, str)):
+            raise InputError(
+                f"The case is a {type(self.source).__name__}, which has no settings to vary. Pass CASE text, or a "
+                "function that takes the parameters as keywords and returns (module, inputs)."
+            )
+        if not isinstance(self.backend, str):
+            raise InputError("A sweep takes one backend, such as 'cpu'. Sweep each, and pass the two to wb.compare.")
+        for name, value, least in (("runs", self.runs, 1), ("max_points", self.max_points, 1), ("seed", self.seed, 0)):
+            if value is not None and (type(value) is not int or value < least):
+                raise InputError(f"{name}={value!r} is not a whole number of at least {least}.")
+        if both := sorted(self.params.keys() & {*self.settings, *self.options}):
+            raise InputError(f"{both[0]} is both fixed and swept. Keep one of the two.")
+        size = Space(self.params).size
+        if self.exhaustive and size > MAX_EXHAUSTIVE:
+            raise InputError(
+                f"There are {size:,} points, and at most {MAX_EXHAUSTIVE:,} can be tried one by one. Give fewer "
+                "values, or let the sweep search."
+            )
+        if self.exhaustive and self.max_points is not None and self.max_points < size:
+            raise InputError(f"max_points={self.max_points} is too few to try all {size:,} points. Leave it out.")
+
+    @property
+    def name(self) -> str:
+        if callable(self.source):
+            return getattr(self.source, "__name__", "the factory")
+        return os.path.basename(self.source) if os.path.exists(self.file or self.source) else self.source
+
+    @property
+    def file(self) -> str | None:
+        """The case's own file, if it has one."""
+        if callable(self.source):
+            return None
+        return next(
+            (p for p in (self.source, self.source.rpartition(":")[0]) if os.path.isfile(os.path.expanduser(p))), None
+        )
+
+    @property
+    def spec(self) -> str:
+        env = {f"env.{name}": value for name, value in self.options.get("env", {}).items()}
+        pairs = {name: value for name, value in self.options.items() if name != "env"} | env
+        return ",".join([self.backend, *(f"{name}={value}" for name, value in pairs.items())])
+
+    def command(self) -> str:
+        """A shell command, or for a function a Python call, that makes this sweep again. Redacted."""
+        given = {"runs": self.runs, "max_points": self.max_points, "reference": self.reference, "seed": self.seed}
+        extra: dict[str, Any] = {name: value for name, value in given.items() if value}
+        if callable(self.source):
+            extra |= {"settings": dict(self.settings), "inputs": self.input_paths, "exhaustive": self.exhaustive}
+            keywords = {"backend": self.spec, "params": dict(self.params)} | {k: v for k, v in extra.items() if v}
+            return redact(f"wb.sweep({self.name}, {', '.join(f'{k}={v!r}' for k, v in keywords.items())})")
+        words = ["workbench", "sweep", self.source, "--backend", self.spec]
+        words += [word for name, values in self.params.items() for word in ("--param", f"{name}={spelled(values)}")]
+        words += [word for name, value in self.settings.items() for word in ("--set", f"{name}={spelled([value])}")]
+        words += [word for path in self.input_paths for word in ("--input", path)]
+        words += [word for name, value in extra.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+        return shlex.join(map(redact, words + ["--exhaustive"] * self.exhaustive))
+
+    def hashes(self) -> dict[str, str]:
+        """All that decides a point's result. A rebuilt runner or an edited case counts, though its path is the same."""
+        spec_values = [part.partition("=")[2] for part in self.spec.split(",")[1:]]
+        parts = {
+            "case": (_code(self.source), _contents([self.file])),
+            "backend": (self.spec, _contents(spec_values)),
+            "parameters": [(name, spelled(values), _contents(values[:64])) for name, values in self.params.items()],
+            "settings": (sorted(map(repr, self.settings.items())), _contents(self.settings.values())),
+            "inputs": (self.input_paths, _contents(self.input_paths)),
+            "reference": self.reference,
+            "runs": self.runs,
+        }
+        return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
+
+
+def checked_params(params: Any) -> dict[str, Sequence[Any]]:
+    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+        raise InputError("params is not a dict of names and their values. Pass, say, params={'M': range(1, 513)}.")
+    checked: dict[str, Sequence[Any]] = {}
+    for name, values in params.items():
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if isinstance(values, set | frozenset):
+            values = sorted(values, key=repr)
+        if isinstance(values, str | bytes) or not isinstance(values, Sequence):
+            raise InputError(f"params[{name!r}] is {values!r:.40}. Pass a list or a range of the values to try.")
+        if not isinstance(values, range) and any(isinstance(v, float) and math.isnan(v) for v in values):
+            raise InputError(f"{name} holds NaN, which equals nothing, so no rule can name it. Pass the text 'nan'.")
+        checked[name] = values
+    return checked
+
+
+def spelled(values: Sequence[Any]) -> str:
+    """As `--param` takes them."""
+    if isinstance(values, range) and len(values) > 1:
+        low, high = sorted((values[0], values[-1]))
+        return f"{low}..{high}" + f":{abs(values.step)}" * (abs(values.step) > 1)
+
+    def bare(value: Any) -> bool:
+        return isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "none")
+
+    return ",".join(value if bare(value) else repr(value) for value in values)
+
+
+def _code(source: str | Callable[..., Any]) -> str:
+    if not callable(source):
+        return source
+    inner = getattr(source, "func", source)  # of a functools.partial
+    bound = repr((getattr(source, "args", ()), getattr(source, "keywords", {})))
+    try:
+        return inspect.getsource(inner) + bound
+    except (OSError, TypeError):
+        return repr((getattr(getattr(inner, "__code__", None), "co_code", b""), inspect.signature(inner))) + bound
+
+
+def _contents(values: Iterable[Any]) -> list[str]:
+    """A hash of each value that is a file here."""
+    found = []
+    for value in values:
+        if (
+            isinstance(value, str | os.PathLike)
+            and os.path.isfile(path := os.path.expanduser(value))
+            and os.access(path, os.R_OK)
+        ):
+            hasher = hashlib.sha256()
+            with open(path, "rb") as file:
+                while chunk := file.read(1 << 22):
+                    hasher.update(chunk)
+            found.append(hasher.hexdigest())
+    return found
