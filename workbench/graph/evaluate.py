@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -15,15 +14,32 @@ from workbench.numerics.layout import restride
 from workbench.numerics.metrics import rms
 
 Values = dict[str, torch.Tensor]
+_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
-# The RMS error of a sum of n terms taken in order is about this × √n roundings of the result.
+# The RMS error of a sum of n terms taken in order is about this × √n roundings of the result. Each addition errs by
+# 0.42 roundings RMS of a partial sum, and the partial sums of a random walk are 1/√2 of the result's size.
 _SUM_GROWTH = 0.3
-# Far from the seeds that people use: noise drawn from the same stream as an input would be correlated with it.
+# This is far from the seeds that people use, since noise from the same stream as an input would be correlated with it.
 _SEED = 0x5EED_F100
+# A lenient floor lets a function such as exp err by 8 ulps, which is the order of what GPU libraries promise.
+_APPROXIMATION_ROUNDINGS = 16
+# A value within two ulps of a step may fall on either side of it.
+_STEP_ROUNDINGS = 4
+# An input that was rounded on its way out of the engine is off by 0.42 roundings RMS, and this is a little more.
+_READ_BACK_ROUNDINGS = 0.5
+# Each trial moves a result by this many roundings before it rounds it, so that the trials differ.
+_DITHER_ROUNDINGS = 0.25
+# The absolute error in an activation's flat tail. In half precision it comes from rounding a gate near 1, and in fp32
+# from the approximation of erf or tanh as well.
+_TAIL_ROUNDINGS, _NARROW_TAIL_ROUNDINGS = 2.0, 0.25
+# From here on every fp32 number is whole. Such values are masks or counts, and noise could make them overflow.
+_LARGEST_DISTURBED = 2**24
+# Noise that is uniform within this bound has unit variance.
+_UNIT_NOISE = math.sqrt(3)
 
 
 class Arithmetic:
-    """float64 throughout. Weights are widened one operator at a time, so no float64 copy of the model exists.
+    """Computes in float64. Weights are widened one operator at a time, so no float64 copy of the model exists.
 
     `narrow` is set for an engine that is told to compute an fp32 model in less: it rounds weights and inputs to that.
     """
@@ -81,12 +97,13 @@ class Arithmetic:
         wide.update({name: wide[name].clone() for name in node.writes})
         args, kwargs = replace(node.bind(wide.__getitem__), torch.dtype, lambda dtype: _wider(dtype, work))
         op = resolve(node.site.op)
-        args, kwargs = self._spell_out_defaults(node, op, args, kwargs, work)
+        args, kwargs = self._spell_out_defaults(node, (args, kwargs), work)
         results = list(leaves(op(*args, **kwargs), torch.Tensor)) or [wide[name] for name in node.writes]
         return [_widen(tensor, work) for tensor in results]
 
-    def _spell_out_defaults(self, node: Node, op: Any, args: Any, kwargs: Any, work: torch.dtype) -> tuple[Any, Any]:
+    def _spell_out_defaults(self, node: Node, arguments: _Arguments, work: torch.dtype) -> _Arguments:
         """Some defaults depend on the dtype, and must not change with it."""
+        (args, kwargs), op = arguments, resolve(node.site.op)
         dtype = self.graph.layouts[node.outputs[0]].dtype
         if node.site.short_op == "rms_norm" and named_arguments(node).get("eps") is None:
             computes_in = torch.promote_types(dtype, torch.float32)
@@ -151,7 +168,7 @@ class Rounding(Arithmetic):
         length = ops.terms(node, self.graph, values.__getitem__)
         drift = inner * _SUM_GROWTH * math.sqrt(length) if length > 1 else 0.0
         if ops.approximates(node.site) and not self.narrow_sums:
-            drift += inner * (16 if self.lenient else 1)
+            drift += inner * (_APPROXIMATION_ROUNDINGS if self.lenient else 1)
 
         arguments = {name: values[name] for name in node.inputs}
         self._disturb(node, arguments, drift + inner if length > 1 else 0.0, work)
@@ -174,17 +191,19 @@ class Rounding(Arithmetic):
                 continue
             own = roundoff(self.claimed(name))
             wide = tensor.to(work)
-            size = self.direction * 4 * own if at_step else self._noise(wide) * (sums + own * self.lenient / 2)
-            arguments[name] = torch.where(wide.abs() < 2**24, wide + wide * size, wide)
+            read_back = own * _READ_BACK_ROUNDINGS if self.lenient else 0.0
+            size = self.direction * _STEP_ROUNDINGS * own if at_step else self._noise(wide) * (sums + read_back)
+            arguments[name] = torch.where(wide.abs() < _LARGEST_DISTURBED, wide + wide * size, wide)
             if at_step or not self.lenient or ops.is_product(node.site):
                 return
 
     def _tail_error(self, node: Node, given: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """A few roundings of the whole output's size, and of the gate, however small the element itself is."""
-        size: Any = rms(exact.nan_to_num(0.0, 0.0, 0.0))
+        size: torch.Tensor | float = rms(exact.nan_to_num(0.0, 0.0, 0.0))
         if ops.is_gated(node.site):
             size += given.to(exact.dtype).abs().nan_to_num(0.0, 0.0, 0.0)
-        return self._noise(exact) * size * (roundoff(dtype) * (0.25 if is_narrow(dtype) else 2))
+        roundings = _NARROW_TAIL_ROUNDINGS if is_narrow(dtype) else _TAIL_ROUNDINGS
+        return self._noise(exact) * size * (roundoff(dtype) * roundings)
 
     def _round(self, exact: torch.Tensor, dtype: torch.dtype, drift: float) -> torch.Tensor:
         if not is_inexact(dtype):
@@ -193,14 +212,14 @@ class Rounding(Arithmetic):
         needs_rounding = rounded != exact if dtype != exact.dtype else exact.real != exact.real.round()
         if not needs_rounding.any():
             return rounded
-        moved = (exact + exact * self._noise(exact) * math.hypot(roundoff(dtype) / 4, drift)).to(dtype)
+        moved = (exact + exact * self._noise(exact) * math.hypot(roundoff(dtype) * _DITHER_ROUNDINGS, drift)).to(dtype)
         if dtype.itemsize == 1:  # float8 has no kernels for what follows
             return moved
         return torch.where(needs_rounding & moved.isfinite(), moved, rounded)
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
-        """Uniform, of unit variance."""
-        return torch.empty(like.shape).uniform_(-(3**0.5), 3**0.5, generator=self.random).mul_(self.gain)
+        """Uniform noise of unit variance, times the gain."""
+        return torch.empty(like.shape).uniform_(-_UNIT_NOISE, _UNIT_NOISE, generator=self.random).mul_(self.gain)
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,6 +13,15 @@ from workbench.numerics.layout import Layout
 from workbench.numerics.metrics import statistics
 
 LIKENESS = ("plain", "same spread", "same range", "special values")
+
+# Positive values whose mean is under so many standard deviations are drawn uniformly: a Gaussian would go negative.
+_SAFELY_POSITIVE = 4
+# A mean under this share of the standard deviation is left out, to keep the script short.
+_NEGLIGIBLE_MEAN = 0.25
+# Plain positive values above this bound are drawn from 0.5 to 1.5, which gives nothing of the real ones away.
+_LARGEST_PLAIN = 2
+# Masks hold a dtype's largest number, which two digits would round to infinity.
+_LARGEST = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
 
 @dataclass(frozen=True)
@@ -65,12 +73,12 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
         return Fill("torch.randn({sizes})", edits)
     if figures.min == figures.max:
         return Fill(f"torch.full({{shape}}, {_two_digits(figures.min)})", edits)
-    if likeness == "same range" or 0 < figures.min < figures.mean < 4 * figures.std or likeness == "plain":
+    if likeness in ("same range", "plain") or 0 < figures.min < figures.mean < _SAFELY_POSITIVE * figures.std:
         start, span = _two_digits(figures.min), _two_digits(figures.max - figures.min)
-        if likeness == "plain" and figures.max > 2:  # it stays positive, as a variance or a scale must
+        if likeness == "plain" and figures.max > _LARGEST_PLAIN:  # a variance or a scale must stay positive
             start, span = 0.5, 1.0
         return Fill(f"torch.rand({{sizes}}) * {span}{_plus(start)}", edits)
-    mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std / 4 else 0.0
+    mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std * _NEGLIGIBLE_MEAN else 0.0
     return Fill(f"torch.randn({{sizes}}) * {_two_digits(figures.std)}{_plus(mean)}", edits)
 
 
@@ -78,8 +86,8 @@ def make(fills: Mapping[str, Fill], layouts: Mapping[str, Layout], random: torch
     """Runs the very lines that a reproducer holds. They are our own text, with nothing of the user's but numbers."""
     made = {}
     for name, fill in fills.items():
-        scope: dict[str, Any] = {"torch": _Seeded(random)}
-        exec("\n".join(fill.lines("value", layouts[name])), scope)
+        scope: dict[str, torch.Tensor] = {}
+        exec("\n".join(fill.lines("value", layouts[name])), {"torch": _Seeded(random)}, scope)
         made[name] = scope["value"]
     return made
 
@@ -90,7 +98,7 @@ class _Seeded:
     def __init__(self, random: torch.Generator) -> None:
         self.random = random
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         value = getattr(torch, name)
         return functools.partial(value, generator=self.random) if name in ("rand", "randn", "randint") else value
 
@@ -114,15 +122,12 @@ def _special_values(tensor: torch.Tensor) -> tuple[str, ...]:
     return tuple(edits)
 
 
-def _number(value: Any) -> str:
+def _number(value: float) -> str:
     if not isinstance(value, float):
         return repr(value)
     if not math.isfinite(value):
         return f'float("{value}")'
-    return repr(value if abs(value) > 6e4 and abs(value) in _LARGEST else _two_digits(value))
-
-
-_LARGEST = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+    return repr(value if abs(value) in _LARGEST else _two_digits(value))
 
 
 def _two_digits(value: float) -> float:

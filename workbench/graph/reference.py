@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -15,13 +14,21 @@ from workbench.numerics.formats import is_inexact, roundoff
 
 Floors = tuple[Floor, ...]
 
+# Trials cost time in proportion to the elements that a graph makes and holds. These sizes keep them to about a second.
+_SMALL_GRAPH, _LARGE_GRAPH = 1 << 20, 1 << 23
+_MOST_TRIALS, _USUAL_TRIALS, _FEWEST_TRIALS = 8, 4, 2
+# Two trials do not give a steady RMS for an output with fewer elements than this.
+_SMALL_OUTPUT = 64
+
 
 def trials_for(graph: Graph) -> int:
     """Few elements need more trials for a steady floor, and can afford them."""
     elements = sum(graph.layouts[node.outputs[0]].numel for node in graph.nodes if not node.is_view)
     elements += sum(tensor.numel() for tensor in graph.constants.values())
     smallest = min((graph.layouts[name].numel for name in graph.outputs), default=0)
-    return 8 if elements < 1 << 20 else 4 if elements < 1 << 23 or smallest < 64 else 2
+    if elements < _SMALL_GRAPH:
+        return _MOST_TRIALS
+    return _USUAL_TRIALS if elements < _LARGE_GRAPH or smallest < _SMALL_OUTPUT else _FEWEST_TRIALS
 
 
 def measure_floors(
@@ -32,16 +39,22 @@ def measure_floors(
     trial_inputs: Sequence[Tensors] = (),
     check: Callable[[], None] = lambda: None,
     least_trials: int = 0,
-    **rounding: Any,
+    lenient: bool = False,
+    narrow_sums: bool = False,
+    gain: float = 1.0,
 ) -> tuple[Floors, list[Tensors]]:
-    """A floor for each output, and each trial's outputs, which a later stage takes as its `trial_inputs`."""
+    """A floor for each output, and each trial's outputs, which a later stage takes as its `trial_inputs`.
+
+    `lenient`, `narrow_sums` and `gain` are passed on to `Rounding`.
+    """
     exact = Arithmetic(graph, narrow)
     expected = exact.run(inputs, check)
     trials = []
     for trial in range(max(least_trials, trials_for(graph))):
         fed = trial_inputs[trial % len(trial_inputs)] if trial_inputs else inputs
+        engine = Rounding(graph, narrow, trial, lenient=lenient, narrow_sums=narrow_sums, gain=gain)
         try:
-            trials.append(Rounding(graph, narrow, trial, **rounding).run(fed, check))
+            trials.append(engine.run(fed, check))
         except (RuntimeError, IndexError):
             # Rounding changed a size that depends on values, or made a matrix singular.
             continue

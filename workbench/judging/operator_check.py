@@ -22,8 +22,32 @@ from workbench.numerics.metrics import difference, rms
 from workbench.numerics.patterns import describe_error
 from workbench.results.records import Status
 
-LIMIT = 6.0  # the multiple of its own floor above which an operator is wrong
-_MOST_EXCUSED = 0.15  # an accumulator that loses more than this of the result is a fault, whatever its dtype
+# An operator is wrong above this multiple of its own floor. The healthy set of the detection benchmark stays under it.
+LIMIT = 6.0
+# An accumulator that loses more than this share of the result is a fault, whatever its dtype.
+_MOST_EXCUSED = 0.15
+# An output whose every element is within so many roundings needs no floor. Libraries of fp32 functions promise a few
+# ulps, and in half precision those vanish in the last rounding.
+_FEW_ROUNDINGS, _FEW_NARROW_ROUNDINGS = 32, 2
+# The median of this many elements is steady enough for a scale.
+_MEDIAN_SAMPLE = 1 << 14
+# Two values tie when they are within two ulps, since each may have been rounded on the way out.
+_TIE_ROUNDINGS = 4
+# Another order of the same running sum may drift this many times as far as ours.
+_OTHER_ORDER = 2
+# The floor of a narrow accumulator is a model of that very thing, so it needs less margin than LIMIT.
+_ACCUMULATOR_LIMIT = 2.0
+# Mean size ÷ RMS is 0.8 for Gaussian noise. It falls under this when a few elements hold most of the error.
+_EVENLY_SPREAD = 0.4
+# An error with a larger cosine to the output is a change of scale. A running sum of positive terms does come out low.
+_FOLLOWS_OUTPUT, _BIASED_FOLLOWS_OUTPUT = 0.5, 0.98
+# With fewer elements, a cosine is large by chance, and low bits are zero by chance.
+_FEWEST_FOR_COSINE, _FEWEST_FOR_BITS = 16, 8
+# An explanation must leave less than this share of the error, which is under a tenth of its square.
+_LEFT_UNEXPLAINED = 0.3
+# An error under this multiple of a format's floor is too small to come from that format.
+_TOO_SMALL_FOR_FORMAT = 0.1
+# Each format's name, its stored bits of mantissa, and a dtype that has as many.
 _FORMATS = (("bfloat16", 7, torch.bfloat16), ("TF32", 10, torch.float16))
 
 
@@ -81,9 +105,12 @@ def _within_a_few_roundings(output: torch.Tensor, exact: torch.Tensor, dtype: to
     got, want = got.double(), want.double()
     error = (got - want).abs_().masked_fill_((got == want) | (got.isnan() & want.isnan()), 0.0)
     size = want.abs().nan_to_num_(0.0, 0.0, 0.0)
-    # The median, since a mask of huge values must not raise the scale for the rest.
-    scale = size + size.flatten()[:: max(1, size.numel() >> 14) | 1].median() + torch.finfo(torch.float32).tiny
-    worst = error.div_(scale).max().item() / ((2 if is_narrow(dtype) else 32) * roundoff(dtype))
+    # The scale uses the median, so that a mask of huge values does not raise it for the rest.
+    scale = (
+        size + size.flatten()[:: max(1, size.numel() // _MEDIAN_SAMPLE) | 1].median() + torch.finfo(torch.float32).tiny
+    )
+    few = _FEW_NARROW_ROUNDINGS if is_narrow(dtype) else _FEW_ROUNDINGS
+    worst = error.div_(scale).max().item() / (few * roundoff(dtype))
     return math.inf if math.isnan(worst) else worst
 
 
@@ -109,7 +136,7 @@ def _ties(seen: Observation, exact: Tensors) -> bool:
         ours, theirs, *given = (tensor.sort(dim).values for tensor in (ours, theirs, *given))
     chosen = seen.outputs[-1].reshape(shape).sort(dim).values
     repeats = node.site.short_op in ("topk", "sort", "argsort") and bool((chosen.diff(dim=dim) == 0).any())
-    close = 4 * roundoff(values.dtype)
+    close = _TIE_ROUNDINGS * roundoff(values.dtype)
     return not repeats and all(torch.allclose(t, ours, rtol=close, atol=0, equal_nan=True) for t in (theirs, *given))
 
 
@@ -125,7 +152,7 @@ def _is_a_plain_running_sum(seen: Observation, exact: Tensors) -> bool:
     rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims)).numpy()
     drift = np.abs(np.cumsum(rows, -1, dtype=np.float32) - np.cumsum(rows, -1, dtype=np.float64)).max()
     drift /= rows.shape[-1] if node.site.short_op == "mean" else 1
-    return bool((seen.outputs[0] - exact[0]).abs().max() <= 2 * drift)
+    return bool((seen.outputs[0] - exact[0]).abs().max() <= _OTHER_ORDER * drift)
 
 
 def _ratio(outputs: Tensors, floors: Floors) -> float:
@@ -134,17 +161,18 @@ def _ratio(outputs: Tensors, floors: Floors) -> float:
 
 def _is_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> bool:
     """Within this wider floor, and like rounding: spread over the whole output, and no change of scale."""
-    if _ratio(seen.outputs, floors) > (LIMIT if biased else 2.0):
+    if _ratio(seen.outputs, floors) > (LIMIT if biased else _ACCUMULATOR_LIMIT):
         return False
     error, expected = (
         error_of(seen.outputs[0], floors[0]).flatten(),
         floors[0].expected.nan_to_num(0.0, 0.0, 0.0).flatten(),
     )
     scaled = (error / floors[0].allowance().flatten())[expected != 0]
-    if not scaled.numel() or scaled.abs().mean() < 0.4 * rms(scaled):
+    if not scaled.numel() or scaled.abs().mean() < _EVENLY_SPREAD * rms(scaled):
         return False
     follows_output = torch.cosine_similarity(error, expected, dim=0, eps=0.0).abs().item()
-    return follows_output < (0.98 if biased else 0.5) or error.numel() < 16
+    most = _BIASED_FOLLOWS_OUTPUT if biased else _FOLLOWS_OUTPUT
+    return follows_output < most or error.numel() < _FEWEST_FOR_COSINE
 
 
 def _narrower_format(seen: Observation, exact: Tensors, floor: Floor) -> str:
@@ -153,19 +181,21 @@ def _narrower_format(seen: Observation, exact: Tensors, floor: Floor) -> str:
     if got.dtype != torch.float32:
         return ""
     error = rms(error_of(got, floor)) if got.shape == floor.expected.shape else math.inf
-    for name, bits, dtype in _FORMATS[error < 2**-11 * floor.signal :]:  # bfloat16 cannot be that close
-        fits = got.numel() >= 8 and torch.equal(keep_bits(got, bits), got)
+    too_close_for_bfloat16 = error < roundoff(torch.float16) * floor.signal
+    for name, bits, dtype in _FORMATS[too_close_for_bfloat16:]:
+        fits = got.numel() >= _FEWEST_FOR_BITS and torch.equal(keep_bits(got, bits), got)
         if fits and _ratio(seen.outputs, measure_floors(seen.graph, seen.inputs, dtype, lenient=True)[0]) <= LIMIT:
             return "float16" if bits == 10 else name
         for truncate in (False, True):
             for least_rank in (2, 0):  # TF32 leaves a bias alone
-                if rms((got - _on_rounded_inputs(seen, bits, truncate, least_rank)).nan_to_num()) < 0.3 * error:
+                left = got - _on_rounded_inputs(seen, bits, truncate, least_rank)
+                if rms(left.nan_to_num()) < _LEFT_UNEXPLAINED * error:
                     return name
     if ops.is_product(seen.node.site) or "attention" in seen.node.site.op or seen.node.site.short_op in ("lstm", "gru"):
         for name, _, dtype in reversed(_FORMATS):
             floors, _ = measure_floors(seen.graph, seen.inputs, dtype, lenient=True)
             unrounded = tuple(dataclasses.replace(f, expected=e.double()) for f, e in zip(floors, exact, strict=True))
-            if _ratio(seen.outputs, unrounded) > 0.1 and _is_rounding(seen, unrounded):
+            if _ratio(seen.outputs, unrounded) > _TOO_SMALL_FOR_FORMAT and _is_rounding(seen, unrounded):
                 return name
     return ""
 

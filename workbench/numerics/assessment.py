@@ -14,7 +14,20 @@ from workbench.numerics.formats import is_inexact
 from workbench.numerics.layout import as_real
 from workbench.results.records import Status
 
-_SMALLEST_SLICE = 16  # the RMS of fewer elements is mostly chance
+# The RMS of fewer elements than this is mostly chance.
+_SMALLEST_SLICE = 16
+# A few trials tell little about one element's own floor, so its error is divided by this wide margin.
+_ELEMENT_MARGIN = 16
+# A row or element counts in full only once the whole output is this share of the way to the far limit.
+_SUPPORTED = 0.5
+# Until then it is held just under that limit.
+_JUST_UNDER = 0.95
+# An element is clearly wrong at this multiple of its floor: Gaussian noise gets there once in 16,000.
+_CLEARLY = 4
+# Zeros are the fault itself when they are nearly all of the wrong elements, or of a slice, and more than a stray few.
+_NEARLY_ALL, _FEWEST_ZEROS = 0.9, 4
+# Integers that are all zero are a dead output when more than this share of them should not be.
+_DEAD_INTEGERS = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,7 +56,8 @@ def assess(output: torch.Tensor, floor: Floor) -> Assessment:
 
     ratio = max(math.sqrt(errors.squares / max(1, floor.judged_count)) / floor.noise, errors.worst / floor.peak)
     # One row's floor rests on a few trials, and can be far too low. By itself it raises suspicion, and proves nothing.
-    ratio = max(ratio, min(max(errors.local_ratios()), math.inf if ratio >= floor.far / 2 else 0.95 * floor.far))
+    ceiling = math.inf if ratio >= _SUPPORTED * floor.far else _JUST_UNDER * floor.far
+    ratio = max(ratio, min(max(errors.local_ratios()), ceiling))
     if ratio <= NEAR:
         return Assessment("ok", ratio, overflowed=errors.overflowed)
     if zeros := _dead_region(output, floor):
@@ -67,7 +81,7 @@ def disagreement(output: torch.Tensor, other: torch.Tensor) -> tuple[float, floa
 
 def clearly_wrong(output: torch.Tensor, floor: Floor, block: Block = ()) -> torch.Tensor:
     part = floor.part(block)
-    wrong = ~(signed_error(output[block], floor.expected[block]).abs_() <= 4 * floor.allowance(part))
+    wrong = ~(signed_error(output[block], floor.expected[block]).abs_() <= _CLEARLY * floor.allowance(part))
     return wrong if part.judged is None else wrong & part.judged
 
 
@@ -97,7 +111,7 @@ class _Errors:
             self._add(output[block], floor, block)
 
     def local_ratios(self) -> Iterator[float]:
-        yield self._worst_against_its_own / 16  # a few trials tell little about one element, hence the wide margin
+        yield self._worst_against_its_own / _ELEMENT_MARGIN
         for squares, allowed in self._slices.values():
             yield (squares / allowed).nan_to_num_(0.0).max().sqrt().item()
 
@@ -145,8 +159,8 @@ def _dead_region(output: torch.Tensor, floor: Floor) -> str:
     if not count or not output.any():
         return "every value is zero" if count else ""
     # A wrong input to a ReLU scatters zeros too, but among other errors and never over a whole slice.
-    only_zeros = count >= max(4, 0.9 * wrong)
-    whole_slices = (~output.any(d) & (dead.float().mean(d) > 0.9) for d in _slicings(output.shape))
+    only_zeros = count >= max(_FEWEST_ZEROS, _NEARLY_ALL * wrong)
+    whole_slices = (~output.any(d) & (dead.float().mean(d) > _NEARLY_ALL) for d in _slicings(output.shape))
     if not (only_zeros or any(slices.any() for slices in whole_slices)):
         return ""
     return f"{count:,} of {output.numel():,} values are zero where the reference is not, within {extent(dead)}"
@@ -160,6 +174,6 @@ def _assess_integers(output: torch.Tensor, floor: Floor) -> Assessment:
         moved |= bool(error.any())
     if not differing:
         return Assessment("ok", float(moved))
-    if output.numel() >= _SMALLEST_SLICE and not output.any() and differing > output.numel() / 4:
+    if output.numel() >= _SMALLEST_SLICE and not output.any() and differing > _DEAD_INTEGERS * output.numel():
         return Assessment("all-zero", math.inf, "every value is zero")
     return Assessment("wrong", math.inf, f"{differing:,} of {output.numel():,} values differ from the reference's")

@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-BLOCK = 1 << 17  # elements
+# So many elements are 1 MiB in float64, which is about one core's L2 cache.
+BLOCK = 1 << 17
 
 Block = tuple[slice, ...]
 

@@ -13,7 +13,16 @@ from workbench.numerics.blocks import Block, blocks
 from workbench.numerics.formats import is_inexact, is_narrow, roundoff
 from workbench.numerics.layout import as_real
 
-NEAR = 2.5  # up to this multiple of the floor, an output is healthy without further checks
+# Up to this multiple of the floor, an output is near it. Sound engines measure 0.4 to 1.3 on real models.
+NEAR = 2.5
+# Sound fp32 kernels reach 20 times the floor (an LSTM on an H100), and real bugs began at 145. See `Floor.far`.
+_FAR, _NARROW_FAR = 100.0, 8.0
+# Even with few elements to go by, the worst one is allowed twice the RMS.
+_LEAST_PEAK = 2
+# Rounding to nearest errs by about half of the largest rounding, RMS.
+_TYPICAL_ROUNDING = 0.5
+# The median of this many elements is steady to a fraction of a percent.
+_MEDIAN_SAMPLE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ class Floor:
         Sound fp32 engines differ widely in how they approximate functions. In half precision the storage's rounding
         swamps that, and every engine sits at the floor.
         """
-        return 8.0 if is_narrow(self.dtype) else 100.0
+        return _NARROW_FAR if is_narrow(self.dtype) else _FAR
 
     @property
     def judged(self) -> torch.Tensor:
@@ -79,12 +88,12 @@ class Floor:
     @property
     def noise(self) -> float:
         """The floor's RMS, and at least the rounding of the output itself."""
-        return max(self._sizes.spread, roundoff(self.dtype) * self.signal / 2, self._smallest_step)
+        return max(self._sizes.spread, roundoff(self.dtype) * self.signal * _TYPICAL_ROUNDING, self._smallest_step)
 
     @property
     def peak(self) -> float:
         """The floor of the worst element, and at least the rounding of the largest."""
-        return max(self.worst, 2 * self.noise, roundoff(self.dtype) * self._sizes.largest)
+        return max(self.worst, _LEAST_PEAK * self.noise, roundoff(self.dtype) * self._sizes.largest)
 
     @property
     def relative(self) -> float:
@@ -108,13 +117,14 @@ class Floor:
     def allowance(self, part: Part | None = None) -> torch.Tensor:
         """Each element's own floor."""
         part = part or self.part()
-        own_rounding = part.expected.abs().mul_(roundoff(self.dtype) / 2)
+        own_rounding = part.expected.abs().mul_(roundoff(self.dtype) * _TYPICAL_ROUNDING)
         return torch.maximum(part.spread, own_rounding, out=own_rounding).add_(self.typical)
 
     @cached_property
     def _sizes(self) -> _Sizes:
         count, signal, noise, largest = 0, 0.0, 0.0, 0.0
-        step, samples = max(1, self.expected.numel() >> 16) | 1, []
+        # An odd step does not keep to one column of a tensor whose width is a power of two.
+        step, samples = max(1, self.expected.numel() // _MEDIAN_SAMPLE) | 1, []
         for part in map(self.part, blocks(self.expected.shape)) if self.expected.numel() else ():
             size, spread = part.expected.abs().flatten(), part.spread.flatten()
             count += len(size) if part.judged is None else int(part.judged.sum())

@@ -13,6 +13,9 @@ import torch
 
 from workbench.numerics.formats import dtype_name, parse_dtype
 
+# 128 bits of a hash make a collision unthinkable, and keep file names short.
+_DIGEST_CHARACTERS = 32
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -101,7 +104,7 @@ def digest(tensor: torch.Tensor) -> str:
     values = tensor.detach().resolve_conj().resolve_neg().contiguous()
     hasher = hashlib.sha256(f"{values.dtype}{tuple(values.shape)}".encode())
     hasher.update(raw_bytes(values))
-    return hasher.hexdigest()[:32]
+    return hasher.hexdigest()[:_DIGEST_CHARACTERS]
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

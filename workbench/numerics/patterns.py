@@ -13,8 +13,23 @@ from workbench.numerics.floor import Floor, error_of
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import rms
 
-_TILES = (256, 128, 64, 32, 16, 8, 4)
-_EXPLAINED = 0.05  # a pattern must account for all but this share of the error
+# Kernels work in tiles of these sizes, and interleave lanes with these periods.
+_TILES, _PERIODS = (256, 128, 64, 32, 16, 8, 4), (2, 3, 4, 8)
+# A pattern must account for all but this share of the error.
+_EXPLAINED = 0.05
+# An error has no place when it touches this share of the output or more.
+_EVERYWHERE = 0.9
+# Fewer elements than these fit one number, a number for each slice, or some permutation by chance.
+_FEWEST_FOR_RELATION, _FEWEST_FOR_FIT = 4, 8
+# A stripe repeats this often, is there in nearly every period, and has ten times the error, so 100 times its square.
+_FEWEST_PERIODS, _NEARLY_EVERY_PERIOD, _STRIPE_CONTRAST = 16, 0.95, 100
+# Two samples of one distribution differ by about 1/√n once sorted. A permutation must be 4 times closer than that, and
+# leave at most a hundredth of the error.
+_SORTED_MARGIN, _LEAST_SORTED_GAIN = 4, 100
+# This covers every order of five dimensions.
+_MOST_ORDERS = 120
+# With so many errors in each index that was hit, scattered errors would have left hardly any index out.
+_HITS_FOR_A_PLACE = 4
 
 
 def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.Tensor] = ()) -> str | None:
@@ -30,7 +45,7 @@ def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.T
         if before.shape == output.shape and output[wrong].any() and torch.equal(before[wrong], output[wrong]):
             return "the wrong values are a copy of an earlier call's output"
     got, want = output.double(), floor.expected.double()
-    place = _place(wrong) if wrong.sum() < 0.9 * (want != 0).sum() or not got.isfinite().all() else None
+    place = _place(wrong) if wrong.sum() < _EVERYWHERE * (want != 0).sum() or not got.isfinite().all() else None
     values = _relation(got[wrong], want[wrong]) or _permutation(got, want, rms(error))
     if place and values:
         return f"{place}, and there {values}"
@@ -38,7 +53,7 @@ def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.T
 
 
 def _relation(got: torch.Tensor, want: torch.Tensor) -> str | None:
-    if not got.isfinite().all() or len(got) < 4:
+    if not got.isfinite().all() or len(got) < _FEWEST_FOR_RELATION:
         return None
     if (got == got[0]).all():
         return f"every value is {got[0].item():.6g}"
@@ -59,7 +74,7 @@ def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
         return None
     limit, rank = _EXPLAINED * min(rms(error), rms(got)), got.dim()
     for dim, size in enumerate(got.shape):
-        if size == 1 or got.numel() // size < 8:
+        if size == 1 or got.numel() // size < _FEWEST_FOR_FIT:
             continue
         dims = tuple(other for other in range(rank) if other != dim)
         factors = (got * want).sum(dims, keepdim=True) / want.square().sum(dims, keepdim=True)
@@ -68,7 +83,8 @@ def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
                 return f"each {_noun(dim, rank)} (dimension {dim}) is off by {what} of its own"
     rows = error.reshape(-1, error.shape[-1])
     worst = rows[rows.norm(dim=1).argmax()]
-    if min(rows.shape) >= 8 and rms(rows - torch.outer(rows @ worst / worst.dot(worst), worst)) < limit:
+    multiples = torch.outer(rows @ worst / worst.dot(worst), worst)
+    if min(rows.shape) >= _FEWEST_FOR_FIT and rms(rows - multiples) < limit:
         return "every row's error is a multiple of one vector, as from a wrong zero point for each row"
     return None
 
@@ -76,11 +92,14 @@ def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
 def _stripes(error: torch.Tensor) -> str | None:
     for dim, size in enumerate(error.shape):
         squares = error.square().movedim(dim, 0).reshape(size, -1).mean(1)
-        for step in (step for step in (2, 3, 4, 8) if size >= 16 * step):
+        for step in (step for step in _PERIODS if size >= _FEWEST_PERIODS * step):
             *others, (most, start) = sorted((squares[start::step].median().item(), start) for start in range(step))
             # Errors that span many orders of magnitude give unequal medians by chance.
             winners = squares[: size // step * step].view(-1, step).argmax(1)
-            if most > 100 * others[-1][0] > 0 and (winners == start).float().mean() >= 0.95:
+            if (
+                most > _STRIPE_CONTRAST * others[-1][0] > 0
+                and (winners == start).float().mean() >= _NEARLY_EVERY_PERIOD
+            ):
                 noun, times = _noun(dim, error.dim()), math.sqrt(most / others[-1][0])
                 where = f"one {noun} in every {step}, starting at {start} (dimension {dim})"
                 return f"the error is about {times:,.0f} times larger in {where}"
@@ -89,14 +108,14 @@ def _stripes(error: torch.Tensor) -> str | None:
 
 def _permutation(got: torch.Tensor, want: torch.Tensor, error: float) -> str | None:
     # Any two samples of one distribution look alike once sorted, so this test is far stricter than the others.
-    close = error / max(100, got.numel() ** 0.5 * 4)
+    close = error / max(_LEAST_SORTED_GAIN, got.numel() ** 0.5 * _SORTED_MARGIN)
     if (
-        got.numel() < 8
+        got.numel() < _FEWEST_FOR_FIT
         or not got.isfinite().all()
         or not rms(got.flatten().sort().values - want.flatten().sort().values) <= close
     ):
         return None
-    for order in itertools.islice(itertools.permutations(range(want.dim())), 1, 120):
+    for order in itertools.islice(itertools.permutations(range(want.dim())), 1, _MOST_ORDERS):
         if rms(got.flatten() - want.permute(order).flatten()) <= close:
             return f"the values are right but in a permuted layout: written in dimension order {order}"
         if rms(got.permute(order).flatten() - want.flatten()) <= close:
@@ -112,7 +131,8 @@ def _place(wrong: torch.Tensor) -> str | None:
         counts = wrong.movedim(dim, 0).reshape(size, -1).sum(1)
         hit = counts.nonzero().flatten().tolist()
         # Scattered errors miss some indices by chance.
-        if len(hit) < size and counts[hit].float().mean() >= 4 and (place := _indices(hit, size, dim, wrong.dim())):
+        confined = len(hit) < size and counts[hit].float().mean() >= _HITS_FOR_A_PLACE
+        if confined and (place := _indices(hit, size, dim, wrong.dim())):
             places.append(place)
     return f"only {' and '.join(places)} {'is' if len(places) == 1 else 'are'} wrong" if places else None
 
