@@ -70,6 +70,7 @@ def ptes(tmp_path_factory):
                 vulkan(texture_limits=(1, 1, 1)),
             ),
         },
+        "gelu": {"forward": (convolution(), vulkan())},
         "forced": {"forward": (convolution(), vulkan(force_fp16=True))},
         "cast": {
             "forward": (

@@ -3,6 +3,7 @@
 import pytest
 
 from workbench.audit import audit
+from workbench.cli.main import main
 
 
 def hazards_of(path, method="forward"):
@@ -50,3 +51,35 @@ def test_exact_gelu_is_flagged_on_vulkan_but_not_on_the_cpu_or_when_tanh_was_ask
     assert "tanh-gelu" in {hazard.kind for hazard in hazards_of(ptes["channels_last"])}
     assert hazards_of(ptes["split"], "forward") == []
     assert hazards_of(ptes["split"], "tanh") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "has_it", "lacks_it"),
+    [
+        ("linears", "scratch-overflow", "1.4.1", "1.5.0"),
+        ("linears", "scratch-overflow", "1.5.0a0", "1.10.0"),
+        ("channels_last", "tanh-gelu", "1.5.1", "1.6.0+cpu"),
+    ],
+)
+def test_a_hazard_is_named_only_for_the_releases_that_have_it(ptes, name, kind, has_it, lacks_it):
+    old, new = audit(ptes[name], release=has_it), audit(ptes[name], release=lacks_it)
+
+    assert {hazard.kind for hazard in old.hazards} - {hazard.kind for hazard in new.hazards} == {kind}
+    assert new.notes[0].startswith(f"{kind} does not apply to {lacks_it}.")
+
+
+def test_a_release_that_was_not_checked_is_not_cleared(ptes):
+    (hazard,) = audit(ptes["linears"], release="1.6.0").hazards
+
+    assert (hazard.kind, hazard.fixed_in) == ("scale-dtype", None)
+    assert hazard.releases == "In ExecuTorch up to 1.4.1; later releases have not been checked."
+
+
+def test_the_exit_status_follows_the_release(ptes, capsys):
+    command = ["audit", str(ptes["gelu"])]
+
+    assert main(command) == 1
+    assert "In ExecuTorch up to 1.5.1; fixed in 1.6.0." in capsys.readouterr().out
+    assert main([*command, "--release", "1.6.0"]) == 0
+    assert "No known hazard on ExecuTorch 1.6.0." in capsys.readouterr().out
+    assert main([*command, "--release", "newest"]) == 2

@@ -6,21 +6,32 @@ from workbench.audit import hazards, precision
 from workbench.audit.container import open_pte
 from workbench.audit.declared import Signature
 from workbench.audit.methods import read_methods, read_signatures
+from workbench.audit.releases import parse_release
 from workbench.audit.result import Audit
 from workbench.results.errors import InputError
 
 
-def audit(path: str | Path) -> Audit:
-    """Say where each operator of a `.pte` runs, in which dtype, and which known faults the file is open to."""
+def audit(path: str | Path, *, release: str | None = None) -> Audit:
+    """Say where each operator of a `.pte` runs, in which dtype, and which known faults the file is open to.
+
+    Args:
+        release: That of the ExecuTorch runtime which will load the file. A fault that it has fixed is no hazard. The
+            file does not say, and the app's runtime need not be the one installed here, so by default none is assumed.
+    """
+    runtime = None if release is None else parse_release(release)
     with open_pte(Path(path)) as pte:
         methods = read_methods(pte)
+        found = hazards.find(methods)
+        fixed = [hazard for hazard in found if runtime and hazards.is_fixed(hazard, runtime)]
+        cleared = dict.fromkeys(f"{hazard.kind} does not apply to {runtime}. {hazard.releases}" for hazard in fixed)
         return Audit(
             name=Path(path).name,
             size=pte.size,
             methods=methods,
             precision=precision.judge(methods),
-            hazards=hazards.find(methods),
-            notes=hazards.notes(methods),
+            hazards=tuple(hazard for hazard in found if hazard not in fixed),
+            notes=(*cleared, *hazards.notes(methods)),
+            release=None if runtime is None else str(runtime),
         )
 
 

@@ -4,8 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from packaging.version import Version
+
 from workbench.audit.declared import VULKAN, XNNPACK, Method, Operand, Operator, Partition
 from workbench.audit.precision import narrows
+from workbench.audit.releases import AFFECTED
 
 _UPSTREAM = "https://github.com/pytorch/executorch"
 _DYNAMIC_LINEAR = "et_vk.linear_dq8ca_q4gsw.default"
@@ -25,16 +28,27 @@ class Hazard:
     operator: str | None = None
     link: str | None = None
     count: int = 1  # How many places in the method have this same hazard.
+    releases: str = "In every release of ExecuTorch."  # Which runtimes have the fault, as a sentence.
+    fixed_in: str | None = None  # The first release that is known not to have it.
 
 
 def find(methods: Sequence[Method]) -> tuple[Hazard, ...]:
     counts = Counter(hazard for method in methods for hazard in _of_method(method))
-    return tuple(replace(hazard, count=count) for hazard, count in counts.items())
+    return tuple(_with_releases(replace(hazard, count=count)) for hazard, count in counts.items())
+
+
+def is_fixed(hazard: Hazard, release: Version) -> bool:
+    return hazard.kind in AFFECTED and AFFECTED[hazard.kind].is_fixed_in(release)
 
 
 def notes(methods: Sequence[Method]) -> tuple[str, ...]:
     """Facts that can explain a difference from eager torch, but are true of too many sound files to warn of."""
     return tuple(dict.fromkeys(note for method in methods for note in _notes(method)))
+
+
+def _with_releases(hazard: Hazard) -> Hazard:
+    affected = AFFECTED.get(hazard.kind)
+    return replace(hazard, releases=str(affected), fixed_in=affected.fixed_in) if affected else hazard
 
 
 def _of_method(method: Method) -> Iterator[Hazard]:
@@ -59,8 +73,9 @@ def _mismatched_scales(method: str, operator: Operator) -> Iterator[Hazard]:
             "scale-dtype",
             method,
             f"{operator.name} has {scales.dtype} weight scales in a {output.dtype} graph, "
-            f"and ExecuTorch 1.4.1 reads their bytes as {output.dtype}.",
-            f"Export with {output.dtype} scales, which every runtime reads rightly.",
+            f"and an affected runtime reads their bytes as {output.dtype}.",
+            f"Export with {output.dtype} scales, which every runtime reads rightly, or use a runtime with "
+            "commit 6747505.",
             operator.name,
             f"{_UPSTREAM}/issues/24023",
         )
@@ -78,8 +93,8 @@ def _small_scratch(method: str, operator: Operator) -> Iterator[Hazard]:
             "scratch-overflow",
             method,
             f"{operator.name} takes up to M={m} rows with K={k} in {output.dtype}, "
-            f"but in ExecuTorch 1.4.1 its scratch buffer holds only {rows_that_fit}.",
-            f"Feed at most {rows_that_fit} rows at a time, or use a runtime with commit 24a1865767.",
+            f"but the scratch buffer of an affected runtime holds only {rows_that_fit}.",
+            f"Feed at most {rows_that_fit} rows at a time, or upgrade the runtime.",
             operator.name,
             f"{_UPSTREAM}/pull/21444",
         )
@@ -92,9 +107,9 @@ def _approximate_gelu(method: str, operator: Operator) -> Iterator[Hazard]:
         yield Hazard(
             "tanh-gelu",
             method,
-            "The model asks for exact GELU in float32, but on Vulkan ExecuTorch 1.4.1 computes the tanh approximation, "
+            "The model asks for exact GELU in float32, but an affected Vulkan runtime computes the tanh approximation, "
             "which is off by up to 4.7e-4.",
-            "If that matters, put aten.gelu.default on the partitioner's operator block list.",
+            "If that matters, upgrade the runtime, or put aten.gelu.default on the partitioner's operator block list.",
             operator.name,
         )
 
@@ -114,7 +129,7 @@ def _permuted_boundary(method: str, partition: Partition) -> Iterator[Hazard]:
         yield Hazard(
             "vulkan-dim-order",
             method,
-            f"A Vulkan delegate takes or returns {tensor}, but ExecuTorch 1.4.1 copies its bytes as if contiguous.",
+            f"A Vulkan delegate takes or returns {tensor}, but an affected runtime copies its bytes as if contiguous.",
             "Export with a contiguous model and contiguous example inputs.",
         )
 
@@ -125,7 +140,7 @@ def _permuted_inputs(method: Method) -> Iterator[Hazard]:
             yield Hazard(
                 "channels-last-input",
                 method.name,
-                f"Input {index} was exported as {tensor}, so contiguous data is misread without an error.",
+                f"Input {index} was exported as {tensor}, so an app's buffer of contiguous data is misread silently.",
                 "Export with contiguous example inputs, or make sure that the app feeds this layout.",
                 link=f"{_UPSTREAM}/issues/21837",
             )
@@ -136,7 +151,8 @@ def _notes(method: Method) -> Iterator[str]:
         if len(tensor.shape) == 4 and tensor.shape[1] > 1 and tensor.layout == "contiguous":
             yield (
                 f"Input {index} of {method.name} must be contiguous. A channels-last tensor, which an image from PIL "
-                "or NumPy often is, is accepted and misread: call .contiguous() first."
+                "or NumPy often is, is misread by any runtime that takes its bytes as they are: call .contiguous() "
+                "first. The Python runtime of ExecuTorch 1.6.0 converts it; that of 1.4.1 does not."
             )
     for partition in method.partitions:
         if partition.backend == XNNPACK and "qbint4" in partition.dtypes:
@@ -149,7 +165,7 @@ def _notes(method: Method) -> Iterator[str]:
 
 
 def _ignored_overrides(method: str, partition: Partition) -> Iterator[str]:
-    """ExecuTorch 1.4.1 records these options, but its exporter chooses storage and layouts without them."""
+    """ExecuTorch (1.4.1 to 1.6.0) records these options, but its exporter chooses storage and layouts without them."""
     operands = [operand for operator in partition.operators or () for operand in operator.operands]
     for option, used in [
         ("storage_type_override", {operand.storage for operand in operands}),

@@ -35,6 +35,7 @@ class Audit:
     precision: Precision
     hazards: tuple[Hazard, ...]
     notes: tuple[str, ...]
+    release: str | None = None  # Of the runtime that the hazards are for. None stands for any.
 
     @property
     def operators(self) -> "pd.DataFrame":
@@ -49,6 +50,7 @@ class Audit:
             "format": 1,
             "file": self.name,
             "bytes": self.size,
+            "release": self.release,
             "precision": asdict(self.precision),
             "hazards": [asdict(hazard) for hazard in self.hazards],
             "notes": list(self.notes),
