@@ -29,6 +29,16 @@ def test_smolvlms_wrapper_equals_the_real_tower_and_exports_without_bucketize(ru
     assert "bucketize" not in str(torch.export.export(case.model["tower"], (image,)).graph)
 
 
+def test_smolvlms_random_tower_has_the_architecture_of_the_real_one(run):
+    real, random = load_case("smolvlm-vision"), load_case("smolvlm-vision", {"checkpoint": "random"})
+    assert not torch.equal(run(random), run(real))
+
+    random.model["tower"].load_state_dict(real.model["tower"].state_dict())
+
+    assert torch.equal(run(random), run(real))
+    assert "at commit" in real.notes[0] and random.notes[0].startswith("The weights are random")
+
+
 @torch.no_grad()
 def test_the_tower_of_a_vision_language_model_is_found(tmp_path, run):
     model = transformers.CLIPModel(transformers.CLIPConfig(text_config=TINY, vision_config=TINY_VISION)).eval()
@@ -143,7 +153,7 @@ def test_qwens_tower_is_loaded_from_a_sharded_checkpoint(tmp_path, run):
 def test_a_processors_mean_is_read_as_numbers_or_refused(tmp_path):
     file = tmp_path / "preprocessor_config.json"
     file.write_text('{"image_mean": 0, "image_std": ["0.25", 0.5, 1]}')
-    assert normalisation(str(tmp_path)) == ([0.0], [0.25, 0.5, 1.0])
+    assert normalisation(str(tmp_path)) == ([0.0], [0.25, 0.5, 1.0], ())
     file.write_text('{"image_mean": [null, 0.5, 0.5]}')
     with pytest.raises(InputError, match=r"image_mean=.* is not numbers"):
         normalisation(str(tmp_path))

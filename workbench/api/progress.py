@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from workbench.report.text import printable
 from workbench.results.control import Control
-from workbench.results.records import Progress
+from workbench.results.records import Opened, Progress
 
 _LOG_SECONDS = 15.0
 
@@ -62,6 +62,8 @@ class _Log:
         self.step = ""
 
     def __call__(self, event: object) -> None:
+        if isinstance(event, Opened) and event.random_weights:
+            print(f"WARNING: {printable(event.random_weights)}", file=sys.stderr, flush=True)
         if not isinstance(event, Progress):
             return
         now, step = time.monotonic(), re.sub(r"\d+", "", event.message)[:48]

@@ -15,10 +15,11 @@ from workbench.cases import hub
 from workbench.cases.case import FEEDS, Case
 from workbench.cases.inputs import image_samples
 from workbench.cases.script import seeded
+from workbench.cases.stand_in import RANDOM, DefaultCheckpoint, build_or_stand_in
 from workbench.readers.checks import one_of, require, whole
 from workbench.results.errors import InputError, UnavailableError
 
-SD_VAE = "stabilityai/sd-vae-ft-mse"
+SD_VAE = DefaultCheckpoint("stabilityai/sd-vae-ft-mse")
 _WIDTHS = {"full": (128, 256, 512, 512), "small": (32, 32, 64, 64)}
 
 
@@ -87,26 +88,23 @@ def sd_vae(
 ) -> Case:
     _check(size, seed, feed)
     whole("size", size, multiple=8)
-    notes = []
-    if one_of("preset", preset, tuple(_WIDTHS)) == "small" and checkpoint not in (SD_VAE, "random"):
-        raise InputError("preset=small has random weights, so it cannot take a checkpoint. Leave out one of the two.")
-    if checkpoint == "random" or preset == "small":
-        vae = _random_vae(preset, seed)
-        notes.append(
+    if one_of("preset", preset, tuple(_WIDTHS)) == "small":
+        if checkpoint != RANDOM and not isinstance(checkpoint, DefaultCheckpoint):
+            raise InputError(
+                "preset=small has random weights, so it cannot take a checkpoint. Leave out one of the two."
+            )
+        checkpoint = RANDOM
+
+    def build(source: str) -> Case:
+        if source != RANDOM:
+            return _staged(_pretrained(source), paths, size, skip_attention, seed, feed, hub.provenance(source))
+        note = (
             f"The weights are random (seed {seed}), in {'the' if preset == 'full' else 'a narrowed'} architecture of "
             "Stable Diffusion's VAE. The output does not resemble the input, so PSNR against it means little."
         )
-    else:
-        try:
-            vae = _pretrained(str(checkpoint))
-        except UnavailableError as error:
-            if "Cannot download" not in str(error):
-                raise
-            raise UnavailableError(
-                f"{error} Pass --set checkpoint=FOLDER, or --set checkpoint=random for the same architecture with "
-                "random weights."
-            ) from error
-    return _staged(vae, paths, size, skip_attention, seed, feed, notes)
+        return _staged(_random_vae(preset, seed), paths, size, skip_attention, seed, feed, [note])
+
+    return build_or_stand_in(build, checkpoint)
 
 
 def autoencoder(
@@ -122,7 +120,7 @@ def autoencoder(
     _check(size, seed, feed)
     vae = _pretrained(source)
     with hub.loading(source):
-        return _staged(vae, paths, size, skip_attention, seed, feed, [])
+        return _staged(vae, paths, size, skip_attention, seed, feed, hub.provenance(source))
 
 
 def _check(size: int, seed: int, feed: str) -> None:
@@ -136,13 +134,17 @@ def _pretrained(source: str) -> Any:
     kind = str(config.get("_class_name"))
     if not any(word in kind for word in ("Autoencoder", "VAE", "VQModel")):
         raise InputError(f"{source} is no diffusers autoencoder (its class is {kind}). Load it in FILE.py:FUNC.")
-    folder = hub.weight_files(source, f"{subfolder}diffusion_pytorch_model")[0].parent
+    weights = hub.weight_files(source, f"{subfolder}diffusion_pytorch_model")
     model_class = getattr(require("diffusers.models.autoencoders", "An autoencoder"), kind, None)
     if model_class is None:
         raise UnavailableError(f"This diffusers has no {kind}. Run: pip install --upgrade diffusers")
     with hub.loading(source):
         vae, info = model_class.from_pretrained(
-            folder, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
+            weights.paths[0].parent,
+            variant=weights.variant,
+            use_safetensors=True,
+            low_cpu_mem_usage=False,
+            output_loading_info=True,
         )
     if missing := sorted(info["missing_keys"]):
         raise InputError(f"{source} lacks {len(missing)} weights, such as {missing[0]}. Save or download it again.")

@@ -52,17 +52,19 @@ def prefill(
         samples = [(torch.tensor([(tokens * length)[:length]]),)]
         notes = [f"The prompt is {'a sample' if prompt is None else 'your'} text, repeated or cut to {length} tokens."]
     elif prompt is not None:
-        raise InputError(f"The prompt is empty, or {source} has no tokenizer.json. Pass token ids with --input.")
+        raise InputError(
+            f"The prompt is empty, or no tokenizer.json of {source} was found. Pass token ids with --input."
+        )
     else:
         samples = [(torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(seed)),)]
-        notes = [f"The model has no tokenizer.json, so the prompt is {length} random tokens (seed {seed})."]
+        notes = [f"No tokenizer.json was found, so the prompt is {length} random tokens (seed {seed})."]
     if any(((ids < 0) | (ids >= vocabulary)).any() for (ids,) in samples):
         raise InputError(f"Token ids for {source} must be from 0 to {vocabulary - 1}. Use its own tokenizer.")
-    return Case({"prefill": Prefill(model).eval()}, samples, notes=notes)
+    return Case({"prefill": Prefill(model).eval()}, samples, notes=(*hub.provenance(source), *notes))
 
 
 def _tokens(source: str, text: str) -> list[int]:
-    path = hub.find_file(source, "tokenizer.json")
+    path = hub.find_optional_file(source, "tokenizer.json")
     if path is None:
         return []
     with hub.loading(source):

@@ -21,10 +21,12 @@ from workbench.cases.inputs import with_inputs
 from workbench.cases.language import prefill
 from workbench.cases.quantize import linear_8da4w
 from workbench.cases.qwen import qwen_vision
+from workbench.cases.soft_mask import soft_mask
 from workbench.cases.vision import smolvlm_vision, vision_tower
 from workbench.results.errors import InputError
 
 Source = str | os.PathLike[str] | Callable[..., Any]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")  # owner/model, and perhaps @revision
 
 # A built-in loader takes the input files, and then its settings as keywords.
 _BUILT_IN: dict[str, tuple[Callable[..., Case], str]] = {
@@ -32,6 +34,7 @@ _BUILT_IN: dict[str, tuple[Callable[..., Case], str]] = {
     "smolvlm-vision": (smolvlm_vision, "The vision tower of SmolVLM-256M on a photo"),
     "qwen3.5-vision": (qwen_vision, "Qwen3.5's 24-block vision tower, with random weights or your checkpoint"),
     "linear-8da4w": (linear_8da4w, "One linear layer with 8-bit dynamic activations and 4-bit weights"),
+    "soft-mask": (soft_mask, "A small convolutional network that shows a real bug of ExecuTorch's XNNPACK delegate"),
 }
 CATALOGUE: dict[str, str] = {name: description for name, (_, description) in _BUILT_IN.items()}
 # What workers must import to unpickle these. It takes seconds, which can pass while the case itself loads.
@@ -99,7 +102,7 @@ def _loader(source: str, signature: Any) -> Callable[..., Case | Prebuilt]:
         if source.lower().endswith(".pt2"):
             return functools.partial(exported_program, path)
         return functools.partial(prebuilt, path, signature)
-    if source and (os.path.isdir(path) or (re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not os.path.exists(path))):
+    if source and (os.path.isdir(path) or (_HUB_ID.fullmatch(source) and not os.path.exists(path))):
         return functools.partial(_pretrained_loader(source), source)
     raise InputError(
         f"{source!r} is not a case.{script.near(source, CATALOGUE)} Use one of {', '.join(CATALOGUE)}; a Hugging Face "

@@ -48,7 +48,7 @@ def qwen_vision(
     else:
         if width is not None:
             raise InputError("A checkpoint fixes the width. Leave out width.")
-        shape, notes = _checkpoint_shape(str(checkpoint)), []
+        shape, notes = _checkpoint_shape(str(checkpoint)), hub.provenance(str(checkpoint))
     if depth is not None:
         shape["depth"] = whole("depth", depth, most=256 if checkpoint == "random" else shape.get("depth", 27))
 

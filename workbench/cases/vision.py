@@ -14,11 +14,23 @@ from workbench.cases import hub
 from workbench.cases.case import Case
 from workbench.cases.inputs import image_samples
 from workbench.cases.patches import patch_samples
-from workbench.cases.pretrained import ATTENTIONS, load_transformer, normalisation
-from workbench.readers.checks import one_of, whole
+from workbench.cases.pretrained import ATTENTIONS, Normalisation, load_transformer, normalisation
+from workbench.cases.stand_in import RANDOM, DefaultCheckpoint, build_or_stand_in
+from workbench.readers.checks import one_of, require, whole
 from workbench.results.errors import InputError
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM = DefaultCheckpoint("HuggingFaceTB/SmolVLM-256M-Instruct")
+# From the vision_config in that model's config.json.
+_SMOLVLM_TOWER = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 512,
+    "patch_size": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
 
 
 class FixedSizeTower(nn.Module):
@@ -61,10 +73,19 @@ def smolvlm_vision(
     paths: Sequence[Path], /, *, size: int = 128, attention: str = "sdpa", checkpoint: str = SMOLVLM
 ) -> Case:
     whole("size", size, least=16, most=4096)
-    return vision_tower(str(checkpoint), paths, size=size, attention=attention)
+    one_of("attention", attention, ATTENTIONS)
+
+    def build(source: str) -> Case:
+        if source != RANDOM:
+            return vision_tower(source, paths, size=size, attention=attention)
+        idefics3 = require("transformers.models.idefics3.modeling_idefics3", "smolvlm-vision")
+        config = idefics3.Idefics3VisionConfig(**_SMOLVLM_TOWER, attn_implementation=attention)
+        note = "The weights are random, in the architecture of SmolVLM's tower. They lack the outliers of trained ones."
+        return _tower_case(idefics3.Idefics3VisionTransformer(config), source, paths, size, Normalisation(), [note])
+
+    return build_or_stand_in(build, checkpoint)
 
 
-@torch.no_grad()
 def vision_tower(
     source: str, paths: Sequence[Path], /, *, size: int | None = None, attention: str | None = None
 ) -> Case:
@@ -73,28 +94,36 @@ def vision_tower(
     if attention is not None:
         one_of("attention", attention, ATTENTIONS)
     tower = load_transformer(source, attention, lambda model: _find_tower(model, source))
-    config, (mean, std) = tower.config, normalisation(source)
+    return _tower_case(tower, source, paths, size, normalisation(source), hub.provenance(source))
+
+
+@torch.no_grad()
+def _tower_case(
+    tower: Any, source: str, paths: Sequence[Path], size: int | None, scaling: Normalisation, notes: Sequence[str]
+) -> Case:
+    config, mean, std = tower.config, scaling.mean, scaling.std
+    notes = [*notes, *scaling.notes]
 
     module: nn.Module
     packed = "grid_thw" in inspect.signature(tower.forward).parameters
     if packed:
         side = config.patch_size * config.spatial_merge_size
         side = whole("size", size or 8 * side, multiple=side) // config.patch_size
-        samples, notes = patch_samples(paths, config, [[1, side, side]], mean=mean, std=std)
+        samples, input_notes = patch_samples(paths, config, [[1, side, side]], mean=mean, std=std)
         module = Tower(tower)
     else:
         native = getattr(config, "image_size", 224)
         sides = (size, size) if size else (native, native) if isinstance(native, int) else (native[0], native[1])
         channels = getattr(config, "num_channels", 3)
-        samples, notes = image_samples(paths, sides, channels=channels, mean=mean, std=std)
+        samples, input_notes = image_samples(paths, sides, channels=channels, mean=mean, std=std)
         if type(tower).__name__ in ("Idefics3VisionTransformer", "SmolVLMVisionTransformer"):
             fixed = FixedSizeTower(tower, whole("size", sides[0], multiple=tower.patch_size))
-            return Case({"tower": fixed.eval()}, samples, notes=notes)
+            return Case({"tower": fixed.eval()}, samples, notes=(*notes, *input_notes))
         module = Tower(tower)
 
     with hub.loading(source):  # Some towers take one size only, or further arguments.
         module.eval()(*samples[0])
-    return Case({"tower": module}, samples, notes=notes, freeze=packed)
+    return Case({"tower": module}, samples, notes=(*notes, *input_notes), freeze=packed)
 
 
 def _find_tower(model: Any, source: str) -> Any:

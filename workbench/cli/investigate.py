@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "case",
         nargs="?",
         metavar="CASE",
-        help="sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, a Hugging Face id or folder, FILE.py:FUNC, a .pt2 "
-        "or a .pte; a recording can go without",
+        help="sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, soft-mask, a Hugging Face id or folder, "
+        "FILE.py:FUNC, a .pt2 or a .pte; a recording can go without",
     )
     add("--backend", required=True, action="append", metavar="SPEC", help="name[,key=value...]; may be repeated")
     add("--runs", type=int, metavar="N", help="by default 6 to 30, as many as are quick")
@@ -62,7 +62,8 @@ def summary(found: Investigation) -> str:
     from workbench.results import records
     from workbench.results.investigation import conclusions, opened, select
 
-    lines = [f"Note: {note}" for note in opened(found).notes]
+    case = opened(found)
+    lines = [f"WARNING: {case.random_weights}"] * bool(case.random_weights) + [f"Note: {note}" for note in case.notes]
     for conclusion in conclusions(found):
         name = conclusion.backend
         lines += ["", f"{conclusion.verdict.upper()} on {name}"]

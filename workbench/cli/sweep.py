@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     from workbench.backends.spec import literal
     from workbench.report.sweep_text_map import text_map
     from workbench.report.text import printable
+    from workbench.results.sweep import random_weights_warning
 
     result = sweep(
         args.case,
@@ -58,6 +59,8 @@ def run(args: argparse.Namespace) -> int:
         seed=args.seed,
         out=args.out,
     )
+    if warning := random_weights_warning(result):
+        print(printable(f"WARNING: {warning}\n"))
     trigger = f"\nTrigger: {result.trigger}" if result.trigger else ""
     print(printable(f"{text_map(result)}\n\n{result.verdict.upper()}: {result.reason}{trigger}"))
     print(f"Report: {result.folder / 'report.html'}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -14,6 +15,7 @@ from workbench import __version__
 from workbench.backends.spec import Spec, labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.cases.load import SLOW_IMPORTS
+from workbench.cases.stand_in import RANDOM, StandIn
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
@@ -79,6 +81,11 @@ class Investigator:
     def resume(self, investigation: Investigation) -> None:
         """For more probes on a saved investigation."""
         self._load()
+        if isinstance(self.case, StandIn):
+            raise UnavailableError(
+                "The checkpoint that this was investigated with cannot be downloaded now, and random weights would be "
+                "another model. Try again with a connection to the Hugging Face Hub."
+            )
         self.attach(investigation)
 
     def attach(self, investigation: Investigation) -> None:
@@ -120,6 +127,9 @@ class Investigator:
         for family in {(), *(tuple(getattr(spec.backend()[0], "build_imports", ())) for spec in self.request.specs)}:
             warm_up_launcher(family, libraries)
         self.case = self.request.case()
+        if isinstance(self.case, StandIn) and self.request.source:
+            # Whatever runs this again must get the same weights, even if the checkpoint can be had by then.
+            self.request = dataclasses.replace(self.request, settings={**self.request.settings, "checkpoint": RANDOM})
         self.preparer = Preparer(self.case, self.clock, self.request.reference, self.request.script)
         for spec in filter(None, (*self.request.specs, self.request.reference)):
             self.clock.control.progress(f"starting {spec.name}")
@@ -237,6 +247,7 @@ class Investigator:
                 notes=tuple(case.notes), reference="float64 on the CPU",
                 image_range=case.image_range and tuple(map(float, case.image_range)),
                 input_image=digest(inputs[0]) if case.image_range and inputs else None,
+                random_weights=case.warning if isinstance(case, StandIn) else "",
             )  # fmt: skip
         else:
             readers = (self.preparer.target(spec).backend for spec in request.specs)

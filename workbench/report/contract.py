@@ -18,12 +18,12 @@ def report_data(inv: Investigation) -> dict[str, Any]:
     specs = dict(zip(summary.case.backends, summary.case.specs, strict=False))
     return {
         "format": FORMAT,
+        "warnings": summary.warnings,
         "verdict": summary.verdict,
         "culprit": inv.culprit and {"op": inv.culprit.op, "module": inv.culprit.module},
         "findings": inv.findings,
         "title": summary.title,
         "reason": inv.reason,
-        "warnings": summary.warnings,
         "backends": [
             {
                 "backend": outcome.backend,

@@ -50,7 +50,7 @@ class Summary:
     notes: str  # the user's
     verdict: Verdict
     case: records.Opened
-    warnings: tuple[str, ...]  # what a reader must know first: a simulated device, unfinished work
+    warnings: tuple[str, ...]  # what a reader must know first: random weights, a simulated device, unfinished work
     outcomes: tuple[Outcome, ...]  # worst first
     culprits: tuple[Located, ...]
     origins: tuple[records.Origin, ...]
@@ -139,7 +139,8 @@ def _culprits(findings: list[Finding]) -> tuple[Located, ...]:
 
 
 def _warnings(inv: Investigation) -> tuple[str, ...]:
-    warnings = [
+    warnings = list(filter(None, [opened(inv).random_weights]))
+    warnings += [
         f"{engine.backend} is a simulated device: these results say nothing of real hardware."
         for engine in select(inv, Engine, simulated=True)
     ]
@@ -156,7 +157,8 @@ def _title(inv: Investigation) -> str:
     fault = next((finding for finding in inv.findings if not finding.note), None)
     backends = [fault.backend] if fault else [name for name, v in inv.verdicts.items() if v == inv.verdict]
     simulated = any(engine.backend in backends for engine in select(inv, Engine, simulated=True))
-    prefix, where = "[simulated] " if simulated else "", clip(", ".join(backends), 60)
+    prefix = "[simulated] " * simulated + "[random weights] " * bool(case.random_weights)
+    where = clip(", ".join(backends), 60)
     subject = clip(case.name, 60)
     if fault is None:
         opening = {"healthy": "No fault found in", "inconclusive": "No verdict for", "faulty": "Fault in"}[inv.verdict]

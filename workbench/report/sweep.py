@@ -22,7 +22,7 @@ from workbench.report.sweep_text_map import text_map
 from workbench.report.text import clip, one_line
 from workbench.results.records import Engine
 from workbench.results.store import write_whole
-from workbench.results.sweep import Sweep, points_of, size_of, stated, swept, workers_of
+from workbench.results.sweep import Sweep, points_of, random_weights_warning, size_of, stated, swept, workers_of
 
 
 def write_sweep_reports(sweep: Sweep) -> None:
@@ -65,6 +65,7 @@ def _context(sweep: Sweep, rows: int) -> dict[str, Any]:
         "findings": sweep.findings,
         "engines": engines,
         "simulated": any(engine.simulated for engine in engines),
+        "random_weights": random_weights_warning(sweep),
         "points": _points(sweep, rows),
         "workers": workers_of(sweep),
     }
@@ -81,6 +82,7 @@ def _title(sweep: Sweep) -> str:
     else:
         opening = "No fault found in" if sweep.verdict == "healthy" else "No verdict for"
         title = f"{opening} {subject} over {', '.join(asked.params)}"
+    title = "[random weights] " * bool(random_weights_warning(sweep)) + title
     return clip(one_line("[simulated] " * any(engine.simulated for engine in _engines(sweep)) + title), MAX_TITLE)
 
 
@@ -112,6 +114,7 @@ def _report_data(sweep: Sweep) -> dict[str, Any]:
     asked, end = swept(sweep), stated(sweep)
     return {
         "format": FORMAT,
+        "warnings": list(filter(None, [random_weights_warning(sweep)])),
         "verdict": sweep.verdict,
         "culprit": sweep.culprit,
         "findings": sweep.findings,

@@ -171,17 +171,20 @@ def _point_state(point: Point | None) -> State | None:
 
 
 def side_of(investigation: Investigation) -> Side:
-    title = _title(opened(investigation).name, opened(investigation).backends, select(investigation, Engine))
+    case = opened(investigation)
+    title = _title(case.name, case.backends, select(investigation, Engine), bool(case.random_weights))
     return Side(title, investigation.verdict, investigation.reason)
 
 
 def _sweep_side(sweep: Sweep) -> Side:
     asked = sweeps.swept(sweep)
-    return Side(_title(asked.name, [asked.backend], _engines(sweep)), sweep.verdict, sweep.reason)
+    title = _title(asked.name, [asked.backend], _engines(sweep), bool(sweeps.random_weights_warning(sweep)))
+    return Side(title, sweep.verdict, sweep.reason)
 
 
-def _title(name: str, backends: Iterable[str], engines: list[Engine]) -> str:
-    return f"{name} on {' and '.join(backends)}" + " (simulated)" * any(engine.simulated for engine in engines)
+def _title(name: str, backends: Iterable[str], engines: list[Engine], random_weights: bool) -> str:
+    labels = " (simulated)" * any(engine.simulated for engine in engines) + " (random weights)" * random_weights
+    return f"{name} on {' and '.join(backends)}{labels}"
 
 
 def _engines(sweep: Sweep) -> list[Engine]:

@@ -46,6 +46,7 @@ class Opened:
     reference_spec: str = ""  # the SPEC of a backend that stood in for the CPU
     image_range: tuple[float, float] | None = None  # set when the last stage gives an NCHW image in this range
     input_image: str | None = None  # tensor hash of the first sample's image
+    random_weights: str = ""  # a warning that they stand in for a checkpoint, which every view must start with
 
 
 @dataclass(frozen=True)

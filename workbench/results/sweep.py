@@ -60,6 +60,7 @@ class Point:
     worker: str = ""
     folder: str = ""  # its investigation, under the sweep's folder; empty if it did not run
     seconds: float = NAN
+    random_weights: str = ""  # as in Opened
 
     @property
     def key(self) -> str:
@@ -196,6 +197,15 @@ def swept(sweep: Sweep) -> Swept:
 
 def points_of(sweep: Sweep) -> list[Point]:
     return list({event.key: event for event in tuple(sweep._events) if isinstance(event, Point)}.values())
+
+
+def random_weights_warning(sweep: Sweep) -> str:
+    """Empty unless random weights stood in for a checkpoint. Each point loads its own case, so some may not have."""
+    ran = [point for point in points_of(sweep) if point.engine]
+    warnings = [point.random_weights for point in ran if point.random_weights]
+    if not warnings:
+        return ""
+    return warnings[0] if len(warnings) == len(ran) else f"At {len(warnings)} of {len(ran)} points: {warnings[0]}"
 
 
 def workers_of(sweep: Sweep) -> dict[str, Environment]:

@@ -119,6 +119,7 @@ def _done(investigation: Investigation, seconds: float) -> Done:
         engine=select(investigation, Engine)[0],
         worker=hashlib.sha256(repr(sorted(facts_of(environment).items())).encode()).hexdigest()[:8],
         seconds=round(seconds, 3),
+        random_weights=opened(investigation).random_weights,
     )
     folder = investigation.folder
     files = {os.fspath(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

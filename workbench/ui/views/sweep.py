@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from workbench.plots.sweep import sweep_map
 from workbench.plots.sweep_layout import layout
-from workbench.results.sweep import Sweep, label, points_of, size_of, swept
+from workbench.results.sweep import Sweep, label, points_of, random_weights_warning, size_of, swept
 from workbench.ui.calls import Call
 from workbench.ui.desk import Desk
 from workbench.ui.pictures import Gallery, Spot, place, plot
@@ -26,6 +26,7 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
     return {
         "sweep": sweep,
         "asked": swept(sweep),
+        "random_weights": random_weights_warning(sweep),
         "simulated": any(point.engine and point.engine.simulated for point in points),
         "engines": dict.fromkeys(f"{point.engine.engine}, {point.engine.device}" for point in points if point.engine),
         "map": gallery.draw(call, "Map of the points", spots=lambda figure: _spots(figure, sweep)),
