@@ -23,14 +23,14 @@ def test_reports_torch_and_a_vendor_plugin_without_importing_either(tmp_path):
         "import json, sys; from workbench.environment.collect import collect; found = collect(); "
         "print(json.dumps([found.collect_env, found.sections, 'torch' in sys.modules]))"
     )
-    variables = {"PYTHONPATH": str(tmp_path), "FLAGOS_OP_gelu": "cpu", "VK_DRIVER_FILES": str(tmp_path / "none.json")}
+    variables = {"PYTHONPATH": str(tmp_path), "OMP_DYNAMIC": "1", "VK_DRIVER_FILES": str(tmp_path / "none.json")}
 
     output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | variables)
 
     text, sections, imported_torch = json.loads(output)
     assert f"PyTorch version: {torch.__version__}" in text
     assert sections["Packages"]["acme-npu"] == "3.1"
-    assert sections["Variables"]["FLAGOS_OP_gelu"] == "cpu"
+    assert sections["Variables"]["OMP_DYNAMIC"] == "1"
     assert sections["Precision flags"]["float32_matmul_precision"] == "highest"
     assert sections["Vulkan"]["Devices"].startswith("none: the Vulkan loader")
     assert not imported_torch

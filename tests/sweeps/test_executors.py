@@ -60,7 +60,7 @@ def test_one_device_runs_one_point_at_a_time(tmp_path):
 def test_backends_share_a_lock_when_they_share_a_device(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     second_gpu = Spec("cuda", env={"CUDA_VISIBLE_DEVICES": "1"})
-    phones = [Spec("executorch-vulkan", {"via": "adb", "serial": serial}) for serial in "ab"]
+    phones = [Spec("executorch-vulkan", {"runner": "/data/runner", "via": "adb", "serial": serial}) for serial in "ab"]
 
     assert device_of(Spec("cuda")) == device_of(Spec("cuda:0", {"dtype": "float16"})) != device_of(Spec("cuda:1"))
     assert device_of(second_gpu) == device_of(Spec("cuda:1"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.api.investigate import investigate
 from workbench.api.progress import watched
-from workbench.backends.spec import parse_spec
+from workbench.backends.spec import is_harmless, parse_spec
 from workbench.cases.case import Case
 from workbench.cases.load import CATALOGUE
 from workbench.graph.module import to_module
@@ -28,11 +28,7 @@ from workbench.results.records import Reproducer, Run
 
 Saved = Investigation | str | os.PathLike[str]
 
-# A folder may come from a stranger, so only these are taken from it: they name no program, file, machine or variable.
-_HARMLESS_SPEC = re.compile(
-    r"(cpu|cuda|mps|xpu|inductor|vulkan|onnxruntime|executorch(-xnnpack|-vulkan)?)(:\d+)?"
-    r"(,(dtype|tf32|threads|timeout|on|mode|device|provider|optimization|quantize|group_size|scale_dtype)=[\w:-]+)*"
-)
+# A folder may come from a stranger, so only these operators are taken from it.
 _HARMLESS_OP = re.compile(r"(aten|torchao)\.(?!.*(file|save|load|print|set_|warn|assert))\w+\.\w+")
 
 
@@ -136,11 +132,11 @@ def _label(found: Investigation, backend: str | None) -> str:
 def _revived(found: Investigation, label: str, spec: str | None, case: Any, control: Control) -> Investigator:
     start = opened(found)
     saved = start.specs[start.backends.index(label)]
-    if spec is None and not _HARMLESS_SPEC.fullmatch(saved):
+    if spec is None and not is_harmless(saved):
         raise InputError(
             f"A saved SPEC is not run unasked, since it can name any program. Pass spec={saved!r} if you trust it."
         )
-    if start.reference_spec and not _HARMLESS_SPEC.fullmatch(start.reference_spec):
+    if start.reference_spec and not is_harmless(start.reference_spec):
         raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")
     reference = parse_spec(start.reference_spec) if start.reference_spec else None
     request = Request(specs=[parse_spec(spec or saved)], reference=reference, **_case_arguments(found, case))

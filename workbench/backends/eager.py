@@ -13,11 +13,22 @@ from typing import ClassVar
 import torch
 from torch import nn
 
-from workbench.backends.protocol import ONE_THREAD, LoweringStep, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Switch, Tensors
 from workbench.results.errors import UnavailableError
+from workbench.results.issue_forms import FORMS
 from workbench.worker.device import DeviceProgram
 
 _TF32 = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {}"
+_IN_TORCH = ("cpu", "cuda", "mps", "xpu")  # any other device is a vendor's
+_VENDORS_PACKAGES = (
+    "torch-fl", "torch-npu", "torch-musa", "torch-mlu", "torch-gcu", "torch-xla", "torch-directml", "torch-neuronx",
+    "torch-dipu", "torch-supa", "torch-sdaa", "torch-vacc", "torch-br", "flag*gems", "flag*tree", "flag*cx",
+    "intel-extension-for-pytorch", "habana-torch-plugin",
+)  # fmt: skip
+_VENDORS_VARIABLES = (
+    "FLAGOS_*", "FLAGGEMS_*", "GEMS_*", "ASCEND_*", "ACL_*", "NPU_*", "MUSA_*", "MLU_*", "CNNL_*", "XLA_*", "PJRT_*",
+    "TASK_QUEUE_ENABLE",
+)  # fmt: skip
 
 _RECIPE = """\
 import torch
@@ -77,6 +88,17 @@ class TorchDevice:
     needs_no_build: ClassVar = True
 
     @property
+    def engine_info(self) -> EngineInfo:
+        return EngineInfo(
+            FORMS["pytorch" if self._kind in _IN_TORCH else "generic"],
+            packages=("torch",),
+            related_packages=_VENDORS_PACKAGES,
+            variables=_VENDORS_VARIABLES,
+            device=self.device,
+            safe_options=("tf32",),
+        )
+
+    @property
     def eager_device(self) -> str:
         return self.device
 
@@ -134,7 +156,7 @@ class TorchDevice:
     def steps(self) -> Sequence[LoweringStep]:
         if self._kind == "cpu":
             return [LoweringStep("eager torch on the CPU", "pytorch/pytorch", TorchDevice, vars(self))]
-        project = "pytorch/pytorch" if self._kind in ("cuda", "mps", "xpu") else f"the vendor of {self._kind}"
+        project = "pytorch/pytorch" if self._kind in _IN_TORCH else f"the vendor of {self._kind}"
         return [
             LoweringStep("eager torch on the CPU", "pytorch/pytorch", TorchDevice, {"device": "cpu"}),
             LoweringStep(f"the kernels of {self._kind}", project, type(self), vars(self)),

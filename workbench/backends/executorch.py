@@ -20,12 +20,13 @@ from torch import nn
 from workbench.audit import audit, read_signature
 from workbench.backends.eager import processor
 from workbench.backends.exported import EXPORT, Exported, export_steps, installed, rewrites
-from workbench.backends.protocol import ONE_THREAD, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
 from workbench.backends.remote.logs import BUILD_GUIDE
 from workbench.backends.remote.runner import Runner
 from workbench.numerics.formats import parse_dtype
 from workbench.numerics.layout import Layout, restride
 from workbench.results.errors import InputError, UnavailableError
+from workbench.results.issue_forms import FORMS
 
 PROJECT = "pytorch/executorch"
 _TRANSPORT = ("serial", "host", "port", "identity", "config", "folder")
@@ -79,6 +80,18 @@ class ExecuTorch:
             self._runner()
         elif given := [key for key in ("via", *_TRANSPORT) if getattr(self, key)]:
             raise InputError(f"{given[0]}= needs runner=PATH, an executor_runner built for that machine.")
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        return EngineInfo(
+            FORMS["executorch"],
+            packages=("executorch",),
+            variables=("ET_*", "ETVK_*", "EXECUTORCH_*", "XNNPACK_*"),
+            device=f"{self.via}:{self.host or self.serial or 0}" if self.via else "cpu",
+            device_variables=("ANDROID_SERIAL",) if self.via == "adb" else (),
+            safe_options=(),
+            safe_to_preload=("executorch.exir", "executorch.backends"),
+        )
 
     @property
     def build_settings(self) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ import torch
 
 from workbench.backends.executorch import ExecuTorch
 from workbench.backends.exported import edge_names, name_list
-from workbench.backends.protocol import Program, Switch
+from workbench.backends.protocol import EngineInfo, Program, Switch
 from workbench.environment import software_vulkan, vulkan
 from workbench.results.errors import InputError, UnavailableError
 
@@ -56,8 +56,14 @@ class ExecuTorchVulkan(ExecuTorch):
             raise InputError(f"force_fp16={self.force_fp16} is neither true nor false.")
 
     @property
-    def computes_in(self) -> str | None:
-        return "float16" if self.force_fp16 else None
+    def engine_info(self) -> EngineInfo:
+        info = dataclasses.replace(
+            super().engine_info,
+            computes_in="float16" if self.force_fp16 else None,
+            dtype_changes={"int64": "int32", "float64": "float32"},  # the option downcast_64_bit, on by default
+        )
+        here = dataclasses.replace(info, device="vulkan", device_variables=("ETVK_DEVICE_INDEX", "*_VISIBLE_DEVICES"))
+        return info if self.via else here
 
     def describe(self) -> Mapping[str, str]:
         if self.via:

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from workbench.backends.eager import TorchDevice
-from workbench.backends.protocol import LoweringStep, Switch, Tensors
+from workbench.backends.protocol import EngineInfo, LoweringStep, Switch, Tensors
 from workbench.results.errors import InputError, UnavailableError
+from workbench.results.issue_forms import FORMS
 from workbench.worker.device import DeviceProgram
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -58,6 +59,11 @@ class Inductor:
             raise InputError(f"mode={self.mode} is unknown. Use one of: {', '.join(_MODES)}.")
         if self.options is not None and (self.mode != "default" or not isinstance(self.options, Mapping)):
             raise InputError("options must be a dict of Inductor's settings, and cannot be combined with mode.")
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        safe = ("on", "mode", "tf32")
+        return dataclasses.replace(self._eager.engine_info, issue_form=FORMS["torch-compile"], safe_options=safe)
 
     @property
     def _eager(self) -> TorchDevice:

@@ -17,8 +17,9 @@ from torch import nn
 
 from workbench.backends.eager import processor
 from workbench.backends.exported import EXPORT, export_steps, installed, rewrites
-from workbench.backends.protocol import ONE_THREAD, LoweringStep, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Switch, Tensors
 from workbench.results.errors import InputError, UnavailableError
+from workbench.results.issue_forms import FORMS
 
 CPU = "CPUExecutionProvider"
 LEVELS = {
@@ -61,6 +62,20 @@ class OnnxRuntime:
             raise InputError(f"optimization={self.optimization} is unknown. Use one of: {', '.join(LEVELS)}.")
         if self.provider_options is not None and not isinstance(self.provider_options, Mapping):
             raise InputError("provider_options must be a dict, such as provider_options={'device_id': 0}.")
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        kind = self.provider.lower().removesuffix("executionprovider")
+        return EngineInfo(
+            FORMS["onnxruntime"],
+            packages=("onnxruntime", "onnx", "onnxscript"),
+            related_packages=("onnxruntime-*",),
+            variables=("ORT_*",),
+            device=f"{kind}:{index}" if (index := (self.provider_options or {}).get("device_id")) else kind,
+            no_telemetry={"ORT_DISABLE_TELEMETRY": "1"},
+            safe_options=("provider", "optimization"),
+            safe_to_preload=("onnxscript",),
+        )
 
     def describe(self) -> Mapping[str, str]:
         installed("onnxscript", "onnxruntime")

@@ -17,7 +17,41 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import torch
 from torch import nn
 
+from workbench.results.issue_forms import IssueForm
+
 Tensors = tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What an engine declares of itself, as its attribute `engine_info`. That may be a property of its options."""
+
+    # Its project on GitHub, and the form for a bug report there.
+    issue_form: IssueForm = field(default_factory=IssueForm)
+    # The distributions that it needs besides torch. The first is the engine itself, which `release=` pins.
+    packages: tuple[str, ...] = ()
+    # Further distributions, and the variables that steer it, which reports list. Both are patterns such as "ORT_*".
+    related_packages: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    # The device that a sweep locks, as "kind" or "kind:index". Jobs share "cpu". None locks the backend's own name.
+    device: str | None = None
+    # The variables that list which devices of that kind a process sees.
+    device_variables: tuple[str, ...] = ("*_VISIBLE_DEVICES",)
+    # A dtype's name, when it computes in less than the model's dtype.
+    computes_in: str | None = None
+    # The dtypes that it documents returning in place of others, such as {"int64": "int32"}.
+    dtype_changes: Mapping[str, str] = field(default_factory=dict)
+    # The variables that turn its telemetry off. They are set before it is imported.
+    no_telemetry: Mapping[str, str] = field(default_factory=dict)
+    # The options that may be taken from a stranger's saved SPEC, since they name no program, file or machine.
+    # With None, such a SPEC is never run unasked.
+    safe_options: tuple[str, ...] | None = None
+    # How the names of its modules begin that touch no device as they load, and so can be imported before a fork.
+    safe_to_preload: tuple[str, ...] = ()
+
+
+def info_of(backend: object) -> EngineInfo:
+    return getattr(backend, "engine_info", EngineInfo())
 
 
 class Program(Protocol):
@@ -96,11 +130,6 @@ class OwnDevice(Protocol):
 
     @property
     def own_device(self) -> str: ...
-
-
-@runtime_checkable
-class Narrowing(Protocol):
-    computes_in: str | None  # a dtype's name, when an option makes it compute in less than the model's dtype
 
 
 @runtime_checkable

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workbench.backends.protocol import EngineInfo
 from workbench.numerics.formats import parse_dtype
 from workbench.readers.recordings.read import Recording, read_recording
 from workbench.readers.recordings.recording import Expected
@@ -24,6 +25,10 @@ class Recorded:
             raise InputError("The recorded backend needs its files. Write recorded,path=DIR.")
         if self.computes_in:
             parse_dtype(self.computes_in)
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        return EngineInfo(device="cpu", computes_in=self.computes_in)
 
     def read(self, expected: Expected | None) -> Recording:
         return read_recording(self.path, expected=expected, stage=self.stage, dtype=self.dtype, shape=self.shape)

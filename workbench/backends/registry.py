@@ -9,11 +9,13 @@ import sys
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from workbench.results.errors import InputError, UnavailableError
+from workbench.backends.protocol import EngineInfo, info_of
+from workbench.results.errors import InputError, UnavailableError, WorkbenchError
 
 GROUP = "workbench.backends"
 DEVICES = ("cpu", "cuda", "mps", "xpu")
 KNOWN_PLUGINS = {"npu": "torch_npu", "musa": "torch_musa", "mlu": "torch_mlu", "flagos": "torch_fl"}
+# Ours are not entry points, because a source tree on PYTHONPATH has no metadata to hold them.
 _BUILT_IN = {
     "inductor": "inductor:Inductor",
     "vulkan": "vulkan:Vulkan",
@@ -46,6 +48,15 @@ def backend_class(name: str, *, vendor: bool) -> tuple[type, dict[str, Any]]:
         f"There is no backend {name!r}.{f' Did you mean {near[0]}?' if near else ''} "
         f"Use one of {', '.join(backend_names())}; a vendor's device needs its plugin: flagos:0,plugin=torch_fl."
     )
+
+
+def default_info(name: str) -> EngineInfo:
+    """What an engine declares with no options. Nothing, for a name that is unknown or needs some."""
+    try:
+        kind, fixed = backend_class(name, vendor=False)
+        return info_of(kind(**fixed))
+    except (WorkbenchError, TypeError):
+        return EngineInfo()
 
 
 def _engines() -> dict[str, EntryPoint]:

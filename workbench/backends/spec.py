@@ -13,12 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.backends.registry import KNOWN_PLUGINS, backend_class
+from workbench.backends.protocol import EngineInfo, info_of
+from workbench.backends.registry import KNOWN_PLUGINS, backend_class, default_info
 from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError
 
 # Every backend takes these; the rest go to its class.
 COMMON = ("dtype", "plugin", "python", "timeout", "threads", "switches", "quantize", "group_size", "scale_dtype")
+_HARMLESS = ("dtype", "timeout", "threads", "quantize", "group_size", "scale_dtype")
 _PATHS = ("plugin", "python", "runner", "path", "identity")
 _TEXT = (*_PATHS, "switches", "serial", "host", "stage")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -50,6 +52,12 @@ class Spec:
                 raise InputError(f"The backend {self.name} has no option {unknown[0]!r}. It takes: {choices}.")
         return kind, {**own, **fixed}
 
+    @property
+    def info(self) -> EngineInfo:
+        """What the engine declares of itself, with these options."""
+        kind, arguments = self.backend()
+        return info_of(kind(**arguments))
+
     def changed(self, options: Mapping[str, Any], env: Mapping[str, str]) -> Spec:
         return dataclasses.replace(self, options={**self.options, **options}, env={**self.env, **env})
 
@@ -80,6 +88,15 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     kind, arguments = spec.backend()
     kind(**arguments)
     return spec
+
+
+def is_harmless(text: str) -> bool:
+    """Whether a stranger's SPEC may be run unasked: it names no program, file, machine or variable."""
+    if not re.fullmatch(r"[\w:-]+(,\w+=[\w:-]+)*", text):
+        return False
+    name, *pairs = text.split(",")
+    safe = default_info(name).safe_options
+    return safe is not None and all(pair.partition("=")[0] in (*_HARMLESS, *safe) for pair in pairs)
 
 
 def labels(specs: Sequence[Spec]) -> list[str]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import os
 import re
 import sys
@@ -19,7 +20,7 @@ from typing import Any
 
 from workbench.backends.exported import installed, rewrites
 from workbench.backends.onnxruntime import LEVELS, OnnxRuntime, runtime
-from workbench.backends.protocol import LoweringStep, Switch
+from workbench.backends.protocol import EngineInfo, LoweringStep, Switch
 from workbench.environment import software_vulkan
 from workbench.environment.vulkan import Device
 from workbench.environment.vulkan_routes import DRIVER_VARIABLES, Route, advice, gpu_advice, routes
@@ -73,6 +74,12 @@ class Vulkan(OnnxRuntime):
     ) -> None:
         super().__init__(PROVIDER, provider_options, optimization)
         self.wanted = None if device is None else str(device)  # an attribute named `device` would mean eager torch
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        info = super().engine_info
+        packages = (*info.packages, "onnxruntime-ep-webgpu")
+        return dataclasses.replace(info, packages=packages, device="vulkan", safe_options=("device", "optimization"))
 
     def describe(self) -> Mapping[str, str]:
         installed("onnxscript", "vulkan")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import functools
 import json
 import operator
@@ -12,24 +13,22 @@ import re
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
+from typing import Protocol
 
 from workbench import __version__
 from workbench.environment import vulkan
 from workbench.environment.redact import SECRET, is_secret_name, redact
 from workbench.results.records import Environment
 
-_PACKAGES = re.compile(
-    r"torch|torchao|executorch|onnx|onnxscript|onnxruntime.*|(pytorch-)?triton.*|transformers|diffusers|numpy"
-    r"|torch-(fl|npu|musa|mlu|gcu|xla|directml|neuronx|dipu|supa|sdaa|vacc|br)|flag-?(gems|tree|cx)"
-    r"|intel-extension-for-pytorch|habana-torch-plugin|flash-attn|xformers"
-)
+# What bears on every backend: torch, the models' libraries, and the machine's drivers. Each engine declares the rest.
+_PACKAGES = ("torch", "torchao", "*triton*", "transformers", "diffusers", "numpy", "flash-attn", "xformers")
 _VARIABLES = re.compile(
     r"(PYTORCH|TORCH\w*|ATEN|TRITON|CUDA|CUBLAS\w*|CUDNN|NVIDIA|HIP|HSA|ROCR|ROCM|ROCBLAS|MIOPEN|AMD|SYCL|ZE|ONEAPI"
-    r"|ONEDNN|DNNL|MKL|OMP|OPENBLAS|XNNPACK|VK|MESA|LP|GALLIVM|RADV|ANV|MVK|ET|ETVK|EXECUTORCH|ORT|FLAGOS|FLAGGEMS|GEMS"
-    r"|ASCEND|ACL|NPU|MUSA|MLU|CNNL|XLA|PJRT|MALLOC)_\w+|LD_PRELOAD|LD_LIBRARY_PATH|TASK_QUEUE_ENABLE"
+    r"|ONEDNN|DNNL|MKL|OMP|OPENBLAS|VK|MESA|LP|GALLIVM|RADV|ANV|MVK|MALLOC)_\w+|LD_PRELOAD|LD_LIBRARY_PATH"
 )
+_PLUGIN_GROUPS = ("[torch.backends]", "[workbench.backends]")  # a package with such an entry point is listed too
 # Containers and torch set these by themselves, and they change no result.
 _NOISE = re.compile(r"NVIDIA_(REQUIRE_|PRODUCT_|BUILD_|VISIBLE_)\w*|TORCHINDUCTOR_CACHE_DIR")
 _FLAGS = (
@@ -58,17 +57,28 @@ _SECONDS = 120
 _first_call = threading.Lock()
 
 
-def collect() -> Environment:
+class Declared(Protocol):
+    """The part of an engine's `EngineInfo` that says what to list."""
+
+    @property
+    def packages(self) -> Sequence[str]: ...
+    @property
+    def related_packages(self) -> Sequence[str]: ...
+    @property
+    def variables(self) -> Sequence[str]: ...
+
+
+def collect(engines: Sequence[Declared] = ()) -> Environment:
     """This machine, redacted. Never raises, and touches no device here: child processes do that, once."""
     with _first_call:
         text, default_flags = _ask_torch()
         devices = _attempt(_vulkan_section)
     sections = {
-        "Packages": _attempt(package_versions),
+        "Packages": _attempt(lambda: package_versions(engines)),
         "Vulkan": devices,
         # Importing torch would load every installed vendor plugin, and without it no flag can have been changed.
         "Precision flags": _attempt(precision_flags) if "torch" in sys.modules else default_flags,
-        "Variables": _attempt(relevant_variables),
+        "Variables": _attempt(lambda: relevant_variables(engines)),
     }
     return Environment(
         redact(text),
@@ -94,22 +104,28 @@ def precision_flags() -> dict[str, str]:
     return flags
 
 
-def relevant_variables() -> dict[str, str]:
+def relevant_variables(engines: Sequence[Declared] = ()) -> dict[str, str]:
     """The variables that steer torch, engines and drivers, redacted."""
+    patterns = [pattern for engine in engines for pattern in engine.variables]
     return {
         name: SECRET if is_secret_name(name) else redact(value)
         for name, value in sorted(os.environ.items())
-        if _VARIABLES.fullmatch(name) and not _NOISE.fullmatch(name)
+        if (_VARIABLES.fullmatch(name) or _matches(name, patterns)) and not _NOISE.fullmatch(name)
     }
 
 
-def package_versions() -> dict[str, str]:
+def package_versions(engines: Sequence[Declared] = ()) -> dict[str, str]:
     """torch, the engines and vendor plugins, from their metadata: none of them is imported."""
-    return dict(_package_versions(tuple(sys.path)))
+    declared = [name for engine in engines for name in (*engine.packages, *engine.related_packages)]
+    return dict(_package_versions(tuple(sys.path), (*_PACKAGES, *declared)))
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 @functools.cache
-def _package_versions(path: tuple[str, ...]) -> dict[str, str]:
+def _package_versions(path: tuple[str, ...], patterns: tuple[str, ...]) -> dict[str, str]:
     # Folder names are enough to choose from; parsing every package's metadata takes a large part of a second.
     found: dict[str, str] = {}
     for folder in filter(os.path.isdir, path):
@@ -118,8 +134,9 @@ def _package_versions(path: tuple[str, ...]) -> dict[str, str]:
                 continue
             name = re.sub(r"[_.]+", "-", entry.rpartition(".")[0].partition("-")[0]).lower()
             package = metadata.Distribution.at(os.path.join(folder, entry))
-            is_plugin = "[torch.backends]" in (package.read_text("entry_points.txt") or "")
-            if name not in found and (is_plugin or _PACKAGES.fullmatch(name)) and package.version:
+            entry_points = package.read_text("entry_points.txt") or ""
+            is_plugin = any(group in entry_points for group in _PLUGIN_GROUPS)
+            if name not in found and (is_plugin or _matches(name, patterns)) and package.version:
                 found[name] = package.version
     return {"numerics-workbench": __version__, **dict(sorted(found.items()))}
 

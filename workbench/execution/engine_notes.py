@@ -53,6 +53,7 @@ class EngineNotes:
             self._placement(),
             facts.pop("simulated", "no").lower() not in ("", "no", "false", "0"),
             facts,
+            prepared.target.spec.info.issue_form,
         )
 
     def _placement(self) -> str:

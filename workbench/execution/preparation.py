@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from workbench.audit import read_signature
-from workbench.backends.protocol import Narrowing
 from workbench.backends.recorded import Recorded
 from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt, stages_of
@@ -75,9 +74,7 @@ class Preparer:
 
     def prepare(self, spec: Spec, label: str, store: Store) -> PreparedCase:
         target = self.target(spec)
-        narrow = (
-            parse_dtype(target.backend.computes_in) if target.can(Narrowing) and target.backend.computes_in else None
-        )
+        narrow = parse_dtype(spec.info.computes_in) if spec.info.computes_in else None
         prepared = PreparedCase(label, target, (), self.clock, store, narrow, measured_floor=self.reference is None)
         prepared.executes = not isinstance(target.backend, Recorded)
         if isinstance(self.case, Case):

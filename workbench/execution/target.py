@@ -131,7 +131,8 @@ class Target:
 
         It runs in the backend's Python environment, with no plugin, and with `env` in place of the SPEC's variables.
         """
-        with Worker(self.check, python=self.spec.get("python"), family=self.family, late_env=env) as worker:
+        python, quiet = self.spec.get("python"), self.spec.info.no_telemetry
+        with Worker(self.check, python=python, family=self.family, late_env=env, no_telemetry=quiet) as worker:
             on_engine, on_cpu = worker.ask("run_script", path=str(path))
         return on_engine, on_cpu
 
@@ -145,6 +146,8 @@ class Target:
             late_env={**self.extra_env, "WORKBENCH_GIVEN_VARIABLES": given},
             family=self.family,
             libraries=self.libraries,
+            no_telemetry=spec.info.no_telemetry,
+            safe_to_preload=spec.info.safe_to_preload,
         )
         # Another environment must not see our packages, but it does need the file of a third party's backend.
         home = Path(sys.modules[self.kind.__module__].__file__ or "").parents[self.kind.__module__.count(".")]

@@ -69,7 +69,8 @@ class Investigator:
         if request.out is not None:
             check_unused(request.out)
         self._environment: Future[Environment] = Future()
-        Thread(target=lambda: self._environment.set_result(collect()), daemon=True).start()
+        engines = [spec.info for spec in request.specs]
+        Thread(target=lambda: self._environment.set_result(collect(engines)), daemon=True).start()
         self._load()
         opened = self._opened()
         self.attach(Investigation(Store.create(request.out if request.out is not None else new_folder(opened.name))))
@@ -124,8 +125,10 @@ class Investigator:
     def _load(self) -> None:
         self.clock.control.progress("loading the case")
         libraries = SLOW_IMPORTS.get(self.request.source or "", ())
-        for family in {(), *(tuple(getattr(spec.backend()[0], "build_imports", ())) for spec in self.request.specs)}:
-            warm_up_launcher(family, libraries)
+        warm_up_launcher((), libraries)
+        for spec in self.request.specs:
+            family = tuple(getattr(spec.backend()[0], "build_imports", ()))
+            warm_up_launcher(family, libraries, **spec.info.no_telemetry)
         self.case = self.request.case()
         if isinstance(self.case, StandIn) and self.request.source:
             # Whatever runs this again must get the same weights, even if the checkpoint can be had by then.

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from workbench.plots.selection import kept
 from workbench.report.files import report_files
-from workbench.report.forms import FORMS
 from workbench.report.issue import Issue, Template, issue
 from workbench.report.page import drawings, page
 from workbench.report.sweep import sweep_files
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, store_of
+from workbench.results.issue_forms import FORMS
 from workbench.results.store import write_whole
 from workbench.results.sweep import Sweep
 

@@ -12,12 +12,13 @@ from typing import Any
 import jinja2
 
 from workbench.report import render, tables
-from workbench.report.forms import FORMS, form_for
+from workbench.report.forms import form_for, link_to
 from workbench.report.pictures import error_sketch
 from workbench.report.summary import summarize
 from workbench.report.text import clip, escape
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, select
+from workbench.results.issue_forms import FORMS
 from workbench.results.records import FAILED, Run
 
 MAX_BODY = 65_536  # GitHub's limit, in characters
@@ -67,7 +68,7 @@ def issue(
                 label: "\n".join(render.markdown(f"issue/{part}.md.j2", **attempt) for part in parts)
                 for label, parts in form.fields.items()
             }
-        result = Issue(summary.title, fields, form.link(summary.title))
+        result = Issue(summary.title, fields, link_to(form, summary.title))
         if len(result.markdown) <= MAX_BODY:
             return result
     raise InputError(f"The template {template} gives more than GitHub's {MAX_BODY:,} characters. Shorten it.")

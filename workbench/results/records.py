@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from workbench.results.display import ShowsItself
+from workbench.results.issue_forms import IssueForm
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
 Kind = Literal[
@@ -68,6 +69,7 @@ class Engine:
     placement: str = ""  # how much of the graph fell back to the CPU, as a sentence
     simulated: bool = False  # a test device: every view must say so
     facts: dict[str, str] = field(default_factory=dict)  # driver, versions, precision flags, variables
+    issue_form: IssueForm | None = None  # where its faults are filed
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import fnmatch
 import hashlib
 import os
 import tempfile
@@ -13,9 +14,6 @@ from pathlib import Path
 
 from workbench.backends.spec import Spec
 from workbench.results.errors import InputError, UnavailableError
-
-_ON_THE_CPU = ("cpu", "executorch", "executorch-xnnpack", "onnxruntime", "inductor")
-_MOVES_IT = ("via", "provider", "device", "plugin")  # options that take one of those elsewhere
 
 
 @contextmanager
@@ -44,22 +42,17 @@ def folder_lock(folder: Path) -> Iterator[None]:
 
 def device_of(spec: Spec) -> str | None:
     """The same for backends that run on the same device. None for this machine's CPU, which jobs may share."""
-    variables = {**os.environ, **spec.env}
-    if via := spec.get("via"):
-        return f"{via} {spec.get('host') or spec.get('serial') or variables.get('ANDROID_SERIAL', '')}"
-    if spec.name in _ON_THE_CPU and all("cpu" in str(spec.get(key) or "cpu").lower() for key in _MOVES_IT):
+    info, variables = spec.info, {**os.environ, **spec.env}
+    if info.device == "cpu" and not spec.get("plugin"):  # a plugin may take the work elsewhere
         return None
-    named = str(spec.get("device") or spec.name)
-    kind, _, index = ("vulkan" if "vulkan" in named else named).partition(":")
-    # A lab gives each worker its own device by a variable such as CUDA_VISIBLE_DEVICES.
-    visible = next((variables[name] for name in sorted(variables) if _picks_devices(name)), "").split(",")
-    position = int(index or 0)
-    return f"{kind}:{visible[position] if visible[0] and position < len(visible) else position}"
-
-
-def _picks_devices(name: str) -> bool:
-    # A container's runtime sets NVIDIA_VISIBLE_DEVICES, alike for every process in it.
-    return name == "ETVK_DEVICE_INDEX" or (name.endswith("_VISIBLE_DEVICES") and not name.startswith("NVIDIA"))
+    kind, _, index = (info.device or spec.name).partition(":")
+    # A lab gives each worker its own device by a variable such as CUDA_VISIBLE_DEVICES. A container's runtime sets
+    # NVIDIA_VISIBLE_DEVICES, alike for every process in it.
+    names = sorted(name for pattern in info.device_variables for name in fnmatch.filter(variables, pattern))
+    visible = next((variables[name] for name in names if not name.startswith("NVIDIA")), "").split(",")
+    by_position = {str(position): device for position, device in enumerate(visible) if device}
+    index = index or "0"
+    return f"{kind}:{by_position.get(index, index)}"
 
 
 @contextmanager

@@ -55,10 +55,12 @@ class Engine:
         self.reported: set[tuple[Any, ...]] = set()
 
     def describe(self) -> dict[str, str]:
-        facts = {**self.backend.describe(), "python": sys.version.split()[0], **package_versions()}
+        declared = [self.backend.engine_info] if hasattr(self.backend, "engine_info") else []
+        facts = {**self.backend.describe(), "python": sys.version.split()[0], **package_versions(declared)}
         if self.plugin in sys.modules and hasattr(sys.modules[self.plugin], "__version__"):
             facts[self.plugin] = sys.modules[self.plugin].__version__
-        return {key: str(value) for key, value in {**facts, **precision_flags(), **relevant_variables()}.items()}
+        facts |= {**precision_flags(), **relevant_variables(declared)}
+        return {key: str(value) for key, value in facts.items()}
 
     def build(self, model: dict[str, Any], inputs: list[torch.Tensor], folder: str) -> None:
         with torch.no_grad():

@@ -18,7 +18,7 @@ from typing import Any
 
 from workbench.results.errors import UnavailableError
 
-_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}  # each engine declares its own switches
 # Libraries read these as they load, so a launcher that started with other values cannot serve.
 _READ_AT_LOAD = (
     "LD_", "GLIBC_", "PYTHON", "OMP_", "MKL_", "KMP_", "GOMP_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_",
@@ -43,14 +43,15 @@ def _scratch_root(pid: int) -> Path:
 
 
 class Launcher:
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, env: Mapping[str, str], no_telemetry: Mapping[str, str]) -> None:
+        self._no_telemetry = {**_NO_TELEMETRY, **no_telemetry}
         self._link, theirs = socket.socketpair()
         with theirs:
             script = Path(__file__).with_name("launcher.py")
             self._process = subprocess.Popen(
                 [sys.executable, script, "launch", str(theirs.fileno()), "" if env else scratch_root()],
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **env, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                env={**os.environ, **env, **self._no_telemetry, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -63,17 +64,17 @@ class Launcher:
         self.worth_preloading: list[str] = []
 
     @classmethod
-    def take(cls, family: Sequence[str], env: Mapping[str, str]) -> Launcher:
+    def take(cls, family: Sequence[str], env: Mapping[str, str], no_telemetry: Mapping[str, str]) -> Launcher:
         """One that started with `env`, since a library may read any of it as it loads. Counts one more worker."""
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
         names = sorted(name for name in os.environ if name.startswith(_READ_AT_LOAD) and name != _SET_BY_TORCH)
         settings = tuple((name, os.environ[name]) for name in names)
-        key = (os.getpid(), tuple(family), settings if family else (), tuple(sorted(env.items())))
+        key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), tuple(sorted(env.items())))
         with _lock:
             launcher = _launchers.pop(key, None)
             if launcher is None or launcher._process.poll() is not None:
-                launcher = cls(env)
+                launcher = cls(env, no_telemetry)
             launcher.workers += 1
             # A search can try dozens of settings, and each launcher holds a torch.
             for old in [k for k, other in _launchers.items() if k[-1] and not other.workers][:-_MOST_SPARE]:
@@ -107,7 +108,7 @@ class Launcher:
         if preload:
             preload, self.worth_preloading = [*preload, *self.worth_preloading], []
         request = {"python": python, "preload": list(preload), "log": str(log), "cwd": os.getcwd()}
-        return self._ask({**request, "env": {**inherited, **env, **_NO_TELEMETRY}}, [link.fileno()], check)
+        return self._ask({**request, "env": {**inherited, **env, **self._no_telemetry}}, [link.fileno()], check)
 
     def exit_status(self, pid: int) -> int | None:
         return self._ask({"pid": pid}, [], lambda: None)

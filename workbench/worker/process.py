@@ -21,6 +21,8 @@ from workbench.worker.launch import Launcher, scratch_root
 
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
 _GRACE_SECONDS = 1.0
+# Libraries import much of themselves on first use. The launcher does that ahead for later workers.
+_SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "workbench.")
 
 
 class Raised(WorkbenchError):
@@ -34,6 +36,7 @@ class Worker:
         libraries: Further modules for that process to import, such as the model's.
         env: Variables that must be set before torch is imported.
         late_env: Variables that nothing reads until the worker has started.
+        no_telemetry, safe_to_preload: As the engine declares them.
     """
 
     def __init__(
@@ -45,15 +48,18 @@ class Worker:
         family: Sequence[str] = (),
         libraries: Sequence[str] = (),
         late_env: Mapping[str, str] | None = None,
+        no_telemetry: Mapping[str, str] | None = None,
+        safe_to_preload: Sequence[str] = (),
     ) -> None:
         self.check = check
+        self._safe_to_preload = (*_SAFE_TO_PRELOAD, *safe_to_preload)
         self._log = scratch_root() / f"{uuid.uuid4().hex}.log"
         self._deadline = math.inf
         self._busy = self._closed = False
         self._status: int | None = None
         forked = self._forked = python is None and sys.platform == "linux"
         preload = ["workbench.worker.serve", *family] if forked else []
-        self._launcher = Launcher.take(preload, env if env and forked else {})
+        self._launcher = Launcher.take(preload, env if env and forked else {}, no_telemetry or {})
         self._link, theirs = socket.socketpair()
         self._link.settimeout(0.1)
         try:
@@ -99,7 +105,8 @@ class Worker:
             self.close()
             raise Hung(f"no result after {timeout:.0f} s") from None
         self._busy = False
-        self._launcher.worth_preloading += message["imported"] if self._forked else []
+        if self._forked:
+            self._launcher.worth_preloading += [m for m in message["imported"] if m.startswith(self._safe_to_preload)]
         if "error" in message:
             raise _OUR_ERRORS.get(message["kind"], Raised)(message["error"])
         return message["reply"]
@@ -162,11 +169,11 @@ class Worker:
 
 
 @functools.cache
-def warm_up_launcher(family: tuple[str, ...], libraries: tuple[str, ...] = ()) -> None:
+def warm_up_launcher(family: tuple[str, ...], libraries: tuple[str, ...] = (), **no_telemetry: str) -> None:
     """Have its slow imports done in the background, while the caller does its own."""
 
     def start() -> None:
         with contextlib.suppress(WorkbenchError, OSError):
-            Worker(lambda: None, family=family, libraries=libraries).close()
+            Worker(lambda: None, family=family, libraries=libraries, no_telemetry=no_telemetry).close()
 
     threading.Thread(target=start, daemon=True).start()

@@ -25,9 +25,6 @@ _REFERENCE = {
     f.__name__: f for f in (reference.trace_model, reference.fold, reference.floors, reference.repeats_itself)
 }
 
-# Libraries import much of themselves on first use. The launcher does that ahead for later workers.
-_SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "executorch.exir", "executorch.backends", "onnxscript", "workbench.")
-
 
 class _Terminated(BaseException):
     pass
@@ -66,7 +63,7 @@ class _Server:
             }
         fresh = [name for name in list(sys.modules) if name not in self.modules]
         self.modules.update(fresh)
-        self._send({**message, "imported": [name for name in fresh if name.startswith(_SAFE_TO_PRELOAD)]})
+        self._send({**message, "imported": fresh})
 
     def _handler(self, command: str) -> Any:
         if command == "start":

@@ -1,0 +1,37 @@
+"""GitHub issue forms. An engine declares its own, and an investigation saves it, so the class is part of the format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Part = Literal["conclusion", "reproduce", "evidence", "logs", "versions"]  # each has a template in report/
+_DESCRIPTION: tuple[Part, ...] = ("conclusion", "reproduce", "evidence")
+
+
+@dataclass(frozen=True)
+class IssueForm:
+    project: str | None = None  # "owner/name" on GitHub
+    file: str | None = None  # in the project's .github/ISSUE_TEMPLATE; None for a blank issue
+    # The label of each text field, and the parts of our report that fill it.
+    fields: dict[str, tuple[Part, ...]] = field(
+        default_factory=lambda: {"🐛 Describe the bug": _DESCRIPTION, "Versions": ("versions",)}
+    )
+
+
+# The forms that `template=` can name. The first one of a project is also used when another engine's fault is its.
+FORMS = {
+    "executorch": IssueForm("pytorch/executorch", "bug-report.yml"),
+    "pytorch": IssueForm("pytorch/pytorch", "bug-report.yml"),
+    "torch-compile": IssueForm(
+        "pytorch/pytorch",
+        "pt2-bug-report.yml",
+        {"🐛 Describe the bug": _DESCRIPTION, "Error logs": ("logs",), "Versions": ("versions",)},
+    ),
+    "onnxruntime": IssueForm(
+        "microsoft/onnxruntime",
+        "08-general.yml",
+        {"Describe the issue": ("conclusion", "evidence"), "To reproduce": ("reproduce", "versions")},
+    ),
+    "generic": IssueForm(),
+}
