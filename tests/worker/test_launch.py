@@ -2,7 +2,7 @@ from workbench.worker.launch import Launcher
 
 
 def launcher():
-    taken = Launcher.take(["workbench.worker.serve"], {})
+    taken = Launcher.take(["workbench.worker.serve"], {}, {})
     taken.release()
     return taken
 
