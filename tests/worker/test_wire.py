@@ -5,8 +5,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workbench.graph.ir import Site
+from workbench.numerics.layout import Layout
 from workbench.worker import wire
 from workbench.worker.blobs import Blobs
+from workbench.worker.engine import Engine
+from workbench.worker.instruments import Instruments, Poison
+from workbench.worker.messages import command
 
 VIEWS = [
     lambda t: t,
@@ -29,6 +34,16 @@ def test_a_tensor_keeps_its_values_and_strides_on_the_wire_and_on_disk(tmp_path_
 
     for copy in (wire.read(buffer.readinto)["nested"][0], blobs.get(blobs.put(tensor))):
         torch.testing.assert_close(copy, tensor, check_stride=True, rtol=0, atol=0)
+
+
+def test_a_command_arrives_with_the_types_that_it_was_sent_with():
+    poison = Poison(1.5, {"aten.gelu.default": [Layout.dense([2, 3], torch.bfloat16)]})
+    sent = command(
+        Engine.run, "key", (), Instruments(pins=(Site("aten.gelu.default", "act"),), poison=poison), keep=True
+    )
+    buffer = io.BytesIO()
+    wire.write(sent, buffer.write)
+    assert wire.read(io.BytesIO(buffer.getvalue()).readinto) == sent
 
 
 def test_a_message_that_breaks_off_is_an_end_of_file():

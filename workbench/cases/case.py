@@ -12,7 +12,7 @@ from torch import nn
 
 from workbench.results.errors import InputError
 
-Sample = tuple[tuple[Any, ...], dict[str, Any]]
+Sample = tuple[tuple[object, ...], dict[str, object]]  # one call's arguments and keyword arguments
 FEEDS = ("auto", "reference", "chained")
 
 
@@ -59,9 +59,10 @@ class Prebuilt:
     notes: Sequence[str] = ()
 
 
-def stages_of(model: Any) -> dict[str, nn.Module]:
-    stages = dict(model) if isinstance(model, Mapping) else {"model": model}
-    if not stages or not all(isinstance(k, str) and isinstance(v, nn.Module) for k, v in stages.items()):
+def stages_of(model: object) -> dict[str, nn.Module]:
+    given = dict(model) if isinstance(model, Mapping) else {"model": model}
+    stages = {name: stage for name, stage in given.items() if isinstance(name, str) and isinstance(stage, nn.Module)}
+    if not stages or len(stages) != len(given):
         raise InputError(
             f"The model is a {type(model).__name__}. Pass a torch.nn.Module, or a dict of them with a name for each "
             "stage; wrap a function in a module's forward."
@@ -69,7 +70,7 @@ def stages_of(model: Any) -> dict[str, nn.Module]:
     return stages
 
 
-def samples_of(inputs: Any) -> list[Sample]:
+def samples_of(inputs: object) -> list[Sample]:
     samples: list[Sample] = []
     if isinstance(inputs, list) and len(inputs) > 1 and all(isinstance(item, torch.Tensor) for item in inputs):
         raise InputError(

@@ -64,7 +64,7 @@ def prebuilt(path: Path, signature: Any, paths: Sequence[Path], /) -> Prebuilt:
     return Prebuilt(path, *read_samples(paths, example, exact=True))
 
 
-def _check_dynamic_shapes(program: torch.export.ExportedProgram, sample: tuple[Any, ...], path: Path) -> None:
+def _check_dynamic_shapes(program: torch.export.ExportedProgram, sample: tuple[object, ...], path: Path) -> None:
     args, kwargs = pytree.tree_unflatten(sample, program.call_spec.in_spec)
     try:
         with torch.no_grad():
@@ -80,7 +80,7 @@ def _import_operators(path: Path) -> None:
             require("torchao.quantization", path.name)
 
 
-def _blank(fake: Any) -> Any:
+def _blank(fake: object) -> object:
     if not isinstance(fake, torch.Tensor):
         return fake
     return torch.empty_permuted([int(size) for size in fake.shape], fake.dim_order(), dtype=fake.dtype)

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -31,7 +30,7 @@ MODULE_PREFIX = "_workbench_case_"
 _neighbours: dict[str, tuple[Path, Path, tuple[int, int] | None]] = {}
 
 
-def call_file(source: str, settings: Mapping[str, Any]) -> Case:
+def call_file(source: str, settings: Mapping[str, object]) -> Case:
     """Run FILE.py, call its FUNC with `settings`, and return the case."""
     path, _ = split_source(source)
     function = import_function(source)
@@ -39,7 +38,7 @@ def call_file(source: str, settings: Mapping[str, Any]) -> Case:
         return call_factory(function, settings, f"{path.name}:{source.rpartition(':')[2]}")
 
 
-def call_factory(factory: Callable[..., Any], settings: Mapping[str, Any], name: str) -> Case:
+def call_factory(factory: Callable[..., object], settings: Mapping[str, object], name: str) -> Case:
     arguments = checked_settings(factory, settings, name)
     with seeded(0), _users_code(name):
         made = factory(**arguments)
@@ -55,7 +54,7 @@ def split_source(source: str) -> tuple[Path, str]:
     return Path(file).expanduser().absolute(), function
 
 
-def import_function(source: str) -> Callable[..., Any]:
+def import_function(source: str) -> Callable[..., object]:
     path, name = split_source(source)
     try:
         text = path.read_bytes()
@@ -79,12 +78,12 @@ def import_function(source: str) -> Callable[..., Any]:
     return function
 
 
-def defaults(factory: Callable[..., Any]) -> dict[str, Any]:
+def defaults(factory: Callable[..., object]) -> dict[str, object]:
     """The keyword parameters and their defaults. One with no default has None."""
     return {p.name: None if p.default is p.empty else p.default for p in _keywords(factory)}
 
 
-def checked_settings(factory: Callable[..., Any], settings: Mapping[str, Any], name: str) -> dict[str, Any]:
+def checked_settings(factory: Callable[..., object], settings: Mapping[str, object], name: str) -> dict[str, object]:
     known = defaults(factory)
     if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(factory).parameters.values()):
         for key in settings:
@@ -116,12 +115,12 @@ def seeded(seed: int) -> Iterator[None]:
             numpy.random.set_state(numpy_state)
 
 
-def _keywords(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+def _keywords(factory: Callable[..., object]) -> list[inspect.Parameter]:
     parameters = inspect.signature(factory).parameters.values()
     return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
-def _like_default(key: str, value: Any, default: Any) -> Any:
+def _like_default(key: str, value: object, default: object) -> object:
     """A command line cannot spell a dtype, and the text "false" would count as true."""
     if isinstance(value, str) and isinstance(default, torch.dtype):
         return parse_dtype(value, key)

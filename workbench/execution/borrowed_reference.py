@@ -9,21 +9,29 @@ from collections.abc import Iterator
 import torch
 
 from workbench.execution.call import StageCall
-from workbench.execution.reference import PackedModel, for_another_python, rounded_reference
-from workbench.execution.target import Job, Session, Target
+from workbench.execution.job import Job
+from workbench.execution.packed import PackedModel, Script
+from workbench.execution.reference import for_another_python, rounded_reference
+from workbench.execution.session import Session
+from workbench.execution.target import Target
 from workbench.graph.ir import Graph, Tensors
 from workbench.numerics.floor import Floor
 from workbench.numerics.formats import is_inexact, is_narrow, parse_dtype, roundoff
 from workbench.numerics.layout import as_real, restride
 from workbench.numerics.metrics import rms
 from workbench.results.errors import UnavailableError
+from workbench.worker.forms import StageForm
 
-# Whole models on sound engines end up about this many roundings from the exact result.
-_USUAL_ERROR = {True: 4.0, False: 40.0}  # by whether the dtype is narrower than fp32
+# The RMS error of whole models on sound engines, in roundings. It is an estimate: on an H100, a VAE decoder and a
+# vision tower were off by 3 to 6 roundings in fp16 and bf16, and by 23 to 96 in fp32.
+_USUAL_ROUNDINGS_NARROW, _USUAL_ROUNDINGS_WIDE = 4.0, 40.0
+_WORST_OVER_USUAL = 3  # a normal error stays within three standard deviations nearly always
+_TRIALS = 3  # each costs a run on the reference backend
+_SEED = 0x5EED_0000  # far from the seeds that people use, so that the noise does not follow their inputs
 
 
 def borrowed_calls(
-    packed: PackedModel, reference: Target, narrow: torch.dtype | None, script: object
+    packed: PackedModel, reference: Target, narrow: torch.dtype | None, script: Script | None
 ) -> list[StageCall]:
     """The reference gets the weights and inputs as the backend does, widened again so that it adds little error."""
     wide = reference.spec.get("dtype") or ("float32" if packed.casts else None)
@@ -34,11 +42,11 @@ def borrowed_calls(
             for stage in packed.stages:
                 job = packed.job(stage, sample, inputs)
                 trace = functools.cache(functools.partial(_trace, packed, stage, sample, inputs))
-                call = StageCall(stage, sample, job, trace=trace, on_cpu=job.model)
-                lender = dataclasses.replace(call)
+                call = StageCall(stage, sample, job, trace=trace)
+                on_reference = dataclasses.replace(call)
                 if reference.spec.get("python"):
-                    for_another_python([lender], packed, reference, script)
-                theirs = lender.job if "graph" in lender.job.model else _widened(lender.job, wide)
+                    for_another_python([on_reference], packed, reference, script)
+                theirs = _widened(on_reference.job, wide)
                 dtypes = [narrow, *map(parse_dtype, packed.casts), *(t.dtype for t in inputs)]
                 call.floors, outputs = estimate_floors(
                     session, theirs, max(filter(None, dtypes), key=roundoff, default=None)
@@ -61,7 +69,7 @@ def estimate_floors(session: Session, job: Job, least_precise: torch.dtype | Non
         return outcome.outputs
 
     outputs = run(job.inputs)
-    trials = [run(tuple(_shaken(job.inputs, least_precise, seed))) for seed in range(3)]
+    trials = [run(tuple(_shaken(job.inputs, least_precise, seed))) for seed in range(_TRIALS)]
     floors = []
     for index, output in enumerate(outputs):
         if not is_inexact(output.dtype):
@@ -70,14 +78,16 @@ def estimate_floors(session: Session, job: Job, least_precise: torch.dtype | Non
         dtype = max(output.dtype, least_precise or output.dtype, key=roundoff)
         floor = Floor.from_trials(as_real(output).double(), (trial[index] for trial in trials), dtype)
         size = floor.expected.abs().nan_to_num(0.0, 0.0, 0.0)
-        usual = (size + rms(size)) * (_USUAL_ERROR[is_narrow(dtype)] * roundoff(dtype) / 2)
-        worst = max(floor.worst, 3 * usual.max().item()) if usual.numel() else 0.0
+        roundings = _USUAL_ROUNDINGS_NARROW if is_narrow(dtype) else _USUAL_ROUNDINGS_WIDE
+        usual = (size + rms(size)) * (roundings * roundoff(dtype) / 2)
+        worst = max(floor.worst, _WORST_OVER_USUAL * usual.max().item()) if usual.numel() else 0.0
         floors.append(Floor(floor.expected, torch.maximum(floor.spread, usual), worst, dtype))
     return tuple(floors), outputs
 
 
 def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[torch.Tensor]:
-    random = torch.Generator().manual_seed(0x5EED_0000 + seed)
+    """The inputs, each moved at random by up to an ulp. Whole numbers are counts or masks, and stay."""
+    random = torch.Generator().manual_seed(_SEED + seed)
     for tensor in inputs:
         if not tensor.is_floating_point() or (tensor == tensor.round()).all():
             yield tensor
@@ -88,13 +98,13 @@ def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[t
 
 
 def _widened(job: Job, dtype: str | None) -> Job:
-    if dtype is None:
+    if dtype is None or not isinstance(job.model, StageForm):
         return job
     inputs = tuple(tensor.to(parse_dtype(dtype)) if tensor.is_floating_point() else tensor for tensor in job.inputs)
-    model = {**job.model, "casts": [*job.model["casts"], dtype]}
+    model = dataclasses.replace(job.model, casts=(*job.model.casts, dtype))
     return dataclasses.replace(job, key=f"{job.key}-{dtype}", model=model, inputs=inputs)
 
 
 def _trace(packed: PackedModel, stage: str, sample: int, inputs: Tensors) -> Graph:
     with packed.on_cpu() as worker:
-        return packed.graph(packed.trace(worker, stage, sample, inputs)["graph"])
+        return packed.graph(packed.trace(worker, stage, sample, inputs).graph)

@@ -12,9 +12,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import platformdirs
+
 from workbench.worker.launch import scratch_root
 
-MAX_BYTES = 8 << 30
+MAX_BYTES = 8 << 30  # room for a few exports of the catalogue's largest models
 
 
 def content_key(*parts: object) -> str:
@@ -40,8 +42,7 @@ def cached(key: str, make: Callable[[Path], object], elsewhere: Path | None = No
 
 
 def _root() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numerics-workbench" / "results"
-    root = Path(os.environ.get("WORKBENCH_CACHE") or home)
+    root = Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_path("numerics-workbench") / "results")
     with contextlib.suppress(OSError):
         root.mkdir(mode=0o700, parents=True, exist_ok=True)  # exports hold the user's weights
     return root if os.access(root, os.W_OK) else scratch_root()

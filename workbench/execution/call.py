@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from workbench.execution.target import Job
+from workbench.execution.job import Job
 from workbench.graph.ir import Graph
 from workbench.graph.reference import Floors
 
 
 @dataclass(eq=False)
 class StageCall:
-    """One stage on one sample. A later stage is fed what the reference of the stage before gave."""
+    """One stage on one sample. A later stage is fed the reference's output of the stage before."""
 
     stage: str
     sample: int
@@ -25,7 +24,6 @@ class StageCall:
     trace: Callable[[], Graph] | None = None  # None when there is no model to look into
     random: bool = False  # the model draws random numbers
     traced_outputs: Sequence[str] = ()  # their hashes
-    on_cpu: Mapping[str, Any] = field(default_factory=dict)  # the model's own form, where the job has its graph
 
     @property
     def graph(self) -> Graph:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
 
 from workbench.execution.call import StageCall
 from workbench.execution.prepared import PreparedCase
-from workbench.execution.target import Session
+from workbench.execution.session import Session
 from workbench.graph.reference import working_dtype
 from workbench.numerics.formats import dtype_name, roundoff
 from workbench.results.records import Engine
@@ -19,7 +19,7 @@ class EngineNotes:
     def __init__(self, prepared: PreparedCase) -> None:
         self.prepared = prepared
         self.facts: dict[str, str] = {}
-        self.placements: dict[str, Any] = {}  # by stage
+        self.placements: dict[str, tuple[Mapping[str, int], Mapping[str, int]]] = {}  # by stage
 
     def inspect(self, session: Session, call: StageCall) -> None:
         told = session.inspect(call.job)
@@ -42,7 +42,7 @@ class EngineNotes:
             else prepared.target.facts
         )
         facts = {**own, **self.prepared.facts, **self.facts}
-        dtypes = [working_dtype(s.graph, prepared.narrow) for s in prepared.calls if s.names]
+        dtypes = [working_dtype(call.graph, prepared.narrow) for call in prepared.calls if call.names]
         dtypes += [floor.dtype for call in prepared.calls for floor in call.floors or ()]
         engine = facts.pop("engine", prepared.label)
         return Engine(

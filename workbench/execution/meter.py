@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -18,19 +19,34 @@ from workbench.numerics.floor import Floor
 from workbench.numerics.formats import dtype_name, surviving_bits
 from workbench.numerics.layout import as_real, digest
 from workbench.numerics.metrics import decibels, difference, statistics
-from workbench.results.records import Expected, Run
+from workbench.results.records import Expected, Run, Status
 
-KEPT_OUTPUTS = 64  # different ones, of each status, for each output of each stage and sample
-_GROSS = 0.25  # with no reference, runs count as different once an element moves by this share of the largest
+# The store keeps this many different tensors of each status for each output, so that 1,000 runs do not fill the disk.
+_KEPT_OUTPUTS = 64
+# With no reference, two runs differ once an element moves by this share of the largest. The worst element of a sound
+# bf16 vision tower is off by under 7% of that.
+_GROSS_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a call stands among a backend's runs. `Run` explains the fields."""
+
+    run: int
+    process: int
+    call: int
+    feed: str
+    seconds: float = math.nan
+    detail: str = ""
 
 
 class RunMeter:
     def __init__(self, prepared: PreparedCase) -> None:
         self.prepared = prepared
         self.disagreement: dict[str, float] = defaultdict(float)  # between a stage's runs, as a multiple of the floor
-        self.overflowed: set[str] = set()
+        self.overflowed: set[str] = set()  # stages that are not finite where an ideal engine is not either
         self.retyped: set[str] = set()  # sentences on outputs that came back in another dtype
-        self._figures: dict[tuple[StageCall, int, str], dict[str, Any]] = {}
+        self._measured: dict[tuple[StageCall, int, str], Run] = {}  # by call, output and hash
         self._first: dict[tuple[StageCall, int], torch.Tensor] = {}
         self._kept: Counter[tuple[StageCall, int, str]] = Counter()
 
@@ -46,37 +62,51 @@ class RunMeter:
                 own = statistics(floor.expected)
                 peak = self._peak(call) or (own.max - own.min if floor.judged_count else 0.0)
                 yield Expected(
-                    self.prepared.label, call.stage, call.sample, _name(call, index, len(call.floors or ())),
-                    self._save(expected), self._save(floor.spread.float()), floor.relative, floor.worst,
-                    decibels(peak, floor.noise) if peak else math.nan, self._input_psnr(call, floor.expected),
-                )  # fmt: skip
+                    self.prepared.label,
+                    call.stage,
+                    call.sample,
+                    output=_name(call, index, len(call.floors or ())),
+                    tensor=self._save(expected),
+                    floor_tensor=self._save(floor.spread.float()),
+                    floor_error=floor.relative,
+                    floor_worst=floor.worst,
+                    floor_psnr=decibels(peak, floor.noise) if peak else math.nan,
+                    input_psnr=self._input_psnr(call, floor.expected),
+                )
 
-    def rows(self, call: StageCall, /, outputs: Tensors, floors: Floors | None = None, **position: Any) -> list[Run]:
-        floors = floors or call.floors
-        place = {"backend": self.prepared.label, "sample": call.sample, "stage": call.stage, **position}
+    def blank_row(self, call: StageCall, position: Position, status: Status) -> Run:
+        """A row for the call's first output, with no figures."""
+        output = (*call.names, "output")[0]
+        return Run(
+            self.prepared.label, sample=call.sample, stage=call.stage, output=output, status=status, **vars(position)
+        )
+
+    def rows(self, call: StageCall, outputs: Tensors, position: Position, floors: Floors | None = None) -> list[Run]:
+        floors, blank = floors or call.floors, self.blank_row(call, position, "wrong")
         if floors is not None and len(outputs) != len(floors):
             detail = f"it gave {len(outputs)} tensors where the reference gives {len(floors)}"
-            return [Run(**{**place, "output": "output", "status": "wrong", "floor_ratio": math.inf, "detail": detail})]
+            return [dataclasses.replace(blank, output="output", floor_ratio=math.inf, detail=detail)]
         rows = []
         for index, output in enumerate(outputs):
             key = (call, index, digest(output))
-            if key not in self._figures:
-                self._figures[key] = self._measure(call, index, output, floors[index] if floors else None)
+            if key not in self._measured:  # most runs repeat an earlier one bit for bit
+                named = dataclasses.replace(blank, output=_name(call, index, len(outputs)), hash=key[2], detail="")
+                self._measured[key] = self._measure(named, call, index, output, floors[index] if floors else None)
                 self._keep(key, output)
-            figures = self._figures[key]
-            detail = "; ".join(filter(None, (figures["detail"], position.get("detail"))))
-            name = _name(call, index, len(outputs))
-            rows.append(Run(**{**place, **figures, "output": name, "hash": key[2], "detail": detail}))
+            row = self._measured[key]
+            detail = "; ".join(filter(None, (row.detail, position.detail)))
+            rows.append(dataclasses.replace(row, **{**vars(position), "detail": detail}))
         return rows
 
-    def _measure(self, call: StageCall, index: int, output: torch.Tensor, floor: Floor | None) -> dict[str, Any]:
+    def _measure(self, row: Run, call: StageCall, index: int, output: torch.Tensor, floor: Floor | None) -> Run:
+        """The row with its figures and status filled in."""
         own = statistics(output)
-        figures = {**vars(own), "input_psnr": self._input_psnr(call, output)}
+        row = dataclasses.replace(row, **vars(own), input_psnr=self._input_psnr(call, output))
         self._compare_with_first(call, index, output, floor)
         if floor is None:
             dead = own.zero_share == 1 and output.numel() > 1
-            status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
-            return {**figures, "status": status, "detail": ""}
+            status: Status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
+            return dataclasses.replace(row, status=status)
         if self.prepared.executes and call.names and output.dtype != (declared := call.output_dtype(index)):
             got, wanted = dtype_name(output.dtype), dtype_name(declared)
             self.retyped.add(f"The engine returns {got} where the model gives {wanted}.")
@@ -85,8 +115,10 @@ class RunMeter:
             self.overflowed.add(call.stage)
         if as_real(output).shape == floor.expected.shape:
             compared = difference(output, floor.expected, self._peak(call))
-            figures.update(vars(compared), bits=surviving_bits(compared.error, floor.dtype))
-        return {**figures, "status": assessment.status, "floor_ratio": assessment.ratio, "detail": assessment.detail}
+            row = dataclasses.replace(row, **vars(compared), bits=surviving_bits(compared.error, floor.dtype))
+        return dataclasses.replace(
+            row, status=assessment.status, floor_ratio=assessment.ratio, detail=assessment.detail
+        )
 
     def _compare_with_first(self, call: StageCall, index: int, output: torch.Tensor, floor: Floor | None) -> None:
         first = self._first.setdefault((call, index), output)
@@ -95,15 +127,15 @@ class RunMeter:
         ratio, worst = disagreement(output, first)
         if 0 < worst < math.inf and floor is None:
             largest = max(statistics(first).absmax, statistics(output).absmax)
-            ratio = math.inf if output.is_floating_point() and worst > _GROSS * largest else 0.0
+            ratio = math.inf if output.is_floating_point() and worst > _GROSS_SHARE * largest else 0.0
         elif 0 < worst < math.inf and floor:
             ratio = max(ratio / floor.noise, worst / max(floor.worst, floor.noise)) if floor.noise else math.inf
         self.disagreement[call.stage] = max(self.disagreement[call.stage], ratio)
 
     def _keep(self, key: tuple[StageCall, int, str], output: torch.Tensor) -> None:
-        kind = (*key[:2], self._figures[key]["status"])
+        kind = (*key[:2], self._measured[key].status)
         self._kept[kind] += 1
-        if self._kept[kind] <= KEPT_OUTPUTS:
+        if self._kept[kind] <= _KEPT_OUTPUTS:
             self.prepared.keep(key[2], output)
 
     def _save(self, tensor: torch.Tensor) -> str:

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
 
 import cloudpickle
 import torch
@@ -21,15 +20,16 @@ from torch import nn
 
 from workbench.cases.case import Sample
 from workbench.results.errors import InputError, UnavailableError
-from workbench.worker.blobs import Blobs
+from workbench.worker.blobs import Blob, Blobs
+from workbench.worker.forms import Pickled
 
 # Importing these takes seconds and opens no device, so the launcher does it once.
 _LIBRARIES = ("diffusers", "transformers", "torchao", "timm")
 _registry_lock = threading.Lock()
 
 
-def pack(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -> str:
-    """The name of a pickle in the blobs' folder. Its tensors are blobs, so its name covers them too."""
+def pack(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -> Pickled:
+    """The pickle is named by its hash. It refers to tensors by theirs, so its name covers them too."""
     buffer = io.BytesIO()
     try:
         with _by_value(_unimportable(stages)):
@@ -45,17 +45,17 @@ def pack(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -
             f"The model cannot be copied to a worker process ({type(error).__name__}: {error}). "
             "Take open files, locks and the like out of its attributes, and give it real weights."
         ) from None
-    return name
+    return Pickled(name)
 
 
 def libraries_of(stages: Mapping[str, nn.Module]) -> list[str]:
-    return sorted(name for name in _homes(stages) if name.partition(".")[0] in _LIBRARIES)
+    return sorted(name for name in _defining_modules(stages) if name.partition(".")[0] in _LIBRARIES)
 
 
 def code_digest(stages: Mapping[str, nn.Module]) -> str:
     """Covers code that runs only under export, which a trace does not see."""
     hasher = hashlib.sha256()
-    for name in sorted(_homes(stages)):
+    for name in sorted(_defining_modules(stages)):
         file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
         hasher.update(file.read_bytes() if file.is_file() else b"")
     for kind in dict.fromkeys(type(module) for stage in stages.values() for module in stage.modules()):
@@ -69,21 +69,21 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, blobs: Blobs) -> None:
         super().__init__(file)
         self.blobs = blobs
-        self.seen: dict[int, tuple[torch.Tensor, list[Any]]] = {}
+        self.seen: dict[int, tuple[torch.Tensor, tuple[int, Blob]]] = {}
 
-    def reducer_override(self, item: Any) -> Any:
+    def reducer_override(self, item: object) -> object:
         # cloudpickle drops a function's file name, which a culprit's source line needs.
         return (marshal.loads, (marshal.dumps(item),)) if isinstance(item, CodeType) else super().reducer_override(item)
 
-    def persistent_id(self, item: Any) -> list[Any] | None:
+    def persistent_id(self, item: object) -> tuple[int, Blob] | None:
         if type(item) is not torch.Tensor or item.layout != torch.strided or item.is_quantized:
             return None
         if id(item) not in self.seen:
-            self.seen[id(item)] = (item, [len(self.seen), self.blobs.put(item.detach().cpu())])
+            self.seen[id(item)] = (item, (len(self.seen), self.blobs.put(item.detach().cpu())))
         return self.seen[id(item)][1]
 
 
-def _homes(stages: Mapping[str, nn.Module]) -> set[str]:
+def _defining_modules(stages: Mapping[str, nn.Module]) -> set[str]:
     parts = [part for stage in stages.values() for part in (*stage.modules(), *stage.parameters())]
     return {kind.__module__ for part in parts for kind in type(part).__mro__}
 
@@ -92,7 +92,7 @@ def _unimportable(stages: Mapping[str, nn.Module]) -> list[ModuleType]:
     """Modules that a worker would not find by their name, such as a file that was loaded by its path."""
     installed = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), sysconfig.get_path("stdlib"))
     found = []
-    for name in _homes(stages):
+    for name in _defining_modules(stages):
         module, top = sys.modules.get(name), name.partition(".")[0]
         file = getattr(module, "__file__", None) or ""
         if module is None or top in ("__main__", "builtins", "workbench", "torch") or file.startswith(installed):

@@ -7,30 +7,34 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from workbench.audit import read_signature
+from workbench.backends.protocol import Adapting
 from workbench.backends.recorded import Recorded
 from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt, stages_of
+from workbench.cases.quantize import quantize
 from workbench.execution.borrowed_reference import borrowed_calls, estimate_floors
 from workbench.execution.cache import content_key
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
+from workbench.execution.job import UNTIMED_CPU_SECONDS, Job
+from workbench.execution.packed import PackedModel, Script
 from workbench.execution.packing import libraries_of
 from workbench.execution.prepared import PreparedCase
-from workbench.execution.reference import PackedModel, as_the_backend_gets_it, for_another_python, measured_calls
-from workbench.execution.target import Job, Target
+from workbench.execution.reference import for_another_python, measured_calls
+from workbench.execution.target import Target
 from workbench.graph.evaluate import Arithmetic
 from workbench.numerics.formats import is_narrow, parse_dtype, roundoff
 from workbench.numerics.metrics import Difference, difference
 from workbench.results.errors import InputError
 from workbench.results.store import Store
 from workbench.worker.blobs import Blobs
+from workbench.worker.forms import FileForm
 from workbench.worker.launch import scratch_root
 
 
@@ -47,7 +51,7 @@ class Preparer:
         case: Case | Prebuilt | None,
         clock: Clock,
         reference: Spec | None,
-        script: tuple[str, dict[str, Any]] | None,
+        script: Script | None,
     ) -> None:
         self.case, self.clock, self.reference, self.script = case, clock, reference, script
         self.blobs = Blobs(Path(tempfile.mkdtemp(dir=scratch_root())))
@@ -78,7 +82,7 @@ class Preparer:
         prepared = PreparedCase(label, target, (), self.clock, store, narrow, measured_floor=self.reference is None)
         prepared.executes = not isinstance(target.backend, Recorded)
         if isinstance(self.case, Case):
-            case = as_the_backend_gets_it(self.case, target)
+            case = _as_the_backend_gets_it(self.case, target)
             prepared.facts.update({f"note {i + 1}": note for i, note in enumerate(case.notes[len(self.case.notes) :])})
             prepared.feed, prepared.image_range = case.feed, case.image_range
             prepared.progress("copying the model")
@@ -108,7 +112,9 @@ class Preparer:
 
     def _prebuilt_calls(self, case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
         key = content_key(str(case.path.resolve()), case.path.stat().st_mtime_ns)
-        jobs = [Job(key, {"file": str(case.path)}, inputs, cpu_seconds=2.0, lasting=False) for inputs in case.inputs]
+        jobs = [
+            Job(key, FileForm(str(case.path)), inputs, UNTIMED_CPU_SECONDS, lasting=False) for inputs in case.inputs
+        ]
         calls = [StageCall("model", sample, job) for sample, job in enumerate(jobs)]
         if self.reference:
             with self.target(self.reference) as reference, reference.session() as session:
@@ -117,10 +123,10 @@ class Preparer:
         return calls
 
     def _open_recording(self, prepared: PreparedCase) -> None:
-        expected: dict[str, list[tuple[Any, torch.dtype]]] = {
-            s.stage: [(f.expected.shape, s.output_dtype(i)) for i, f in enumerate(s.floors)]
-            for s in prepared.calls
-            if s.floors and not s.sample
+        expected: dict[str, list[tuple[Sequence[int], torch.dtype]]] = {
+            call.stage: [(floor.expected.shape, call.output_dtype(i)) for i, floor in enumerate(call.floors)]
+            for call in prepared.calls
+            if call.floors and not call.sample
         }
         if isinstance(self.case, Prebuilt) and not expected:
             outputs = read_signature(self.case.path).outputs
@@ -140,7 +146,24 @@ class Preparer:
             prepared.narrow = max(saved + declared, key=roundoff)
             self._add_calls(prepared)
         if not prepared.calls:
-            prepared.calls = [StageCall(stage, 0, Job("", {}, ())) for stage in recording.stages]
+            prepared.calls = [StageCall(stage, 0, Job("", FileForm(""), ())) for stage in recording.stages]
+
+
+def _as_the_backend_gets_it(case: Case, target: Target) -> Case:
+    """The case quantized as the SPEC asks, and with its weights as the engine will store them."""
+    spec = target.spec
+    if spec.get("quantize"):
+        case = quantize(case, spec.get("quantize"), spec.get("group_size") or 32, spec.get("scale_dtype"))
+    elif spec.get("group_size") or spec.get("scale_dtype"):
+        raise InputError("group_size and scale_dtype go with quantize=8da4w. For a case's own, use --set.")
+    if not target.can(Adapting):
+        return case
+    stages, notes = stages_of(case.model), list(case.notes)
+    for name, stage in stages.items():
+        if adapted := target.backend.adapt(stage):
+            stages[name] = adapted[0]
+            notes.append(adapted[1])
+    return dataclasses.replace(case, model=stages, notes=tuple(dict.fromkeys(notes)))
 
 
 def quantization_loss(prepared: PreparedCase) -> Iterator[tuple[str, Difference]]:
@@ -152,7 +175,7 @@ def quantization_loss(prepared: PreparedCase) -> Iterator[tuple[str, Difference]
     plain = PackedModel(case, quantized.blobs, prepared.clock, next(iter(quantized.casts), None))
     with plain.on_cpu() as worker:
         for call in prepared.calls[: len(prepared.stages)]:
-            graph = plain.graph(plain.trace(worker, call.stage, 0, call.job.inputs)["graph"])
+            graph = plain.graph(plain.trace(worker, call.stage, 0, call.job.inputs).graph)
             exact = Arithmetic(graph).run(call.job.inputs, prepared.clock.check)[0]
             assert call.floors
             yield call.stage, difference(call.floors[0].expected, exact)

@@ -10,7 +10,7 @@ import torch
 
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
-from workbench.execution.reference import PackedModel
+from workbench.execution.packed import PackedModel
 from workbench.execution.target import Target
 from workbench.readers.recordings.read import Recording
 from workbench.results.store import Store
@@ -23,7 +23,7 @@ class PreparedCase:
     calls: Sequence[StageCall]  # sample by sample, and within one stage by stage
     clock: Clock
     store: Store
-    narrow: torch.dtype | None = None
+    narrow: torch.dtype | None = None  # what the engine computes in, if that is less than the model's dtype
     feed: str = "auto"
     image_range: tuple[float, float] | None = None
     measured_floor: bool = True  # False against another backend, where the floor is an estimate

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.execution.call import StageCall
-from workbench.execution.meter import RunMeter
+from workbench.execution.meter import Position, RunMeter
 from workbench.execution.prepared import PreparedCase
 from workbench.numerics.floor import Floor
 from workbench.readers.recordings.read import RecordedRun, Recording
@@ -18,7 +18,7 @@ _SOUND = ("ok", "unjudged")
 
 
 def judge_recording(prepared: PreparedCase, meter: RunMeter, recording: Recording) -> Iterator[Run]:
-    """How the app spread its runs over processes is not known, so all count as calls of one."""
+    """We cannot know how the app spread its runs over processes, so they all count as calls of one process."""
     spoiled_run = None
     calls: dict[int, int] = {}
     for done, recorded in enumerate(recording.runs):
@@ -26,12 +26,12 @@ def judge_recording(prepared: PreparedCase, meter: RunMeter, recording: Recordin
         call = prepared.of_stage(recorded.stage)[0]
         feed = "input" if recorded.stage == prepared.stages[0] else "chained"
         number = calls.setdefault(recorded.run, len(calls))
-        place = {"run": recorded.run, "process": 0, "call": number, "feed": feed, "detail": recorded.name}
+        position = Position(recorded.run, process=0, call=number, feed=feed, detail=recorded.name)
         if recorded.outputs is None:
-            rows = [_from_statistics(prepared, call, recorded, place)]
+            rows = [_from_statistics(meter.blank_row(call, position, "unjudged"), call, recorded)]
         else:
             floors = call.floors and tuple(_as_printed(floor, recorded.rounding) for floor in call.floors)
-            rows = meter.rows(call, recorded.outputs, floors, **place)
+            rows = meter.rows(call, recorded.outputs, position, floors)
         if spoiled_run == recorded.run:
             rows = [row if row.status in _SOUND else dataclasses.replace(row, status="inherited") for row in rows]
         elif any(row.status not in _SOUND for row in rows):
@@ -40,22 +40,22 @@ def judge_recording(prepared: PreparedCase, meter: RunMeter, recording: Recordin
 
 
 def _as_printed(floor: Floor, rounding: float) -> Floor:
+    """The floor, widened by the error of printing few digits, which is uniform within ± `rounding`."""
     if not rounding:
         return floor
     return Floor(floor.expected, (floor.spread.square() + rounding**2 / 3).sqrt(), floor.worst + rounding, floor.dtype)
 
 
-def _from_statistics(prepared: PreparedCase, call: StageCall, recorded: RecordedRun, place: dict[str, Any]) -> Run:
+def _from_statistics(row: Run, call: StageCall, recorded: RecordedRun) -> Run:
     """A few statistics can show that a run is dead, but never that it is right."""
     given: dict[str, Any] = dict(recorded.statistics or {})
-    counts: dict[str, Any] = {key: int(given.pop(key, 0)) for key in ("nan_count", "inf_count")}
+    nans, infinities = int(given.pop("nan_count", 0)), int(given.pop("inf_count", 0))
     floor = call.floors[0] if call.floors else None
     status: Status = "unjudged"
-    if any(counts.values()) or not all(map(math.isfinite, given.values())):
+    if nans or infinities or not all(map(math.isfinite, given.values())):
         status = "non-finite" if floor is None or floor.judged.all() else status
     elif len(given) > 1 and not any(given.values()):
         status = "all-zero" if floor is None or floor.signal > 2 * recorded.rounding else status
     if {"min", "max"} <= given.keys():
         given.setdefault("absmax", max(abs(given["min"]), abs(given["max"])))
-    name = (*call.names, "output")[0]
-    return Run(prepared.label, sample=0, stage=call.stage, output=name, status=status, **place, **given, **counts)
+    return dataclasses.replace(row, status=status, nan_count=nans, inf_count=infinities, **given)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from workbench.execution.call import StageCall
-from workbench.execution.meter import RunMeter
+from workbench.execution.meter import Position, RunMeter
 from workbench.execution.prepared import PreparedCase
-from workbench.execution.target import Session
+from workbench.execution.session import Session
 from workbench.graph.ir import Tensors
 from workbench.numerics.layout import restride
 from workbench.results.records import Run
 
-LEAST_PROCESSES = 3
-# Unless told how many, a quick model gets 6 processes of 5 runs and a slow one 3 of 2.
+# Some faults show only in a process's first call, or flip from launch to launch, so one process proves little.
+_LEAST_PROCESSES = 3
+# When the number of runs is given, each process gets about ten. Starting one costs more than a small model's run.
+_RUNS_A_PROCESS, _MOST_PROCESSES_FOR_GIVEN_RUNS = 10, 20
+# Otherwise a quick model gets 6 processes of 5 runs, and a slow one 3 of 2. These seconds decide which it is.
 _MOST_PROCESSES, _LEAST_PASSES, _MOST_PASSES = 6, 2, 5
 _SECONDS_A_PROCESS, _SECONDS_IN_ALL = 5.0, 20.0
 _MOST_HANGS = 2  # each costs a whole timeout
@@ -28,20 +31,26 @@ def repeat(
     prepared: PreparedCase, meter: RunMeter, runs: int | None, inspect: Callable[[Session, StageCall], None]
 ) -> Iterator[Run]:
     """`inspect` is called after each stage's first call on each sample, and again before each process ends."""
-    processes = min(runs, max(LEAST_PROCESSES, min(20, runs // 10))) if runs else _MOST_PROCESSES
+    processes = _MOST_PROCESSES
+    if runs:
+        processes = min(runs, max(_LEAST_PROCESSES, min(_MOST_PROCESSES_FOR_GIVEN_RUNS, runs // _RUNS_A_PROCESS)))
     run = hangs = 0
     began = time.monotonic()
     for process in itertools.count():
-        enough = process >= LEAST_PROCESSES and time.monotonic() - began > _SECONDS_IN_ALL
+        enough = process >= _LEAST_PROCESSES and time.monotonic() - began > _SECONDS_IN_ALL
         if hangs >= _MOST_HANGS or (run >= runs if runs else process >= processes or enough):
             return
-        share = -((run - runs) // max(1, processes - process)) if runs else _MOST_PASSES
+        share = math.ceil((runs - run) / max(1, processes - process)) if runs else _MOST_PASSES
         with prepared.target.session() as session:
             counts: Counter[str] = Counter()
             opened = time.monotonic()
             for passes in range(1, share + 1):
-                prepared.progress(f"run {run + 1}, in process {process + 1}", run, runs or max(run + 1, 6))
-                for row in _one_pass(prepared, meter, session, counts, {"run": run, "process": process}):
+                prepared.progress(
+                    f"run {run + 1}, in process {process + 1}",
+                    run,
+                    runs or max(run + 1, _LEAST_PROCESSES * _LEAST_PASSES),
+                )
+                for row in _one_pass(prepared, meter, session, counts, run, process):
                     hangs += row.status == "hang"
                     yield row
                 run += 1
@@ -55,8 +64,9 @@ def repeat(
 
 
 def _one_pass(
-    prepared: PreparedCase, meter: RunMeter, session: Session, counts: Counter[str], position: dict[str, int]
+    prepared: PreparedCase, meter: RunMeter, session: Session, counts: Counter[str], run: int, process: int
 ) -> Iterator[Run]:
+    """Every stage on every sample, once. `counts` has how often this process has called each stage."""
     previous: Tensors = ()
     sound = True
     for call in prepared.calls:
@@ -71,15 +81,12 @@ def _one_pass(
             )
         outcome = session.run(call.job, inputs)
         feed = "input" if first else "chained" if chained else "reference"
-        place: dict[str, Any] = {**position, "call": counts[call.stage], "feed": feed}
+        position = Position(run, process, counts[call.stage], feed, outcome.seconds, outcome.detail)
         counts[call.stage] += 1
         if outcome.failure:
-            yield Run(
-                prepared.label, sample=call.sample, stage=call.stage, output=(*call.names, "output")[0],
-                status=outcome.failure, detail=outcome.detail, **place,
-            )  # fmt: skip
+            yield meter.blank_row(call, position, outcome.failure)
             return
-        rows = meter.rows(call, outcome.outputs, **place, seconds=outcome.seconds)
+        rows = meter.rows(call, outcome.outputs, position)
         if chained and not sound:
             rows = [row if row.status == "ok" else dataclasses.replace(row, status="inherited") for row in rows]
         yield from rows

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.graph.ir import Tensors
+from workbench.graph.ir import Leaf, Tensors
 
 
 class Flat(nn.Module):
     """Calls `model` as `sample` does, with other tensors in the places of the sample's."""
 
-    def __init__(self, model: nn.Module, sample: Any = None, *, note_names: bool = False) -> None:
+    def __init__(self, model: nn.Module, sample: object = None, *, note_names: bool = False) -> None:
         super().__init__()
         self.model, self.note_names = model, note_names
         self.template = None if sample is None else _map(sample, torch.Tensor, lambda _: _Slot())
@@ -32,17 +32,17 @@ class Flat(nn.Module):
 
 
 class _Slot:
-    pass
+    """Marks the place of a tensor among a sample's arguments."""
 
 
-def named_tensors(tree: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(tree: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(tree, torch.Tensor):
         yield path, tree
     for key, item in _children(tree):
         yield from named_tensors(item, f"{path}.{key}" if path else str(key))
 
 
-def structure(sample: Any) -> str:
+def structure(sample: object) -> str:
     """Equal for two samples that differ only in their tensors."""
     return repr(_map(sample, torch.Tensor, lambda _: ...))
 
@@ -61,7 +61,7 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     return model
 
 
-def _children(tree: Any) -> list[tuple[Any, Any]]:
+def _children(tree: object) -> list[tuple[object, object]]:
     if isinstance(tree, Mapping):
         return list(tree.items())
     if isinstance(tree, list | tuple):
@@ -71,7 +71,7 @@ def _children(tree: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _map(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def _map(tree: Any, kind: type[Leaf], change: Callable[[Leaf], object]) -> Any:
     if isinstance(tree, kind):
         return change(tree)
     children = {key: _map(item, kind, change) for key, item in _children(tree)}
@@ -86,5 +86,5 @@ def _map(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         if isinstance(tree, Mapping):
             result[key] = item
         else:
-            object.__setattr__(result, key, item)
+            object.__setattr__(result, str(key), item)
     return result

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -14,6 +14,8 @@ from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 
 Tensors = tuple[torch.Tensor, ...]
+Leaf = TypeVar("Leaf")
+Tree = TypeVar("Tree")  # lists, tuples and dicts, nested to any depth
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,9 @@ class Node:
     def inputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(ref.name for ref in leaves((self.args, self.kwargs), Ref)))
 
-    def bind(self, lookup: Callable[[str], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return replace((self.args, self.kwargs), Ref, lambda ref: lookup(ref.name))
+    def bind(self, lookup: Callable[[str], object]) -> tuple[tuple[object, ...], dict[str, object]]:
+        """The arguments, with what `lookup` gives in place of each tensor's name."""
+        return replace((self.args, dict(self.kwargs)), Ref, lambda ref: lookup(ref.name))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +118,7 @@ def identifier(text: str) -> str:
     return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_")
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
+def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
     if isinstance(tree, kind):
         yield tree
     elif isinstance(tree, list | tuple | dict):
@@ -123,12 +126,14 @@ def leaves(tree: Any, kind: type) -> Iterator[Any]:
             yield from leaves(item, kind)
 
 
-def replace(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def replace(tree: Tree, kind: type[Leaf], change: Callable[[Leaf], object]) -> Tree:
+    """The same nesting, with `change` applied to each leaf of this kind."""
+    result: object = tree
     if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, dict):
-        return {key: replace(item, kind, change) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
+        result = change(tree)
+    elif isinstance(tree, dict):
+        result = {key: replace(item, kind, change) for key, item in tree.items()}
+    elif isinstance(tree, list | tuple):
         items = [replace(item, kind, change) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    return tree
+        result = items if isinstance(tree, list) else tuple(items)
+    return cast(Tree, result)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import cast
 
 import torch
 from torch import fx, nn
+from torch.fx.node import Argument
 
 from workbench.graph.ir import Graph, replace, resolve
 
 MODULE_PATH = "workbench_module"  # the key under which a node remembers where it came from
 # Strides can differ from those that were traced, and reshape is a view whenever a view is possible.
 _STRIDE_PROOF = {"aten.view.default": "aten.reshape.default", "aten._unsafe_view.default": "aten.reshape.default"}
+_FxArguments = tuple[tuple[Argument, ...], dict[str, Argument]]
 
 
 def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
     root, code = nn.Module(), fx.Graph()
-    values: dict[str, Any] = {name: code.placeholder(name) for name in graph.inputs}
+    values: dict[str, fx.Node] = {name: code.placeholder(name) for name in graph.inputs}
     written, outputs = graph.written(), set(graph.outputs)
     for name, tensor in graph.constants.items():
         # Delegates take only parameters and buffers as weights.
@@ -27,7 +29,8 @@ def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
             root.register_buffer(name, tensor)
         values[name] = code.get_attr(name)
 
-    def snapshot(name: str) -> Any:
+    def snapshot(name: str) -> fx.Node:
+        """The value as it is now, which later writes will not change."""
         return code.call_function(torch.ops.aten.clone.default, (values[name],)) if name in written else values[name]
 
     values = {name: snapshot(name) for name in values}
@@ -35,7 +38,7 @@ def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
     for node in graph.nodes:
         op = resolve(_STRIDE_PROOF.get(node.site.op, node.site.op))
         args, kwargs = replace(node.bind(values.__getitem__), torch.device, lambda _: torch.device(device))
-        call = code.call_function(op, args, kwargs)
+        call = code.call_function(op, *cast(_FxArguments, (args, kwargs)))
         call.meta[MODULE_PATH] = node.site.module
         returns = op._schema.returns
         for index, name in enumerate(node.outputs):

@@ -1,22 +1,25 @@
-"""Graphs as JSON. Unlike a pickle or a .pt2 it crosses between torch releases, and reading it runs nothing."""
+"""Graphs as JSON. Unlike a pickle or a .pt2, that crosses between torch releases, and reading it runs nothing."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from workbench.graph.ir import Graph, Node, Ref, Site
 from workbench.numerics.layout import Layout, restride
 
+GraphJson = dict[str, Any]  # as `graph_to_json` lays it out
+Key = TypeVar("Key")
+
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
-def graph_to_json(graph: Graph, put: Callable[[torch.Tensor], Any]) -> dict[str, Any]:
+def graph_to_json(graph: Graph, put: Callable[[torch.Tensor], object]) -> GraphJson:
     """`put` keeps a constant somewhere and returns what `graph_from_json` will hand to `get`."""
     used = [*graph.inputs, *graph.constants, *(name for node in graph.nodes for name in node.outputs)]
     return {
@@ -40,13 +43,13 @@ def graph_to_json(graph: Graph, put: Callable[[torch.Tensor], Any]) -> dict[str,
     }
 
 
-def graph_from_json(data: dict[str, Any], get: Callable[[Any], torch.Tensor]) -> Graph:
+def graph_from_json(data: GraphJson, get: Callable[[Key], torch.Tensor]) -> Graph:
     # Names end up in the source that torch.fx generates.
     layouts = {_name(name): Layout.from_json(layout) for name, layout in data["layouts"].items()}
     nodes = tuple(
         Node(
             Site(*node["site"]),
-            tuple(_decode(node["args"])),
+            tuple(map(_decode, node["args"])),
             {_name(key): _decode(value) for key, value in node["kwargs"].items()},
             tuple(node["outputs"]),
             tuple(node["source"]),
@@ -66,7 +69,7 @@ def _name(text: str) -> str:
     return text
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
     if isinstance(value, Ref):
@@ -82,7 +85,7 @@ def _encode(value: Any) -> Any:
     return value if isinstance(value, bool | int | float | str) else None
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: object) -> object:
     match value:
         case list():
             return [_decode(item) for item in value]

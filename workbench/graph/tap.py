@@ -1,11 +1,11 @@
-"""Instruments for a model that runs eagerly on a device: read every operator, move some, or wait after each."""
+"""Instruments for a model that runs eagerly on a device: read every operator, or run some of them elsewhere."""
 
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,16 +15,7 @@ from workbench.graph.watch import Call
 from workbench.numerics.layout import Layout, digest
 
 # What these give depends on memory that a copy of their inputs does not hold.
-_UNINITIALISED = (
-    "as_strided",
-    "set_",
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-    "resize_",
-)
+_UNINITIALISED = re.compile(r"as_strided|set_|resize_|(new_)?empty(_strided)?|empty_like")
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +56,7 @@ class Tap:
         self.pending: list[Observation] = []
         self.live = WeakIdKeyDictionary()  # tensor -> (its digest, who made it)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: Call) -> object:
         self.announce(call.site)
         tensors = call.tensors
         copy = torch.clone if self.deferred else to_host
@@ -73,7 +64,7 @@ class Tap:
         result = call.run()
         outputs = list(leaves(result, torch.Tensor)) or call.written
         unchanged = not call.written and any(result is tensor for tensor in tensors)
-        if not outputs or unchanged or call.site.short_op in _UNINITIALISED:
+        if not outputs or unchanged or _UNINITIALISED.fullmatch(call.site.short_op):
             return result
 
         graph = self._graph(call, outputs)
@@ -120,7 +111,7 @@ class Pin:
     def __init__(self, sites: Collection[Site], device: str, to: str = "cpu") -> None:
         self.sites, self.device, self.to = sites, device, to
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: Call) -> object:
         if call.site not in self.sites or (call.may_alias and not call.site.short_op.startswith(("to", "contig"))):
             return call.run()
         if self.to == "cpu" and self.device != "cpu":

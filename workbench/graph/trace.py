@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +15,7 @@ from workbench.graph.watch import Call, watching
 from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import Layout
 
+# These only wrap or flag a tensor that Python code has made, which the graph keeps as a constant.
 _LITERALS = ("lift_fresh", "detach_", "requires_grad_")
 
 
@@ -41,10 +41,10 @@ class _Tracer:
         self.constants: dict[str, torch.Tensor] = {}
         self.nodes: list[Node] = []
         self.writers: dict[StorageWeakRef, list[str]] = defaultdict(list)
-        self.born: dict[str, int] = {}
+        self.born: dict[str, int] = {}  # how many nodes there were when each value was made
         self.inputs = tuple(self._define(tensor, "x") for tensor in inputs)
 
-    def record(self, call: Call) -> Any:
+    def record(self, call: Call) -> object:
         if call.site.short_op in _LITERALS:
             return call.run()
         args, kwargs = replace((call.args, call.kwargs), torch.Tensor, lambda tensor: Ref(self._name(tensor)))
@@ -104,7 +104,7 @@ def _memory(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _run_quickly(call: Call) -> Any:
+def _run_quickly(call: Call) -> object:
     """Half-precision products can be 50 times slower on a CPU than fp32 ones."""
     dtypes = {tensor.dtype for tensor in call.tensors if tensor.is_floating_point()}
     typed = any(leaves((call.args, call.kwargs), torch.dtype))

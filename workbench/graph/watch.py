@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,14 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench.graph.flat import Flat
 from workbench.graph.ir import Site, leaves, replace
 from workbench.graph.module import MODULE_PATH
+
+Kwargs = dict[str, object]
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TORCH = str(Path(torch.__file__).parent) + os.sep
@@ -30,8 +32,8 @@ _OURS, _WORKER = (str(Path(__file__).parents[1] / name) + os.sep for name in ("g
 @dataclass(frozen=True)
 class Call:
     op: torch._ops.OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: Kwargs
     site: Site
     source: tuple[str, int]
 
@@ -50,10 +52,12 @@ class Call:
     def may_alias(self) -> bool:
         return any(result.alias_info and not result.alias_info.is_write for result in self.op._schema.returns)
 
-    def run(self) -> Any:
+    def run(self) -> object:
         return self.op(*self.args, **self.kwargs)
 
-    def run_on(self, move: Callable[[torch.Tensor], torch.Tensor], back: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    def run_on(
+        self, move: Callable[[torch.Tensor], torch.Tensor], back: Callable[[torch.Tensor], torch.Tensor]
+    ) -> object:
         """Run on moved copies of the arguments, and bring back the result and what it changed in place."""
         moved = {id(tensor): move(tensor) for tensor in self.tensors}
         args, kwargs = replace((self.args, self.kwargs), torch.Tensor, lambda tensor: moved[id(tensor)])
@@ -65,7 +69,7 @@ class Call:
 
 
 @contextmanager
-def watching(model: nn.Module, handle: Callable[[Call], Any]) -> Iterator[None]:
+def watching(model: nn.Module, handle: Callable[[Call], object]) -> Iterator[None]:
     """Let `handle` carry out each of the model's operator calls."""
     # With autograd's keys skipped, composite operators arrive whole.
     with torch.no_grad(), _Watcher(model, handle), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -75,7 +79,7 @@ def watching(model: nn.Module, handle: Callable[[Call], Any]) -> Iterator[None]:
 class _Watcher(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, model: nn.Module, handle: Callable[[Call], Any]) -> None:
+    def __init__(self, model: nn.Module, handle: Callable[[Call], object]) -> None:
         super().__init__()
         root = model.model if isinstance(model, Flat) else model
         self.paths = {id(module): path for path, module in root.named_modules()}
@@ -83,7 +87,13 @@ class _Watcher(TorchDispatchMode):
         self.counts: Counter[tuple[str, str]] = Counter()
         self.plain_keys = (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if isinstance(op, torch._ops.HigherOrderOperator):
             return self._control_flow(op, args, kwargs)
@@ -97,7 +107,7 @@ class _Watcher(TorchDispatchMode):
         with torch._C._ForceDispatchKeyGuard(*self.plain_keys):
             return self.handle(Call(op, args, kwargs, site, source))
 
-    def _control_flow(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _control_flow(self, op: torch._ops.HigherOrderOperator, args: Sequence[Any], kwargs: Kwargs) -> object:
         if op.name() != "cond":
             raise NotImplementedError(f"the control-flow operator {op.name()} cannot be followed")
         predicate, if_true, if_false, operands = args
@@ -106,7 +116,10 @@ class _Watcher(TorchDispatchMode):
             return branch(*operands, **kwargs)
 
     def _caller(self, frame: FrameType | None) -> tuple[str, tuple[str, int]]:
-        """From the stack, since hooks would turn off torch's fused paths. The user's line beats torch's own."""
+        """The module that made this call, and its line of source: the user's if there is one, else torch's.
+
+        Both come from the stack, since hooks would turn off torch's fused paths.
+        """
         path, line = None, ("", 0)
         while frame is not None and not (
             frame.f_code is Flat.forward.__code__ or (path is not None and _is_users(line[0]))
@@ -130,12 +143,12 @@ def _exported_module(frame: FrameType) -> str:
     """An exported program has one flat forward, but its nodes remember the modules that they came from."""
     if not frame.f_code.co_filename.startswith("<eval_with_key>"):
         return ""
-    module: Any = frame.f_locals.get("self")
+    module = frame.f_locals.get("self")
     index = getattr(module, "_lineno_map", {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
     meta = {} if index is None else _nodes(module)[index].meta
     return meta.get(MODULE_PATH) or next((path for path, _ in reversed(meta.get("nn_module_stack", {}).values())), "")
 
 
 @functools.lru_cache(maxsize=4)
-def _nodes(module: Any) -> list[Any]:
+def _nodes(module: fx.GraphModule) -> list[fx.Node]:
     return list(module.graph.nodes)

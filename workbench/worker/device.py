@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench.graph.ir import Tensors
 from workbench.graph.tap import to_host
-from workbench.graph.watch import Call, watching
+from workbench.graph.watch import Call, Kwargs, watching
 from workbench.numerics.layout import Layout, digest, restride
 from workbench.worker.models import held_tensors
+
+_POISONED_COPIES = 3  # of each block, since the allocator may hand out any free one of that size
 
 
 class DeviceProgram:
     def __init__(self, model: nn.Module, device: str) -> None:
         self.device = torch.device(device)
-        self.originals = {path: t.detach() for path, t in held_tensors(model).items() if type(t) in _PLAIN}
-        self.originals = {path: tensor for path, tensor in self.originals.items() if tensor.device.type == "cpu"}
+        self.originals = {
+            path: tensor.detach()
+            for path, tensor in held_tensors(model).items()
+            if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.device.type == "cpu"
+        }
         self.model = model.to(self.device)
-        self._earlier: list[tuple[torch.Tensor, str]] = []
-        self._known: dict[str, str] | None = None
+        self._earlier: list[tuple[torch.Tensor, str]] = []  # the last call's outputs, and their hashes
+        self._known: dict[str, str] | None = None  # the hashes of `originals`
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -33,7 +38,7 @@ class DeviceProgram:
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         return self.run(inputs)
 
-    def run(self, inputs: Tensors, handle: Callable[[Call], Any] | None = None) -> Tensors:
+    def run(self, inputs: Tensors, handle: Callable[[Call], object] | None = None) -> Tensors:
         moved = self._upload(inputs)
         with torch.no_grad(), watching(self.model, handle) if handle else contextlib.nullcontext():
             outputs = self.model(*moved)
@@ -69,7 +74,7 @@ class DeviceProgram:
     def poison(self, value: float, outputs: Sequence[Layout], arguments: Sequence[torch.Tensor]) -> None:
         """Leave `value` in the allocator's free blocks, at the sizes of an operator's outputs and likely scratch."""
         scratch = [Layout.of(tensor) for tensor in arguments[:1] if tensor.is_floating_point()]
-        layouts = [*outputs, *scratch] * 3
+        layouts = [*outputs, *scratch] * _POISONED_COPIES
         blocks = [torch.empty(layout.shape, dtype=layout.dtype, device=self.device) for layout in layouts]
         for block in blocks:
             block.fill_(value)
@@ -79,7 +84,9 @@ class DeviceProgram:
         seen: dict[str, None] = {}
 
         class Census(TorchDispatchMode):
-            def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def __torch_dispatch__(
+                self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: Kwargs | None = None
+            ) -> object:
                 seen[str(op)] = None
                 return op(*args, **(kwargs or {}))
 
@@ -94,6 +101,3 @@ class DeviceProgram:
             new if Layout.of(old).is_dense else restride(new, old.stride())
             for old, new in zip(inputs, moved, strict=True)
         )
-
-
-_PLAIN = (torch.Tensor, nn.Parameter)

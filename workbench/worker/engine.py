@@ -9,14 +9,15 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench.environment.collect import package_versions, precision_flags, relevant_variables
-from workbench.graph.ir import Site
+from workbench.graph.ir import Site, Tensors
 from workbench.graph.serial import graph_to_json
 from workbench.graph.tap import Observation, Pin, Tap, to_host
 from workbench.graph.watch import Call
@@ -24,35 +25,56 @@ from workbench.numerics.layout import Layout, digest
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.blobs import Blobs
 from workbench.worker.device import DeviceProgram
+from workbench.worker.forms import ModelForm
+from workbench.worker.instruments import Instruments, TapNotice
 from workbench.worker.models import Models
 
-_M_PERTURB = -6  # glibc's malloc.h
+_M_PERTURB = -6  # from glibc's malloc.h
+# A kernel's scratch space can have any size, so poison blocks of every power of two from 64 bytes to 4 MiB.
+_SCRATCH_BLOCKS = [Layout.dense([1 << power], torch.float32) for power in range(4, 21)]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    module: str  # with `name`, where the backend's class is found
+    name: str
+    options: Mapping[str, object]
+    plugin: str | None = None  # a module's name or a file, to import first
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Ran:
+    outputs: Tensors
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What a loaded program tells of itself."""
+
+    facts: Mapping[str, str]
+    # Operator counts by the engine's own names: those on the engine, and those that fell back.
+    placement: tuple[Mapping[str, int], Mapping[str, int]] | None
 
 
 class Engine:
-    def __init__(
-        self,
-        blobs: Blobs,
-        notify: Callable[[Any], None],
-        backend: list[str],
-        options: dict[str, Any],
-        plugin: str | None,
-        threads: int | None,
-    ) -> None:
-        if threads:
-            torch.set_num_threads(threads)
+    def __init__(self, blobs: Blobs, notify: Callable[[TapNotice], None], settings: EngineSettings) -> None:
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
         if fill := os.environ.get("MALLOC_PERTURB_"):  # glibc read its variables before this process was forked
             with contextlib.suppress(AttributeError, ValueError):
                 ctypes.CDLL(None).mallopt(_M_PERTURB, int(fill))
-        if plugin:
-            _import_plugin(plugin)
-        module, name = backend
-        self.backend = getattr(importlib.import_module(module), name)(**options)
-        self.models = Models(blobs, getattr(self.backend, "eager_device", None) or options.get("on", "cpu"))
-        self.notify, self.plugin = notify, plugin
-        self.programs: dict[str, Any] = {}
-        self.kept: list[torch.Tensor] = []
-        self.reported: set[tuple[Any, ...]] = set()
+        if settings.plugin:
+            _import_plugin(settings.plugin)
+        self.backend = getattr(importlib.import_module(settings.module), settings.name)(**settings.options)
+        self.models = Models(
+            blobs, getattr(self.backend, "eager_device", None) or str(settings.options.get("on", "cpu"))
+        )
+        self.notify, self.plugin = notify, settings.plugin
+        self.programs: dict[str, Any] = {}  # by job; backends/protocol.py lists the methods that one may have
+        self.kept: Tensors = ()
+        self.reported: set[tuple[Site, tuple[str, ...]]] = set()
 
     def describe(self) -> dict[str, str]:
         declared = [self.backend.engine_info] if hasattr(self.backend, "engine_info") else []
@@ -62,49 +84,50 @@ class Engine:
         facts |= {**precision_flags(), **relevant_variables(declared)}
         return {key: str(value) for key, value in facts.items()}
 
-    def build(self, model: dict[str, Any], inputs: list[torch.Tensor], folder: str) -> None:
+    def build(self, model: ModelForm, inputs: Tensors, folder: str) -> None:
         with torch.no_grad():
-            self.backend.build(self.models.get(model), tuple(inputs), Path(folder))
+            self.backend.build(self.models.get(model), inputs, Path(folder))
 
-    def rebuilds(self, model: dict[str, Any]) -> None:
+    def rebuild(self, model: ModelForm) -> None:
         """Raises if the model cannot be made in this environment."""
         self.models.get(model)
 
     def open(self, key: str, folder: str) -> bool:
-        """Whether the program runs in processes of its own."""
+        """Like `load`, it returns whether the program runs in processes of its own."""
         self.programs[key] = self.backend.open(Path(folder))
         return hasattr(self.programs[key], "relaunch")
 
-    def load(self, key: str, model: dict[str, Any], inputs: list[torch.Tensor]) -> bool:
-        self.programs[key] = self.backend.load(self.models.get(model), tuple(inputs))
+    def load(self, key: str, model: ModelForm, inputs: Tensors) -> bool:
+        self.programs[key] = self.backend.load(self.models.get(model), inputs)
         return hasattr(self.programs[key], "relaunch")
 
-    def run(self, key: str, inputs: list[torch.Tensor], keep: bool = False, **instruments: Any) -> dict[str, Any]:
+    def run(self, key: str, inputs: Tensors, instruments: Instruments | None = None, keep: bool = False) -> Ran:
         """With `keep`, the outputs stay here for `take`, so that they never all sit in the user's process at once."""
         program, start = self.programs[key], time.perf_counter()
         with torch.no_grad():
-            outputs = self._instrumented(program, inputs, **instruments) if instruments else program(*inputs)
-            self.kept = [tensor if tensor.device.type == "cpu" else to_host(tensor) for tensor in outputs]
+            outputs = self._instrumented(program, inputs, instruments) if instruments else program(*inputs)
+            self.kept = tuple(tensor if tensor.device.type == "cpu" else to_host(tensor) for tensor in outputs)
         del outputs
-        return {"seconds": time.perf_counter() - start, "outputs": [] if keep else self.kept}
+        return Ran(() if keep else self.kept, time.perf_counter() - start)
 
     def take(self, index: int) -> torch.Tensor:
         return self.kept[index]
 
-    def inspect(self, key: str) -> dict[str, Any]:
+    def inspect(self, key: str) -> Inspection:
         program = self.programs[key]
-        return {name: getattr(program, name)() for name in ("placement", "facts") if hasattr(program, name)}
+        placement = program.placement() if hasattr(program, "placement") else None
+        return Inspection(program.facts() if hasattr(program, "facts") else {}, placement)
 
-    def overwritten(self, key: str, inputs: list[torch.Tensor]) -> list[str]:
+    def overwritten(self, key: str, inputs: Tensors) -> list[str]:
         program = self.programs[key]
         if isinstance(program, DeviceProgram):
-            return program.overwritten(tuple(inputs))
+            return program.overwritten(inputs)
         before = [digest(tensor) for tensor in inputs]
         self.run(key, inputs)
         return [f"input {index}" for index, tensor in enumerate(inputs) if digest(tensor) != before[index]]
 
-    def kernels(self, key: str, inputs: list[torch.Tensor]) -> list[str]:
-        return self.programs[key].kernels(tuple(inputs))
+    def kernels(self, key: str, inputs: Tensors) -> list[str]:
+        return self.programs[key].kernels(inputs)
 
     def relaunch(self) -> None:
         for program in self.programs.values():
@@ -115,49 +138,39 @@ class Engine:
             if hasattr(program, "close"):
                 program.close()
 
-    def _instrumented(
-        self,
-        program: DeviceProgram,
-        inputs: list[torch.Tensor],
-        tap: str = "",
-        pins: list[list[Any]] | None = None,
-        pin_to: str = "cpu",
-        synchronize: bool = False,
-        poison: tuple[float, dict[str, list[Any]]] | None = None,
-    ) -> Any:
-        pin = Pin({Site(*site) for site in pins or ()}, str(program.device), pin_to)
+    def _instrumented(self, program: DeviceProgram, inputs: Tensors, instruments: Instruments) -> Tensors:
+        tap, poison = instruments.tap, instruments.poison
+        pin = Pin(set(instruments.pins), str(program.device), instruments.pin_to)
         tapper = Tap(self._report, self._announce, program.weights, deferred=tap == "deferred") if tap else None
+        if poison:
+            program.poison(poison.value, _SCRATCH_BLOCKS, ())
 
-        if poison:  # kernels' scratch space can have any size
-            program.poison(poison[0], [Layout.dense([1 << power], torch.float32) for power in range(4, 21)], ())
-
-        def handle(call: Call) -> Any:
-            # Before each operator, since a run reuses its own blocks and would soon have overwritten the poison.
+        def handle(call: Call) -> object:
+            # Poison again before each operator, since a run reuses its own blocks and soon overwrites them.
             if poison and not call.may_alias:
-                program.poison(poison[0], [*map(Layout.from_json, poison[1].get(call.site.op, ()))], call.tensors)
+                program.poison(poison.value, poison.blocks.get(call.site.op, ()), call.tensors)
             result = tapper(call) if tapper and call.site not in pin.sites else pin(call)
-            if synchronize:
+            if instruments.synchronize:
                 program.synchronize()
             return result
 
-        outputs = program.run(tuple(inputs), handle)
+        outputs = program.run(inputs, handle)
         if tapper:
             tapper.flush()
         return outputs
 
     def _announce(self, site: Site) -> None:
-        self.notify({"starting": [site.op, site.module, site.occurrence]})
+        self.notify(TapNotice(site))
 
     def _report(self, seen: Observation) -> None:
-        """A call that this process has reported before, with the same values, goes as its fingerprint alone."""
-        site = seen.node.site
-        fingerprint = [site.op, site.module, site.occurrence, seen.overwrote, *map(digest, seen.inputs + seen.outputs)]
-        notice: dict[str, Any] = {"fingerprint": fingerprint}
-        if tuple(fingerprint) not in self.reported:
-            self.reported.add(tuple(fingerprint))
-            graph = graph_to_json(seen.graph, lambda _: None)
-            notice.update(graph=graph, inputs=seen.inputs, outputs=seen.outputs, overwrote=seen.overwrote)
-        self.notify(notice)
+        """If this process has reported the same call with the same values before, only their hashes are sent."""
+        site, contents = seen.node.site, (seen.overwrote, *map(digest, seen.inputs + seen.outputs))
+        if (site, contents) in self.reported:
+            self.notify(TapNotice(site, contents))
+            return
+        self.reported.add((site, contents))
+        graph = graph_to_json(seen.graph, lambda _: None)
+        self.notify(TapNotice(site, contents, graph, seen.inputs, seen.outputs, seen.overwrote))
 
 
 def _import_plugin(plugin: str) -> None:

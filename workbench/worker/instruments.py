@@ -1,12 +1,15 @@
-"""What a worker can do to the operators of a watchable backend while they run."""
+"""What a worker can do to the operators of a watchable backend while they run, and what it tells of them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
-from workbench.graph.ir import Site
+import torch
+
+from workbench.graph.ir import Site, Tensors
+from workbench.graph.serial import GraphJson, graph_from_json
 from workbench.graph.tap import Observation
 from workbench.numerics.layout import Layout
 
@@ -28,13 +31,6 @@ class Instruments:
     synchronize: bool = False  # wait for the device after every operator
     poison: Poison | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        poison = self.poison and (
-            self.poison.value,
-            {op: [layout.to_json() for layout in layouts] for op, layouts in self.poison.blocks.items()},
-        )
-        return {**vars(self), "pins": [astuple(site) for site in self.pins], "poison": poison}
-
 
 class TapListener(Protocol):
     def starting(self, site: Site) -> None:
@@ -42,3 +38,24 @@ class TapListener(Protocol):
 
     def observed(self, site: Site, contents: tuple[str, ...], seen: Observation | None) -> None:
         """`contents` are hashes of its tensors. `seen` is None if this process has reported the same ones before."""
+
+
+@dataclass(frozen=True)
+class TapNotice:
+    """A call of a `TapListener`, on its way from the worker."""
+
+    site: Site
+    contents: tuple[str, ...] | None = None  # None until the operator has run
+    graph: GraphJson | None = None  # with the fields below, an `Observation`
+    inputs: Tensors = ()
+    outputs: Tensors = ()
+    overwrote: str = ""
+
+    def deliver(self, listener: TapListener) -> None:
+        if self.contents is None:
+            listener.starting(self.site)
+        elif self.graph is None:
+            listener.observed(self.site, self.contents, None)
+        else:
+            graph = graph_from_json(self.graph, torch.empty)  # it has no constants to fetch
+            listener.observed(self.site, self.contents, Observation(graph, self.inputs, self.outputs, self.overwrote))

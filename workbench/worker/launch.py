@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import select
 import socket
 import subprocess
@@ -14,19 +15,18 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from workbench.results.errors import UnavailableError
+from workbench.worker.launcher import StartRequest
 
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}  # each engine declares its own switches
 # Libraries read these as they load, so a launcher that started with other values cannot serve.
-_READ_AT_LOAD = (
-    "LD_", "GLIBC_", "PYTHON", "OMP_", "MKL_", "KMP_", "GOMP_", "OPENBLAS_", "TORCH", "PYTORCH", "ATEN_", "ONEDNN_",
-    "DNNL_", "CUDA", "NVIDIA_", "CUBLAS", "CUDNN", "HF_", "TRITON",
-)  # fmt: skip
-_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # as dynamo is imported, and read again at each use
-_MOST_SPARE = 2
-_launchers: dict[tuple[Any, ...], Launcher] = {}
+_READ_AT_LOAD = re.compile(
+    r"(LD|GLIBC|OMP|MKL|KMP|GOMP|OPENBLAS|ATEN|ONEDNN|DNNL|NVIDIA|HF)_|PYTHON|TORCH|PYTORCH|CUDA|CUBLAS|CUDNN|TRITON"
+)
+_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # dynamo sets it on import and reads it at each use, so it does not count
+_MOST_SPARE = 2  # idle launchers with variables of their own; each holds a torch in memory
+_launchers: dict[tuple[object, ...], Launcher] = {}
 _lock = threading.Lock()
 
 
@@ -65,10 +65,10 @@ class Launcher:
 
     @classmethod
     def take(cls, family: Sequence[str], env: Mapping[str, str], no_telemetry: Mapping[str, str]) -> Launcher:
-        """One that started with `env`, since a library may read any of it as it loads. Counts one more worker."""
+        """A launcher that started with `env`, which a library may read as it loads. Call `release` when done."""
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
-        names = sorted(name for name in os.environ if name.startswith(_READ_AT_LOAD) and name != _SET_BY_TORCH)
+        names = sorted(name for name in os.environ if _READ_AT_LOAD.match(name) and name != _SET_BY_TORCH)
         settings = tuple((name, os.environ[name]) for name in names)
         key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), tuple(sorted(env.items())))
         with _lock:
@@ -76,7 +76,7 @@ class Launcher:
             if launcher is None or launcher._process.poll() is not None:
                 launcher = cls(env, no_telemetry)
             launcher.workers += 1
-            # A search can try dozens of settings, and each launcher holds a torch.
+            # A search can try dozens of settings, so end the oldest idle launchers that were made for one.
             for old in [k for k, other in _launchers.items() if k[-1] and not other.workers][:-_MOST_SPARE]:
                 _launchers.pop(old)._end()
             _launchers[key] = launcher
@@ -107,13 +107,16 @@ class Launcher:
             inherited = {name: value for name, value in inherited.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
         if preload:
             preload, self.worth_preloading = [*preload, *self.worth_preloading], []
-        request = {"python": python, "preload": list(preload), "log": str(log), "cwd": os.getcwd()}
-        return self._ask({**request, "env": {**inherited, **env, **self._no_telemetry}}, [link.fileno()], check)
+        variables = {**inherited, **env, **self._no_telemetry}
+        request = StartRequest(python=python, preload=list(preload), log=str(log), cwd=os.getcwd(), env=variables)
+        pid = self._ask(request, [link.fileno()], check)
+        assert pid is not None
+        return pid
 
     def exit_status(self, pid: int) -> int | None:
         return self._ask({"pid": pid}, [], lambda: None)
 
-    def _ask(self, request: dict[str, Any], descriptors: list[int], check: Callable[[], None]) -> Any:
+    def _ask(self, request: Mapping[str, object], descriptors: list[int], check: Callable[[], None]) -> int | None:
         while not self._turn.acquire(timeout=0.1):
             check()
         try:
@@ -129,7 +132,7 @@ class Launcher:
         finally:
             self._turn.release()
 
-    def _next_reply(self, check: Callable[[], None]) -> Any:
+    def _next_reply(self, check: Callable[[], None]) -> tuple[int, int | None]:
         while b"\n" not in self._unread:
             check()
             if select.select([self._link], [], [], 0.1)[0]:

@@ -18,9 +18,17 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 _HARMLESS_DEVICES = ("/dev/null", "/dev/urandom", "/dev/random", "/dev/tty", "/dev/pts", "/dev/shm")
+
+
+class StartRequest(TypedDict):
+    python: str
+    preload: list[str]  # the modules to import before forking; with none, the worker is a new interpreter
+    log: str  # the file for its standard output and error
+    cwd: str
+    env: dict[str, str]
 
 
 def _import_workbench() -> None:
@@ -75,7 +83,7 @@ class _Launcher:
             if scratch:
                 shutil.rmtree(scratch, ignore_errors=True)
 
-    def _start(self, request: dict[str, Any], descriptor: int) -> int:
+    def _start(self, request: StartRequest, descriptor: int) -> int:
         forkable = bool(request["preload"]) and self._preload(request["preload"])
         pid = os.fork()
         if pid:
@@ -102,8 +110,8 @@ class _Launcher:
             os._exit(1)
 
     def _preload(self, modules: list[str]) -> bool:
-        """Whether a fork is as good as a new process."""
-        gc.disable()  # imports make no garbage, and searching for some takes a fifth of their time
+        """Import the modules. Returns False if one of them opened a device, which a fork must not inherit."""
+        gc.disable()  # imports leave little garbage, and searching for it takes a fifth of their time
         try:
             torch: Any = importlib.import_module("torch")
             if not self.threads:

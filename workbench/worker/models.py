@@ -1,24 +1,24 @@
-"""Rebuilds a model inside a worker, from whichever form could make the journey."""
+"""Rebuilds a model inside a worker, from the form in which it was sent."""
 
 from __future__ import annotations
 
 import inspect
-import json
 import pickle
 import sys
-from typing import Any
 
 import torch
 from torch import nn
 
 from workbench.cases.case import Sample, samples_of, stages_of
+from workbench.cases.script import call_file
 from workbench.graph.flat import Flat, cast
 from workbench.graph.module import to_module
 from workbench.graph.serial import graph_from_json
 from workbench.numerics.formats import parse_dtype
-from workbench.worker.blobs import Blobs
+from workbench.worker.blobs import Blob, Blobs
+from workbench.worker.forms import CaseFile, GraphForm, ModelForm, Pickled, StageForm
 
-Bundle = tuple[dict[str, nn.Module], list[Sample]]
+Bundle = tuple[dict[str, nn.Module], list[Sample]]  # a case's stages and samples
 
 
 class Models:
@@ -26,48 +26,51 @@ class Models:
 
     def __init__(self, blobs: Blobs, device: str = "cpu") -> None:
         self.blobs, self.device = blobs, device
-        self._bundles: dict[str, Bundle] = {}
+        self._bundles: dict[tuple[str, tuple[str, ...]], Bundle] = {}
 
-    def get(self, form: dict[str, Any]) -> nn.Module:
-        if "graph" in form:
-            return to_module(graph_from_json(form["graph"], self.blobs.get), self.device)
-        key = json.dumps([form.get("pickle"), form.get("script"), form["casts"]])
+    def get(self, form: ModelForm) -> nn.Module:
+        if isinstance(form, GraphForm):
+            return to_module(graph_from_json(form.graph, self.blobs.get), self.device)
+        return self.stage(form)
+
+    def stage(self, form: StageForm) -> Flat:
+        case = form.case
+        key = (case.name if isinstance(case, Pickled) else repr((case.source, case.settings)), form.casts)
         if key not in self._bundles:
-            stages, _ = self._bundles[key] = self._unpickle(form["pickle"]) if "pickle" in form else self._rerun(form)
+            stages, _ = self._bundles[key] = self._unpickle(case) if isinstance(case, Pickled) else self._rerun(case)
             for stage in stages.values():
                 _keep_padding(stage)
-                _give_code_a_home(stage)
-                for dtype in form["casts"]:
+                _forget_lost_modules(stage)
+                for dtype in form.casts:
                     cast(stage, parse_dtype(dtype))
         stages, samples = self._bundles[key]
-        return Flat(stages[form["stage"]], None if form["sample"] is None else samples[form["sample"]])
+        return Flat(stages[form.stage], None if form.sample is None else samples[form.sample])
 
-    def _unpickle(self, name: str) -> Bundle:
-        """Written moments ago by the process that started this one, in a folder that only its user can read."""
+    def _unpickle(self, pickled: Pickled) -> Bundle:
+        """This is safe: the process that started this one wrote the file, in a folder that only its user can read."""
         tensors: dict[int, torch.Tensor] = {}
         blobs = self.blobs
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: Any) -> torch.Tensor:
-                if key[0] not in tensors:
-                    tensors[key[0]] = blobs.get(key[1])
-                return tensors[key[0]]
+            def persistent_load(self, key: tuple[int, Blob]) -> torch.Tensor:
+                number, blob = key  # two tensors of equal values share a blob, but not a number
+                if number not in tensors:
+                    tensors[number] = blobs.get(blob)
+                return tensors[number]
 
-        with (blobs.folder / name).open("rb") as file:
+        with (blobs.folder / pickled.name).open("rb") as file:
             return Unpickler(file).load()
 
-    def _rerun(self, form: dict[str, Any]) -> Bundle:
+    def _rerun(self, file: CaseFile) -> Bundle:
         """Another torch may draw other random weights from the same seed, so ours replace them."""
-        from workbench.cases.script import call_file
-
-        case = call_file(*form["script"])
+        case = call_file(file.source, file.settings)
         stages = stages_of(case.model)
-        for stage, tensors in form["weights"].items():
+        for stage, tensors in file.weights.items():
             own = held_tensors(stages[stage])
             if own.keys() != tensors.keys():
                 raise ValueError("the file builds another model in this environment")
-            for path, key in tensors.items():
-                own[path].data = self.blobs.get(key)
+            for path, blob in tensors.items():
+                own[path].data = self.blobs.get(blob)
         return stages, samples_of(case.inputs)
 
 
@@ -81,8 +84,8 @@ def held_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _give_code_a_home(model: nn.Module) -> None:
-    """torch.compile looks up a function's globals by its module's name, which code that came by value has lost."""
+def _forget_lost_modules(model: nn.Module) -> None:
+    """torch.compile finds a function's globals by its module's name, but code pickled by value has no module here."""
     for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
         for function in filter(inspect.isfunction, vars(kind).values()):
             scope = function.__globals__

@@ -13,14 +13,19 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 from workbench.results.errors import Crashed, Hung, InputError, UnavailableError, WorkbenchError
 from workbench.worker import wire
+from workbench.worker.instruments import TapListener, TapNotice
 from workbench.worker.launch import Launcher, scratch_root
+from workbench.worker.messages import Command, Reply, Result
 
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
-_GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.1  # between looks at whether the user has stopped the work
+_GRACE_SECONDS = 1.0  # for a busy worker to end when it is told to
+_CLEAN_UP_SECONDS = 15.0  # for an idle one, which may have files to remove on another machine
+_DYING_SECONDS = 5.0  # between a worker's closing its connection and its exit
 # Libraries import much of themselves on first use. The launcher does that ahead for later workers.
 _SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "workbench.")
 
@@ -30,8 +35,10 @@ class Raised(WorkbenchError):
 
 
 class Worker:
-    """
+    """A process that carries out one command at a time.
+
     Args:
+        check: Called during every wait. It raises to end the wait.
         family: Slow modules of the engine. Workers of one family are forked from a process that has imported them.
         libraries: Further modules for that process to import, such as the model's.
         env: Variables that must be set before torch is imported.
@@ -61,7 +68,7 @@ class Worker:
         preload = ["workbench.worker.serve", *family] if forked else []
         self._launcher = Launcher.take(preload, env if env and forked else {}, no_telemetry or {})
         self._link, theirs = socket.socketpair()
-        self._link.settimeout(0.1)
+        self._link.settimeout(_POLL_SECONDS)
         try:
             if forked and libraries:  # they all import dynamo, and it must see torch as it is
                 preload += ["torch._dynamo", *libraries]
@@ -85,20 +92,20 @@ class Worker:
         return not self._closed and not self._busy
 
     def ask(
-        self, command: str, *, timeout: float = math.inf, notify: Callable[[Any], None] | None = None, **arguments: Any
-    ) -> Any:
-        """The worker's reply. `notify` gets what it sends meanwhile, and each such message restarts the timeout."""
+        self, command: Command[Result], *, timeout: float = math.inf, listener: TapListener | None = None
+    ) -> Result:
+        """The command's result. `listener` hears of taps meanwhile, and each of those restarts the timeout."""
         self._busy = True
         try:
             self._deadline = math.inf
-            wire.write({"command": command, "arguments": arguments}, self._send)
+            wire.write(command, self._send)
             while True:
                 self._deadline = time.monotonic() + timeout
-                message = wire.read(self._receive_into)
-                if "notice" not in message:
+                reply = wire.read(self._receive_into)
+                if isinstance(reply, Reply):
                     break
-                if notify:
-                    notify(message["notice"])
+                if listener and isinstance(reply, TapNotice):
+                    reply.deliver(listener)
         except (EOFError, ConnectionError):
             raise self._death() from None
         except TimeoutError:
@@ -106,27 +113,26 @@ class Worker:
             raise Hung(f"no result after {timeout:.0f} s") from None
         self._busy = False
         if self._forked:
-            self._launcher.worth_preloading += [m for m in message["imported"] if m.startswith(self._safe_to_preload)]
-        if "error" in message:
-            raise _OUR_ERRORS.get(message["kind"], Raised)(message["error"])
-        return message["reply"]
+            self._launcher.worth_preloading += [m for m in reply.imported if m.startswith(self._safe_to_preload)]
+        if reply.error is not None:
+            raise _OUR_ERRORS.get(reply.error_class, Raised)(reply.error)
+        return cast(Result, reply.result)
 
     def close(self) -> None:
-        """An idle worker gets time to clean up after itself on another machine; a busy one, a second."""
         if self._closed:
             return
         self._closed = True
         self._link.close()
         if self._busy:
             self._signal(signal.SIGTERM)
-        if self._wait(_GRACE_SECONDS if self._busy else 15.0) is None:
+        if self._wait(_GRACE_SECONDS if self._busy else _CLEAN_UP_SECONDS) is None:
             self._signal(signal.SIGKILL)
             self._wait(_GRACE_SECONDS)
         self._launcher.release()
         self._log.unlink(missing_ok=True)
 
     def _death(self) -> WorkbenchError:
-        status = self._wait(5.0)
+        status = self._wait(_DYING_SECONDS)
         lines = self._log.read_bytes()[-4000:].decode(errors="replace").splitlines() if self._log.exists() else []
         last_words = " | ".join([line.strip() for line in lines if line.strip()][-3:])[-400:]
         self.close()
@@ -170,7 +176,7 @@ class Worker:
 
 @functools.cache
 def warm_up_launcher(family: tuple[str, ...], libraries: tuple[str, ...] = (), **no_telemetry: str) -> None:
-    """Have its slow imports done in the background, while the caller does its own."""
+    """Start a launcher, so that it does its slow imports while the caller does its own."""
 
     def start() -> None:
         with contextlib.suppress(WorkbenchError, OSError):

@@ -1,0 +1,66 @@
+"""What a worker is asked to run, what comes of it, and how long it may take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from workbench.graph.ir import Tensors
+from workbench.results.errors import Crashed, Hung, UnavailableError
+from workbench.worker.forms import FileForm, ModelForm
+from workbench.worker.process import Raised
+
+UNTIMED_CPU_SECONDS = 2.0  # stands in for the time of a model that never ran on the CPU
+
+# A call that outlasts its timeout is reported as a hang, so these are generous. Software drivers are about 100 times
+# slower than the CPU, and the factor allows three times that.
+_TIMES_THE_CPU = 300
+_TIMES_THE_SLOWEST_CALL = 20
+_LEAST_SECONDS_AT_FIRST, _LEAST_SECONDS_LATER = 60.0, 20.0
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A model and the layout of the inputs that it will get."""
+
+    key: str  # equal for jobs that one loaded program can serve
+    model: ModelForm | FileForm
+    inputs: Tensors
+    cpu_seconds: float = 0.0
+    lasting: bool = True  # the key covers all of the content, so a build may be kept for later investigations
+    size: int = 0  # operators
+
+
+@dataclass(frozen=True, eq=False)
+class CallResult:
+    outputs: Tensors = ()
+    seconds: float = math.nan
+    failure: Literal["crash", "hang"] | None = None
+    detail: str = ""
+
+
+@dataclass
+class History:
+    """What a backend has done so far. A target shares it with its variants."""
+
+    slowest: float = 0.0  # seconds of one call
+    succeeded: set[str] = field(default_factory=set)  # keys of jobs
+    operators_built: int = 0
+
+    def timeout(self, job: Job) -> float:
+        usual = _TIMES_THE_SLOWEST_CALL * self.slowest
+        if job.key in self.succeeded:
+            return max(_LEAST_SECONDS_LATER, usual)
+        return max(_LEAST_SECONDS_AT_FIRST, _TIMES_THE_CPU * job.cpu_seconds, usual)
+
+
+@contextmanager
+def not_a_finding(what: str, advice: str = "") -> Iterator[None]:
+    """A death or an exception before the model runs means that we could not test it."""
+    try:
+        yield
+    except (Raised, Crashed, Hung) as error:
+        raise UnavailableError(f"{what} ({error}). {advice}".strip()) from None

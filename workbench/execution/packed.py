@@ -1,0 +1,97 @@
+"""A case in the forms that workers can load, and what the CPU can tell about it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from workbench.cases.case import Case, samples_of, stages_of
+from workbench.execution.cache import content_key
+from workbench.execution.call import StageCall
+from workbench.execution.clock import Clock
+from workbench.execution.job import UNTIMED_CPU_SECONDS, Job, not_a_finding
+from workbench.execution.packing import code_digest, libraries_of, pack
+from workbench.graph.flat import named_tensors, structure
+from workbench.graph.ir import Graph, Tensors
+from workbench.graph.serial import GraphJson, graph_from_json
+from workbench.numerics.formats import parse_dtype
+from workbench.numerics.layout import Layout, restride
+from workbench.results.errors import Crashed, InputError, UnavailableError
+from workbench.worker.blobs import Blobs
+from workbench.worker.forms import CaseFile, StageForm
+from workbench.worker.messages import command
+from workbench.worker.models import held_tensors
+from workbench.worker.process import Raised, Worker
+from workbench.worker.reference import Reference, Traced
+from workbench.worker.serve import Server
+
+Script = tuple[str, Mapping[str, object]]  # FILE.py:FUNC and its settings
+
+
+class PackedModel:
+    def __init__(self, case: Case, blobs: Blobs, clock: Clock, dtype: str | None) -> None:
+        self.case, self.blobs, self.clock = case, blobs, clock
+        self.stages, self.samples = stages_of(case.model), samples_of(case.inputs)
+        self.casts = (dtype,) if dtype else ()
+        self.libraries = libraries_of(self.stages)
+        self.pickled = pack(self.stages, self.samples, blobs)
+        self.code = code_digest(self.stages)
+
+    def form(self, stage: str, sample: int) -> StageForm:
+        is_first = stage == next(iter(self.stages))
+        return StageForm(self.pickled, stage, sample if is_first else None, self.casts)
+
+    def inputs(self, sample: int) -> Tensors:
+        tensors = [tensor.detach().cpu() for _, tensor in named_tensors(self.samples[sample])]
+        for dtype in map(parse_dtype, self.casts):
+            tensors = [restride(t.to(dtype), t.stride()) if t.is_floating_point() else t for t in tensors]
+        return tuple(tensor.clone() if Layout.of(tensor).is_dense else tensor for tensor in tensors)
+
+    def job(self, stage: str, sample: int, inputs: Tensors) -> Job:
+        """The key does not cover the code that the model imports, so a build for this job must not last."""
+        form = self.form(stage, sample)
+        arguments = "" if form.sample is None else structure(self.samples[sample])
+        key = content_key(self.pickled, self.casts, stage, arguments, [Layout.of(tensor) for tensor in inputs])
+        return Job(key, form, inputs, UNTIMED_CPU_SECONDS, lasting=False)
+
+    @contextmanager
+    def on_cpu(self) -> Iterator[Worker]:
+        """A worker for the commands of `Reference`, in which torch loads no vendor's plugin."""
+        with Worker(self.clock.check, late_env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=self.libraries) as cpu:
+            with not_a_finding("The worker for the reference does not start"):
+                cpu.ask(command(Server.start, str(self.blobs.folder), [os.fspath(entry) for entry in sys.path]))
+            yield cpu
+
+    def trace(self, worker: Worker, stage: str, sample: int, inputs: Tensors) -> Traced:
+        what = "The model" if len(self.stages) == 1 else f"The stage {stage}"
+        what += f" does not run on the CPU{f' in {self.casts[0]}' if self.casts else ''}"
+        try:
+            traced = worker.ask(command(Reference.trace, self.form(stage, sample), inputs))
+        except Raised as error:
+            raise InputError(f"{what} ({error}). Check its inputs: it must work there to be a reference.") from None
+        except Crashed as error:
+            raise UnavailableError(f"{what}, so there is no reference: {error}.") from None
+        if not traced.names:
+            raise InputError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
+        return traced
+
+    def repeats_itself(self, calls: Sequence[StageCall]) -> bool:
+        """Whether, on the CPU, the last of these calls gives the same after the others as it does alone."""
+        sent = [(self.form(call.stage, call.sample), call.job.inputs) for call in calls]
+        with self.on_cpu() as worker, not_a_finding("The model does not run twice"):
+            return worker.ask(command(Reference.repeats_itself, sent, list(calls[-1].traced_outputs)))
+
+    def graph(self, form: GraphJson) -> Graph:
+        return graph_from_json(form, self.blobs.get_constant)
+
+    def as_file(self, script: Script) -> CaseFile | None:
+        """None if the model has tensors of a special class, such as quantized ones, whose values cannot be sent."""
+        held = {name: held_tensors(stage) for name, stage in self.stages.items()}
+        if any(type(t) not in (torch.Tensor, torch.nn.Parameter) for own in held.values() for t in own.values()):
+            return None
+        weights = {name: {path: self.blobs.put(t.detach().cpu()) for path, t in held[name].items()} for name in held}
+        return CaseFile(*script, weights)

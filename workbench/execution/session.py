@@ -1,0 +1,113 @@
+"""One process of an engine, and the calls that are made in it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from workbench.backends.protocol import Compiler
+from workbench.backends.spec import Spec
+from workbench.execution.job import CallResult, History, Job, not_a_finding
+from workbench.graph.ir import Tensors
+from workbench.results.errors import Crashed, Hung, InputError, UnavailableError
+from workbench.worker.engine import Engine, Inspection
+from workbench.worker.forms import FileForm
+from workbench.worker.instruments import Instruments, TapListener
+from workbench.worker.messages import Command, Result, command
+from workbench.worker.process import Raised, Worker
+
+_LOAD_SECONDS = 3600.0  # some engines compile the whole model as they load it
+# Most exceptions mean that the engine does not support the model. These mean that the device has failed.
+_DEVICE_FAILURE = re.compile(r"illegal (memory|instr)|misaligned addr|device.?lost|launch fail|AcceleratorError", re.I)
+
+
+class Owner(Protocol):
+    """What a session needs of the `Target` that started it."""
+
+    spec: Spec
+    history: History
+
+    def can(self, ability: type) -> bool: ...
+    def built(self, job: Job) -> Path: ...
+    def timeout(self, job: Job, first_call: bool) -> float: ...
+
+
+class Session:
+    def __init__(self, target: Owner, worker: Worker) -> None:
+        self.target, self.worker = target, worker
+        self.relaunchable = False  # the engine runs in processes of its own, so the worker can serve another session
+        self.dead = False
+        self._loaded: set[str] = set()
+        self._called: set[str] = set()
+
+    def relaunch(self) -> None:
+        self.worker.ask(command(Engine.relaunch))
+        self.dead = False
+
+    def load(self, job: Job) -> None:
+        if job.key in self._loaded:
+            return
+        if self.target.can(Compiler):
+            load = command(Engine.open, job.key, str(self.target.built(job)))
+        elif isinstance(job.model, FileForm):
+            raise InputError(f"{self.target.spec.name} cannot run a .pte file. Use an executorch backend.")
+        else:
+            load = command(Engine.load, job.key, job.model, job.inputs)
+        with not_a_finding(f"{self.target.spec.name} cannot load the model"):
+            self.relaunchable = self.worker.ask(load, timeout=_LOAD_SECONDS)
+        self._loaded.add(job.key)
+
+    def run(
+        self,
+        job: Job,
+        inputs: Tensors | None = None,
+        *,
+        instruments: Instruments | None = None,
+        listener: TapListener | None = None,
+        keep: bool = False,
+    ) -> CallResult:
+        """One call. With `keep`, the outputs stay in the worker, for `kept_outputs` to fetch one by one."""
+        self.load(job)
+        history, is_plain = self.target.history, instruments is None and not keep
+        timeout = self.target.timeout(job, job.key not in self._called)
+        self._called.add(job.key)
+        run = command(Engine.run, job.key, job.inputs if inputs is None else inputs, instruments, keep)
+        try:
+            ran = self.worker.ask(run, timeout=timeout, listener=listener)
+        except (Crashed, Hung) as error:
+            self.dead = True
+            return CallResult(failure="hang" if isinstance(error, Hung) else "crash", detail=str(error))
+        except Raised as error:
+            worked_before = job.key in history.succeeded and is_plain and "memory" not in str(error).lower()
+            if not worked_before and not _DEVICE_FAILURE.search(str(error)):
+                raise UnavailableError(f"{self.target.spec.name} cannot run the model ({error}).") from None
+            self.dead = True
+            return CallResult(failure="crash", detail=f"it raised {error}")
+        if is_plain:
+            history.succeeded.add(job.key)
+            history.slowest = max(history.slowest, ran.seconds)
+        return CallResult(ran.outputs, ran.seconds)
+
+    def kept_outputs(self, count: int) -> Iterator[torch.Tensor]:
+        """One at a time, after a run with keep=True."""
+        return (self.worker.ask(command(Engine.take, index)) for index in range(count))
+
+    def inspect(self, job: Job) -> Inspection:
+        return self._ask_about(job, command(Engine.inspect, job.key))
+
+    def overwritten(self, job: Job) -> list[str]:
+        """Run once, and name the inputs, weights and earlier outputs that the call has changed."""
+        return self._ask_about(job, command(Engine.overwritten, job.key, job.inputs))
+
+    def kernels(self, job: Job) -> list[str]:
+        """Run once, and name the operators as a watchable device gets them."""
+        return self._ask_about(job, command(Engine.kernels, job.key, job.inputs))
+
+    def _ask_about(self, job: Job, question: Command[Result]) -> Result:
+        self.load(job)
+        with not_a_finding(f"{self.target.spec.name} failed"):
+            return self.worker.ask(question, timeout=self.target.timeout(job, True))

@@ -1,0 +1,52 @@
+"""The forms in which a model travels to a worker. They name tensors by their blobs, so they are small."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from workbench.graph.serial import GraphJson
+from workbench.worker.blobs import Blob
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """A case's stages and samples, for a worker in the same Python environment."""
+
+    name: str  # of a file in the blobs' folder
+
+
+@dataclass(frozen=True)
+class CaseFile:
+    """For another Python environment, which a pickle would crash: it runs the user's file again."""
+
+    source: str  # FILE.py:FUNC
+    settings: Mapping[str, object]
+    weights: Mapping[str, Mapping[str, Blob]]  # by stage, and then by path
+
+
+@dataclass(frozen=True)
+class StageForm:
+    """One stage of the user's own model."""
+
+    case: Pickled | CaseFile
+    stage: str
+    sample: int | None  # whose arguments it is called with; None for a later stage, which takes plain tensors
+    casts: tuple[str, ...] = ()  # the dtypes that its weights are converted to, in this order
+
+
+@dataclass(frozen=True)
+class GraphForm:
+    """The operators that a model called, or some of them."""
+
+    graph: GraphJson
+
+
+@dataclass(frozen=True)
+class FileForm:
+    """A file that is already exported. Only an engine can open it."""
+
+    path: str
+
+
+ModelForm = StageForm | GraphForm
