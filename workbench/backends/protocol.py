@@ -48,6 +48,8 @@ class EngineInfo:
     safe_options: tuple[str, ...] | None = None
     # How the names of its modules begin that touch no device as they load, and so can be imported before a fork.
     safe_to_preload: tuple[str, ...] = ()
+    # Sentences on what a user of the engine could observe and a run here does not show. They stand beside "healthy".
+    not_checked: tuple[str, ...] = ()
 
 
 def info_of(backend: object) -> EngineInfo:
@@ -92,6 +94,11 @@ class Compiler(Described, Protocol):
 class Placed(Program, Protocol):
     def placement(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         """Operator counts by the engine's own names: those on the named engine, and those that fell back."""
+
+
+class PartlyChecked(Program, Protocol):
+    def not_checked(self) -> Sequence[str]:
+        """Like `EngineInfo.not_checked`, for what depends on the model. Asked after the program has run."""
 
 
 class Relaunchable(Program, Protocol):

@@ -24,6 +24,7 @@ class EngineNotes:
     def inspect(self, session: Session, call: StageCall) -> None:
         told = session.inspect(call.job)
         self.facts.update(told.facts)
+        self.prepared.not_checked += told.not_checked
         if told.placement:
             self.placements.setdefault(call.stage, told.placement)
 
@@ -54,6 +55,7 @@ class EngineNotes:
             facts.pop("simulated", "no").lower() not in ("", "no", "false", "0"),
             facts,
             prepared.target.spec.info.issue_form,
+            tuple(dict.fromkeys([*prepared.not_checked, *prepared.target.spec.info.not_checked])),
         )
 
     def _placement(self) -> str:

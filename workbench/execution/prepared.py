@@ -31,6 +31,7 @@ class PreparedCase:
     packed: PackedModel | None = None  # None when the case is an exported file, or there is no case
     recording: Recording | None = None
     facts: dict[str, str] = field(default_factory=dict)  # for the report, beyond the backend's own
+    not_checked: list[str] = field(default_factory=list)  # sentences on what the verdict leaves out
 
     @property
     def folder(self) -> Path:

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from workbench.report.summary import summarize
-from workbench.results.investigation import Investigation, ruled_runs, select
+from workbench.results.investigation import Investigation, not_checked, ruled_runs, select
 from workbench.results.records import Table
 
 FORMAT = 1
@@ -18,6 +18,7 @@ def report_data(inv: Investigation) -> dict[str, Any]:
     specs = dict(zip(summary.case.backends, summary.case.specs, strict=False))
     return {
         "format": FORMAT,
+        "not_checked": not_checked(inv),
         "warnings": summary.warnings,
         "verdict": summary.verdict,
         "culprit": inv.culprit and {"op": inv.culprit.op, "module": inv.culprit.module},

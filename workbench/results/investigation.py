@@ -150,10 +150,21 @@ def conclusions(investigation: Investigation) -> list[Conclusion]:
         known = reached.get(finding.backend)
         if not finding.note and (known is None or known.verdict != "faulty"):
             reached[finding.backend] = Conclusion(finding.backend, "faulty", finding.summary)
+    # Every view shows the reason, so this puts what was left out beside each "healthy".
+    for engine in select(investigation, records.Engine):
+        if engine.not_checked and (known := reached.get(engine.backend)) and known.verdict == "healthy":
+            reason = f"{known.reason} Not checked: {' '.join(engine.not_checked)}"
+            reached[engine.backend] = dataclasses.replace(known, reason=reason)
     return [
         reached.get(name) or Conclusion(name, "inconclusive", f"The work on {name} ended before it reached a verdict.")
         for name in opened(investigation).backends
     ]
+
+
+def not_checked(investigation: Investigation) -> list[str]:
+    """Sentences on what the verdicts leave out. With several backends, each begins with the one that it is about."""
+    engines, several = select(investigation, records.Engine), len(opened(investigation).backends) > 1
+    return [f"{engine.backend}: {text}" if several else text for engine in engines for text in engine.not_checked]
 
 
 def ruled_runs(investigation: Investigation) -> list[Run]:

@@ -70,6 +70,7 @@ class Engine:
     simulated: bool = False  # a test device: every view must say so
     facts: dict[str, str] = field(default_factory=dict)  # driver, versions, precision flags, variables
     issue_form: IssueForm | None = None  # where its faults are filed
+    not_checked: tuple[str, ...] = ()  # sentences on what the user could observe and the verdict leaves out
 
 
 @dataclass(frozen=True)

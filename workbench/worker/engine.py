@@ -56,6 +56,7 @@ class Inspection:
     facts: Mapping[str, str]
     # Operator counts by the engine's own names: those on the engine, and those that fell back.
     placement: tuple[Mapping[str, int], Mapping[str, int]] | None
+    not_checked: tuple[str, ...]
 
 
 class Engine:
@@ -116,7 +117,8 @@ class Engine:
     def inspect(self, key: str) -> Inspection:
         program = self.programs[key]
         placement = program.placement() if hasattr(program, "placement") else None
-        return Inspection(program.facts() if hasattr(program, "facts") else {}, placement)
+        not_checked = tuple(program.not_checked()) if hasattr(program, "not_checked") else ()
+        return Inspection(program.facts() if hasattr(program, "facts") else {}, placement, not_checked)
 
     def overwritten(self, key: str, inputs: Tensors) -> list[str]:
         program = self.programs[key]
