@@ -15,8 +15,7 @@ from workbench.backends.registry import DEVICES, backend_class, backend_names
 from workbench.backends.spec import COMMON
 from workbench.cases.load import CATALOGUE, parameters
 from workbench.cli.main import _COMMANDS
-from workbench.investigation.follow_up import options_of
-from workbench.investigation.request import PROBES
+from workbench.probes.registry import PROBES, options_of
 from workbench.results.records import Culprit, Finding, Hypothesis, Run, Workaround
 
 RETURNED = (Finding, Culprit, Hypothesis, Workaround, Run, Audit, Hazard, Precision)

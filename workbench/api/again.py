@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.api.investigate import investigate
+from workbench.api.investigate import Replaying, investigate
 from workbench.api.progress import watched
 from workbench.backends.spec import is_harmless, parse_spec
 from workbench.cases.case import Case
@@ -17,9 +19,10 @@ from workbench.cases.load import CATALOGUE
 from workbench.graph.module import to_module
 from workbench.graph.serial import graph_from_json
 from workbench.investigation.conduct import Investigator
-from workbench.investigation.follow_up import options_of
-from workbench.investigation.request import BUDGET, Request, check_probe
+from workbench.investigation.replaying import conditions_of_faults, conditions_of_reduced
+from workbench.investigation.request import BUDGET, Request
 from workbench.numerics.layout import restride
+from workbench.probes.registry import options_of
 from workbench.report.files import write_reports
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError
@@ -47,17 +50,19 @@ def probe(
     """Run one probe, add what it finds to the investigation, and write its reports again.
 
     Args:
-        name: "locate", "pin", "sequence", "stale-memory", "races", "switches", "precision", "pattern", "origin",
-            "workaround", "reduce" or "trigger".
+        name: Such as "locate" or "pin". The manual's page on probes lists them, as does the error for an unknown one.
         backend: Which of the investigation's backends; by default that of the worst finding.
         stage: By default that of the worst finding.
         case: For an investigation that was opened from a folder: its Case, CASE text or `(model, inputs)`, unless it is
             from the catalogue.
         spec: Likewise its backend's SPEC, if that names a plugin, a runner, an interpreter or a variable.
         options: The probe's own, such as `ops=["gelu"]` for "pin".
+
+    Raises:
+        InputError: The case or the backend is not the one that was investigated. If only the fault is gone, the
+            probe's answer says so. Either way, nothing that was saved is replaced.
     """
     found = _opened(investigation)
-    check_probe(name)
     if unknown := sorted(options.keys() - set(options_of(name))):
         raise InputError(
             f"The probe {name} has no option {unknown[0]!r}. It takes: {', '.join(options_of(name)) or 'none'}."
@@ -72,7 +77,7 @@ def probe(
 
     with watched(progress) as control:
         investigator = found._live
-        if investigator is None or label not in investigator.specs:
+        if investigator is None or label not in investigator.specs or case is not None or spec is not None:
             investigator = _revived(found, label, spec, case, control)
         investigator.listen(control)
         try:
@@ -88,6 +93,8 @@ def rerun(
 ) -> Investigation:
     """Investigate the same case on another backend, or on a newer release of the same. Options as for `investigate`.
 
+    Where the plain runs are clean, it also replays what the fault needed: earlier calls, repeats, poisoned memory.
+
     Args:
         case: Its Case, CASE text or `(model, inputs)`, where the folder cannot be trusted to supply it.
         reduced: Run the reduced case that the folder holds, which needs no model. By default, only if the whole
@@ -98,20 +105,41 @@ def rerun(
     if reduced and saved is None:
         raise InputError(f"{found.folder} holds no reduced case. Leave out reduced, or run the reduce probe first.")
     if saved and (reduced or (reduced is None and case is None and not _can_reload(found))):
-        return investigate(_reduced_case(found, saved), backend=backend, **options)
-    return investigate(backend=backend, **{**_case_arguments(found, case), **options})
+        small = _reduced_case(found, saved)
+        conditions = [conditions_of_reduced(found, saved, len(small.inputs))]
+        return investigate(Replaying(small, conditions), backend=backend, **options)
+    arguments = {**_case_arguments(found, case), **options}
+    return investigate(Replaying(arguments.pop("model"), conditions_of_faults(found)), backend=backend, **arguments)
 
 
 def assert_fixed(investigation: Saved, backend: str | Sequence[str], **options: Any) -> None:
-    """A regression test in one line: fails unless the saved case is now healthy. It prefers the reduced case."""
+    """A regression test in one line: fails unless the saved case is now healthy under the fault's conditions.
+
+    It prefers the reduced case, unless that holds only some of the culprits and the whole case is to be had.
+    """
     __tracebackhide__ = True
     found = _opened(investigation)
-    is_reduced = "case" not in options and any(record.graph for record in select(found, Reproducer))
+    saved = next((record for record in select(found, Reproducer) if record.graph), None)
+    left_out = _left_out_of(saved, found) if saved else []
+    is_reduced = "case" not in options and saved is not None and not (left_out and _can_reload(found))
+    if left_out and options.get("reduced", is_reduced):
+        warnings.warn(
+            f"The reduced case does not cover {', '.join(left_out)}. Pass case= to test that too.", stacklevel=2
+        )
     with tempfile.TemporaryDirectory() as folder:
         defaults = {"out": folder, "probes": (), "progress": False, "reduced": is_reduced}
         now = rerun(found, backend, **{**defaults, **options})
         if now.verdict != "healthy":
             raise AssertionError(f"{opened(found).name} is {now.verdict} on {backend}: {now.reason}")
+
+
+def _left_out_of(saved: Reproducer, found: Investigation) -> list[str]:
+    """The guilty operators that the reduced case does not call, and the faults of other stages that name none."""
+    held = json.dumps(saved.graph)
+    faults = [finding for finding in found.findings if not finding.note]
+    ops = [culprit.op for finding in faults for culprit in finding.culprits if json.dumps(culprit.op) not in held]
+    stages = [f"the fault in {f.stage}" for f in faults if not f.culprits and f.stage != saved.stage]
+    return list(dict.fromkeys([*ops, *stages]))
 
 
 def _opened(investigation: Saved) -> Investigation:
@@ -132,17 +160,23 @@ def _label(found: Investigation, backend: str | None) -> str:
 def _revived(found: Investigation, label: str, spec: str | None, case: Any, control: Control) -> Investigator:
     start = opened(found)
     saved = start.specs[start.backends.index(label)]
-    if spec is None and not is_harmless(saved):
+    live = found._live.specs.get(label) if found._live else None
+    if spec is None and live is None and not is_harmless(saved):
         raise InputError(
             f"A saved SPEC is not run unasked, since it can name any program. Pass spec={saved!r} if you trust it."
         )
-    if start.reference_spec and not is_harmless(start.reference_spec):
+    if start.reference_spec and live is None and not is_harmless(start.reference_spec):
         raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")
-    reference = parse_spec(start.reference_spec) if start.reference_spec else None
-    request = Request(specs=[parse_spec(spec or saved)], reference=reference, **_case_arguments(found, case))
+    reference = (
+        found._live.request.reference if live else parse_spec(start.reference_spec) if start.reference_spec else None
+    )
+    request = Request(
+        specs=[parse_spec(spec) if spec else live or parse_spec(saved)],
+        reference=reference,
+        **_case_arguments(found, case),
+    )
     investigator = Investigator(request, control)
-    investigator.specs = {label: investigator.request.specs[0]}
-    investigator.resume(found)
+    investigator.resume(found, label)
     return investigator
 
 

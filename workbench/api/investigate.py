@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.api.progress import watched
 from workbench.backends.spec import parse_spec
@@ -13,6 +13,14 @@ from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import BUDGET, Request
 from workbench.report.files import write_reports
 from workbench.results.investigation import Investigation
+from workbench.results.records import Conditions
+
+
+class Replaying(NamedTuple):
+    """What `rerun` passes as the model: the case, and the conditions under which its faults showed."""
+
+    model: object
+    conditions: Sequence[Conditions]
 
 
 def investigate(
@@ -49,6 +57,7 @@ def investigate(
         InputError: The call is wrong or a file cannot be read.
         UnavailableError: No backend could run the model.
     """
+    model, conditions = model if isinstance(model, Replaying) else (model, ())
     texts = backend if isinstance(backend, list | tuple) else [backend]
     request = Request(
         model,
@@ -60,6 +69,7 @@ def investigate(
         parse_spec(reference) if reference else None,
         None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes),
         budget,
+        conditions,
     )
     with watched(progress) as control:
         investigator = Investigator(request, control)

@@ -103,12 +103,18 @@ def labels(specs: Sequence[Spec]) -> list[str]:
     """Short names for reports: paths and variables appear only where they tell two backends apart."""
 
     def short(spec: Spec) -> str:
-        return spec._text({k: v for k, v in spec.options.items() if k not in (*_PATHS, "timeout", "switches")}, {})
+        return spec._text({k: v for k, v in spec.options.items() if is_in_label(k)}, {})
 
     names = [str(s) if sum(short(other) == short(s) for other in specs) > 1 else short(s) for s in specs]
     if len(set(names)) < len(names):
         raise InputError("The same backend is given twice. Give it once; runs sets how often it is repeated.")
     return names
+
+
+def is_in_label(option: str) -> bool:
+    """Whether a short name shows this "key=value", which paths, variables and our own limits are not."""
+    key = option.partition("=")[0]
+    return key not in (*_PATHS, "timeout", "switches") and not key.startswith("env.")
 
 
 def literal(text: str) -> Any:

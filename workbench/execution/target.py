@@ -11,7 +11,7 @@ from pathlib import Path
 from workbench.backends.protocol import OpensFiles
 from workbench.backends.spec import Spec
 from workbench.execution.cache import cached, content_key
-from workbench.execution.job import CallResult, History, Job, not_a_finding
+from workbench.execution.job import History, Job, not_a_finding
 from workbench.execution.session import Session
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.serial import graph_to_json
@@ -23,8 +23,6 @@ from workbench.worker.forms import FileForm, GraphForm, StageForm
 from workbench.worker.messages import command
 from workbench.worker.process import Worker
 from workbench.worker.serve import Server
-
-__all__ = ["CallResult", "Job", "Session", "Target"]
 
 _START_SECONDS = 600.0  # a vendor's plugin can take minutes to import and to reach its device
 

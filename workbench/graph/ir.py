@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import astuple, dataclass, field
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ import torch
 
 from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
+from workbench.results.words import count
 
 Tensors = tuple[torch.Tensor, ...]
 Leaf = TypeVar("Leaf")
@@ -39,6 +41,15 @@ class Site:
 
     def __str__(self) -> str:
         return f"{self.op} in {'module ' * self.module[:1].isdigit()}{self.module}" if self.module else self.op
+
+
+def name_sites(sites: Collection[Site]) -> str:
+    """As a phrase, which stays short however many they are."""
+    names = []
+    for op, group in itertools.groupby(sorted(sites, key=astuple), key=lambda site: site.op):
+        alike = list(group)
+        names.append(" and ".join(map(str, alike)) if len(alike) <= 2 else f"{count(len(alike), 'call')} of {op}")
+    return ", ".join(names) if len(names) <= 4 else f"{count(len(sites), 'call')} of {len(names)} operators"
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,15 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, wait
-from datetime import datetime, timezone
 from threading import Thread
-from typing import Any
 
-from workbench import __version__
-from workbench.backends.spec import Spec, labels
-from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
+from workbench.backends.spec import labels
 from workbench.cases.load import SLOW_IMPORTS
 from workbench.cases.stand_in import RANDOM, StandIn
 from workbench.environment.collect import collect
@@ -25,24 +21,24 @@ from workbench.execution.preparation import Preparer, quantization_loss
 from workbench.execution.prepared import PreparedCase
 from workbench.execution.recorded import judge_recording
 from workbench.execution.repeat import repeat
-from workbench.graph.flat import named_tensors
-from workbench.investigation.follow_up import plan, run_probe
+from workbench.investigation import changes
+from workbench.investigation.follow_up import FollowUp
 from workbench.investigation.journal import Journal
+from workbench.investigation.opening import first_inputs, opening
+from workbench.investigation.replaying import plain_runs_cover, replayed_runs, saved_conditions
 from workbench.investigation.request import Request, new_folder
-from workbench.investigation.ruling import Judge, StageVerdict
-from workbench.numerics.chance import rate_ruled_out
-from workbench.numerics.layout import Layout, digest
-from workbench.probes.fault import Fault
-from workbench.probes.tools.question import Question
+from workbench.investigation.ruling import StageVerdict, conclude, rule_on
+from workbench.judging.conditions import far_limit, observe
+from workbench.judging.evidence import Evidence
+from workbench.judging.replay import Replay
+from workbench.probes.precision import quantization_answer
+from workbench.probes.tools.fault import Fault
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
 from workbench.results.investigation import Investigation, ruled_runs, select, store_of
-from workbench.results.records import Closed, Conclusion, Environment, Finding, Opened, Record, Run
+from workbench.results.records import FAILED, SUSPICIOUS, Closed, Conclusion, Environment, Record, Run
 from workbench.results.store import Store, check_unused
-from workbench.results.words import count
 from workbench.worker.process import warm_up_launcher
-
-_QUANTIZATION = Question("precision", "Does quantization itself, on any backend, change the output?")
 
 
 def conduct(request: Request, control: Control) -> Investigation:
@@ -60,8 +56,8 @@ class Investigator:
     def __init__(self, request: Request, control: Control) -> None:
         self.request, self.clock = request, Clock(control)
         self.specs = dict(zip(map(redact, labels(request.specs)), request.specs, strict=True))
-        self._setups: dict[str, PreparedCase] = {}
-        self._faults: dict[tuple[str, str], Fault] = {}
+        self._prepared: dict[str, PreparedCase] = {}
+        self._follow_ups: dict[tuple[str, str], FollowUp] = {}
 
     def begin(self) -> None:
         """Raises, and leaves no folder, if the case or a backend is not to be had."""
@@ -72,22 +68,29 @@ class Investigator:
         engines = [spec.info for spec in request.specs]
         Thread(target=lambda: self._environment.set_result(collect(engines)), daemon=True).start()
         self._load()
-        opened = self._opened()
+        opened = opening(request, self.preparer, list(self.specs))
         self.attach(Investigation(Store.create(request.out if request.out is not None else new_folder(opened.name))))
         if opened.input_image:
-            store_of(self.investigation).put(opened.input_image, self._first_inputs()[0])
+            store_of(self.investigation).put(opened.input_image, first_inputs(self.case)[0])
         self.record(opened)
         self.clock.control.emit(self.investigation)  # so that a listener can show it while it fills
 
-    def resume(self, investigation: Investigation) -> None:
-        """For more probes on a saved investigation."""
+    def resume(self, investigation: Investigation, label: str) -> None:
+        """For more probes on one backend of a saved investigation. Raises if its case or backend is another now."""
+        (spec,) = self.request.specs
+        changes.check_same_backend(investigation, label, spec)
+        self.specs = {label: spec}
         self._load()
         if isinstance(self.case, StandIn):
             raise UnavailableError(
                 "The checkpoint that this was investigated with cannot be downloaded now, and random weights would be "
                 "another model. Try again with a connection to the Hugging Face Hub."
             )
+        with self.preparer.target(spec):
+            prepared = self._prepared[label] = self.preparer.prepare(spec, label, store_of(investigation))
+        changes.check_same_case(investigation, prepared)
         self.attach(investigation)
+        self.record.caveat = changes.other_engine(investigation, prepared)
 
     def attach(self, investigation: Investigation) -> None:
         self.investigation, self.record = investigation, Journal(investigation, self.clock.control)
@@ -118,9 +121,18 @@ class Investigator:
         if len(errors) == len(self.specs) and not select(self.investigation, Run):
             raise errors[0]
 
-    def probe(self, label: str, stage: str, name: str, budget: float, **options: Any) -> None:
+    def probe(self, label: str, stage: str, name: str, budget: float, **options: object) -> None:
         with self.preparer.target(self.specs[label]):
-            self._follow_up(self._fault(label, stage), name, time.monotonic() + budget, **options)
+            if (label, stage) not in self._follow_ups:
+                prepared = self._prepare(label)
+                conditions = saved_conditions(self.investigation, label, stage, far_limit(prepared.of_stage(stage)))
+                if not conditions.fits(len(prepared.of_stage(stage))):
+                    raise InputError(
+                        f"{self.investigation.folder} names a sample that its case lacks. Get a fresh copy."
+                    )
+                fault = Fault(Replay.of(prepared, conditions), self._runs(label, stage))
+                self._follow_ups[label, stage] = FollowUp(fault, self.record)
+            self._follow_ups[label, stage].run(name, time.monotonic() + budget, later=True, **options)
 
     def _load(self) -> None:
         self.clock.control.progress("loading the case")
@@ -139,63 +151,73 @@ class Investigator:
             self.preparer.check(spec)
 
     def _one_backend(self, label: str) -> None:
-        prepared = self._setup(label)
+        """Run it, judge each stage, and follow up those that are faulty."""
+        prepared = self._prepare(label)
         notes, meter = EngineNotes(prepared), RunMeter(prepared)
-        self._record_all([notes.record(), *meter.expectations()])
-        if prepared.executes:
-            for subject in prepared.calls if hasattr(prepared.target.backend, "build") else ():
-                prepared.progress(f"exporting {subject.stage}")
-                prepared.target.built(subject.job)
-        problem = ""
-        try:
-            recording = prepared.recording
-            self._record_all(
-                judge_recording(prepared, meter, recording)
-                if recording
-                else repeat(prepared, meter, self.request.runs, notes.inspect)
-            )
-        except UnavailableError as error:  # a cable was pulled, say: what did run is still judged
-            if not select(self.investigation, Run, backend=label):
-                raise
-            problem = f"The runs ended early: {error}"
+        self._record_all([notes.record(), *changes.expectations(meter)])
+        problem = self._run(prepared, meter, notes)
         self.record(notes.record())
 
-        deadline, verdicts = time.monotonic() + self.request.budget, {}
-        for stage in dict.fromkeys(run.stage for run in select(self.investigation, Run, backend=label)):
-            judge = Judge(self._fault(label, stage), meter, deadline, thorough=self.request.probes != ())
-            self._record_all(judge.rule())
-            verdicts[stage] = judge.result
-        self.record(self._conclusion(meter, verdicts, problem or notes.ran_elsewhere()))
-        for stage, result in verdicts.items():
-            fault = self._fault(label, stage)
-            for name in plan(fault, self.request.probes) if result.verdict == "faulty" else ():
-                self._follow_up(fault, name, deadline)
+        stages = dict.fromkeys(run.stage for run in select(self.investigation, Run, backend=label))
+        replays = [self._replay_of_failure(prepared, meter, stage) for stage in stages]
+        deadline = time.monotonic() + self.request.budget
+        verdicts = {replay.conditions.stage: self._judge(replay, meter, deadline) for replay in replays}
+        self.record(conclude(self.investigation, meter, verdicts, problem or notes.ran_elsewhere()))
+
+        for stage, ruled in verdicts.items():
+            follow_up = self._follow_ups[label, stage] = FollowUp(ruled.fault, self.record)
+            for name in follow_up.plan(self.request.probes) if ruled.verdict == "faulty" else ():
+                follow_up.run(name, deadline)
         if self.request.probes != ():
-            for stage, loss in quantization_loss(prepared):
-                evidence = (
-                    f"By {loss.error:.2%} of its RMS (SQNR {loss.sqnr:.1f} dB). The backend is not judged on that."
-                )
-                self.record(_QUANTIZATION.answer(prepared, stage, "confirmed" if loss.error else "ruled out", evidence))
+            self._record_all(quantization_answer(label, stage, loss) for stage, loss in quantization_loss(prepared))
 
-    def _setup(self, label: str) -> PreparedCase:
-        if label not in self._setups:
-            self._setups[label] = self.preparer.prepare(self.specs[label], label, store_of(self.investigation))
-        return self._setups[label]
+    def _prepare(self, label: str) -> PreparedCase:
+        if label not in self._prepared:
+            self._prepared[label] = self.preparer.prepare(self.specs[label], label, store_of(self.investigation))
+        return self._prepared[label]
 
-    def _fault(self, label: str, stage: str) -> Fault:
-        if (label, stage) not in self._faults:
-            runs = [run for run in ruled_runs(self.investigation) if run.backend == label]
-            self._faults[label, stage] = Fault.observed(self._setup(label), stage, runs)
-        return self._faults[label, stage]
-
-    def _follow_up(self, fault: Fault, name: str, deadline: float, **options: Any) -> None:
-        found = select(self.investigation, Finding, backend=fault.prepared.label, stage=fault.stage)
+    def _run(self, prepared: PreparedCase, meter: RunMeter, notes: EngineNotes) -> str:
+        """Returns a sentence if the runs ended early, as when a cable is pulled. What did run is still judged."""
+        if prepared.recording:
+            self._record_all(judge_recording(prepared, meter, prepared.recording))
+            return ""
+        for call in prepared.calls if hasattr(prepared.target.backend, "build") else ():
+            prepared.progress(f"exporting {call.stage}")
+            prepared.target.built(call.job)
         try:
-            with self.clock.until(deadline):
-                self._record_all(run_probe(fault, name, {finding.kind: finding for finding in found}, **options))
-        finally:
-            if fault.through:
-                fault.through.close()
+            self._record_all(repeat(prepared, meter, self.request.runs, notes.inspect))
+        except UnavailableError as error:
+            if not select(self.investigation, Run, backend=prepared.label):
+                raise
+            return f"The runs ended early: {error}"
+        return ""
+
+    def _replay_of_failure(self, prepared: PreparedCase, meter: RunMeter, stage: str) -> Replay:
+        """Under the conditions in which the stage's runs failed. If none has, those of an earlier fault are tried."""
+        label, calls = prepared.label, prepared.of_stage(stage)
+        runs = self._runs(label, stage)
+        conditions = observe(runs, len(calls), far_limit(calls))
+        earlier = next(
+            (each for each in self.request.conditions if each.stage == stage and each.fits(len(calls))), None
+        )
+        if earlier and prepared.executes and conditions.status not in FAILED and not plain_runs_cover(earlier):
+            earlier = dataclasses.replace(earlier, backend=label, setting="")
+            before = select(self.investigation, Run, backend=label)
+            self._record_all(replayed_runs(Replay.of(prepared, earlier), meter, before))
+            if failed := [run for run in self._runs(label, stage)[len(runs) :] if run.status in SUSPICIOUS]:
+                seen = observe(failed, len(calls), far_limit(calls))
+                conditions = dataclasses.replace(earlier, status=seen.status, threshold=seen.threshold)
+        return Replay.of(prepared, conditions)
+
+    def _judge(self, replay: Replay, meter: RunMeter, deadline: float) -> StageVerdict:
+        # An earlier fault may have been one that only the operators showed.
+        thorough = self.request.probes != () or any(each.status == "ok" for each in self.request.conditions)
+        runs = self._runs(replay.conditions.backend, replay.conditions.stage)
+        evidence = Evidence(replay, runs, meter, thorough=thorough, deadline=deadline, show_layers=self.record)
+        return rule_on(evidence, meter, self.record)
+
+    def _runs(self, label: str, stage: str) -> list[Run]:
+        return [run for run in ruled_runs(self.investigation) if (run.backend, run.stage) == (label, stage)]
 
     def _record_all(self, records: Iterable[Record]) -> None:
         for record in records:
@@ -206,65 +228,3 @@ class Investigator:
             while not wait([self._environment], timeout=0.1).done:
                 self.clock.control.check()
             self.record(self._environment.result())
-
-    def _conclusion(self, meter: RunMeter, verdicts: dict[str, StageVerdict], doubt: str) -> Conclusion:
-        prepared = meter.prepared
-
-        def reasons(verdict: str) -> Iterator[str]:
-            for stage, result in verdicts.items():
-                if result.verdict == verdict and result.reason:
-                    yield f"In {stage}: {result.reason}" if len(prepared.stages) > 1 else result.reason
-
-        for verdict in ("faulty", "inconclusive"):
-            if found := list(reasons(verdict)):
-                return Conclusion(prepared.label, verdict, " ".join([*found, *filter(None, [doubt])]))
-        if doubt:
-            return Conclusion(prepared.label, "inconclusive", doubt)
-        runs = select(self.investigation, Run, backend=prepared.label)
-        total, processes = len({run.run for run in runs}), len({run.process for run in runs})
-        what = "" if len(verdicts) == len(prepared.stages) else f" of {' and '.join(verdicts)}"
-        spread = f", over {count(processes, 'fresh process')}," if prepared.executes else ""
-        power = f"That rules out, at 95% confidence, a fault that shows in {rate_ruled_out(total):.0%} of runs or more."
-        text = (
-            f"All {total:,} runs{what}{spread} are right to within rounding."
-            if total > 1
-            else f"The one run{what} is right to within rounding."
-        )
-        return Conclusion(
-            prepared.label, "healthy", " ".join([text, *reasons("healthy"), *sorted(meter.retyped), power])
-        )
-
-    def _first_inputs(self) -> list[Any]:
-        if isinstance(self.case, Case):
-            return [tensor.detach().cpu() for _, tensor in named_tensors(samples_of(self.case.inputs)[0])]
-        return list(self.case.inputs[0]) if self.case else []
-
-    def _opened(self) -> Opened:
-        request, case, inputs = self.request, self.case, self._first_inputs()
-        details: dict[str, Any] = {"name": "recording", "stages": ("model",), "reference": ""}
-        if isinstance(case, Prebuilt):
-            details.update(name=case.path.name, samples=len(case.inputs), notes=tuple(case.notes))
-        elif case:
-            details.update(
-                name=case.name or "model", stages=tuple(stages_of(case.model)), samples=len(samples_of(case.inputs)),
-                notes=tuple(case.notes), reference="float64 on the CPU",
-                image_range=case.image_range and tuple(map(float, case.image_range)),
-                input_image=digest(inputs[0]) if case.image_range and inputs else None,
-                random_weights=case.warning if isinstance(case, StandIn) else "",
-            )  # fmt: skip
-        else:
-            readers = (self.preparer.target(spec).backend for spec in request.specs)
-            details["stages"] = tuple(dict.fromkeys(stage for reader in readers for stage in reader.read(None).stages))
-        if request.reference and case:
-            details["reference"] = f"{_short(request.reference)}, with an estimated noise floor"
-        return Opened(
-            created=datetime.now(timezone.utc).isoformat(timespec="seconds"), version=__version__,
-            backends=tuple(self.specs),
-            specs=tuple(map(str, request.specs)), source=request.source, settings=dict(request.settings),
-            input_paths=request.input_paths, inputs=tuple(str(Layout.of(tensor)) for tensor in inputs),
-            command=request.command(), reference_spec=str(request.reference or ""), **details,
-        )  # fmt: skip
-
-
-def _short(spec: Spec) -> str:
-    return labels([spec])[0]

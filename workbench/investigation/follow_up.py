@@ -1,117 +1,110 @@
-"""Chooses the probes to run on a fault, in an order that puts the most useful answers inside the time budget."""
+"""Runs probes on one stage's fault, and carries what each learns to the next."""
 
 from __future__ import annotations
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
 from workbench.execution.clock import OutOfTime
-from workbench.investigation.request import PROBES
-from workbench.probes import (
-    locate,
-    origin,
-    pattern,
-    pin,
-    precision,
-    races,
-    reduce,
-    sequence,
-    stale_memory,
-    switches,
-    trigger,
-    workaround,
-)
-from workbench.probes.fault import Fault
-from workbench.probes.tools.question import Question
+from workbench.investigation.journal import Journal
+from workbench.probes.registry import PROBES
+from workbench.probes.tools.experiment import FaultGone, confirm_it_shows
+from workbench.probes.tools.fault import Diagnosis, Fault, Probe, Question
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Finding, Hypothesis, Record
+from workbench.results.investigation import select
+from workbench.results.records import Culprit, Finding, Hypothesis
+
+R = TypeVar("R")
 
 
-@dataclasses.dataclass(frozen=True)
-class Probe:
-    run: Callable[..., Iterator[Record]]
-    question: Question  # to answer when it cannot run
-    after: tuple[str, ...] = ()
-    needs_engine: bool = True
-    needs_graph: bool = True
+class FollowUp:
+    def __init__(self, fault: Fault, record: Journal) -> None:
+        self.fault, self.record = fault, record
+        self.done: set[str] = set()
 
+    def plan(self, allowed: Sequence[str] | None) -> list[str]:
+        """The probes to run: those that are `allowed`, or else those that run by themselves on such a fault."""
+        if allowed is not None:
+            return [name for name in PROBES if name in allowed]
+        names = [name for name, probe in PROBES.items() if probe.is_automatic(self.fault)]
+        # A fault that shows on every first call can be located with no help from its history or from poisoned memory.
+        if self.fault.prepared.executes and self.fault.conditions.rate == 1 and not self.fault.conditions.earlier:
+            names.sort(key=lambda name: name != "locate")
+        return names
 
-_PROBES = {
-    "sequence": Probe(sequence.sequence, sequence.LEAK, needs_graph=False),
-    "stale-memory": Probe(stale_memory.stale_memory, stale_memory.QUESTION, needs_graph=False),
-    "locate": Probe(locate.locate, locate.QUESTION),
-    "pattern": Probe(pattern.pattern, pattern.QUESTION, needs_engine=False, needs_graph=False),
-    "precision": Probe(precision.precision, precision.NARROWER, needs_engine=False),
-    "origin": Probe(origin.origin, origin.QUESTION, after=("locate",)),
-    "workaround": Probe(workaround.workaround, workaround.QUESTION, after=("locate",)),
-    "reduce": Probe(reduce.reproduce, reduce.QUESTION, after=("locate",)),
-    "trigger": Probe(trigger.trigger, trigger.QUESTION, after=("locate", "reduce")),
-    "races": Probe(races.races, races.QUESTION, needs_graph=False),
-    "switches": Probe(switches.vendor_switches, switches.QUESTION),
-    "pin": Probe(pin.pin, Question("pin", "Does pinning a few operators to the CPU heal the model?")),
-}
+    def run(self, name: str, deadline: float, *, later: bool = False, **options: object) -> None:
+        """Run a probe, and first those that it builds on.
 
+        `later` is for a probe that is asked for after the investigation, by when the backend may have been mended.
+        """
+        probe, fault = PROBES[name], self.fault
+        question = Question(name, f"Did the fault still show when {name} was last asked for?")
+        try:
+            with fault.prepared.clock.until(deadline):
+                self._run(probe, later, options)
+        except FaultGone as error:
+            self.record(fault.answer(question, "not tested", f"{error} What was saved before still stands."))
+        else:
+            if any(hypothesis.question == question.text for hypothesis in self._saved(Hypothesis)):
+                self.record(fault.answer(question, "confirmed", "It shows again."))
 
-def plan(fault: Fault, allowed: Sequence[str] | None) -> list[str]:
-    if allowed is not None:
-        return [name for name in PROBES if name in allowed]
-    names = [name for name in PROBES if name != "pin"]  # locating does the pinning that a report needs
-    if not fault.prepared.executes:  # saying once or twice that a recording cannot be run is enough
-        return ["stale-memory", "locate", "pattern", "precision"]
-    if not switches.pattern_for(fault):
-        names.remove("switches")
-    # A fault that shows on every first call needs no help from the history or from poisoned memory to be located.
-    return sorted(names, key=lambda name: name != "locate") if fault.rate == 1 and not fault.before else names
+    def _run(self, probe: Probe, later: bool, options: dict[str, object]) -> None:
+        if why := self._cannot_run(probe):
+            self.record(self.fault.answer(probe.question, "not tested", why))
+            return
+        try:
+            only_reads = not (probe.needs_engine or probe.needs_graph)
+            if later and self.fault.prepared.executes and self.fault.shows_in_output and not only_reads:
+                confirm_it_shows(self.fault.replay)
+            for earlier in probe.after:
+                if earlier not in self.done:
+                    self._run(PROBES[earlier], False, {})
+            if probe.needs_engine:
+                self.fault.prepared.clock.check()
+            for result in probe.run(self.fault, **options):
+                self.fault = self.fault.after(result)
+                if isinstance(result, Finding):
+                    result = dataclasses.replace(result, culprits=self._culprits())
+                if not isinstance(result, Diagnosis):
+                    self.record(result)
+                elif result.culprits:
+                    self._name_culprits()
+            self.done.add(probe.name)
+        except (OutOfTime, UnavailableError) as error:
+            if not self._is_answered(probe.question):  # An answer is not replaced by the news that time ran out.
+                why = str(error) or f"The time budget ran out. Go on with wb.probe(investigation, {probe.name!r})."
+                self.record(self.fault.answer(probe.question, "not tested", why))
+            if isinstance(error, UnavailableError):  # Trying again would meet the same obstacle.
+                self.done.add(probe.name)
 
+    def _cannot_run(self, probe: Probe) -> str:
+        replay = self.fault.replay
+        if probe.needs_engine and not replay.prepared.executes:
+            return "A recording cannot be run again. Run the model itself, through runner=PATH for a phone."
+        if (probe.needs_graph and replay.call.trace is None) or (replay.call.floors is None and not replay.dies):
+            return "It needs the model itself as the case, to look inside and to compute a reference."
+        return ""
 
-def run_probe(fault: Fault, name: str, findings: dict[str, Finding], **options: Any) -> Iterator[Record]:
-    """Also runs what the probe builds on. `findings` holds the stage's so far, by kind; all get the culprits."""
-    probe = _PROBES[name]
-    for earlier in probe.after:
-        if earlier not in fault.done:
-            yield from run_probe(fault, earlier, findings)
-    fault.done.add(name)
-    answered: set[str] = set()
-    try:
-        for record in _skipped(fault, probe) or probe.run(fault, **options):
-            if isinstance(record, Hypothesis):
-                answered.add(record.question)
-            if isinstance(record, Finding):
-                findings[record.kind] = record = dataclasses.replace(record, culprits=fault.culprits)
-            yield record
-            yield from _with_culprits(fault, findings)
-    except (OutOfTime, UnavailableError) as error:
-        if name == "reduce" and fault.reduced is None:
-            fault.done.discard(name)
-        if probe.question.text not in answered:
-            why = str(error) or f"The time budget ran out. Go on with wb.probe(investigation, {name!r})."
-            yield probe.question.answer(fault.prepared, fault.stage, "not tested", why)
-    yield from _with_culprits(fault, findings)
+    def _name_culprits(self) -> None:
+        """Every finding of the stage gets them, since its kinds are faces of one fault."""
+        culprits = self.fault.diagnosis.culprits
+        findings = [finding for finding in self._saved(Finding) if not finding.note]
+        if not findings:  # A probe of a stage that looked healthy has found them.
+            summary = f"{culprits[0].op} is wrong given its inputs, though the model's output stays near the floor."
+            findings = [Finding("wrong", *self.fault.place, summary)]
+        for finding in findings:
+            if finding.culprits != culprits:
+                self.record(dataclasses.replace(finding, culprits=culprits))
 
+    def _culprits(self) -> tuple[Culprit, ...]:
+        """Those found now, or else those that were saved before."""
+        saved = (finding.culprits for finding in self._saved(Finding) if finding.culprits)
+        return self.fault.diagnosis.culprits or next(saved, ())
 
-def _skipped(fault: Fault, probe: Probe) -> list[Record]:
-    if probe.needs_engine and not fault.prepared.executes:
-        why = "A recording cannot be run again. Run the model itself, through runner=PATH for a phone."
-    elif (probe.needs_graph and fault.subject.trace is None) or (fault.subject.floors is None and not fault.dies):
-        why = "It needs the model itself as the case, to look inside and to compute a reference."
-    else:
-        if probe.needs_engine:
-            fault.prepared.clock.check()
-        return []
-    return [probe.question.answer(fault.prepared, fault.stage, "not tested", why)]
+    def _is_answered(self, question: Question) -> bool:
+        return any(each.question == question.text and each.answer != "not tested" for each in self._saved(Hypothesis))
 
-
-def _with_culprits(fault: Fault, findings: dict[str, Finding]) -> Iterator[Finding]:
-    if fault.culprits and all(finding.note for finding in findings.values()):  # found by a probe of a healthy stage
-        summary = f"{fault.culprits[0].op} is wrong given its inputs, though the model's output stays near the floor."
-        findings["wrong"] = Finding("wrong", fault.prepared.label, fault.stage, summary)
-    for kind, finding in findings.items():
-        if not finding.note and finding.culprits != fault.culprits and fault.culprits:
-            findings[kind] = dataclasses.replace(finding, culprits=fault.culprits)
-            yield findings[kind]
-
-
-def options_of(name: str) -> list[str]:
-    return list(inspect.signature(_PROBES[name].run).parameters)[1:]
+    def _saved(self, kind: type[R]) -> list[R]:
+        backend, stage = self.fault.place
+        return select(self.record.investigation, kind, backend=backend, stage=stage)

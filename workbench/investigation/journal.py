@@ -8,7 +8,7 @@ from typing import Any
 from workbench.environment.redact import redact
 from workbench.results.control import Control
 from workbench.results.investigation import Investigation, add, select
-from workbench.results.records import Engine, Finding, Record, Reproducer
+from workbench.results.records import Engine, Finding, Hypothesis, Record, Reproducer
 from workbench.results.store import write_whole
 
 # Names from the model's own code, and hashes. A user called "encoder" must not cost us the stage of that name.
@@ -30,12 +30,16 @@ _VERBATIM = {
     "answer",
     "feed",
     "probe",
+    "operators",
+    "setting",
+    "memory_fill",
 }
 
 
 class Journal:
     def __init__(self, investigation: Investigation, control: Control) -> None:
         self.investigation, self.control = investigation, control
+        self.caveat = ""  # It is added to each hypothesis that is recorded from now on.
         self._script_of: tuple[str, str] | None = None
 
     def __call__(self, record: Record) -> None:
@@ -46,6 +50,8 @@ class Journal:
         if isinstance(record, Finding):
             engines = select(self.investigation, Engine, backend=record.backend)
             record = dataclasses.replace(record, simulated=any(engine.simulated for engine in engines))
+        if isinstance(record, Hypothesis) and self.caveat:
+            record = dataclasses.replace(record, evidence=f"{record.evidence} {self.caveat}")
         record = redacted(record)
         add(self.investigation, record)
         self.control.emit(record)

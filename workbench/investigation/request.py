@@ -18,13 +18,10 @@ from workbench.audit import read_signature
 from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt
 from workbench.cases.load import load_case
+from workbench.probes.registry import probe_named
 from workbench.results.errors import InputError
+from workbench.results.records import Conditions
 
-# In the order in which a fault is followed up.
-PROBES = (
-    "sequence", "stale-memory", "locate", "pattern", "precision", "reduce", "origin", "workaround", "trigger", "races",
-    "switches", "pin",
-)  # fmt: skip
 BUDGET = 600.0
 LOADING = threading.RLock()  # loading a case seeds global generators, sets the default dtype and edits sys.path
 
@@ -37,6 +34,7 @@ class Request:
         inputs: A module's inputs; for CASE text or a function, the paths of files to use in place of its own.
         probes: Those that may follow up a fault; None for all.
         budget: Seconds for that follow-up, for each backend.
+        conditions: Those of earlier faults, to replay where the plain runs are clean.
     """
 
     model: Any
@@ -48,6 +46,7 @@ class Request:
     reference: Spec | None = None
     probes: Sequence[str] | None = None
     budget: float = BUDGET
+    conditions: Sequence[Conditions] = ()
 
     def __post_init__(self) -> None:
         if not self.specs:
@@ -57,7 +56,7 @@ class Request:
         if type(self.budget) not in (int, float) or not self.budget >= 0:
             raise InputError(f"budget={self.budget!r} is not a number of seconds.")
         for name in self.probes or ():
-            check_probe(name)
+            probe_named(name)
         if self.reference and self.reference.name == "recorded":
             raise InputError("The reference must be a backend that runs. Pass the recording as a backend.")
         if self.reference in self.specs:
@@ -125,11 +124,6 @@ class Request:
         flags += [("--input", path) for path in self.input_paths]
         flags += [("--runs", self.runs), ("--reference", self.reference)]
         return shlex.join(words + [word for flag, value in flags if value for word in (flag, str(value))])
-
-
-def check_probe(name: str) -> None:
-    if name not in PROBES:
-        raise InputError(f"There is no probe {name!r}. Use one of: {', '.join(PROBES)}.")
 
 
 def new_folder(name: str) -> Path:

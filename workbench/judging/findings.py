@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from workbench.numerics.floor import NEAR
-from workbench.results.records import FAILED, Finding, Kind, Run
+from workbench.results.records import DIED, FAILED, SUSPICIOUS, Finding, Kind, Run
 from workbench.results.words import count
 
 _KINDS: tuple[Kind, ...] = ("crash", "hang", "non-finite", "all-zero", "wrong")
@@ -19,7 +19,7 @@ def faults(runs: Sequence[Run], disagreement: float) -> Iterator[Finding]:
     for kind in _KINDS:
         if bad := [run for run in runs if run.status == kind]:
             yield Finding(kind, backend, stage, _summary(kind, bad, runs))
-    failed = [run for run in runs if run.status in FAILED and run.status not in ("crash", "hang")]
+    failed = [run for run in runs if run.status in FAILED and run.status not in DIED]
     mixed = any(len({run.status in FAILED for run in group}) > 1 for group in _repeats(runs))
     if failed and (mixed or disagreement > 2 * NEAR):
         yield unstable(runs)
@@ -39,6 +39,22 @@ def unstable(runs: Sequence[Run]) -> Finding:
 def jitter(runs: Sequence[Run]) -> Finding:
     text = f"The same input gives {distinct(runs)} different outputs in {_calls(runs)} calls, all within rounding."
     return Finding("jitter", runs[0].backend, runs[0].stage, text, note=True)
+
+
+def hidden(runs: Sequence[Run], operators: str) -> Finding:
+    text = (
+        f"Wrong on the inputs that it really got: {operators}. In the output, that hides under the model's own "
+        "rounding error."
+    )
+    return Finding("unstable" if distinct(runs) > 1 else "wrong", runs[0].backend, runs[0].stage, text)
+
+
+def documented_setting(runs: Sequence[Run], title: str, code: str) -> Finding:
+    """`title` and `code` are those of the switch that restores fp32."""
+    bits = min((run.bits for run in runs if run.status in SUSPICIOUS and run.bits >= 0), default=None)
+    loss = f"only {bits:.0f} of its 23 bits survive" if bits else "it rounds to fewer bits"
+    text = f"Declared fp32, but {loss}. That is a documented setting, and {title} restores them: {code}"
+    return Finding("lower-precision", runs[0].backend, runs[0].stage, text, note=True)
 
 
 def distinct(runs: Sequence[Run]) -> int:

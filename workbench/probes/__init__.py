@@ -1,1 +1,1 @@
-"""Experiments, one a file. Each returns records and neither prints nor plots."""
+"""One public probe a file, under its public name. `registry` lists them, and `tools` holds what they share."""

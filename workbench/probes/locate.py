@@ -1,227 +1,250 @@
-"""Names the guilty operators, and proves each both ways: it fails alone, and the model heals when it is pinned."""
+"""Names the guilty operators, and proves each both ways: it fails alone, and the model heals when it is pinned.
+
+1. Tap the model, and suspect each operator that is wrong given the inputs that it really got.
+2. If the taps make the fault vanish, bisect the untouched graph, or search for the fewest pins that heal it.
+3. Run each suspect away from the model, and pin all of them to the CPU.
+4. If the model does not heal, look for a further fault behind those that are pinned.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection
 
-from workbench.backends.protocol import Watchable
+from workbench.backends.protocol import NeedsNoBuild, Watchable
 from workbench.graph import cut
-from workbench.graph.ir import Site
+from workbench.graph.ir import Site, name_sites
 from workbench.graph.source import source_line
 from workbench.judging.operator_check import Judgement
-from workbench.probes.fault import Fault, Piece, Suspect
-from workbench.probes.pin import Pins, name_sites
-from workbench.probes.taps import Reading, read_taps
-from workbench.probes.tools import isolation as alone
+from workbench.judging.taps import Suspect, TapResult, read_taps
+from workbench.probes.tools import isolation
 from workbench.probes.tools.bisection import bisect
-from workbench.probes.tools.question import Question, table
+from workbench.probes.tools.experiment import Trial
+from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.pins import Pins
+from workbench.probes.tools.subgraph import FailingSubgraph
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Answer, Culprit, Record
+from workbench.results.records import Culprit, Hypothesis
 from workbench.results.words import count
 
 QUESTION = Question("locate", "Is an operator wrong, given the inputs that it really got?")
-_MOST_ROUNDS = 3  # of looking for a further fault behind those found
-_MOST_LISTED = 12
-_PROOFS_OF_EACH_OPERATOR = {True: 6, False: 2}  # by whether the engine is eager; elsewhere each costs a build
+
+# These bound the time that a model with many faults can take, and the length of its report.
+_MOST_ROUNDS, _MOST_LISTED, _MOST_OPERATOR_TYPES = 3, 12, 7
+_PROOFS_OF_EACH_TYPE, _PROOFS_OF_EACH_TYPE_IF_BUILT = 6, 2
+_MOST_SEARCHES_FOR_COMPANY = 2
+# An operator that the taps caught needs at most a fused neighbour or two. Bisection only says where a stretch ends.
+_COMPANY_IF_TAPPED, _COMPANY_IF_BISECTED = 4, 64
+_MOST_ACCOMPLICES = 2  # A subgraph with more operators beside the suspect does not point at any of them.
 
 
-def locate(fault: Fault) -> Iterator[Record]:
-    """Sets `fault.culprits` as soon as there are suspects, so that running out of time loses only the proof."""
-    yield from _Search(fault).run()
+def locate(fault: Fault) -> ProbeResults:
+    """Yields the suspects as soon as it has any, so that running out of time loses only the proof."""
+    search, taps = _Search(fault), fault.diagnosis.taps
+    if taps is None or (not taps.suspects and fault.conditions.memory_fill):
+        taps = search.tap(follow=True)
+        yield Diagnosis(taps=taps)
+        yield fault.table("layers", taps.layers)
+    if not fault.shows_in_output and not taps.suspects:
+        yield nothing_found(fault, taps)
+        return
+
+    for _ in range(_MOST_ROUNDS):
+        if not search.find_more(taps):
+            break
+        yield search.diagnosis()
+        yield fault.answer(QUESTION, "undecided", f"Suspected: {name_sites(search.suspects)}.")
+        search.run_alone()
+        yield search.diagnosis()
+        if not fault.shows_in_output or not search.pin_and_still_fails():
+            break
+        taps = search.tap(pinned=set(search.suspects))
+    search.acquit()
+    yield search.diagnosis()
+    yield from search.report()
+
+
+def nothing_found(fault: Fault, taps: TapResult) -> Hypothesis:
+    if not taps.layers:
+        return fault.answer(QUESTION, "not tested", "The engine does not build the model with its operators tapped.")
+    if taps.unjudged:
+        return fault.answer(
+            QUESTION, "undecided", f"There is no float64 reference for {', '.join(sorted(taps.unjudged))}."
+        )
+    evidence = f"All {count(len(taps.layers), 'operator')} are within rounding in {count(taps.runs, 'tapped run')}."
+    return fault.answer(QUESTION, "ruled out", evidence)
 
 
 class _Search:
     def __init__(self, fault: Fault) -> None:
-        self.fault, self.prepared = fault, fault.prepared
+        self.fault, self.replay, self.graph = fault, fault.replay, fault.replay.call.graph
+        self.watchable = self.replay.target.can(Watchable)
         self.suspects: dict[Site, Suspect] = {}
-        self.pieces: dict[Site, Piece | None] = {}
+        self.alone: dict[Site, FailingSubgraph | None] = {}  # None for a suspect that is right away from the model
         self.engine_ops: dict[str, str | None] = {}
-        self.pins = Pins(fault)
-        self.healed = False
-        self.pin_problem = ""
-        self.steps: list[dict[str, Any]] = []
+        self.pins = Pins(self.replay)
+        self.pinning: Trial | None = None  # of all the suspects
+        self.pins_refused = False
+        self.healing: frozenset[Site] = frozenset()
+        self.bisection: list[dict[str, object]] = []
 
-    def run(self) -> Iterator[Record]:
-        fault = self.fault
-        reading = fault.reading
-        if reading is None or (not reading.suspects and (fault.poison is not None or fault.through)):
-            reading = fault.reading = self._tap()
-            yield table(self.prepared, fault.stage, "layers", reading.layers)
-        if fault.status == "ok" and not reading.suspects:
-            yield QUESTION.answer(self.prepared, fault.stage, *nothing_found(reading))
-            return
-
-        for _ in range(_MOST_ROUNDS):
-            known = len(self.suspects)
-            self._take(reading)
-            if len(self.suspects) == known and not reading.suspects:
-                self._look_without_taps()
-            if len(self.suspects) == known:
-                break
-            self._publish()
-            yield QUESTION.answer(self.prepared, fault.stage, "undecided", f"Suspected: {name_sites(self.suspects)}.")
-            self._run_alone()
-            self._publish()
-            if fault.status == "ok" or self._pin() or self.pin_problem:
-                break
-            reading = self._tap(pinned=set(self.suspects))
-        self._acquit()
-        self._publish()
-        yield from self._report()
-
-    def _tap(self, **options: Any) -> Reading:
+    def tap(self, *, follow: bool = False, deferred: bool = False, pinned: Collection[Site] = ()) -> TapResult:
         try:
-            return read_taps(self.fault, follow=not options, **options)
-        except UnavailableError:  # marking every output breaks some builds
-            return Reading()
+            return read_taps(self.replay, follow=follow, deferred=deferred, pinned=pinned)
+        except UnavailableError:  # Marking every value as an output breaks some builds.
+            return TapResult()
 
-    def _take(self, reading: Reading) -> None:
-        for site, suspect in reading.suspects.items():
+    def find_more(self, taps: TapResult) -> bool:
+        """Whether there are new suspects."""
+        known = len(self.suspects)
+        self._take(taps)
+        if len(self.suspects) == known and not taps.suspects:
+            if self.watchable and not self.replay.dies:
+                self._take(self.tap(deferred=True, pinned=set(self.suspects)))
+            if len(self.suspects) == known:
+                self._look_without_taps()
+        return len(self.suspects) > known
+
+    def run_alone(self) -> None:
+        is_cheap = self.replay.target.can(NeedsNoBuild)
+        most = _PROOFS_OF_EACH_TYPE if is_cheap else _PROOFS_OF_EACH_TYPE_IF_BUILT
+        tried = Counter(site.op for site in self.alone)
+        for site, suspect in list(self.suspects.items()):
+            if site not in self.alone and tried[site.op] < most and len(tried) < _MOST_OPERATOR_TYPES:
+                tried[site.op] += 1
+                self._isolate(suspect)
+
+    def pin_and_still_fails(self) -> bool:
+        sites = set(self.suspects)
+        try:
+            self.pinning = self.pins.trial(sites, cuts_may_heal=True)
+            # An operator that fails now and then is not caught at every call, so pin all of its calls.
+            if self.pinning.result.failed and self.replay.conditions.rate < 1:
+                ops, calls = {site.op for site in sites}, (self.replay.call, *self.replay.earlier)
+                sites |= {node.site for call in calls for node in call.graph.nodes if node.site.op in ops}
+                if sites != self.suspects.keys():
+                    self.pinning = self.pins.trial(sites, cuts_may_heal=True)
+        except UnavailableError:
+            self.pins_refused = True
+            return False
+        self.healing = frozenset(sites if self.pinning.healed else ())
+        return self.pinning.result.failed
+
+    def acquit(self) -> None:
+        """An operator can look wrong for what another did to memory. If the model heals without it, it is innocent."""
+        for op in reversed(list(dict.fromkeys(site.op for site in self.suspects))[: _MOST_OPERATOR_TYPES + 1]):
+            rest = frozenset(site for site in self.healing if site.op != op)
+            if op not in self._failing_alone() and rest and self.pins.trial(rest, cuts_may_heal=True).healed:
+                self.healing = rest
+                self.suspects = {site: suspect for site, suspect in self.suspects.items() if site.op != op}
+
+    def diagnosis(self) -> Diagnosis:
+        failing = self._failing_alone()
+        ranked = sorted(self.suspects.values(), key=lambda suspect: suspect.site.op not in failing)
+        # Of an operator that is known to fail alone, the calls that were not tried are left to the layer table.
+        listed = [suspect for suspect in ranked if suspect.site in self.alone or suspect.site.op not in failing]
+        return Diagnosis(
+            suspects=ranked,
+            culprits=tuple(map(self._culprit, listed[:_MOST_LISTED])),
+            subgraph=next(filter(None, (self.alone.get(suspect.site) for suspect in ranked)), None),
+            healing=self.healing,
+        )
+
+    def report(self) -> ProbeResults:
+        fault, names = self.fault, name_sites(self.suspects)
+        if self.bisection:
+            yield fault.table("bisection", self.bisection)
+        if self.pins.rows:
+            yield fault.table("pins", list(self.pins.rows.values()))
+        if not self.suspects:
+            yield fault.answer(QUESTION, "undecided", "Neither taps nor bisection led to an operator.")
+        elif self.healing and self._failing_alone():
+            pinned = "only that" if self.healing == self.suspects.keys() else name_sites(self.healing)
+            yield fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, the model is right.")
+        else:
+            yield fault.answer(QUESTION, "undecided", f"Suspected, but not proven both ways: {names}.")
+
+    def _take(self, taps: TapResult) -> None:
+        for site, suspect in taps.suspects.items():
             self.suspects.setdefault(site, suspect)
-        if reading.died_in:
-            self._suspect(reading.died_in, f"The {self.fault.status} came while it was running")
+        if taps.died_in:
+            self._suspect(taps.died_in, "The call failed while it was running")
 
-    def _suspect(self, site: Site, how: str) -> None:
-        self.suspects.setdefault(site, Suspect(site, None, Judgement(self.fault.status), how))
+    def _suspect(self, site: Site, why: str) -> None:
+        self.suspects.setdefault(site, Suspect(site, None, Judgement(self.replay.conditions.status), why))
 
     def _look_without_taps(self) -> None:
-        fault, known = self.fault, len(self.suspects)
-        eager = fault.target.can(Watchable)
-        if eager and not fault.dies:
-            self._take(self._tap(deferred=True, pinned=set(self.suspects)))
-        if len(self.suspects) > known:
-            return
-        order = [node.site for node in cut.observable(fault.subject.graph)]
+        order = [node.site for node in cut.observable(self.graph)]
         start = max((order.index(site) + 1 for site in self.suspects if site in order), default=0)
         with contextlib.suppress(UnavailableError):
-            if node := bisect(fault, self.steps, start):
+            if node := bisect(self.replay, self.bisection, start):
                 self._suspect(node.site, "The graph is right up to the operator before it, and wrong with it")
-        if len(self.suspects) == known == 0 and eager:
+        if not self.suspects and self.watchable:
             for site in self.pins.search(order):
                 self._suspect(site, "It is in the smallest set of operators whose pinning heals the model")
 
-    def _run_alone(self) -> None:
-        fault = self.fault
-        tried = Counter(site.op for site in self.pieces)
-        for site, suspect in list(self.suspects.items()):
-            if (
-                site in self.pieces
-                or tried[site.op] >= _PROOFS_OF_EACH_OPERATOR[fault.target.can(Watchable)]
-                or len(tried) > 6
-            ):
-                continue
-            tried[site.op] += 1
-            piece = alone.fails_alone(fault, suspect)
-            if piece is None and not any(self.pieces.values()) and len(self.pieces) < 2:
-                piece = alone.fails_with_neighbours(fault, site, 4 if suspect.seen else 64)
-                if piece is None and fault.target.can(Watchable):
-                    piece = alone.fails_with_its_reader(fault, site)
-            self.pieces[site] = piece
-            if piece and site.op not in self.engine_ops:
-                self.engine_ops[site.op] = alone.engine_operators(fault, piece)
-            partners = self._partners(site)
-            for other in partners if len(partners) <= 2 and not suspect.seen else ():
-                if piece and alone.fails_with_a_stand_in(fault, piece, other):
-                    continue
+    def _isolate(self, suspect: Suspect) -> None:
+        replay, site = self.replay, suspect.site
+        subgraph = isolation.fails_alone(replay, suspect)
+        if subgraph is None and not self._failing_alone() and len(self.alone) < _MOST_SEARCHES_FOR_COMPANY:
+            company = _COMPANY_IF_TAPPED if suspect.seen else _COMPANY_IF_BISECTED
+            subgraph = isolation.fails_with_neighbours(replay, site, company)
+            if subgraph is None and self.watchable:
+                subgraph = isolation.fails_with_its_reader(replay, site)
+        self.alone[site] = subgraph
+        if subgraph is None:
+            return
+        if site.op not in self.engine_ops:
+            self.engine_ops[site.op] = isolation.engine_operators(replay, subgraph)
+        # The taps did not catch this suspect, so the operators that it needs for company may be just as guilty.
+        others = self._company(site)
+        for other in others if len(others) <= _MOST_ACCOMPLICES and not suspect.seen else ():
+            if not isolation.fails_with_a_stand_in(replay, subgraph, other):
                 self._suspect(other, f"It is right alone, and so is {site}, but together they are wrong")
-                self.pieces.setdefault(other, piece)
+                self.alone.setdefault(other, subgraph)
 
-    def _partners(self, site: Site) -> list[Site]:
-        piece = self.pieces.get(site)
-        visible = {node.site for node in cut.observable(self.fault.subject.graph) if not node.is_view}
-        return [node.site for node in piece.graph.nodes if node.site != site and node.site in visible] if piece else []
+    def _failing_alone(self) -> set[str]:
+        return {site.op for site, subgraph in self.alone.items() if subgraph}
 
-    def _pin(self) -> bool:
-        sites = set(self.suspects)
-        try:
-            self.healed = self.pins.heal(sites)
-            if not self.healed:  # an operator that fails now and then is not caught at every call
-                kinds = {site.op for site in sites}
-                sites |= {
-                    node.site
-                    for subject in (self.fault.subject, *self.fault.before)
-                    for node in subject.graph.nodes
-                    if node.site.op in kinds
-                }
-                self.healed = self.fault.rate < 1 and self.pins.heal(sites)
-        except UnavailableError as error:
-            self.pin_problem = str(error)
-        if self.healed:
-            self.fault.healing = frozenset(sites)
-        return self.healed
-
-    def _acquit(self) -> None:
-        """An operator can look wrong for what another did to memory. If the model heals without it, it is innocent."""
-        failing = {site.op for site, piece in self.pieces.items() if piece}
-        for op in reversed(list(dict.fromkeys(site.op for site in self.suspects))[:8]):
-            rest = frozenset(site for site in self.fault.healing if site.op != op)
-            if op not in failing and rest and self.pins.heal(rest):
-                self.fault.healing = rest
-                self.suspects = {site: suspect for site, suspect in self.suspects.items() if site.op != op}
-
-    def _publish(self) -> None:
-        fault = self.fault
-        failing = {site.op for site, piece in self.pieces.items() if piece}
-        ranked = sorted(self.suspects.values(), key=lambda suspect: suspect.site.op not in failing)
-        # Of an operator that is known to fail alone, the calls that were not tried are left to the layer table.
-        listed = [s for s in ranked if s.site in self.pieces or s.site.op not in failing]
-        fault.suspects = ranked
-        fault.culprits = tuple(map(self._culprit, listed[:_MOST_LISTED]))
-        fault.piece = next(filter(None, (self.pieces.get(suspect.site) for suspect in ranked)), None)
+    def _company(self, site: Site) -> list[Site]:
+        """The other operators of the subgraph in which this one fails."""
+        subgraph = self.alone.get(site)
+        visible = {node.site for node in cut.observable(self.graph) if not node.is_view} - {site}
+        return [node.site for node in subgraph.graph.nodes if node.site in visible] if subgraph else []
 
     def _culprit(self, suspect: Suspect) -> Culprit:
-        site, piece = suspect.site, self.pieces.get(suspect.site)
-        graph = suspect.seen.graph if suspect.seen else self.fault.subject.graph
-        node = alone.node_at(graph, site)
-        sentences = [suspect.how + (f": {suspect.judgement.pattern}" if suspect.judgement.pattern else "")]
-        if site in self.pieces:
-            partners = self._partners(site)
-            company = f"with {name_sites(partners)}" if partners else "alone"
-            sentences.append(f"It fails {company}, away from the model" if piece else "It does not fail alone")
-        if self.pins.rows:
-            others = len(self.fault.healing or self.suspects) - 1
-            what = f"it and {count(others, 'other call')} are" if others else "it is"
-            sentences.append(f"The model {'heals' if self.healed else 'is still wrong'} when {what} pinned to the CPU")
-        elif self.pin_problem:
+        site, subgraph = suspect.site, self.alone.get(suspect.site)
+        graph = suspect.seen.graph if suspect.seen else self.graph
+        node = isolation.node_at(graph, site)
+        sentences = [suspect.why + (f": {suspect.judgement.pattern}" if suspect.judgement.pattern else "")]
+        if site in self.alone:
+            company = f"with {name_sites(others)}" if (others := self._company(site)) else "alone"
+            sentences.append(f"It fails {company}, away from the model" if subgraph else "It does not fail alone")
+        if self.pinning and self.pinning.tells_nothing:
+            sentences.append("Pinning it shows nothing, since our graph of the model is right without the pin too")
+        elif self.pinning:
+            more = len(self.healing or self.suspects) - 1
+            what = f"it and {count(more, 'other call')} are" if more else "it is"
+            sentences.append(f"The model {'heals' if self.healing else 'is still wrong'} when {what} pinned to the CPU")
+        elif self.pins_refused:
             sentences.append("The engine does not take the model with it pinned")
         return Culprit(
             site.op,
             site.module,
             self.engine_ops.get(site.op),
-            proven=self.healed and piece is not None,
+            proven=bool(self.healing) and subgraph is not None,
             source=source_line(node) if node else "",
             inputs=tuple(str(graph.layouts[name]) for name in node.inputs) if node else (),
             evidence=". ".join(sentences) + ".",
         )
 
-    def _report(self) -> Iterator[Record]:
-        fault = self.fault
-        if self.steps:
-            yield table(self.prepared, fault.stage, "bisection", self.steps)
-        if self.pins.rows:
-            yield table(self.prepared, fault.stage, "pins", self.pins.rows)
-        if not fault.culprits:
-            yield QUESTION.answer(
-                self.prepared, fault.stage, "undecided", "Neither taps nor bisection led to an operator."
-            )
-        elif any(culprit.proven for culprit in fault.culprits):
-            pinned = "nothing else" if fault.healing == self.suspects.keys() else name_sites(fault.healing)
-            evidence = f"{name_sites(self.suspects)}. With {pinned} pinned to the CPU, the model is right."
-            yield QUESTION.answer(self.prepared, fault.stage, "confirmed", evidence)
-        else:
-            evidence = f"Suspected, but not proven both ways: {name_sites(self.suspects)}."
-            yield QUESTION.answer(self.prepared, fault.stage, "undecided", evidence)
 
-
-def nothing_found(reading: Reading) -> tuple[Answer, str]:
-    if not reading.layers:
-        return "not tested", "The engine does not build the model with its operators tapped."
-    if reading.unjudged:
-        return "undecided", f"There is no float64 reference for {', '.join(sorted(reading.unjudged))}."
-    return (
-        "ruled out",
-        f"All {count(len(reading.layers), 'operator')} are within rounding in {count(reading.runs, 'tapped run')}.",
-    )
+# It is automatic for a recording too, so that the report says once why no operator is named.
+PROBE = Probe(
+    locate,
+    QUESTION,
+    "Locate the operator",
+    "Checks each operator on the inputs that it really got.",
+    is_automatic=lambda fault: True,
+)

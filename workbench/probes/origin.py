@@ -2,45 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
 
-from workbench.backends.protocol import Layered
-from workbench.probes.fault import Fault
-from workbench.probes.tools.question import Question, table
+from workbench.backends.protocol import Layered, LoweringStep
+from workbench.judging.replay import Replay
+from workbench.probes.tools.experiment import confirm_it_shows
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.subgraph import replay_of
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Origin, Record
+from workbench.results.records import Origin
 
 QUESTION = Question("origin", "Can the fault be traced to one step on the way to the engine?")
 
 
-def origin(fault: Fault) -> Iterator[Record]:
-    prepared, stage = fault.prepared, fault.stage
-    if fault.status == "ok" or not fault.target.can(Layered):
-        reason = "There is no fault to trace." if fault.status == "ok" else "This backend names no steps."
-        yield QUESTION.answer(prepared, stage, "not tested", reason)
+def origin(fault: Fault) -> ProbeResults:
+    if not fault.shows_in_output or not fault.replay.target.can(Layered):
+        reason = "This backend names no steps." if fault.shows_in_output else "There is no fault to trace."
+        yield fault.answer(QUESTION, "not tested", reason)
         return
-    *earlier, engine = fault.target.backend.steps()
-    small = fault.of_piece(fault.piece) if fault.piece else fault
+    steps = fault.replay.target.backend.steps()
+    subgraph = fault.diagnosis.subgraph
+    replay = replay_of(subgraph, fault.replay) if subgraph else fault.replay
     results = []
-    for done, step in enumerate(earlier):
-        prepared.progress(f"running {step.label}", done, len(earlier))
-        try:
-            with fault.target.replaced(step.backend, step.options) as target:
-                results.append((step, "wrong" if small.shows(target=target) else "right"))
-        except UnavailableError:
-            results.append((step, "could not run"))
-    results.append((engine, "wrong"))
-    yield table(prepared, stage, "steps", [{"step": step.label, "result": result} for step, result in results])
+    for done, step in enumerate(steps[:-1]):
+        fault.prepared.progress(f"running {step.label}", done, len(steps) - 1)
+        results.append(_result_at(step, replay))
+    confirm_it_shows(replay)  # The last step is the engine itself, and so the control.
+    results.append("wrong")
+    yield fault.table("steps", [{"step": s.label, "result": result} for s, result in zip(steps, results, strict=True)])
 
     # A wrong step before a right one is a fault of the stand-in that ran it, since the engine never meets that.
-    last_right = max((index for index, (_, result) in enumerate(results) if result == "right"), default=-1)
-    index = next(index for index in range(last_right + 1, len(results)) if results[index][1] == "wrong")
-    step, skipped = results[index][0], [other.label for other, _ in results[last_right + 1 : index]]
-    evidence = f"It is first wrong in {step.label}" + (
-        f", and still right in {results[last_right][0].label}" if last_right >= 0 else ""
-    )
-    if skipped:
-        yield QUESTION.answer(prepared, stage, "undecided", f"{evidence}; but {' and '.join(skipped)} could not run.")
+    last_right = max((index for index, result in enumerate(results) if result == "right"), default=-1)
+    first_wrong = results.index("wrong", last_right + 1)
+    evidence = f"It is first wrong in {steps[first_wrong].label}"
+    if last_right >= 0:
+        evidence += f", and still right in {steps[last_right].label}"
+    if skipped := [step.label for step in steps[last_right + 1 : first_wrong]]:
+        yield fault.answer(QUESTION, "undecided", f"{evidence}; but {' and '.join(skipped)} could not run.")
     else:
-        yield QUESTION.answer(prepared, stage, "confirmed", f"{evidence}.")
-    yield Origin(prepared.label, stage, step.label, step.project)
+        yield fault.answer(QUESTION, "confirmed", f"{evidence}.")
+    yield Origin(*fault.place, steps[first_wrong].label, steps[first_wrong].project)
+
+
+def _result_at(step: LoweringStep, replay: Replay) -> str:
+    stopping_there = dataclasses.replace(
+        replay, change_backend=lambda target: target.replaced(step.backend, step.options)
+    )
+    try:
+        return "wrong" if stopping_there.run().failed else "right"
+    except UnavailableError:
+        return "could not run"
+
+
+PROBE = Probe(origin, QUESTION, "Find whose fault it is", "Runs each step on the way to the engine.", after=("locate",))

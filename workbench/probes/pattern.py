@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
+from workbench.judging.screen import failing_outputs
 from workbench.numerics.patterns import describe_error
-from workbench.probes.fault import Fault
-from workbench.probes.tools.question import Question
-from workbench.results.records import FAILED, Record
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.results.records import FAILED
 
 QUESTION = Question("pattern", "Does the error have a telling pattern?")
 
 
-def pattern(fault: Fault) -> Iterator[Record]:
-    prepared, floors = fault.prepared, fault.subject.floors or ()
-    found = [f"In {s.site}, {s.judgement.pattern}." for s in fault.suspects if s.judgement.pattern][:1]
-    run = next((run for run in fault.runs if run.status in FAILED and run.sample == fault.subject.sample), None)
-    outputs = fault.failing_outputs()
+def pattern(fault: Fault) -> ProbeResults:
+    prepared, call = fault.prepared, fault.replay.call
+    run = next((run for run in fault.runs if run.status in FAILED and run.sample == call.sample), None)
+    outputs = failing_outputs(prepared, fault.runs, call.sample)
     if run is None or not outputs:
-        yield QUESTION.answer(prepared, fault.stage, "not tested", "There is no wrong output to look at.")
+        yield fault.answer(QUESTION, "not tested", "There is no wrong output to look at.")
         return
-    previous = [r for r in fault.runs if r.process == run.process and r.call == run.call - 1]
-    earlier = [tensor for r in previous if (tensor := prepared.fetch(r.hash)) is not None]
-    for output, floor in zip(outputs, floors, strict=False):
-        if text := describe_error(output, floor, earlier):
-            found.insert(0, f"In the output of run {run.run}, {text}.")
-            break
+    before = [other for other in fault.runs if other.process == run.process and other.call == run.call - 1]
+    earlier = [tensor for other in before if (tensor := prepared.fetch(other.hash)) is not None]
+    in_outputs = (describe_error(*pair, earlier) for pair in zip(outputs, call.floors or (), strict=False))
+    found = [f"In the output of run {run.run}, {text}."] if (text := next(filter(None, in_outputs), "")) else []
+    found += [f"In {s.site}, {s.judgement.pattern}." for s in fault.diagnosis.suspects if s.judgement.pattern][:1]
     if found:
-        yield QUESTION.answer(prepared, fault.stage, "confirmed", " ".join(found))
+        yield fault.answer(QUESTION, "confirmed", " ".join(found))
     else:
         evidence = "It is no factor or offset, permutation, band, tile, stripe or copy of the call before."
-        yield QUESTION.answer(prepared, fault.stage, "ruled out", evidence)
+        yield fault.answer(QUESTION, "ruled out", evidence)
+
+
+PROBE = Probe(
+    pattern,
+    QUESTION,
+    "Read the error's pattern",
+    "Looks for a scale, a shift or a region in the error.",
+    needs_engine=False,
+    needs_graph=False,
+    is_automatic=lambda fault: True,
+)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,102 +12,119 @@ from workbench.backends.protocol import Scripted
 from workbench.graph import cut
 from workbench.graph.serial import graph_to_json
 from workbench.graph.source import variable_names
+from workbench.judging.replay import Replay, judge_call
 from workbench.numerics.floor import error_of
 from workbench.numerics.formats import is_inexact
 from workbench.numerics.layout import digest
-from workbench.probes.fault import Fault, Piece, judge
-from workbench.probes.tools.question import Question
+from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
 from workbench.probes.tools.script import DATA_FILE, secret_variables, write_script
-from workbench.probes.tools.shrinking import Synthetic, reduce_piece
-from workbench.results.records import Record, Reproducer
+from workbench.probes.tools.shrinking import Synthetic, shrink
+from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
+from workbench.results.records import Reproducer
 from workbench.results.words import count
 
 QUESTION = Question("reduce", "Does it reproduce in a few lines, without the model's weights or inputs?")
+_WORST_OF_NOISE = 4  # The worst of many elements is off by about this many times the RMS error.
+# The script's tolerance, as multiples of what rounding explains: the most, and the one for an error with no size.
+_LOOSEST_TOLERANCE, _TOLERANCE_IF_NOT_FINITE = 30, 10
+_SCRIPT_ERROR = 3  # its exit status
 
 
-def reproduce(fault: Fault, *, real_values: bool = False) -> Iterator[Record]:
+def reduce(fault: Fault, *, real_values: bool = False) -> ProbeResults:
     """`real_values` allows saving the operator's real inputs and weights, for a fault that needs them."""
-    prepared, stage, piece = fault.prepared, fault.stage, fault.piece
-    if piece is None or not fault.target.can(Scripted):
-        reason = (
-            "No small part of the model was found to fail alone." if piece is None else "This backend has no recipe."
-        )
-        yield QUESTION.answer(prepared, stage, "not tested", reason)
+    subgraph = fault.diagnosis.subgraph
+    if subgraph is None or not fault.replay.target.can(Scripted):
+        reason = "This backend has no recipe." if subgraph else "No small part of the model was found to fail alone."
+        yield fault.answer(QUESTION, "not tested", reason)
         return
-    reduced = reduce_piece(fault)
-    if reduced is None and not real_values:
+    case = None
+    for reduced in shrink(fault.replay, subgraph):
+        case = reduced.smallest
+        yield Diagnosis(reduced=reduced)
+    if case is None and not real_values:
         evidence = (
             "The fault needs the real values: no random tensors brought it out. They may be private, so they are saved "
             "only when asked: wb.probe(investigation, 'reduce', real_values=True)."
         )
-        yield QUESTION.answer(prepared, stage, "ruled out", evidence)
+        yield fault.answer(QUESTION, "ruled out", evidence)
         return
 
-    case = reduced.case if reduced else None
-    piece = case.piece(piece) if case else piece
-    code, statuses = _verified(fault, piece, case)
+    subgraph = case.in_place_of(subgraph) if case else subgraph
+    small = replay_of(subgraph, fault.replay)
+    code, statuses = _run_both_ways(small, subgraph, case)
     if statuses != (1, 0):
         evidence = f"The script exited {statuses[0]} on the engine and {statuses[1]} with --cpu, not 1 and 0."
-        yield QUESTION.answer(prepared, stage, "undecided", evidence)
+        yield fault.answer(QUESTION, "undecided", evidence)
         return
-    operators = len(cut.observable(piece.graph))
-    shapes = ", ".join(str(piece.graph.layouts[name]) for name in piece.graph.inputs)
+    operators = len(cut.observable(subgraph.graph))
+    shapes = ", ".join(str(subgraph.graph.layouts[name]) for name in subgraph.graph.inputs)
     values = "seeded random values" if case else f"the real values, in {DATA_FILE}"
     summary = f"{count(operators, 'operator')} on {shapes}, with {values}. It exits 1 on the engine and 0 with --cpu."
     if case is None:
-        _save_real_values(piece, prepared.folder)
-    yield QUESTION.answer(prepared, stage, "confirmed" if case else "ruled out", summary)
-    yield Reproducer(prepared.label, stage, code, operators, summary, _saved(fault, piece) if case else None)
+        _save_real_values(subgraph, fault.prepared.folder)
+    yield fault.answer(QUESTION, "confirmed" if case else "ruled out", summary)
+    yield Reproducer(
+        *fault.place, code, operators, summary, _saved(fault, subgraph) if case else None, small.conditions
+    )
 
 
-def _verified(fault: Fault, piece: Piece, case: Synthetic | None) -> tuple[str, tuple[int, ...]]:
-    tolerance = _tolerance(fault, piece)
-    target, secrets = fault.target, secret_variables(fault.target.spec.env)
+def _run_both_ways(small: Replay, subgraph: FailingSubgraph, case: Synthetic | None) -> tuple[str, tuple[int, int]]:
+    """The script, and its exit statuses on the engine and with --cpu."""
+    tolerance, target = _tolerance(small), small.target
     with tempfile.TemporaryDirectory(dir=target.blobs.folder) as folder:
         path = Path(folder, "repro.py")
         if case is None:
-            _save_real_values(piece, path.parent)
+            _save_real_values(subgraph, path.parent)
+        # A public function may take other arguments than its operator. If so, the script calls torch.ops instead.
         for plain in (False, True):
-            fault.prepared.progress("running the reproducer on the engine and on the CPU")
-            code = write_script(fault, piece, case, tolerance, plain=plain)
+            small.prepared.progress("running the reproducer on the engine and on the CPU")
+            code = write_script(small, subgraph, case, tolerance, plain=plain)
             path.write_text(code, encoding="utf-8")
-            statuses = target.run_script(path, secrets)
-            if 3 not in statuses:  # else a public function may take other arguments than its operator
+            statuses = target.run_script(path, secret_variables(target.spec.env))
+            if _SCRIPT_ERROR not in statuses:
                 break
     return code, statuses
 
 
-def _tolerance(fault: Fault, piece: Piece) -> float:
+def _tolerance(small: Replay) -> float:
     """Midway, by ratio, between what rounding explains and what the engine did."""
-    small = fault.of_piece(piece)
-    floors = small.subject.floors or ()
-    if fault.dies:
+    floors = small.call.floors or ()
+    if small.dies:
         return math.inf
-    allowed = max((max(floor.worst, 4 * floor.noise) for floor in floors if is_inexact(floor.dtype)), default=0.0)
-    for outcome in small.attempts(small.plainly()):
-        if judge(outcome, floors, small.bar)[0] and len(outcome.outputs) == len(floors):
-            pairs = [
-                pair for pair in zip(outcome.outputs, floors, strict=True) if pair[0].shape == pair[1].expected.shape
+    allowed = max((max(f.worst, _WORST_OF_NOISE * f.noise) for f in floors if is_inexact(f.dtype)), default=0.0)
+    for result in small.attempts():
+        if judge_call(result, floors, small.conditions.threshold)[0] and len(result.outputs) == len(floors):
+            errors = [
+                error_of(output, floor).abs().nan_to_num(math.inf).max().item()
+                for output, floor in zip(result.outputs, floors, strict=True)
+                if output.shape == floor.expected.shape and output.numel()
             ]
-            observed = max(
-                (error_of(*pair).abs().nan_to_num(math.inf).max().item() for pair in pairs if pair[0].numel()),
-                default=0.0,
-            )
-            return min(math.sqrt(allowed * observed), 30 * allowed) if 0 < observed < math.inf else 10 * allowed
-    return 4 * allowed
+            if 0 < (observed := max(errors, default=0.0)) < math.inf:
+                return min(math.sqrt(allowed * observed), _LOOSEST_TOLERANCE * allowed)
+            return _TOLERANCE_IF_NOT_FINITE * allowed
+    return _WORST_OF_NOISE * allowed
 
 
-def _save_real_values(piece: Piece, folder: Path) -> None:
-    names = variable_names(piece.graph)
-    weights = {names[name]: tensor.clone() for name, tensor in piece.graph.constants.items()}
-    torch.save({**weights, "inputs": piece.inputs, "earlier": list(piece.before)}, folder / DATA_FILE)
+def _save_real_values(subgraph: FailingSubgraph, folder: Path) -> None:
+    names = variable_names(subgraph.graph)
+    weights = {names[name]: tensor.clone() for name, tensor in subgraph.graph.constants.items()}
+    torch.save({**weights, "inputs": subgraph.inputs, "earlier": list(subgraph.earlier)}, folder / DATA_FILE)
 
 
-def _saved(fault: Fault, piece: Piece) -> dict[str, object]:
+def _saved(fault: Fault, subgraph: FailingSubgraph) -> dict[str, object]:
     def put(tensor: torch.Tensor) -> str:
         fault.prepared.keep(name := digest(tensor), tensor)
         return name
 
-    calls = [[put(tensor) for tensor in inputs] for inputs in (*piece.before, piece.inputs)]
-    form = graph_to_json(piece.graph, put)
+    calls = [[put(tensor) for tensor in inputs] for inputs in (*subgraph.earlier, subgraph.inputs)]
+    form = graph_to_json(subgraph.graph, put)
     return {**form, "nodes": [{**node, "source": ["", 0]} for node in form["nodes"]], "calls": calls}
+
+
+PROBE = Probe(
+    reduce,
+    QUESTION,
+    "Reduce to a script",
+    "Shrinks the fault to a few lines, without your weights or inputs.",
+    after=("locate",),
+)

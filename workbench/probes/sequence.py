@@ -4,139 +4,130 @@ from __future__ import annotations
 
 import dataclasses
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from workbench.execution.call import StageCall
-from workbench.graph.ir import Graph
-from workbench.probes.fault import SUSPICIOUS, Fault, judge
-from workbench.probes.tools.question import Question, table
+from workbench.judging.conditions import RATE_IF_REGULAR
+from workbench.judging.evidence import overwritten
+from workbench.judging.replay import ReplayResult, judge_call
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
 from workbench.probes.tools.search import smallest
-from workbench.results.records import Answer, Finding, Record
+from workbench.results.records import SUSPICIOUS, Conditions, Finding, Hypothesis
 from workbench.results.words import count
 
-LEAK = Question("sequence", "Does a call fail only after certain other calls?")
+QUESTION = Question("sequence", "Does a call fail only after certain other calls?")
 _FIRST_CALL = Question("sequence", "Is it only the first call of a process that differs?")
 _OVERWRITES = Question("sequence", "Does the backend overwrite its inputs, its weights or an earlier output?")
-_MOST_ALONE, _SHUFFLES, _CONFIRMATIONS = 16, 2, 4
+_MOST_ALONE, _SHUFFLES = 16, 2
+# A sequence must bring the fault back this often before it is blamed. An intermittent fault's replays are long series.
+_CONFIRMATIONS, _CONFIRMATIONS_IF_INTERMITTENT = 4, 2
+_MOST_NAMED = 4  # overwritten tensors
 
 
-def sequence(fault: Fault) -> Iterator[Record]:
-    prepared, stage = fault.prepared, fault.stage
-    yield _FIRST_CALL.answer(prepared, stage, *_first_call(fault))
-    if len(prepared.of_stage(stage)) > 1:
-        yield table(prepared, stage, "sequence", _other_orders(fault))
+def sequence(fault: Fault) -> ProbeResults:
+    yield _first_call(fault)
+    if len(fault.replay.calls) > 1:
+        rows, found = _other_orders(fault)
+        yield fault.table("sequence", rows)
+        if found and not fault.shows_in_output:
+            yield found
+            fault = fault.after(found)
     yield from _leak(fault)
-    if not fault.dies:
-        yield from overwrites(fault)
+    if not fault.replay.dies:
+        yield from overwrite_records(fault, overwritten(fault.replay))
 
 
-def overwrites(fault: Fault) -> Iterator[Record]:
-    prepared, subject = fault.prepared, fault.subject
-    prepared.progress("checking that inputs and weights are left alone")
-    if subject.trace and _changes_what_it_is_given(subject.graph):
-        yield _OVERWRITES.answer(prepared, fault.stage, "not tested", "The model itself changes an input or a buffer.")
-        return
-    changed: list[str] = []
-    with fault.target.session() as session:
-        for call in (subject, *prepared.of_stage(fault.stage)[-1:], subject):
-            changed += session.overwritten(call.job)
+def overwrite_records(fault: Fault, changed: Sequence[str] | None) -> list[Hypothesis | Finding]:
+    if changed is None:
+        return [fault.answer(_OVERWRITES, "not tested", "The model itself changes an input or a buffer.")]
     if not changed:
-        yield _OVERWRITES.answer(
-            prepared, fault.stage, "ruled out", "What could be read back was unchanged after 3 calls."
-        )
-        return
-    summary = (
-        f"After a call, {', '.join(list(dict.fromkeys(changed))[:4])} no longer holds the values that it was given."
-    )
-    yield _OVERWRITES.answer(prepared, fault.stage, "confirmed", summary)
-    yield Finding("state-leak", prepared.label, fault.stage, summary)
+        return [fault.answer(_OVERWRITES, "ruled out", "What could be read back was unchanged after 3 calls.")]
+    summary = f"After a call, {', '.join(changed[:_MOST_NAMED])} no longer holds the values that it was given."
+    return [fault.answer(_OVERWRITES, "confirmed", summary), Finding("state-leak", *fault.place, summary)]
 
 
-def _changes_what_it_is_given(graph: Graph) -> bool:
-    return not graph.written().isdisjoint((*graph.inputs, *graph.constants))
-
-
-def _first_call(fault: Fault) -> tuple[Answer, str]:
-    runs = [run for run in fault.runs if run.sample == fault.subject.sample]
+def _first_call(fault: Fault) -> Hypothesis:
+    runs = [run for run in fault.runs if run.sample == fault.conditions.sample]
     first = min((run.call for run in runs), default=0)
     early, late = ([run for run in runs if (run.call == first) == wanted] for wanted in (True, False))
     if not late:
-        return "not tested", "No process got to a second call."
+        return fault.answer(_FIRST_CALL, "not tested", "No process got to a second call.")
     bad_early, bad_late = (len({run.run for run in part if run.status in SUSPICIOUS}) for part in (early, late))
     firsts, laters = len({run.run for run in early}), len({run.run for run in late})
     figures = f"{bad_early} of {count(firsts, 'first call')} and {bad_late} of {laters} later ones failed"
     if bad_early > 1 and not bad_late:
-        return "confirmed", f"{figures}."
+        return fault.answer(_FIRST_CALL, "confirmed", f"{figures}.")
     if bad_early == 1 and not bad_late:
-        return "undecided", f"{figures}, which could be chance."
-    return "ruled out", f"{figures}{': any call may' if 0 < bad_late < laters and fault.passes > 1 else ''}."
+        return fault.answer(_FIRST_CALL, "undecided", f"{figures}, which could be chance.")
+    at_random = 0 < bad_late < laters and fault.conditions.attempts_per_process > 1
+    return fault.answer(_FIRST_CALL, "ruled out", f"{figures}{': any call may' if at_random else ''}.")
 
 
-def _other_orders(fault: Fault) -> list[dict[str, Any]]:
-    """Each sample alone in a fresh process, and then all of them shuffled."""
-    subjects = fault.prepared.of_stage(fault.stage)
-    orders = [("alone", [subject]) for subject in subjects[:_MOST_ALONE]]
-    orders += [(f"shuffle {n + 1}", random.Random(n).sample(subjects, len(subjects))) for n in range(_SHUFFLES)]
-    orders.append(("reversed", subjects[::-1]))
-    rows = []
+def _other_orders(fault: Fault) -> tuple[list[dict[str, object]], Conditions | None]:
+    """Runs each sample alone in a fresh process, and then all of them in other orders.
+
+    Returns a row for each call, and the conditions of the first that failed after others.
+    """
+    replay, samples = fault.replay, list(fault.replay.calls)
+    orders = [("alone", [sample]) for sample in samples[:_MOST_ALONE]]
+    orders += [(f"shuffle {n + 1}", random.Random(n).sample(samples, len(samples))) for n in range(_SHUFFLES)]
+    orders.append(("reversed", samples[::-1]))
+    rows: list[dict[str, object]] = []
+    found = None
     for done, (name, order) in enumerate(orders):
         fault.prepared.progress("running the samples alone and shuffled", done, len(orders))
-        with fault.target.session() as session:
-            for position, subject in enumerate(order):
-                outcome = session.run(subject.job)
-                far = max((floor.far for floor in subject.floors or ()), default=fault.bar)
-                status, ratio = judge(outcome, subject.floors, far if fault.status == "ok" else fault.bar)
+        with replay.session() as session:
+            for position, sample in enumerate(order):
+                call = replay.calls[sample]
+                result, threshold = session.run(call.job), replay.threshold_for(call)
+                status, ratio = judge_call(result, call.floors, threshold)
                 rows.append(
-                    {
-                        "order": name,
-                        "call": position,
-                        "sample": subject.sample,
-                        "status": status or "ok",
-                        "floor_ratio": ratio,
-                    }
+                    {"order": name, "call": position, "sample": sample, "status": status or "ok", "floor_ratio": ratio}
                 )
-                if status and position and fault.status == "ok":
-                    fault.subject, fault.before, fault.status, fault.bar = subject, tuple(order[:position]), status, far
-                if outcome.failure:
+                if status and position and not found:
+                    earlier = tuple(order[:position])
+                    found = dataclasses.replace(
+                        fault.conditions, sample=sample, earlier=earlier, status=status, threshold=threshold
+                    )
+                if result.failure:
                     break
-    return rows
+    return rows, found
 
 
-def _leak(fault: Fault) -> Iterator[Record]:
-    prepared, stage, sample = fault.prepared, fault.stage, fault.subject.sample
-    if not fault.before:
-        if fault.status == "ok":
-            yield LEAK.answer(prepared, stage, "ruled out", "No call failed, in any order that was tried.")
-        elif fault.passes > 1:
-            yield LEAK.answer(prepared, stage, "ruled out", "The failures fell on different calls in each process.")
+def _leak(fault: Fault) -> ProbeResults:
+    conditions, sample = fault.conditions, fault.conditions.sample
+    if not conditions.earlier:
+        if not fault.shows_in_output:
+            yield fault.answer(QUESTION, "ruled out", "No call failed, in any order that was tried.")
+        elif conditions.attempts_per_process > 1:
+            yield fault.answer(QUESTION, "ruled out", "The failures fell on different calls in each process.")
         else:
-            yield LEAK.answer(prepared, stage, "ruled out", "It fails as the first call of a fresh process.")
+            yield fault.answer(QUESTION, "ruled out", "It fails as the first call of a fresh process.")
         return
 
-    def after(calls: Sequence[StageCall], rate: float) -> Fault:
-        return dataclasses.replace(fault, before=tuple(calls), rate=rate)
+    def after(earlier: Sequence[int], rate: float) -> ReplayResult:
+        return fault.replay.under(dataclasses.replace(conditions, earlier=tuple(earlier), rate=rate)).run()
 
-    prepared.progress(f"running sample {sample} alone")
-    by_itself = after((), min(fault.rate, 0.6)).shows()
-    if by_itself:
-        fault.before = ()
-        yield LEAK.answer(prepared, stage, "ruled out", f"Sample {sample} also fails with no other sample before it.")
+    fault.prepared.progress(f"running sample {sample} alone")
+    by_itself = after((), min(conditions.rate, RATE_IF_REGULAR))
+    if by_itself.failed:
+        yield dataclasses.replace(conditions, earlier=())
+        yield fault.answer(QUESTION, "ruled out", f"Sample {sample} also fails with no other sample before it.")
         return
-    rate = 1.0 if fault.passes == 1 and fault.rate > 0.5 else fault.rate
-    if not all(after(fault.before, rate).shows() for _ in range(_CONFIRMATIONS if rate == 1 else 2)):
-        yield LEAK.answer(
-            prepared, stage, "undecided", "It is right alone, but the same calls do not always bring it back."
-        )
+    rate = 1.0 if conditions.attempts_per_process == 1 and conditions.in_most_processes else conditions.rate
+    confirmations = _CONFIRMATIONS if rate == 1 else _CONFIRMATIONS_IF_INTERMITTENT
+    if not all(after(conditions.earlier, rate).failed for _ in range(confirmations)):
+        yield fault.answer(QUESTION, "undecided", "It is right alone, but the same calls do not always bring it back.")
         return
-    prepared.progress("shortening the sequence")
-    fault.before = tuple(smallest(fault.before, lambda calls: bool(after(calls, rate).shows())))
-    fault.rate = rate
-    if all(subject is fault.subject for subject in fault.before):
-        summary = f"Call {len(fault.before) + 1} of a process fails, where the same input is right as its first call"
+    fault.prepared.progress("shortening the sequence")
+    earlier = tuple(smallest(conditions.earlier, lambda some: after(some, rate).failed))
+    if set(earlier) == {sample}:
+        summary = f"Call {len(earlier) + 1} of a process fails, where the same input is right as its first call"
     else:
-        earlier = ", then ".join(f"sample {subject.sample}" for subject in fault.before)
-        summary = f"Sample {sample} fails only after {earlier}"
+        summary = f"Sample {sample} fails only after {', then '.join(f'sample {other}' for other in earlier)}"
     summary += f" (alone it was {by_itself})."
-    yield LEAK.answer(prepared, stage, "confirmed", summary)
-    yield Finding("state-leak", prepared.label, stage, summary)
+    yield dataclasses.replace(conditions, earlier=earlier, rate=rate)
+    yield fault.answer(QUESTION, "confirmed", summary)
+    yield Finding("state-leak", *fault.place, summary)
+
+
+PROBE = Probe(sequence, QUESTION, "Vary the order of calls", "Runs the samples alone and shuffled.", needs_graph=False)

@@ -3,93 +3,95 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import platform
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
-from workbench.backends.protocol import Watchable
-from workbench.execution.target import CallResult
+from workbench.backends.protocol import OwnDevice
+from workbench.judging.replay import judge_call
 from workbench.numerics.layout import digest
-from workbench.probes.fault import Fault, judge
-from workbench.probes.tools.question import Question, table
-from workbench.results.records import Finding, Record
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.results.records import Finding, MemoryFill, Status
 
 QUESTION = Question("stale-memory", "Is a buffer read before it is written?")
-# An irregular order, so that a fault which comes and goes with time or the count of calls cannot pass for this one.
-_POISONED = (True, False, False, True, False, True, True, True, False, False)
-# glibc fills new memory with this byte's complement: 0xFEFEFEFE is -1.7e38 as a float.
-_MALLOC_FILL = {True: "1", False: "255"}
+# The order is irregular, so that a fault which comes and goes with time or the count of calls cannot pass for this one.
+_FILLS: tuple[MemoryFill, ...] = tuple("poison" if letter == "p" else "zeros" for letter in "pzzpzpppzz")
+_ENOUGH_IF_ALL_EQUAL = 4  # Most faults have nothing to do with memory, and give the same bits whatever it holds.
 
 
-def stale_memory(fault: Fault) -> Iterator[Record]:
-    prepared, stage = fault.prepared, fault.stage
-    on_device = fault.target.can(Watchable) and fault.target.backend.eager_device != "cpu"
+@dataclass(frozen=True)
+class _FilledRun:
+    fill: MemoryFill
+    status: Status
+    floor_ratio: float
+    hash: str
+
+
+def stale_memory(fault: Fault) -> ProbeResults:
+    on_device = fault.replay.target.can(OwnDevice)
     if not on_device and platform.libc_ver()[0] != "glibc":
-        yield QUESTION.answer(prepared, stage, "not tested", "Poisoning a native engine's memory needs glibc.")
+        yield fault.answer(QUESTION, "not tested", "Poisoning a native engine's memory needs glibc.")
         return
-    if fault.status == "hang":
-        yield QUESTION.answer(prepared, stage, "not tested", "A hang gives no output to compare.")
+    if fault.conditions.status == "hang":
+        yield fault.answer(QUESTION, "not tested", "A hang gives no output to compare.")
         return
-    poison = "NaN" if on_device else "-1.7e38"
-    rows: list[dict[str, Any]] = []
-    for done, poisoned in enumerate(_POISONED):
-        prepared.progress("poisoning free memory", done, len(_POISONED))
-        rows.append(
-            {"fill": poison if poisoned else "zeros", **_describe(fault, _run(_filled(fault, on_device, poisoned)))}
-        )
-        # Most faults have nothing to do with memory, and give the same bits whatever it holds.
-        if done == 3 and fault.rate == 1 and len({row["hash"] for row in rows}) == 1:
+    runs: list[_FilledRun] = []
+    for fill in _FILLS:
+        fault.prepared.progress("poisoning free memory", len(runs), len(_FILLS))
+        runs.append(_run_after(fill, fault))
+        if len(runs) == _ENOUGH_IF_ALL_EQUAL and fault.conditions.rate == 1 and len({run.hash for run in runs}) == 1:
             break
-    yield table(prepared, stage, "memory", rows)
+    poison = "NaN" if on_device else "-1.7e38"
+    yield fault.table("memory", [{**vars(run), "fill": poison if run.fill == "poison" else "zeros"} for run in runs])
 
-    bad, good = ([row for row in rows if (row["fill"] == poison) == wanted] for wanted in (True, False))
-    follows = any(
-        len({row[key] for row in bad}) == len({row[key] for row in good}) == 1 and bad[0][key] != good[0][key]
-        for key in ("status", "hash")
-    )
-    if follows and all(row["status"] != "ok" for row in bad):
-        state = "right" if good[0]["status"] == "ok" else "different"
+    poisoned, clean = ([run for run in runs if run.fill == fill] for fill in ("poison", "zeros"))
+    if _follows_the_fill(poisoned, clean):
+        status = poisoned[0].status
         summary = (
-            f"The output follows what free memory held: {bad[0]['status']} in all {len(bad)} runs after a fill of "
-            f"{poison}, and {state} in all {len(good)} after zeros."
+            f"The output follows what free memory held: {status} in all {len(poisoned)} runs after a fill of {poison}, "
+            f"and {'right' if clean[0].status == 'ok' else 'different'} in all {len(clean)} after zeros."
         )
-        brought_out = _filled(fault, on_device, True)
-        fault.poison, fault.through = brought_out.poison, brought_out.through
-        fault.status, fault.rate, fault.passes = bad[0]["status"], 1.0, 1
-        yield QUESTION.answer(prepared, stage, "confirmed", summary)
-        yield Finding("stale-memory", prepared.label, stage, summary)
-    elif len({row["hash"] for row in rows}) > 1 and any(row["status"] != "ok" for row in rows):
-        yield QUESTION.answer(prepared, stage, "undecided", "The output came and went without following the fill.")
-    elif fault.status != "ok" and all(row["status"] == "ok" for row in rows):
-        yield QUESTION.answer(
-            prepared, stage, "undecided", f"The fault did not show in {len(rows)} runs on poisoned memory."
+        yield dataclasses.replace(
+            fault.conditions, memory_fill="poison", status=status, rate=1.0, attempts_per_process=1
         )
-    elif on_device or fault.target.facts["device"].startswith("CPU"):
+        yield fault.answer(QUESTION, "confirmed", summary)
+        yield Finding("stale-memory", *fault.place, summary)
+    elif len({run.hash for run in runs}) > 1 and any(run.status != "ok" for run in runs):
+        yield fault.answer(QUESTION, "undecided", "The output came and went without following the fill.")
+    elif fault.shows_in_output and all(run.status == "ok" for run in runs):
+        yield fault.answer(QUESTION, "undecided", f"The fault did not show in {len(runs)} runs on poisoned memory.")
+    elif on_device or fault.prepared.target.facts["device"].startswith("CPU"):
         evidence = (
-            f"The output did not follow the fill in {len(rows)} runs, with {poison} and with zeros in free memory."
+            f"The output did not follow the fill in {len(runs)} runs, with {poison} and with zeros in free memory."
         )
-        yield QUESTION.answer(prepared, stage, "ruled out", evidence)
+        yield fault.answer(QUESTION, "ruled out", evidence)
     else:
         evidence = "Poisoning host memory changed nothing, but this engine gives no access to the device's own."
-        yield QUESTION.answer(prepared, stage, "undecided", evidence)
+        yield fault.answer(QUESTION, "undecided", evidence)
 
 
-def _filled(fault: Fault, on_device: bool, poisoned: bool) -> Fault:
-    if on_device:
-        return dataclasses.replace(fault, poison=math.nan if poisoned else 0.0)
-    return dataclasses.replace(fault, through=fault.target.with_late_env({"MALLOC_PERTURB_": _MALLOC_FILL[poisoned]}))
+def _run_after(fill: MemoryFill, fault: Fault) -> _FilledRun:
+    replay = fault.replay.under(dataclasses.replace(fault.conditions, memory_fill=fill))
+    (result,) = replay.attempts(1)
+    status, ratio = judge_call(result, replay.call.floors, replay.threshold_for(replay.call))
+    return _FilledRun(fill, status or "ok", ratio, "".join(digest(tensor)[:8] for tensor in result.outputs[:4]))
 
 
-def _run(fault: Fault) -> CallResult:
-    (outcome,) = fault.attempts(fault.plainly(), tries=1)
-    if fault.through:
-        fault.through.close()
-    return outcome
+def _follows_the_fill(poisoned: list[_FilledRun], clean: list[_FilledRun]) -> bool:
+    """Every poisoned run fails, and the fill alone decides either how a run ends or its very bits."""
+
+    def decides(key: str) -> bool:
+        after_poison, after_zeros = ({getattr(run, key) for run in runs} for runs in (poisoned, clean))
+        return len(after_poison) == len(after_zeros) == 1 and after_poison != after_zeros
+
+    return all(run.status != "ok" for run in poisoned) and (decides("status") or decides("hash"))
 
 
-def _describe(fault: Fault, outcome: CallResult) -> dict[str, Any]:
-    floors = fault.subject.floors
-    bar = max((floor.far for floor in floors or ()), default=fault.bar) if fault.status == "ok" else fault.bar
-    status, ratio = judge(outcome, floors, bar)
-    return {"status": status or "ok", "floor_ratio": ratio, "hash": "".join(digest(t)[:8] for t in outcome.outputs[:4])}
+# It is automatic for a recording too, so that the report says once why this cannot be answered.
+PROBE = Probe(
+    stale_memory,
+    QUESTION,
+    "Poison free memory",
+    "Shows whether a buffer is read before it is written.",
+    needs_graph=False,
+    is_automatic=lambda fault: True,
+)

@@ -2,63 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
 
 from workbench.backends.protocol import Watchable
-from workbench.probes.fault import Fault
-from workbench.probes.races import exports
-from workbench.probes.tools.question import Question, table
+from workbench.execution.target import Target
+from workbench.judging.replay import Replay
+from workbench.probes.tools.experiment import experiment
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
 from workbench.probes.tools.search import smallest
+from workbench.probes.tools.settings import shell_exports
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Record, Workaround
+from workbench.results.records import Workaround
 
 QUESTION = Question("switches", "Does one of the vendor's per-operator switches heal it?")
-_KNOWN = {"torch_fl": "FLAGOS_OP_{op}=cuda"}
+_PATTERNS_BY_PLUGIN = {"torch_fl": "FLAGOS_OP_{op}=cuda"}
+_MOST_NAMED = 3  # variables in a row of the table
 
 
-def pattern_for(fault: Fault) -> str | None:
-    spec = fault.target.spec
-    return (spec.get("switches") or _KNOWN.get(spec.get("plugin"))) if fault.target.can(Watchable) else None
-
-
-def vendor_switches(fault: Fault, *, pattern: str | None = None) -> Iterator[Record]:
+def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
     """`pattern` is NAME=VALUE, where {op} in the name stands for an operator: "addmm", or "add__Tensor"."""
-    prepared, stage = fault.prepared, fault.stage
-    pattern = pattern or pattern_for(fault)
-    if not pattern or not fault.target.can(Watchable) or fault.status == "ok" or fault.dies:
+    replay, pattern = fault.replay, pattern or _own_pattern(fault)
+    if not pattern or not replay.target.can(Watchable) or not fault.shows_in_output or replay.dies:
         reason = "It needs a wrong output on an eager device, and a pattern such as switches=FLAGOS_OP_{op}=cuda."
-        yield QUESTION.answer(prepared, stage, "not tested", reason)
+        yield fault.answer(QUESTION, "not tested", reason)
         return
-    with fault.target.session() as session:
-        kernels = session.kernels(fault.subject.job)
+    with replay.session() as session:
+        kernels = [
+            op.partition(".")[2].removesuffix(".default").replace(".", "__") for op in session.kernels(replay.call.job)
+        ]
     name, _, value = pattern.partition("=")
-    spelled = [op.partition(".")[2].removesuffix(".default").replace(".", "__") for op in kernels]
-    variables = [name.replace("{op}", op) for op in spelled]
-    rows: list[dict[str, Any]] = []
+    variables = {name.replace("{op}", kernel): kernel for kernel in kernels}
+    rows: list[dict[str, object]] = []
 
-    def heal(chosen: Sequence[str]) -> bool:
-        prepared.progress(f"trying {len(chosen)} of the vendor's switches")
-        env, own = dict.fromkeys(chosen, value), fault.target
-        # A plugin is imported after torch. Without one, the switches are those of the vendor's torch itself.
-        with own.with_late_env(env) if own.spec.get("plugin") else own.switched({}, env) as target:
-            try:
-                healed = not fault.shows(target=target)
-            except UnavailableError:  # the other implementation lacks one of them
-                healed = False
-        rows.append({"set": ", ".join(chosen) if len(chosen) <= 3 else f"{len(chosen)} variables", "healed": healed})
-        return healed
+    def is_right_with(chosen: Sequence[str]) -> bool:
+        fault.prepared.progress(f"trying {len(chosen)} of the vendor's switches")
+        try:
+            right = not _with_variables(replay, dict.fromkeys(chosen, value)).run().failed
+        except UnavailableError:  # The other implementation lacks one of them.
+            right = False
+        rows.append(
+            {"set": ", ".join(chosen) if len(chosen) <= _MOST_NAMED else f"{len(chosen)} variables", "healed": right}
+        )
+        return right
 
     # The culprit's own switch is the likeliest, and switching everything may fail for other reasons.
-    guilty = {culprit.op.split(".")[1] for culprit in fault.culprits}
-    likely = [variable for variable, op in zip(variables, spelled, strict=True) if any(g in op for g in guilty)]
-    enough = next((chosen for chosen in (likely, variables) if chosen and heal(chosen)), [])
-    found = smallest(enough, heal)
-    yield table(prepared, stage, "switches", rows)
-    if not found:
-        yield QUESTION.answer(
-            prepared, stage, "ruled out", f"It is not healed with all {len(variables)} set to {value}."
-        )
-        return
-    yield QUESTION.answer(prepared, stage, "confirmed", f"{', '.join(found)} set to {value}, out of {len(variables)}.")
-    yield Workaround(prepared.label, stage, "Use the vendor's other kernel", exports(dict.fromkeys(found, value)), "sh")
+    guilty = {culprit.op.split(".")[1] for culprit in fault.diagnosis.culprits}
+    likely = [variable for variable, kernel in variables.items() if any(op in kernel for op in guilty)]
+    enough = next((chosen for chosen in (likely, list(variables)) if chosen and is_right_with(chosen)), [])
+    found = dict.fromkeys(smallest(enough, is_right_with), value)
+    healed = bool(found) and experiment(replay, _with_variables(replay, found)).healed
+    yield fault.table("switches", rows)
+    if healed:
+        yield fault.answer(QUESTION, "confirmed", f"{', '.join(found)} set to {value}, out of {len(variables)}.")
+        yield Workaround(*fault.place, "Use the vendor's other kernel", shell_exports(found), "sh")
+    elif found:
+        yield fault.answer(QUESTION, "undecided", f"{', '.join(found)} seemed to heal it once, but not a second time.")
+    else:
+        yield fault.answer(QUESTION, "ruled out", f"It is not healed with all {len(variables)} set to {value}.")
+
+
+def _own_pattern(fault: Fault) -> str | None:
+    target = fault.prepared.target
+    pattern = target.spec.get("switches") or _PATTERNS_BY_PLUGIN.get(target.spec.get("plugin"))
+    return pattern if target.can(Watchable) else None
+
+
+def _with_variables(replay: Replay, variables: dict[str, str]) -> Replay:
+    def change(target: Target) -> Target:
+        # A plugin is imported after torch. Without one, the switches are those of the vendor's torch itself.
+        return target.with_late_env(variables) if target.spec.get("plugin") else target.switched({}, variables)
+
+    return dataclasses.replace(replay, change_backend=change)
+
+
+PROBE = Probe(
+    switches,
+    QUESTION,
+    "Try the vendor's switches",
+    "Searches the vendor's per-operator variables for one that heals.",
+    is_automatic=lambda fault: bool(_own_pattern(fault)),
+)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
-from workbench.backends.protocol import Watchable
+from workbench.backends.protocol import NeedsNoBuild
 from workbench.graph import cut, ops, resize
 from workbench.graph.ir import Graph, Ref, leaves, resolve
 from workbench.graph.reference import working_dtype
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.layout import Layout
-from workbench.probes.fault import Fault
-from workbench.probes.tools.question import Question, table
-from workbench.probes.tools.shrinking import Reduced, Synthetic, at_sizes, shows_in
-from workbench.results.records import Record, Trigger
-from workbench.rules.search import Outcome, find_rule
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.shrinking import Reduced, Synthetic, run_synthetic
+from workbench.results.records import Trigger
+from workbench.rules.search import find_rule
 
 QUESTION = Question("trigger", "Is there a rule for when it happens?")
-_MOST_POINTS = {True: 100, False: 24}  # by whether the engine is eager; elsewhere each costs a build
-_LEAST_RANGE, _MOST_ELEMENTS = 40, 1 << 22
+_MOST_POINTS, _MOST_BUILDS = 100, 24
+_MOST_DIMENSIONS, _MOST_ELEMENTS = 4, 1 << 22
+# Each size is varied up to the model's own within these bounds. The lower one is just past a tile of 32.
+_LEAST_RANGE, _MOST_RANGE = 40, 512
 _VALUES = {
     "same spread": "values with the real ones' mean and spread; standard normal ones do not show it",
     "same range": "values over the real ones' range; normally distributed ones do not show it",
@@ -28,52 +28,52 @@ _VALUES = {
 }
 
 
-def trigger(fault: Fault) -> Iterator[Record]:
-    prepared, stage = fault.prepared, fault.stage
-    reduced = fault.reduced
+def trigger(fault: Fault) -> ProbeResults:
+    reduced = fault.diagnosis.reduced
     if reduced is None:
-        yield QUESTION.answer(prepared, stage, "not tested", "It needs a reduced case with random values.")
+        yield fault.answer(QUESTION, "not tested", "It needs a reduced case with random values.")
         return
-    rows: list[dict[str, Any]] = []
-    conditions = []
-    for condition, change, graph in _variations(reduced.case.graph):
-        prepared.progress(f"trying the reduced case with {change}")
-        showing = graph and shows_in(fault, dataclasses.replace(reduced.case, graph=graph))
-        if showing is not None:
-            rows.append({"change": change, "fails": bool(showing)})
-            if not showing and _heals_at_full_size(fault, reduced, condition):
-                conditions.append(condition)
-    clauses = [f"It needs {' and '.join(conditions)}"] if conditions else []
-    if reduced.case.likeness in _VALUES:
-        clauses.append(f"It needs {_VALUES[reduced.case.likeness]}")
+    rows: list[dict[str, object]] = []
+    terms = []
+    for term, change, graph in _variations(reduced.smallest.graph):
+        fault.prepared.progress(f"trying the reduced case with {change}")
+        fails = _fails(fault, dataclasses.replace(reduced.smallest, graph=graph) if graph else None)
+        if fails is not None:
+            rows.append({"change": change, "fails": fails})
+            if not fails and _heals_at_full_size(fault, reduced, term):
+                terms.append(term)
+    clauses = [f"It needs {' and '.join(terms)}"] if terms else []
+    if values := _VALUES.get(reduced.smallest.likeness):
+        clauses.append(f"It needs {values}")
 
     if reduced.dimensions:
-        outcome = _sweep_sizes(fault, reduced, rows)
-        conditions += (
-            [f"({outcome.expression})" if " or " in outcome.expression else outcome.expression]
-            if outcome.expression
-            else []
-        )
-        shapes = ", ".join(f"{name}={size}" for name, size in reduced.sizes.items())
-        clauses.append(f"Over sizes (the reduced case has {shapes}): {outcome.words.rstrip('.')}")
+        rule, words = _sweep_sizes(fault, reduced, rows)
+        if rule:
+            terms.append(f"({rule})" if " or " in rule else rule)
+        clauses.append(f"Over sizes (the reduced case has {_spell(reduced.sizes)}): {words.rstrip('.')}")
     summary = ". ".join(clauses or ["No argument, layout or size that was tried changes it"]) + "."
-    yield table(prepared, stage, "trigger", rows)
-    yield QUESTION.answer(
-        prepared, stage, "confirmed" if conditions or reduced.case.likeness in _VALUES else "undecided", summary
-    )
-    yield Trigger(prepared.label, stage, " and ".join(conditions) or None, summary)
+    yield fault.table("trigger", rows)
+    yield fault.answer(QUESTION, "confirmed" if terms or values else "undecided", summary)
+    yield Trigger(*fault.place, " and ".join(terms) or None, summary)
 
 
-def _heals_at_full_size(fault: Fault, reduced: Reduced, condition: str) -> bool:
+def _fails(fault: Fault, case: Synthetic | None) -> bool | None:
+    """None when there is no such case, or it cannot be run or judged."""
+    assert fault.diagnosis.subgraph is not None
+    result = run_synthetic(fault.replay, fault.diagnosis.subgraph, case) if case else None
+    return result.failed if result else None
+
+
+def _heals_at_full_size(fault: Fault, reduced: Reduced, term: str) -> bool:
     """A change may only move the boundary in size, past the reduced case that sits right at it."""
-    if reduced.case is reduced.original:
+    if reduced.smallest is reduced.original:
         return True
-    graph = next((graph for name, _, graph in _variations(reduced.original.graph) if name == condition), None)
-    return not (graph and shows_in(fault, dataclasses.replace(reduced.original, graph=graph)))
+    graph = next((graph for own, _, graph in _variations(reduced.original.graph) if own == term), None)
+    return not _fails(fault, dataclasses.replace(reduced.original, graph=graph) if graph else None)
 
 
 def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
-    """The condition that holds now, a change that ends it, and the changed graph."""
+    """A term that holds now, a change that ends it, and the changed graph."""
     for position, node in enumerate(graph.nodes):
         for index, parameter in enumerate(
             () if ops.is_quantization(node.site) else resolve(node.site.op)._schema.arguments
@@ -110,37 +110,47 @@ def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
         yield f"dtype == {dtype_name(dtype)!r}", "float32", cut.in_float32(graph)
 
 
-def _is_all(value: Any, default: Any) -> bool:
+def _is_all(value: object, default: object) -> bool:
     """stride=[1, 1] is the default 1."""
     single = default[0] if isinstance(default, list) and default else default
     return isinstance(value, list | tuple) and all(item == single for item in value)
 
 
-def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, Any]]) -> Outcome:
-    dims: Sequence[resize.Dimension] = [dim for dim in reduced.dimensions if not dim.name.startswith("kernel")][:4]
+def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, object]]) -> tuple[str | None, str]:
+    """The rule for the sizes that fail, as Python and in words. Each point that was tried is added to `rows`."""
+    most = _MOST_POINTS if fault.replay.target.can(NeedsNoBuild) else _MOST_BUILDS
     space = {}
-    for dim in dims:
-        top = max(min(dim.size, 512), _LEAST_RANGE, 4 * dim.step, 2 * reduced.sizes[dim.name])
-        space[dim.name] = list(range(dim.step * (2 if dim.step == 1 else 1), top + 1, dim.step))
+    for dim in [dim for dim in reduced.dimensions if not dim.name.startswith("kernel")][:_MOST_DIMENSIONS]:
+        top = max(min(dim.size, _MOST_RANGE), _LEAST_RANGE, 4 * dim.step, 2 * reduced.sizes[dim.name])
+        space[dim.name] = list(range(max(2, dim.step), top + 1, dim.step))
 
-    def fails(points: list[dict[str, Any]]) -> Iterator[bool | None]:
+    def fails(points: Sequence[Mapping[str, int]]) -> Iterator[bool | None]:
         for point in points:
             fault.prepared.progress("sweeping sizes around the reduced case", len(rows), most)
-            case: Synthetic | None = at_sizes(reduced.original, reduced.dimensions, {**reduced.sizes, **point})
+            case = reduced.at(point)
             is_small = case and max(layout.numel for layout in case.graph.layouts.values()) <= _MOST_ELEMENTS
-            showing = shows_in(fault, case) if case and is_small else None
-            if showing is not None:
-                rows.append(
-                    {"change": ", ".join(f"{name}={size}" for name, size in point.items()), "fails": bool(showing)}
-                )
-            yield None if showing is None else bool(showing)
+            if (failed := _fails(fault, case if is_small else None)) is not None:
+                rows.append({"change": _spell(point), "fails": failed})
+            yield failed
 
-    most = _MOST_POINTS[fault.target.can(Watchable)]
-    known: list[tuple[dict[str, Any], bool | None]] = [({name: reduced.sizes[name] for name in space}, True)]
-    # Most faults do not depend on size at all, and a few points spread over the space are enough to say so.
-    outcome = find_rule(space, fails, known=known, max_points=most // 4, batch=1)
-    results = [point.failed for point in outcome.points]
-    if False not in results and results.count(True) > most // 5:
-        return outcome
-    known = [(point.values, point.failed) for point in outcome.points]
-    return find_rule(space, fails, known=known, max_points=most - most // 4, batch=1, seed=1)
+    # Most faults do not depend on size at all, and a quarter of the points are enough to say so.
+    start = {name: reduced.sizes[name] for name in space}
+    found = find_rule(space, fails, known=[(start, True)], max_points=most // 4, batch=1)
+    results = [point.failed for point in found.points]
+    if False in results or results.count(True) <= most // 5:
+        known = [(point.values, point.failed) for point in found.points]
+        found = find_rule(space, fails, known=known, max_points=most - most // 4, batch=1, seed=1)
+    return found.expression, found.words
+
+
+def _spell(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+PROBE = Probe(
+    trigger,
+    QUESTION,
+    "Find the trigger",
+    "Varies sizes and arguments around the reduced case.",
+    after=("locate", "reduce"),
+)

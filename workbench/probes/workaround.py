@@ -4,68 +4,80 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from workbench.backends.protocol import Scripted
+from workbench.backends.protocol import OwnDevice, Scripted
 from workbench.backends.script import Script
 from workbench.execution.call import StageCall
-from workbench.execution.target import Target
-from workbench.probes.fault import Fault
-from workbench.probes.tools.question import Question
+from workbench.judging.replay import Replay
+from workbench.probes.tools.experiment import experiment
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Record, Workaround
+from workbench.results.records import Workaround
 
 QUESTION = Question("workaround", "Is there a workaround?")
 _USE = "\n\nrun = load(model, inputs)  # then run(*inputs)\n"
 
 
-def workaround(fault: Fault) -> Iterator[Record]:
-    prepared, stage, target = fault.prepared, fault.stage, fault.target
-    if fault.status == "ok":
-        yield QUESTION.answer(prepared, stage, "not tested", "There is no fault to heal.")
+class _Candidate(NamedTuple):
+    title: str
+    code: str
+    changed: Replay
+    controls: list[Replay] | None = None
+
+
+def workaround(fault: Fault) -> ProbeResults:
+    if not fault.shows_in_output:
+        yield fault.answer(QUESTION, "not tested", "There is no fault to heal.")
         return
     tried = []
-    for title, code, changed, through in _candidates(fault):
-        prepared.progress(f"trying a workaround: {title}")
+    for title, code, changed, controls in _candidates(fault):
+        fault.prepared.progress(f"trying a workaround: {title}")
         try:
-            with through:
-                showing = changed.shows(target=through)
+            trial = experiment(fault.replay, changed, controls)
         except UnavailableError:
             tried.append(f"{title} (the engine refuses that)")
             continue
-        if not showing:
-            yield QUESTION.answer(prepared, stage, "confirmed", f"{title}. With those lines the model was {showing}.")
-            yield Workaround(prepared.label, stage, title, code)
+        if trial.healed:
+            yield fault.answer(QUESTION, "confirmed", f"{title}. With those lines the model was {trial}.")
+            yield Workaround(*fault.place, title, code)
             return
-        tried.append(f"{title} ({showing})")
+        tried.append(f"{title} ({trial})")
     if tried:
-        yield QUESTION.answer(prepared, stage, "undecided", f"None of these healed it: {'; '.join(tried)}.")
+        yield fault.answer(QUESTION, "undecided", f"None of these was shown to heal it: {'; '.join(tried)}.")
     else:
-        yield QUESTION.answer(prepared, stage, "not tested", f"{target.spec.name} offers no way to avoid an operator.")
-
-
-def _candidates(fault: Fault) -> Iterator[tuple[str, str, Fault, Target]]:
-    target = fault.target
-    if not all(tensor.is_contiguous() for tensor in fault.subject.job.inputs):
-        changed = dataclasses.replace(
-            fault, subject=_contiguous(fault.subject), before=tuple(map(_contiguous, fault.before))
+        yield fault.answer(
+            QUESTION, "not tested", f"{fault.replay.target.spec.name} offers no way to avoid an operator."
         )
+
+
+def _candidates(fault: Fault) -> Iterator[_Candidate]:
+    replay, backend = fault.replay, fault.replay.target.backend
+    if not all(tensor.is_contiguous() for tensor in replay.call.job.inputs):
         code = "inputs = tuple(x.contiguous() for x in inputs)  # before any export, and before every call"
-        yield "Make the inputs contiguous", code, changed, target
-    if not target.can(Scripted):
-        return
-    ops = list(dict.fromkeys(suspect.site.op for suspect in fault.suspects))
-    device = getattr(target.backend, "eager_device", "cpu")
-    for title, recipe in target.backend.workarounds(ops):
-        options = {
-            "source": recipe,
-            "first_call_seconds": getattr(target.backend, "first_call_seconds", 0.0),
-            "on": device,
-        }
-        yield title, recipe + _USE, fault, target.replaced(Script, options)
+        yield _Candidate("Make the inputs contiguous", code, replay.with_each_call(_contiguous))
+    if replay.target.can(Scripted):
+        ops = list(dict.fromkeys(suspect.site.op for suspect in fault.diagnosis.suspects))
+        for title, recipe in backend.workarounds(ops):
+            # The control is the same script without the workaround's lines.
+            yield _Candidate(title, recipe + _USE, _through(recipe, replay), [_through(backend.recipe(), replay)])
 
 
-def _contiguous(subject: StageCall) -> StageCall:
-    inputs = tuple(tensor.contiguous() for tensor in subject.job.inputs)
-    return dataclasses.replace(
-        subject, job=dataclasses.replace(subject.job, key=f"{subject.job.key}-contiguous", inputs=inputs)
-    )
+def _through(recipe: str, replay: Replay) -> Replay:
+    backend = replay.target.backend
+    options = {
+        "source": recipe,
+        "first_call_seconds": getattr(backend, "first_call_seconds", 0.0),
+        "on": backend.own_device if replay.target.can(OwnDevice) else "cpu",
+    }
+    return dataclasses.replace(replay, change_backend=lambda target: target.replaced(Script, options))
+
+
+def _contiguous(call: StageCall) -> StageCall:
+    inputs = tuple(tensor.contiguous() for tensor in call.job.inputs)
+    return dataclasses.replace(call, job=dataclasses.replace(call.job, key=f"{call.job.key}-contiguous", inputs=inputs))
+
+
+PROBE = Probe(
+    workaround, QUESTION, "Find a workaround", "Tries changes, and keeps those that heal the model.", after=("locate",)
+)

@@ -25,6 +25,7 @@ _IDENTITY: dict[type, tuple[str, ...]] = {
     records.Engine: ("backend",),
     records.Expected: ("backend", "stage", "sample", "output"),
     Ruling: ("backend", "stage"),
+    records.Conditions: ("backend", "stage"),
     Finding: ("backend", "stage", "kind"),
     Hypothesis: ("backend", "stage", "question"),
     Table: ("backend", "stage", "name"),

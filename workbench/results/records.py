@@ -23,6 +23,9 @@ Answer = Literal["confirmed", "ruled out", "undecided", "not tested"]
 # "inherited": wrong, but fed a wrong input by the stage before. "unjudged": there was nothing to compare with.
 Status = Literal["ok", "elevated", "wrong", "all-zero", "non-finite", "crash", "hang", "inherited", "unjudged"]
 FAILED: tuple[Status, ...] = ("wrong", "all-zero", "non-finite", "crash", "hang")
+SUSPICIOUS: tuple[Status, ...] = (*FAILED, "elevated")
+DIED: tuple[Status, ...] = ("crash", "hang")  # The call gave no output.
+MemoryFill = Literal["poison", "zeros"]
 NAN = float("nan")
 
 
@@ -87,6 +90,7 @@ class Expected:
     floor_worst: float  # its worst absolute error
     floor_psnr: float
     input_psnr: float = NAN  # of the reference against the input image
+    operators: str = ""  # hash of the operator calls that gave it, by which a changed model is recognised
 
 
 @dataclass(frozen=True)
@@ -130,6 +134,36 @@ class Ruling:
     backend: str
     stage: str
     faulty: bool
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """All that it takes to make a stage's fault show. A later record for the same stage replaces an earlier one."""
+
+    backend: str
+    stage: str
+    sample: int = 0
+    earlier: tuple[int, ...] = ()  # the samples to run first, in the same process
+    status: Status = "ok"  # the way in which it fails most often; "ok" if the output does not show a fault
+    threshold: float = 0.0  # the multiple of the noise floor above which an attempt has failed
+    rate: float = 1.0  # at which attempts fail
+    attempts_per_process: int = 1
+    # The title of one of the backend's own switches, under which the fault stands out better. The options and variables
+    # behind it are not saved, since a folder may come from a stranger.
+    setting: str = ""
+    memory_fill: MemoryFill | None = None  # what to leave in free memory first
+
+    def __post_init__(self) -> None:
+        if not 0 < self.rate <= 1 or self.attempts_per_process < 1:
+            raise ValueError("a fault's rate must be above 0 and at most 1, with at least one attempt in a process")
+
+    def fits(self, samples: int) -> bool:
+        """Whether a case with so many samples has those that are named here."""
+        return all(0 <= sample < samples for sample in (*self.earlier, self.sample))
+
+    @property
+    def in_most_processes(self) -> bool:
+        return self.rate > 0.5
 
 
 @dataclass(frozen=True)
@@ -209,6 +243,7 @@ class Reproducer:
     operators: int
     summary: str
     graph: dict[str, Any] | None = None  # the reduced case, whose tensors are in the store
+    conditions: Conditions | None = None  # of the reduced case, whose calls are numbered as samples
 
 
 @dataclass(frozen=True)
@@ -245,6 +280,6 @@ class Progress:
 
 Record = (
     Opened | Environment | Engine | Expected | Run | Ruling | Finding | Hypothesis | Table | Origin | Workaround
-    | Reproducer | Trigger | Conclusion | Closed
+    | Reproducer | Conditions | Trigger | Conclusion | Closed
 )  # fmt: skip
 Event = Record | Progress

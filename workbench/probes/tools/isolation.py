@@ -5,44 +5,50 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from workbench.backends.protocol import Watchable
+from workbench.backends.protocol import NeedsNoBuild, Watchable
+from workbench.execution.call import StageCall
 from workbench.graph import cut
 from workbench.graph.ir import Graph, Node, Ref, Site, Tensors
-from workbench.numerics.layout import Layout, restride
-from workbench.probes.fault import Fault, Piece, Suspect
+from workbench.judging.replay import Replay
+from workbench.judging.taps import Suspect
+from workbench.numerics.layout import restride
 from workbench.probes.tools.search import first
+from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import UnavailableError
 
+_MOST_NAMED = 6  # of the engine's own operators
 
-def fails_alone(fault: Fault, suspect: Suspect) -> Piece | None:
-    fault.prepared.progress(f"running {suspect.site} alone")
+
+def fails_alone(replay: Replay, suspect: Suspect) -> FailingSubgraph | None:
+    """First on the inputs that it really got. If the fault needs earlier calls, then also after those."""
+    replay.prepared.progress(f"running {suspect.site} alone")
     if suspect.seen:
         graph = suspect.seen.graph
-        strides = (graph.layouts[name].stride for name in graph.inputs)
-        if found := _try(fault, Piece(graph, tuple(map(restride, suspect.seen.inputs, strides)), fault.status)):
+        inputs = tuple(map(restride, suspect.seen.inputs, (graph.layouts[name].stride for name in graph.inputs)))
+        found = _if_it_fails(replay, FailingSubgraph(graph, inputs, replay.conditions.status))
+        if found or not replay.earlier:
             return found
-        if not fault.before:
-            return None
-    node = node_at(fault.subject.graph, suspect.site)
-    return _try_nodes(fault, [node]) if node else None
+    node = node_at(replay.call.graph, suspect.site)
+    return _try_nodes(replay, [node]) if node else None
 
 
-def fails_with_neighbours(fault: Fault, site: Site, most: int) -> Piece | None:
+def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgraph | None:
     """The operator with as few of those before it as will fail, and no more than `most` in all."""
-    graph = fault.subject.graph
+    graph = replay.call.graph
     node = node_at(graph, site)
     if node is None:
         return None
     feeding = set(cut.needed_for(graph, node.outputs))
-    earlier = [other for other in cut.observable(graph) if other in feeding]
-    found: dict[int, Piece | None] = {}
+    leading_up = [other for other in cut.observable(graph) if other in feeding]
+    found: dict[int, FailingSubgraph | None] = {}
 
     def fails(length: int) -> bool:
-        fault.prepared.progress(f"running {site} with the {length - 1} before it")
-        found[length] = _try_nodes(fault, earlier[-length:])
+        replay.prepared.progress(f"running {site} with the {length - 1} before it")
+        found[length] = _try_nodes(replay, leading_up[-length:])
         return found[length] is not None
 
-    clean, limit = 1, min(most, len(earlier))
+    # Engines mostly fuse two or three operators, so those lengths are tried first, and then they double.
+    clean, limit = 1, min(most, len(leading_up))
     while clean < limit:
         length = min(limit, clean + 1 if clean < 3 else clean * 2)
         if fails(length):
@@ -51,9 +57,9 @@ def fails_with_neighbours(fault: Fault, site: Site, most: int) -> Piece | None:
     return None
 
 
-def fails_with_its_reader(fault: Fault, site: Site) -> Piece | None:
+def fails_with_its_reader(replay: Replay, site: Site) -> FailingSubgraph | None:
     """A result that lands late is right by the time that it is copied to the CPU, and wrong for the next operator."""
-    graph = fault.subject.graph
+    graph = replay.call.graph
     node = node_at(graph, site)
     if node is None:
         return None
@@ -63,67 +69,64 @@ def fails_with_its_reader(fault: Fault, site: Site) -> Piece | None:
             chosen.append(other)
             held.update(other.outputs)
             if not other.is_view:
-                fault.prepared.progress(f"running {site} with {other.site}")
-                return _try_nodes(fault, chosen)
+                replay.prepared.progress(f"running {site} with {other.site}")
+                return _try_nodes(replay, chosen)
     return None
 
 
-def fails_with_a_stand_in(fault: Fault, piece: Piece, site: Site) -> bool:
+def fails_with_a_stand_in(replay: Replay, subgraph: FailingSubgraph, site: Site) -> bool:
     """Whether any operator would do in the place of this one, which then has no part in the fault."""
-    graph, node = piece.graph, node_at(piece.graph, site)
+    graph, node = subgraph.graph, node_at(subgraph.graph, site)
     if node is None or len(node.inputs) != 1 or graph.layouts[node.inputs[0]] != graph.layouts[node.outputs[0]]:
         return False
     stand_in = Node(dataclasses.replace(site, op="aten.neg.default"), (Ref(node.inputs[0]),), {}, node.outputs)
     nodes = tuple(stand_in if other is node else other for other in graph.nodes)
-    changed = dataclasses.replace(piece, graph=dataclasses.replace(graph, nodes=nodes))
-    return site.short_op != "neg" and _try(fault, changed) is not None
+    changed = dataclasses.replace(subgraph, graph=dataclasses.replace(graph, nodes=nodes))
+    return site.short_op != "neg" and _if_it_fails(replay, changed) is not None
 
 
-def engine_operators(fault: Fault, piece: Piece) -> str | None:
-    """What the engine itself calls the piece's operators."""
-    if fault.target.can(Watchable):
+def engine_operators(replay: Replay, subgraph: FailingSubgraph) -> str | None:
+    """What the engine itself calls the subgraph's operators."""
+    if replay.target.can(Watchable):  # It runs torch's own.
         return None
-    with fault.target.session() as session:
-        placement = session.inspect(fault.job_for(piece.graph, piece.inputs)).placement or ({}, {})
-    names = list(placement[0] or placement[1])
-    return ", ".join(names[:6]) + ", ..." * (len(names) > 6) or None
+    with replay.session() as session:
+        on_engine, fell_back = session.inspect(replay.job_for(subgraph.graph, subgraph.inputs)).placement or ({}, {})
+    names = list(on_engine or fell_back)
+    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED) or None
 
 
 def node_at(graph: Graph, site: Site) -> Node | None:
     return next((node for node in graph.nodes if node.site == site), None)
 
 
-def _try_nodes(fault: Fault, nodes: Sequence[Node]) -> Piece | None:
-    def cut_out(graph: Graph, inputs: Tensors) -> tuple[Graph, Tensors] | None:
-        own = [node_at(graph, node.site) for node in nodes]
-        if None in own:
+def _try_nodes(replay: Replay, nodes: Sequence[Node]) -> FailingSubgraph | None:
+    def cut_out(call: StageCall) -> tuple[Graph, Tensors] | None:
+        graph = call.graph
+        chosen = [own for node in nodes if (own := node_at(graph, node.site))]
+        if len(chosen) < len(nodes):
             return None
-        chosen = [node for node in own if node]
         given = {name for node in cut.observable(graph) if node not in chosen for name in node.outputs}
         part = cut.piece(graph, cut.needed_for(graph, chosen[-1].outputs, given), chosen[-1].outputs)
-        return part, cut.values_at(graph, inputs, part.inputs)
+        return part, cut.values_at(graph, call.job.inputs, part.inputs)
 
-    whole = cut_out(fault.subject.graph, fault.subject.job.inputs)
-    assert whole is not None
-    history = [cut_out(subject.graph, subject.job.inputs) for subject in fault.before]
-    before = tuple(call[1] for call in history if call and _can_share(fault, call[0], whole[0]))
-    return _try(fault, Piece(*whole, fault.status, before))
-
-
-def _can_share(fault: Fault, other: Graph, graph: Graph) -> bool:
-    """Whether `graph` can make the call that `other` stands for."""
-
-    def outline(part: Graph) -> list[object]:
-        arguments = [node.bind(lambda _: None) for node in part.nodes]
-        layouts: list[Layout] = [] if fault.target.can(Watchable) else [part.layouts[name] for name in part.inputs]
-        return [len(part.inputs), arguments, layouts]
-
-    return outline(other) == outline(graph)
+    failing = cut_out(replay.call)
+    assert failing is not None
+    graph, inputs = failing
+    history = filter(None, map(cut_out, replay.earlier))
+    earlier = tuple(given for other, given in history if _outline(replay, other) == _outline(replay, graph))
+    return _if_it_fails(replay, FailingSubgraph(graph, inputs, replay.conditions.status, earlier))
 
 
-def _try(fault: Fault, piece: Piece) -> Piece | None:
+def _outline(replay: Replay, graph: Graph) -> list[object]:
+    """Equal for two graphs when one loaded program can make the calls of both."""
+    arguments = [node.bind(lambda _: None) for node in graph.nodes]
+    layouts = [] if replay.target.can(NeedsNoBuild) else [graph.layouts[name] for name in graph.inputs]
+    return [len(graph.inputs), arguments, layouts]
+
+
+def _if_it_fails(replay: Replay, subgraph: FailingSubgraph) -> FailingSubgraph | None:
     try:
-        showing = fault.of_piece(piece).shows()
-    except UnavailableError:  # the engine takes the model, but not this part of it
+        result = replay_of(subgraph, replay).run()
+    except UnavailableError:  # The engine takes the model, but not this part of it.
         return None
-    return dataclasses.replace(piece, status=showing.failure, repeats=showing.tries) if showing.failure else None
+    return dataclasses.replace(subgraph, status=result.failure, attempts=result.attempts) if result.failure else None

@@ -10,14 +10,18 @@ from pathlib import Path
 
 import torch
 
+from workbench.backends.protocol import OwnDevice
 from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
 from workbench.graph.ir import Graph
 from workbench.graph.source import forward_lines, variable_names
-from workbench.probes.fault import Fault, Piece
+from workbench.judging.replay import Replay
 from workbench.probes.tools.shrinking import Synthetic
+from workbench.probes.tools.subgraph import FailingSubgraph
 
 DATA_FILE = "repro_data.pt"
+_RELIABLE_RATE = 0.9  # A fault that shows this often needs only one launch of the script.
+_SECONDS_TO_START, _LONGEST_CALL = 30, 600  # for a child process, before it counts as hung
 
 _HEAD = '''\
 """Exits 1 while the fault shows, 0 once it does not, and 3 on an error. --cpu swaps the engine for the CPU."""
@@ -42,14 +46,16 @@ if wrong is True or wrong.any():
     sys.exit(f"Wrong: got {{y[wrong].flatten()[:4].tolist()}}, expected {{e[wrong].flatten()[:4].tolist()}}")"""
 
 
-def write_script(fault: Fault, piece: Piece, case: Synthetic | None, tolerance: float, *, plain: bool) -> str:
-    """With no `case`, the script loads the piece's real tensors from DATA_FILE."""
-    graph, target = piece.graph, fault.target
+def write_script(
+    replay: Replay, subgraph: FailingSubgraph, case: Synthetic | None, tolerance: float, *, plain: bool
+) -> str:
+    """`replay` is the subgraph's. With no `case`, the script loads the subgraph's real tensors from DATA_FILE."""
+    graph, target = subgraph.graph, replay.target
     names = variable_names(graph)
     forward = forward_lines(graph, names, plain=plain)
-    small = fault.of_piece(piece, floors=())
-    launches = math.ceil(small.tries / small.passes) if small.rate < 0.9 else 1
-    in_children = fault.dies or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
+    repeats = replay.conditions.attempts_per_process
+    launches = math.ceil(replay.attempts_needed / repeats) if replay.conditions.rate < _RELIABLE_RATE else 1
+    in_children = replay.dies or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
     quantized = any(ops.is_quantization(node.site) for node in graph.nodes)
 
     recipe = target.backend.recipe()
@@ -73,11 +79,11 @@ def write_script(fault: Fault, piece: Piece, case: Synthetic | None, tolerance: 
     parts = [_HEAD.format(modules=", ".join(modules))]
     parts += [_setting(name, value) for name, value in {**target.spec.env, **target.extra_env}.items()]
     if in_children:
-        why = f"a {piece.status} must not take this script with it" if fault.dies else "it needs fresh processes"
-        timeout = round(30 + min(600, target.timeout(fault.subject.job, True)))
+        why = f"a {subgraph.status} must not take this script with it" if replay.dies else "it needs fresh processes"
+        timeout = round(_SECONDS_TO_START + min(_LONGEST_CALL, target.timeout(replay.call.job, True)))
         parts.append(_IN_CHILDREN.format(why=why, launches=launches, timeout=timeout))
     parts.append(f"{recipe}\n\n{_model(graph, names, case, forward)}\n\n")
-    parts.append("\n".join(_main(fault, piece, names, case, tolerance, small.passes, quantized)) + "\n")
+    parts.append("\n".join(_main(replay, subgraph, names, case, tolerance, quantized)) + "\n")
     return _with_home_as_tilde("".join(parts))
 
 
@@ -117,15 +123,14 @@ def _model(graph: Graph, names: dict[str, str], case: Synthetic | None, forward:
 
 
 def _main(
-    fault: Fault,
-    piece: Piece,
+    replay: Replay,
+    subgraph: FailingSubgraph,
     names: dict[str, str],
     case: Synthetic | None,
     tolerance: float,
-    repeats: int,
     quantized: bool,
 ) -> list[str]:
-    graph = piece.graph
+    graph = subgraph.graph
     arguments = f"({', '.join(names[name] for name in graph.inputs)}{',' * (len(graph.inputs) == 1)})"
     if case is None:
         lines = [f"data = torch.load(os.path.join(os.path.dirname(__file__), {DATA_FILE!r}), weights_only=True)"]
@@ -150,18 +155,18 @@ def _main(
     )
     exact = f"copy.deepcopy(model).{wide}()(*[x.{wide}() if x.is_floating_point() else x for x in inputs])"
     lines += ["torch.set_grad_enabled(False)", f"expected = {'model(*inputs)' if typed else exact}"]
-    if plugin := fault.target.spec.get("plugin"):
+    if plugin := replay.target.spec.get("plugin"):
         lines.append('if "--cpu" not in sys.argv:')
         if plugin.endswith(".py"):  # it may import its neighbours, as it could in the worker
             lines.append(f"    sys.path.insert(0, os.path.dirname(plugin := os.path.expanduser({plugin!r})))")
         lines.append("    runpy.run_path(plugin)" if plugin.endswith(".py") else f"    import {plugin}")
     lines.append('run = model if "--cpu" in sys.argv else load(model, inputs)')
-    if piece.status == "crash":
+    if replay.dies and subgraph.status != "hang":
         lines.append("sys.excepthook = sys.__excepthook__  # from here on, an error is the fault")
 
-    body = ["for others in earlier:  # it fails only after these calls", "    run(*others)"] if piece.before else []
-    if fault.poison is not None:
-        device = f'"cpu" if "--cpu" in sys.argv else {fault.target.backend.eager_device!r}'
+    body = ["for others in earlier:  # it fails only after these calls", "    run(*others)"] if subgraph.earlier else []
+    if replay.conditions.memory_fill and replay.target.can(OwnDevice):
+        device = f'"cpu" if "--cpu" in sys.argv else {replay.target.backend.own_device!r}'
         dtype = graph.layouts[graph.outputs[0]].dtype
         body += [
             f"device = {device}",
@@ -172,7 +177,7 @@ def _main(
         "for y, e in zip(run(*inputs), expected):",
         *textwrap.indent(_CHECK.format(tolerance=f"{min(tolerance, 1e30):.1g}"), "    ").splitlines(),
     ]
-    if repeats > 1:
+    if (repeats := replay.conditions.attempts_per_process) > 1:
         body = [f"for repeat in range({repeats}):  # it does not fail every time", *_indented(body, 1).splitlines()]
     return [*lines, *body, 'print("The fault did not show.")']
 

@@ -1,48 +1,57 @@
-"""Shrinks a failing piece to seeded random values and the smallest sizes that keep the same kind of fault."""
+"""Shrinks a failing subgraph to seeded random values and the smallest sizes that keep the same kind of fault."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from workbench.backends.protocol import Watchable
+from workbench.backends.protocol import NeedsNoBuild
 from workbench.graph import resize
 from workbench.graph.fills import LIKENESS, Fill, fill_like, make
 from workbench.graph.ir import Graph, Tensors
+from workbench.judging.replay import Replay, ReplayResult
 from workbench.numerics.layout import Layout
-from workbench.probes.fault import Fault, Piece, Showing
+from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import UnavailableError
 
-_MOST_TRIALS = {True: 60, False: 10}  # by whether the engine is eager; elsewhere each costs a build
-_LEAST_SIZE = 2  # a dimension of 1 has no layout, and engines treat it apart
+_MOST_TRIALS, _MOST_BUILDS = 60, 10
+_LEAST_SIZE = 2  # A dimension of 1 has no layout, and engines treat it apart.
+# Every dimension is first cut to these at once: a tiny size, and one more than the usual vector widths and tiles.
+_BOLD_SIZES = (4, 9, 33)
+_CLEAR_RATIO = 8  # A fault that is fewer floors off than this makes a poor reproducer.
+_HIGHEST_FLOOR = 0.05  # as a share of the signal; above it, random values have made the subgraph ill-conditioned
 
 
 @dataclass(frozen=True, eq=False)
 class Synthetic:
-    """A piece whose tensors are all drawn from one seed: the weights, then each call's inputs."""
+    """A subgraph whose tensors are all drawn from one seed: the weights, then each call's inputs."""
 
     graph: Graph
     fills: Mapping[str, Fill]
     earlier: Sequence[Sequence[tuple[Fill, Layout]]] = ()  # the inputs of calls that come first
-    likeness: str = LIKENESS[0]
+    likeness: str = LIKENESS[0]  # how closely the values follow the real ones
 
-    def piece(self, like: Piece) -> Piece:
+    @classmethod
+    def like(cls, subgraph: FailingSubgraph, likeness: str) -> Synthetic:
+        graph = subgraph.graph
+        real = {**graph.constants, **dict(zip(graph.inputs, subgraph.inputs, strict=True))}
+        earlier = [[(fill_like(t, likeness), Layout.of(t)) for t in call] for call in subgraph.earlier]
+        return cls(graph, {name: fill_like(tensor, likeness) for name, tensor in real.items()}, earlier, likeness)
+
+    def in_place_of(self, subgraph: FailingSubgraph) -> FailingSubgraph:
         graph, random = self.graph, torch.Generator().manual_seed(0)
         constants = make({name: self.fills[name] for name in graph.constants}, graph.layouts, random)
-        calls = [*self.earlier, [(self.fills[name], graph.layouts[name]) for name in graph.inputs]]
         made: list[Tensors] = []
-        for call in calls:
-            fills, layouts = (
-                {name: pair[side] for name, pair in zip(graph.inputs, call, strict=True)} for side in (0, 1)
-            )
-            made.append(tuple(make(fills, layouts, random).values()))  # type: ignore[arg-type]
-        return dataclasses.replace(
-            like, graph=dataclasses.replace(graph, constants=constants), inputs=made[-1], before=tuple(made[:-1])
-        )
+        for call in (*self.earlier, [(self.fills[name], graph.layouts[name]) for name in graph.inputs]):
+            fills = {name: fill for name, (fill, _) in zip(graph.inputs, call, strict=True)}
+            layouts = {name: layout for name, (_, layout) in zip(graph.inputs, call, strict=True)}
+            made.append(tuple(make(fills, layouts, random).values()))
+        graph = dataclasses.replace(graph, constants=constants)
+        return dataclasses.replace(subgraph, graph=graph, inputs=made[-1], earlier=tuple(made[:-1]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,101 +59,86 @@ class Reduced:
     original: Synthetic  # at the model's own sizes
     dimensions: Sequence[resize.Dimension]  # of the original
     sizes: Mapping[str, int]
-    case: Synthetic
+    smallest: Synthetic  # at those sizes
 
-
-def shows_in(fault: Fault, case: Synthetic) -> Showing | None:
-    """None when the case cannot be run or judged."""
-    assert fault.piece is not None
-    try:
-        small = fault.of_piece(case.piece(fault.piece))
-        floors = small.subject.floors or ()
-        if any(floor.relative > 0.05 or not floor.judged_count for floor in floors):
+    def at(self, sizes: Mapping[str, int]) -> Synthetic | None:
+        """None if the operators refuse these sizes."""
+        old = self.original.graph
+        graph = resize.resized(old, self.dimensions, {**self.sizes, **sizes})
+        if graph is None:
             return None
-        return small.shows()
+        earlier = [
+            [
+                (fill, _resized_alike(layout, old.layouts[name], graph.layouts[name]))
+                for name, (fill, layout) in zip(graph.inputs, call, strict=True)
+            ]
+            for call in self.original.earlier
+        ]
+        return dataclasses.replace(self.original, graph=graph, earlier=earlier)
+
+
+def run_synthetic(replay: Replay, subgraph: FailingSubgraph, case: Synthetic) -> ReplayResult | None:
+    """None when the case cannot be run or judged."""
+    try:
+        small = replay_of(case.in_place_of(subgraph), replay)
+        if any(floor.relative > _HIGHEST_FLOOR or not floor.judged_count for floor in small.call.floors or ()):
+            return None
+        return small.run()
     except (UnavailableError, RuntimeError, IndexError, ValueError):
         return None
 
 
-def at_sizes(original: Synthetic, dimensions: Sequence[resize.Dimension], sizes: Mapping[str, int]) -> Synthetic | None:
-    graph = resize.resized(original.graph, dimensions, sizes)
-    if graph is None:
-        return None
-    # An earlier call keeps the sizes in which it differed.
-    earlier = [
-        [
-            (fill, _alike(layout, original.graph.layouts[name], graph.layouts[name]))
-            for name, (fill, layout) in zip(graph.inputs, call, strict=True)
-        ]
-        for call in original.earlier
-    ]
-    return dataclasses.replace(original, graph=graph, earlier=earlier)
+def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
+    """Ever smaller cases that keep the fault. There is none if no random values bring it out."""
+    trials, most = 0, _MOST_TRIALS if replay.target.can(NeedsNoBuild) else _MOST_BUILDS
 
-
-def reduce_piece(fault: Fault) -> Reduced | None:
-    """None if no random values bring the fault out."""
-    piece = fault.piece
-    assert piece is not None
-    trials = 0
-
-    def keeps_the_fault(case: Synthetic | None) -> bool:
+    def keeps_the_fault(case: Synthetic) -> bool:
         nonlocal trials
-        trials += case is not None
-        showing = case and shows_in(fault, case)
-        # A fault that barely clears the bar makes a poor reproducer.
-        return bool(showing and showing.failure == piece.status and showing.ratio > 8)
+        trials += 1
+        result = run_synthetic(replay, subgraph, case)
+        return result is not None and result.failure == subgraph.status and result.ratio > _CLEAR_RATIO
 
-    original = None
     for likeness in LIKENESS:
-        fault.prepared.progress(f"replacing the tensors with random ones ({likeness})")
-        if keeps_the_fault(candidate := _synthetic(piece, likeness)):
-            original = candidate
+        replay.prepared.progress(f"replacing the tensors with random ones ({likeness})")
+        if keeps_the_fault(original := Synthetic.like(subgraph, likeness)):
             break
-    if original is None:
-        return None
+    else:
+        return
 
     # Each step towards a smaller hang would cost a whole timeout.
-    dimensions = [] if piece.status == "hang" else resize.dimensions(original.graph)
+    dimensions = [] if subgraph.status == "hang" else resize.dimensions(original.graph)
     best = Reduced(original, dimensions, {dim.name: dim.size for dim in dimensions}, original)
-    fault.reduced = best
-    refused: list[Mapping[str, int]] = []
+    tried = [best.sizes]
 
-    def attempt(change: Mapping[str, int]) -> bool:
+    def cut(limits: Mapping[str, int]) -> bool:
+        """Whether it still fails with these dimensions at most so large. If so, that is the new best."""
         nonlocal best
-        sizes = {**best.sizes, **change}
-        if sizes == best.sizes or sizes in refused or trials >= _MOST_TRIALS[fault.target.can(Watchable)]:
+        sizes = dict(best.sizes)
+        for dim in (dim for dim in dimensions if dim.name in limits):
+            sizes[dim.name] = min(sizes[dim.name], math.ceil(max(limits[dim.name], _LEAST_SIZE) / dim.step) * dim.step)
+        if sizes in tried or trials >= most:
             return False
-        fault.prepared.progress(f"shrinking to {', '.join(f'{name}={size}' for name, size in sizes.items())}")
-        case = at_sizes(original, dimensions, sizes)
-        if case and keeps_the_fault(case):
-            best = fault.reduced = dataclasses.replace(best, sizes=sizes, case=case)
-        else:
-            refused.append(sizes)
+        tried.append(sizes)
+        replay.prepared.progress(f"shrinking to {', '.join(f'{name}={size}' for name, size in sizes.items())}")
+        if (case := best.at(sizes)) and keeps_the_fault(case):
+            best = dataclasses.replace(best, sizes=sizes, smallest=case)
         return best.sizes is sizes
 
-    def capped(dim: resize.Dimension, limit: int) -> int:
-        return min(best.sizes[dim.name], max(1, math.ceil(max(limit, _LEAST_SIZE) / dim.step)) * dim.step)
-
-    # The boldest cuts first: everything at once, then one dimension at a time.
-    if not any(attempt({dim.name: capped(dim, limit) for dim in dimensions}) for limit in (4, 9, 33)):
-        while attempt({dim.name: capped(dim, best.sizes[dim.name] // 2) for dim in dimensions}):
-            pass
-    for _ in range(2):
-        for dim in sorted(dimensions, key=lambda dim: -best.sizes[dim.name]):
-            if not attempt({dim.name: capped(dim, _LEAST_SIZE)}):
-                while attempt({dim.name: capped(dim, best.sizes[dim.name] // 2)}):
-                    pass
-    return best
+    # The boldest cuts come first: everything at once, and then one dimension at a time.
+    yield best
+    if not any(cut(dict.fromkeys(best.sizes, limit)) for limit in _BOLD_SIZES):
+        while cut({name: size // 2 for name, size in best.sizes.items()}):
+            yield best
+    for _ in range(2):  # Shrinking one dimension can let another shrink further.
+        for name in sorted(best.sizes, key=lambda name: -best.sizes[name]):
+            if not cut({name: _LEAST_SIZE}):
+                while cut({name: best.sizes[name] // 2}):
+                    yield best
+    yield best
 
 
-def _synthetic(piece: Piece, likeness: str) -> Synthetic:
-    graph = piece.graph
-    real = {**graph.constants, **dict(zip(graph.inputs, piece.inputs, strict=True))}
-    earlier = [[(fill_like(tensor, likeness), Layout.of(tensor)) for tensor in call] for call in piece.before]
-    return Synthetic(graph, {name: fill_like(tensor, likeness) for name, tensor in real.items()}, earlier, likeness)
-
-
-def _alike(layout: Layout, old: Layout, new: Layout) -> Layout:
+def _resized_alike(layout: Layout, old: Layout, new: Layout) -> Layout:
+    """An earlier input follows the failing one from `old` to `new`, but keeps the sizes in which it differed."""
     if layout.shape == old.shape or len(layout.shape) != len(old.shape):
         return new if layout.shape == old.shape else layout
     shape = [

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.api import again
-from workbench.investigation.request import PROBES
 from workbench.plots import selection
+from workbench.probes.registry import PROBES
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, opened, select
 from workbench.results.records import Finding, Hypothesis, Reproducer, Run
@@ -19,21 +19,6 @@ from workbench.ui.job import Job
 from workbench.ui.pictures import Gallery
 from workbench.ui.views import setup
 
-# The button, and what it does.
-WORDS = {
-    "locate": ("Locate the operator", "Checks each operator on the inputs that it really got."),
-    "reduce": ("Reduce to a script", "Shrinks the fault to a few lines, without your weights or inputs."),
-    "workaround": ("Find a workaround", "Tries changes, and keeps those that heal the model."),
-    "origin": ("Find whose fault it is", "Runs each step on the way to the engine."),
-    "trigger": ("Find the trigger", "Varies sizes and arguments around the reduced case."),
-    "pattern": ("Read the error's pattern", "Looks for a scale, a shift or a region in the error."),
-    "precision": ("Check the precision", "Asks whether the engine computes in a narrower format than it claims."),
-    "sequence": ("Vary the order of calls", "Runs the samples alone and shuffled."),
-    "stale-memory": ("Poison free memory", "Shows whether a buffer is read before it is written."),
-    "races": ("Look for a race", "Synchronises after each operator, and tries one thread."),
-    "switches": ("Try the vendor's switches", "Searches the vendor's per-operator variables for one that heals."),
-    "pin": ("Search for pins", "Finds the fewest operators that heal the model when run on the CPU."),
-}
 _FIRST = {
     "unstable": ("sequence", "stale-memory", "races"),
     "all-zero": ("stale-memory",),
@@ -54,7 +39,7 @@ class Offer:
 
     @property
     def label(self) -> str:
-        return WORDS[self.probe][0] if self.probe else ""
+        return PROBES[self.probe].title if self.probe else ""
 
 
 def targets(inv: Investigation) -> list[tuple[str, str]]:
@@ -99,9 +84,8 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
         "offers": offers(desk),
         "places": names,
         "probes": {
-            name: (*WORDS[name], select(inv, Hypothesis, backend=backend, stage=stage, probe=name))
-            for name in WORDS
-            if name in PROBES
+            name: (probe.title, probe.description, select(inv, Hypothesis, backend=backend, stage=stage, probe=name))
+            for name, probe in PROBES.items()
         },
         "saved": not _is_live(inv, backend),
         "case": case,

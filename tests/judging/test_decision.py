@@ -1,0 +1,121 @@
+"""The verdict is a pure function of the measurements. Each row gives some, and what must follow from them."""
+
+import dataclasses
+
+import pytest
+
+from workbench.judging.decision import Faulty, Healthy, Inconclusive, decide
+from workbench.judging.measurements import Measurements, Need, Obstacle, OperatorCheck, RunSummary
+from workbench.judging.reasons import reason_for
+
+
+def runs(*statuses, **more):
+    return RunSummary(count=6, statuses=frozenset(statuses), **more)
+
+
+OK, VARYING = runs("ok"), runs("ok", vary=True)
+ELEVATED, FAR = runs("elevated", ratio=9.0), runs("wrong", ratio=400.0)
+GROSS = runs("wrong", ratio=1e6, gross=True)
+
+SOUND = OperatorCheck(shown=True, as_bad_as_runs=True)
+VANISHED = OperatorCheck(shown=False)
+WRONG = OperatorCheck(wrong="aten.gelu.default", only_lose_bits=False, shown=True)
+ROUNDS_LIKE_TF32 = dataclasses.replace(WRONG, only_lose_bits=True)
+EXCUSED = dataclasses.replace(SOUND, excuse="leaves its activations unquantized")
+NO_TAPS, OUT_OF_TIME = OperatorCheck(obstacle=Obstacle.NO_TAPS), OperatorCheck(obstacle=Obstacle.OUT_OF_TIME)
+
+TF32 = dict(setting="turning TF32 off")
+CLEARED = dict(operators=SOUND, operators_of_every_sample=SOUND, overwritten=())
+
+TABLE = [
+    # What the model does by itself.
+    (OK, dict(draws_random_numbers=True), Inconclusive.RANDOM_MODEL),
+    (runs("crash"), dict(draws_random_numbers=True), Faulty.DEAD_OUTPUT),
+    (FAR, dict(repeats_on_cpu=None), Need.REPEATS_ON_CPU),
+    (VARYING, dict(repeats_on_cpu=None), Need.REPEATS_ON_CPU),
+    (OK, dict(repeats_on_cpu=None), Healthy.WITHIN_ROUNDING),
+    (runs("non-finite"), dict(repeats_on_cpu=False), Inconclusive.STATEFUL_MODEL),
+    (OK, dict(overflows=True), Inconclusive.MODEL_OVERFLOWS),
+    # With no reference, or no output to hold against it, nothing is healthy.
+    (runs("unjudged"), dict(reference=None), Inconclusive.NO_REFERENCE),
+    (runs("all-zero"), dict(reference=None), Inconclusive.NO_REFERENCE),
+    (runs("all-zero", "unjudged", sometimes_dead=True), dict(reference=None), Faulty.SOMETIMES_DEAD),
+    (runs("hang"), dict(reference=None), Faulty.SOMETIMES_DEAD),
+    (runs("unjudged", disagree=True), dict(reference=None), Faulty.RUNS_DISAGREE),
+    (runs("unjudged"), {}, Inconclusive.ONLY_STATISTICS),
+    (runs("inherited"), {}, Inconclusive.ONLY_WRONG_INPUTS),
+    # Near the floor.
+    (VARYING, {}, Need.OPERATORS),
+    (VARYING, dict(thorough=False), Healthy.WITHIN_ROUNDING),
+    (VARYING, dict(operators=VANISHED), Healthy.WITHIN_ROUNDING),
+    (VARYING, dict(operators=WRONG), Faulty.HIDDEN_OPERATOR),
+    (OK, dict(rounding_decides=True, thorough=False), Need.OPERATORS),
+    (OK, dict(rounding_decides=True, operators=VANISHED), Healthy.ROUNDING_DECIDES),
+    (OK, dict(rounding_decides=True, operators=NO_TAPS), Inconclusive.ROUNDING_DECIDES),
+    (OK, dict(rounding_decides=True, operators=OperatorCheck(incomplete=True)), Inconclusive.ROUNDING_DECIDES),
+    # Beyond any doubt. No setting excuses a NaN.
+    (runs("ok", "all-zero"), {}, Faulty.DEAD_OUTPUT),
+    (runs("non-finite"), dict(TF32, with_setting="right", within_ten_bits=True), Faulty.DEAD_OUTPUT),
+    (GROSS, dict(thorough=False), Faulty.FAR_OFF),
+    (GROSS, dict(thorough=False, has_large_steps=True), Need.OPERATORS),
+    (GROSS, {}, Need.OPERATORS),
+    # A documented setting.
+    (FAR, TF32, Need.WITH_SETTING),
+    (FAR, dict(TF32, with_setting="right"), Need.WITHIN_TEN_BITS),
+    (FAR, dict(TF32, with_setting="right", within_ten_bits=True), Healthy.DOCUMENTED_SETTING),
+    (FAR, dict(TF32, with_setting="right", within_ten_bits=False), Need.OPERATORS),
+    (FAR, dict(TF32, with_setting="right", within_ten_bits=False, operators=WRONG), Faulty.WRONG_OPERATOR),
+    (
+        FAR,
+        dict(TF32, with_setting="right", within_ten_bits=False, operators=ROUNDS_LIKE_TF32),
+        Healthy.DOCUMENTED_SETTING,
+    ),
+    (FAR, dict(TF32, with_setting="right", within_ten_bits=False, operators=NO_TAPS), Faulty.FAR_OFF),
+    (FAR, dict(TF32, with_setting="far", operators=WRONG), Faulty.WRONG_OPERATOR),
+    (FAR, dict(TF32, with_setting="above"), Need.OPERATORS_WITH_SETTING),
+    (FAR, dict(TF32, with_setting="above", operators_with_setting=NO_TAPS), Inconclusive.UNCHECKED_WITH_SETTING),
+    (FAR, dict(TF32, with_setting="above", operators_with_setting=WRONG, operators=WRONG), Faulty.WRONG_OPERATOR),
+    (
+        FAR,
+        dict(TF32, with_setting="above", operators_with_setting=SOUND, within_ten_bits=True, has_steps=True, **CLEARED),
+        Healthy.STEP_WAS_CROSSED,
+    ),
+    # The operators are the judge.
+    (ELEVATED, dict(operators=WRONG), Faulty.WRONG_OPERATOR),
+    (ELEVATED, dict(operators=SOUND), Need.OPERATORS_OF_EVERY_SAMPLE),
+    (ELEVATED, dict(CLEARED, overwritten=None), Need.OVERWRITTEN),
+    (ELEVATED, CLEARED, Healthy.ROUNDING_ADDS_UP),
+    (ELEVATED, dict(CLEARED, overwritten=("input 0",)), Faulty.OVERWRITES),
+    (ELEVATED, dict(CLEARED, operators_of_every_sample=WRONG), Faulty.WRONG_OPERATOR),
+    (ELEVATED, dict(CLEARED, operators_of_every_sample=OperatorCheck(shown=True)), Inconclusive.TOO_NEAR),
+    (ELEVATED, dict(operators=dataclasses.replace(SOUND, incomplete=True)), Inconclusive.TOO_NEAR),
+    (FAR, CLEARED, Faulty.FAR_OFF),
+    (FAR, dict(CLEARED, operators=EXCUSED), Healthy.EXCUSED_OPERATOR),
+    (runs("ok", "wrong", come_and_go=True), dict(CLEARED, operators=EXCUSED), Faulty.FAR_OFF),
+    (FAR, dict(CLEARED, reference="backend"), Inconclusive.REFERENCE_IN_DOUBT),
+    # Only the output is left.
+    (ELEVATED, dict(operators=VANISHED), Inconclusive.TOO_NEAR),
+    (FAR, dict(operators=VANISHED), Faulty.FAR_OFF),
+    (FAR, dict(operators=NO_TAPS, has_steps=True), Need.WITHIN_A_STEP),
+    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step=True), Healthy.WITHIN_A_STEP),
+    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step=False), Faulty.FAR_OFF),
+    (FAR, dict(operators=OUT_OF_TIME, has_steps=True, within_a_step=False), Inconclusive.POSSIBLE_STEP),
+    (GROSS, dict(operators=OUT_OF_TIME, has_steps=True), Faulty.FAR_OFF),
+    (runs("wrong", spread_thin=True), dict(operators=NO_TAPS, half_precision=True), Inconclusive.TOO_NEAR),
+    (runs("wrong", spread_thin=True), dict(operators=VANISHED, half_precision=True), Faulty.FAR_OFF),
+]
+
+
+@pytest.mark.parametrize(("summary", "measured", "expected"), TABLE)
+def test_decision(summary, measured, expected):
+    measurements = Measurements(summary, **{"repeats_on_cpu": True, **measured})
+
+    assert decide(measurements) is expected
+    if isinstance(expected, Need):  # Asking for what is known already would never end.
+        assert getattr(measurements, expected.name.lower()) is None
+    elif not isinstance(expected, Faulty):
+        assert reason_for(expected, measurements).endswith(".") or expected is Healthy.WITHIN_ROUNDING
+
+
+def test_the_table_reaches_every_ground_and_every_need():
+    assert {expected for *_, expected in TABLE} == {*Healthy, *Faulty, *Inconclusive, *Need}

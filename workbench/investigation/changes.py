@@ -1,0 +1,78 @@
+"""Checks that the case and the backend on which a saved investigation is to go on are still its own."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+
+from workbench.backends.spec import Spec, is_in_label, labels
+from workbench.environment.redact import redact
+from workbench.execution.meter import RunMeter
+from workbench.execution.prepared import PreparedCase
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import NEAR
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, opened, select
+from workbench.results.records import Engine, Expected
+
+_ADVICE = "Nothing that was saved is replaced. To judge this one, use wb.rerun or wb.investigate."
+
+
+def expectations(meter: RunMeter) -> Iterator[Expected]:
+    """The reference's outputs, each with a hash of the operators that gave it."""
+    for expected in meter.expectations():
+        yield dataclasses.replace(expected, operators=_operators(meter.prepared, expected.stage, expected.sample))
+
+
+def check_same_backend(investigation: Investigation, label: str, spec: Spec) -> None:
+    """Paths and variables may differ, since the investigation may have been carried to another machine."""
+    start = opened(investigation)
+    given, saved = set(redact(labels([spec])[0]).split(",")), set(label.split(","))
+    # A label is the whole SPEC where two backends differ only in such details.
+    is_whole = label == start.specs[start.backends.index(label)]
+    if given != saved and not (is_whole and given == set(filter(is_in_label, saved))):
+        raise InputError(f"These findings are of {label}, and {labels([spec])[0]} is another backend. {_ADVICE}")
+
+
+def check_same_case(investigation: Investigation, prepared: PreparedCase) -> None:
+    if difference := _how_the_case_differs(investigation, prepared):
+        raise InputError(f"The case has changed since it was investigated: {difference}. {_ADVICE}")
+
+
+def other_engine(investigation: Investigation, prepared: PreparedCase) -> str:
+    """A sentence, if the backend now has another release or device than the one that the findings name."""
+    if not prepared.executes or not (saved := select(investigation, Engine, backend=prepared.label)):
+        return ""
+    was = {"engine": saved[0].engine, "device": saved[0].device}
+    now = {key: redact(prepared.target.facts.get(key, text)) for key, text in was.items()}
+    changes = [f"{now[key]} in place of {was[key]}" for key in was if now[key] != was[key]]
+    return (
+        f"The backend has changed since the investigation: this ran on {', and on '.join(changes)}." if changes else ""
+    )
+
+
+def _how_the_case_differs(investigation: Investigation, prepared: PreparedCase) -> str:
+    saved = select(investigation, Expected, backend=prepared.label)
+    calls = {(call.stage, call.sample): call for call in prepared.calls}
+    if saved and calls.keys() != {(expected.stage, expected.sample) for expected in saved}:
+        return "it has other stages or samples"
+    for (stage, sample), call in calls.items():
+        own = [expected for expected in saved if (expected.stage, expected.sample) == (stage, sample)]
+        if len(own) > len(call.floors or ()):
+            return "it has other outputs"
+        if own and own[0].operators not in ("", _operators(prepared, stage, sample)):
+            return "it calls other operators, or with other arguments"
+        # The last bits of a reference can differ between machines, so its hash would be too strict.
+        for expected, floor in zip(own, call.floors or (), strict=False):
+            if (before := prepared.fetch(expected.tensor)) is not None and assess(before, floor).ratio > NEAR:
+                return "it gives other outputs on the reference, so its code, weights or inputs differ"
+    return ""
+
+
+def _operators(prepared: PreparedCase, stage: str, sample: int) -> str:
+    call = prepared.of_stage(stage)[sample]
+    if not call.trace or not prepared.measured_floor:  # Against another backend, tracing would be costly.
+        return ""
+    calls = [(node.site, node.args, node.kwargs) for node in call.graph.nodes]
+    return hashlib.sha256(repr(calls).encode()).hexdigest()[:16]

@@ -1,0 +1,62 @@
+"""The first record of an investigation: what was asked."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from datetime import datetime, timezone
+
+import torch
+
+from workbench import __version__
+from workbench.backends.spec import labels
+from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
+from workbench.cases.stand_in import StandIn
+from workbench.execution.preparation import Preparer
+from workbench.graph.flat import named_tensors
+from workbench.investigation.request import Request
+from workbench.numerics.layout import Layout, digest
+from workbench.results.records import Opened
+
+
+def first_inputs(case: Case | Prebuilt | None) -> list[torch.Tensor]:
+    if isinstance(case, Case):
+        return [tensor.detach().cpu() for _, tensor in named_tensors(samples_of(case.inputs)[0])]
+    return list(case.inputs[0]) if case else []
+
+
+def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Opened:
+    case, inputs = preparer.case, first_inputs(preparer.case)
+    opened = Opened(
+        name="recording",
+        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        version=__version__,
+        backends=tuple(backends),
+        specs=tuple(map(str, request.specs)),
+        stages=("model",),
+        source=request.source,
+        settings=dict(request.settings),
+        input_paths=request.input_paths,
+        inputs=tuple(str(Layout.of(tensor)) for tensor in inputs),
+        reference=f"{labels([request.reference])[0]}, with an estimated noise floor"
+        if request.reference and case
+        else "",
+        command=request.command(),
+        reference_spec=str(request.reference or ""),
+    )
+    if case is None:
+        recordings = (preparer.target(spec).backend.read(None) for spec in request.specs)
+        return dataclasses.replace(opened, stages=tuple(dict.fromkeys(s for each in recordings for s in each.stages)))
+    if isinstance(case, Prebuilt):
+        return dataclasses.replace(opened, name=case.path.name, samples=len(case.inputs), notes=tuple(case.notes))
+    return dataclasses.replace(
+        opened,
+        name=case.name or "model",
+        stages=tuple(stages_of(case.model)),
+        samples=len(samples_of(case.inputs)),
+        notes=tuple(case.notes),
+        reference=opened.reference or "float64 on the CPU",
+        image_range=case.image_range and (float(case.image_range[0]), float(case.image_range[1])),
+        input_image=digest(inputs[0]) if case.image_range and inputs else None,
+        random_weights=case.warning if isinstance(case, StandIn) else "",
+    )

@@ -1,0 +1,207 @@
+"""Takes the measurements that the decision asks for, until it can be made."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+
+from workbench.backends.protocol import Switch, Watchable
+from workbench.execution.clock import OutOfTime
+from workbench.execution.meter import RunMeter
+from workbench.graph import ops
+from workbench.graph.ir import name_sites
+from workbench.graph.reference import working_dtype
+from workbench.judging import screen
+from workbench.judging.conditions import far_limit, observe, where_runs_differ
+from workbench.judging.decision import Decision, decide
+from workbench.judging.measurements import Measurements, Need, Obstacle, OperatorCheck
+from workbench.judging.replay import Replay, switches
+from workbench.judging.taps import TapResult, read_taps
+from workbench.numerics.floor import NEAR
+from workbench.numerics.formats import dtype_name, is_inexact, is_narrow
+from workbench.results.errors import UnavailableError
+from workbench.results.records import SUSPICIOUS, Conditions, Run, Table
+
+# Taps change a run a little, so a tapped run stands for plain ones that are up to this many times further off.
+_ALIKE = 5
+
+
+class Evidence:
+    """What has been measured of one stage.
+
+    Args:
+        replay: Under the conditions in which the stage's runs failed, if they did.
+        deadline: Binds only the check of each operator: without any other measurement, the verdict could be wrong.
+        show_layers: Gets the layer table each time that the operators have been tapped.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        runs: Sequence[Run],
+        meter: RunMeter,
+        *,
+        thorough: bool,
+        deadline: float,
+        show_layers: Callable[[Table], None],
+    ) -> None:
+        self.replay, self.runs, self.deadline, self.show_layers = replay, runs, deadline, show_layers
+        self.prepared, self.stage = replay.prepared, replay.conditions.stage
+        self.taps: TapResult | None = None  # under the conditions of `replay`
+        self.switch = self._stricter_setting()
+        self.measurements = self._free_measurements(meter, thorough)
+        self._checks: dict[Conditions, tuple[OperatorCheck, TapResult | None]] = {}
+
+    def decide(self) -> Decision:
+        while isinstance(outcome := decide(self.measurements), Need):
+            self.measure(outcome)
+        return outcome
+
+    def measure(self, need: Need) -> None:
+        """Does nothing if that has been measured already."""
+        how: dict[Need, Callable[[], object]] = {
+            Need.REPEATS_ON_CPU: self._repeats_on_cpu,
+            Need.OPERATORS: self._operators,
+            Need.OPERATORS_OF_EVERY_SAMPLE: self._operators_of_every_sample,
+            Need.OVERWRITTEN: lambda: overwritten(self.replay) or (),
+            Need.WITHIN_A_STEP: lambda: screen.is_within_a_step(self.prepared, self.runs),
+            Need.WITH_SETTING: self._with_setting,
+            Need.OPERATORS_WITH_SETTING: lambda: self._check(self._strict())[0],
+            Need.WITHIN_TEN_BITS: self._within_ten_bits,
+        }
+        if getattr(self.measurements, need.name.lower()) is None:
+            value = how[need]()
+            self.measurements = dataclasses.replace(self.measurements, **{need.name.lower(): value})  # type: ignore[arg-type]
+        if self.measurements.survives_setting:
+            self.replay = self._strict()
+
+    def _free_measurements(self, meter: RunMeter, thorough: bool) -> Measurements:
+        prepared, call, calls = self.prepared, self.replay.call, self.replay.calls.values()
+        # Against another backend, the model is traced only once its operators must be checked, since that is costly.
+        graph = call.graph if call.trace and prepared.measured_floor else None
+        in_fp32 = any(floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in call.floors or ())
+        return Measurements(
+            runs=screen.summarise(self.runs, call.sample, meter.disagreement[self.stage]),
+            reference=None if call.floors is None else "float64" if prepared.measured_floor else "backend",
+            thorough=thorough,
+            draws_random_numbers=any(each.random for each in calls),
+            dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
+            half_precision=graph is not None and is_narrow(working_dtype(graph, prepared.narrow)),
+            overflows=self.stage in meter.overflowed,
+            rounding_decides=any(screen.tells_little(floor) for each in calls for floor in each.floors or ()),
+            has_steps=graph is not None and ops.has_steps(graph),
+            has_large_steps=graph is not None and screen.has_large_steps(graph),
+            setting=self.switch.title if self.switch and in_fp32 else "",
+        )
+
+    def _stricter_setting(self) -> Switch | None:
+        # An engine that was asked for a narrow dtype is judged by that one already.
+        if not self.prepared.executes or not self.replay.call.trace or self.prepared.narrow:
+            return None
+        return next(iter(switches(self.prepared.target, "precision")), None)
+
+    def _strict(self) -> Replay:
+        return self.replay.under(dataclasses.replace(self.replay.conditions, setting=self.measurements.setting))
+
+    def _with_setting(self) -> str:
+        strict = self._strict()
+        result = strict.under(dataclasses.replace(strict.conditions, threshold=NEAR)).run()
+        if not result.failed:
+            return "right"
+        far = min(floor.far for floor in strict.call.floors or ())
+        a_step_could_do_it = result.failure == "wrong" and ops.has_steps(strict.call.graph)
+        return "far" if result.ratio >= far and not a_step_could_do_it else "above"
+
+    def _within_ten_bits(self) -> bool:
+        call = self.replay.call
+        outputs = screen.failing_outputs(self.prepared, self.runs, call.sample)
+        return screen.is_within_ten_bits(self.prepared, call, outputs)
+
+    def _repeats_on_cpu(self) -> bool:
+        prepared, call = self.prepared, self.replay.call
+        if prepared.packed is None or not prepared.measured_floor or not prepared.executes:
+            return True
+        prepared.progress("checking that the model repeats itself on the CPU")
+        return prepared.packed.repeats_itself([*(self.replay.earlier[-1:] or [call]), call])
+
+    def _operators(self) -> OperatorCheck:
+        attempts = None
+        if not self.measurements.runs.above_floor:
+            attempts = self._aim_under_the_floor()
+        check, self.taps = self._check(self.replay, attempts)
+        if self.taps:
+            has_steps = ops.has_steps(self.replay.call.graph)
+            self.measurements = dataclasses.replace(self.measurements, has_steps=has_steps)
+        return check
+
+    def _aim_under_the_floor(self) -> int:
+        """No run failed, so look where runs differ or where the output tells nothing. Returns the attempts to make."""
+        conditions, attempts = self.replay.conditions, 1
+        if self.measurements.runs.vary:
+            conditions, attempts = where_runs_differ(self.runs, len(self.replay.calls))
+        blind = (call.sample for call in self.replay.calls.values() if any(map(screen.tells_little, call.floors or ())))
+        self.replay = self.replay.under(dataclasses.replace(conditions, sample=next(blind, conditions.sample)))
+        return attempts
+
+    def _operators_of_every_sample(self) -> OperatorCheck:
+        """The first check that does not clear its sample, or else the last. The replay moves to that sample."""
+        first, calls = self.replay.conditions, list(self.replay.calls.values())
+        for sample in dict.fromkeys([first.sample, *(run.sample for run in self.runs if run.status in SUSPICIOUS)]):
+            own = first if sample == first.sample else observe(self.runs, len(calls), far_limit(calls), sample)
+            self.replay = self.replay.under(dataclasses.replace(own, setting=first.setting))
+            check, self.taps = self._check(self.replay)
+            if check.wrong or check.incomplete or not check.as_bad_as_runs:
+                break
+        return check
+
+    def _check(self, replay: Replay, attempts: int | None = None) -> tuple[OperatorCheck, TapResult | None]:
+        if replay.conditions not in self._checks:
+            self._checks[replay.conditions] = self._tap(replay, attempts)
+        return self._checks[replay.conditions]
+
+    def _tap(self, replay: Replay, attempts: int | None) -> tuple[OperatorCheck, TapResult | None]:
+        if not self.prepared.executes or not replay.call.trace:
+            return OperatorCheck(obstacle=Obstacle.CANNOT_RUN), None
+        follow, taps = self.measurements.thorough, None
+        try:
+            with self.prepared.clock.until(self.deadline):
+                taps = read_taps(replay, follow=follow, attempts=attempts)
+                # Copying each value to the CPU makes the device wait, which heals a race.
+                vanished = replay.conditions.status != "ok" and not taps.suspects and not taps.shown
+                if vanished and replay.target.can(Watchable) and not replay.dies:
+                    taps = read_taps(replay, follow=follow, deferred=True)
+        except UnavailableError as error:
+            return OperatorCheck(obstacle=Obstacle.NO_TAPS, detail=str(error)), taps or TapResult()
+        except OutOfTime:
+            return OperatorCheck(obstacle=Obstacle.OUT_OF_TIME), taps
+        if taps.layers:
+            self.show_layers(Table("layers", self.prepared.label, self.stage, tuple(taps.layers)))
+        return self._summary(taps, replay.conditions.sample), taps
+
+    def _summary(self, taps: TapResult, sample: int) -> OperatorCheck:
+        worst = max(
+            (run.floor_ratio for run in self.runs if run.sample == sample and run.status in SUSPICIOUS), default=0
+        )
+        excuses = " and ".join(dict.fromkeys(taps.excused.values()))
+        return OperatorCheck(
+            wrong=name_sites(taps.suspects),
+            only_lose_bits=all(suspect.judgement.behaves_like for suspect in taps.suspects.values()),
+            shown=taps.shown,
+            as_bad_as_runs=taps.ratio * _ALIKE >= worst,
+            excuse=excuses and f"{excuses} ({name_sites(taps.excused)})",
+            incomplete=bool(taps.unjudged),
+        )
+
+
+def overwritten(replay: Replay) -> tuple[str, ...] | None:
+    """The inputs, weights and earlier outputs that calls have changed. None if the model itself changes any."""
+    call = replay.call
+    replay.prepared.progress("checking that inputs and weights are left alone")
+    if call.trace and not call.graph.written().isdisjoint((*call.graph.inputs, *call.graph.constants)):
+        return None
+    last = replay.calls[max(replay.calls)]
+    with replay.session() as session:
+        changed = [name for each in (call, last, call) for name in session.overwritten(each.job)]
+    return tuple(dict.fromkeys(changed))

@@ -1,0 +1,86 @@
+"""The rows of the layer table: each operator's own error, and the error that has built up by then."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from workbench.execution.call import StageCall
+from workbench.execution.prepared import PreparedCase
+from workbench.graph.evaluate import Arithmetic, Rounding, Values
+from workbench.graph.ir import Node, Site
+from workbench.graph.source import source_line
+from workbench.graph.tap import Observation
+from workbench.judging.operator_check import Judgement
+from workbench.numerics.formats import dtype_name
+from workbench.numerics.layout import digest
+from workbench.numerics.metrics import difference, statistics
+
+Row = dict[str, object]
+
+# The panel can show a layer that is not a suspect if it was small enough to save. These keep the folder near 32 MB.
+_MOST_ELEMENTS_OF_A_LAYER, _MOST_ELEMENTS_IN_ALL = 1 << 18, 1 << 23
+
+
+class LayerRows:
+    def __init__(self, prepared: PreparedCase) -> None:
+        self.prepared = prepared
+        self.saved_elements = 0
+        self.walks: list[tuple[Values, Iterator[Node]]] = []
+        self.ahead: set[Site] = set()
+
+    def follow(self, call: StageCall) -> None:
+        """Walk the reference and one ideal engine in step with the taps, holding only the values still needed."""
+        graph, narrow = call.graph, self.prepared.narrow
+        self.ahead, self.walks = {node.site for node in graph.nodes}, []
+        for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
+            values = arithmetic.start(call.job.inputs)
+            self.walks.append((values, arithmetic.steps(values)))
+
+    def row(self, seen: Observation, judgement: Judgement, *, always_save: bool) -> Row:
+        node, output = seen.node, seen.outputs[0]
+        figures = statistics(output)
+        row: Row = {
+            "op": node.site.op,
+            "module": node.site.module,
+            "source": source_line(node),
+            "shape": str(list(output.shape)),
+            "dtype": dtype_name(output.dtype),
+            **{key: getattr(figures, key) for key in ("min", "max", "mean", "std", "absmax", "nan_count")},
+            "own_error": judgement.error,
+            "own_ratio": judgement.ratio,
+            "error": math.nan,
+            "floor": math.nan,
+            "suspect": judgement.status not in ("ok", "inherited", "unjudged"),
+            "tensor": "",
+            "expected": "",
+        }
+        exact, ideal = self._values_at(node.site)
+        if exact is None or ideal is None or not exact.shape == ideal.shape == output.shape:
+            return row
+        row.update(error=difference(output, exact).error, floor=difference(ideal, exact).error)
+        has_room = output.numel() <= _MOST_ELEMENTS_OF_A_LAYER and self.saved_elements < _MOST_ELEMENTS_IN_ALL
+        if always_save or (has_room and not node.is_view):
+            row.update(
+                tensor=self._save(output), expected=self._save(exact.float() if exact.is_floating_point() else exact)
+            )
+        return row
+
+    def _save(self, tensor: torch.Tensor) -> str:
+        self.saved_elements += tensor.numel()
+        self.prepared.keep(name := digest(tensor), tensor)
+        return name
+
+    def _values_at(self, site: Site) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        try:
+            while site in self.ahead:
+                (exact, exact_steps), (ideal, ideal_steps) = self.walks
+                node, _ = next(exact_steps), next(ideal_steps)
+                self.ahead.discard(node.site)
+                if node.site == site:
+                    return exact[node.outputs[0]], ideal[node.outputs[0]]
+        except (RuntimeError, IndexError):  # Rounding changed a size that depends on values.
+            self.ahead.clear()
+        return None, None

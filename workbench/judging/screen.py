@@ -1,0 +1,113 @@
+"""What can be told from a stage's outputs alone, without looking at its operators."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from workbench.execution.call import StageCall
+from workbench.execution.prepared import PreparedCase
+from workbench.graph import cut, ops
+from workbench.graph.ir import Graph, Tensors
+from workbench.graph.reference import measure_floors, working_dtype
+from workbench.judging.findings import distinct
+from workbench.judging.measurements import RunSummary
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import NEAR, Floor
+from workbench.numerics.formats import is_narrow
+from workbench.results.records import DIED, SUSPICIOUS, Run
+
+# With a floor of this share of the signal, even an output of zeros is only ten floors off.
+_ILL_CONDITIONED = 0.1
+# A flipped quantization step moves an output by about 0.1%, and a narrow accumulator by up to some 30 floors.
+# An output that is beyond both of these figures is out of their reach.
+_GROSS_ERROR, _GROSS_RATIO = 0.05, 50
+# Sound half-precision towers keep their worst element within 7% of the largest value.
+_OUTSTANDING_ELEMENT = 0.25
+# How much to raise the errors of the floor's trials, so that they cross each step that a sound engine could.
+_GAIN_IN_HALF_PRECISION, _GAIN_IN_FP32, _WIDER_TRIALS = 1.5, 8.0, 6
+_TF32_IN_BFLOAT16 = 2**-3  # TF32 has three more bits, and the same range.
+
+
+def summarise(runs: Sequence[Run], sample: int, disagreement: float) -> RunSummary:
+    """`sample` is the one that fails most often, and `disagreement` how far the runs are from each other, in floors."""
+    suspicious = [run for run in runs if run.status in SUSPICIOUS]
+    statuses: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for run in runs:
+        if run.status != "inherited":
+            statuses[run.sample, run.output].add(run.status)
+    return RunSummary(
+        count=len({run.run for run in runs if run.status != "inherited"}),
+        statuses=frozenset(run.status for run in runs),
+        ratio=max((run.floor_ratio for run in suspicious), default=0.0),
+        vary=distinct(runs) > 1,
+        disagree=math.isinf(disagreement),
+        sometimes_dead=any("unjudged" in seen and len(seen) > 1 for seen in statuses.values()),
+        come_and_go=any(seen >= {"ok", "wrong"} for (own, _), seen in statuses.items() if own == sample),
+        gross=any(run.error > _GROSS_ERROR and _GROSS_RATIO < run.floor_ratio < math.inf for run in suspicious),
+        spread_thin=all(
+            run.floor_ratio < _GROSS_RATIO
+            and run.error < _GROSS_ERROR
+            and run.worst_error < _OUTSTANDING_ELEMENT * run.absmax
+            for run in suspicious
+        ),
+    )
+
+
+def has_large_steps(graph: Graph) -> bool:
+    """Whether a tie or a rounding can move the output by any amount. One level of quantization cannot."""
+    return any((ops.steps(n, graph) or ops.chooses(n, graph)) and not ops.is_quantization(n.site) for n in graph.nodes)
+
+
+def tells_little(floor: Floor) -> bool:
+    """Whether rounding alone decides this output, so that no engine can be judged by it."""
+    undecided = floor.spread.isinf().sum() > floor.spread.numel() / 2
+    return bool(undecided) or (floor.relative > _ILL_CONDITIONED and bool(floor.spread.any()))
+
+
+def failing_outputs(prepared: PreparedCase, runs: Sequence[Run], sample: int) -> Tensors:
+    """The outputs of that sample's first failing call, if they were kept."""
+    own = [run for run in runs if run.sample == sample]
+    number = next((run.run for run in own if run.status in SUSPICIOUS and run.status not in DIED), None)
+    tensors = [prepared.fetch(run.hash) for run in own if run.run == number]
+    return () if any(tensor is None for tensor in tensors) else tuple(t for t in tensors if t is not None)
+
+
+def is_within_a_step(prepared: PreparedCase, runs: Sequence[Run]) -> bool:
+    """Whether every suspicious output is near a floor whose trials cross each step that is within reach."""
+    narrow, check = prepared.narrow, prepared.clock.control.check
+    for call in prepared.of_stage(runs[0].stage):
+        suspicious = {run.hash: run for run in runs if run.sample == call.sample and run.status in SUSPICIOUS}
+        if not suspicious or not call.floors:
+            continue
+        graph, inputs = call.graph, call.job.inputs
+        in_half = is_narrow(working_dtype(graph, narrow))
+        gain = _GAIN_IN_HALF_PRECISION if in_half else _GAIN_IN_FP32
+        noisy, _ = measure_floors(
+            graph, inputs, narrow, least_trials=_WIDER_TRIALS, lenient=not in_half, gain=gain, check=check
+        )
+        wider = [noisy]
+        if finer := cut.with_exact_activations(graph):
+            wider.append(measure_floors(finer, inputs, narrow, check=check)[0])
+        for name, run in suspicious.items():
+            if (output := prepared.fetch(name)) is None or run.output not in call.names:
+                return False
+            index = list(call.names).index(run.output)
+            if min(assess(output, floors[index]).ratio for floors in wider) > NEAR:
+                return False
+    return True
+
+
+def is_within_ten_bits(prepared: PreparedCase, call: StageCall, outputs: Tensors) -> bool:
+    """Whether the outputs are as good as those of an ideal engine with TF32's mantissa."""
+    if not outputs or not call.floors or not call.trace:
+        return False
+    coarse, _ = measure_floors(call.graph, call.job.inputs, torch.bfloat16, check=prepared.clock.control.check)
+    for output, own, wide in zip(outputs, call.floors, coarse, strict=True):
+        scale = _TF32_IN_BFLOAT16 if output.is_floating_point() else 1.0
+        if assess(output, Floor(own.expected, wide.spread * scale, wide.worst * scale, own.dtype)).ratio > 2 * NEAR:
+            return False
+    return True

@@ -1,0 +1,182 @@
+"""Reads every operator's inputs and outputs in one run, and judges each operator as it arrives."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from workbench.backends.protocol import Watchable
+from workbench.execution.call import StageCall
+from workbench.execution.job import CallResult
+from workbench.execution.session import Session
+from workbench.graph import cut
+from workbench.graph import replay as whole_graph
+from workbench.graph.ir import Site
+from workbench.graph.tap import Observation
+from workbench.judging.layers import LayerRows, Row
+from workbench.judging.operator_check import Judgement, judge_operator
+from workbench.judging.replay import Replay, judge_call
+from workbench.numerics.layout import digest
+from workbench.numerics.metrics import statistics
+from workbench.results.errors import UnavailableError
+from workbench.worker.instruments import Instruments
+
+# A proof needs a suspect's tensors, and a model can have hundreds of suspects, so only the first are held.
+_HELD_OF_EACH_OPERATOR, _HELD_IN_ALL = 6, 16
+_GARBAGE = 1e15  # No sound activation is this large, and its square overflows fp32 soon after.
+
+
+@dataclass(frozen=True, eq=False)
+class Suspect:
+    site: Site
+    seen: Observation | None  # None unless its tensors were held
+    judgement: Judgement
+    why: str  # it came under suspicion
+
+
+@dataclass(frozen=True)
+class TapResult:
+    runs: int = 0
+    shown: bool = False  # The model's output was still wrong with the taps in place.
+    ratio: float = 0.0  # of that output to the floor, in the last run
+    suspects: Mapping[Site, Suspect] = field(default_factory=dict)
+    layers: Sequence[Row] = ()  # of the last run
+    sites: Sequence[Site] = ()  # of those layers
+    excused: Mapping[Site, str] = field(default_factory=dict)  # above their floor in a way that an engine may be
+    unjudged: Collection[str] = ()  # operators that have no reference
+    died_in: Site | None = None
+
+
+def read_taps(
+    replay: Replay,
+    *,
+    deferred: bool = False,
+    follow: bool = True,
+    attempts: int | None = None,
+    pinned: Collection[Site] = (),
+) -> TapResult:
+    """Tap run after run, until one shows the fault. Raises UnavailableError if the engine cannot be tapped.
+
+    Args:
+        deferred: Keep the copies on the device until the run ends, so that no race is hidden by waiting for them.
+        follow: Also measure the error that has built up at each layer.
+        pinned: Operators to compute on the CPU, which uncovers a fault that their garbage was hiding.
+    """
+    tapper = _Tapper(replay, deferred, follow, pinned)
+    runs, status, ratio, died = 0, None, 0.0, False
+    for result in dataclasses.replace(replay, make_call=tapper.make_call).attempts(attempts):
+        if result.failure and not replay.dies:
+            raise UnavailableError(f"a {result.failure} of its own: {result.detail}")
+        runs, died = runs + 1, bool(result.failure)
+        status, ratio = judge_call(result, replay.call.floors, replay.conditions.threshold)
+        if status or (tapper.suspects and replay.conditions.status == "ok"):
+            break
+    return TapResult(
+        runs=runs,
+        shown=status is not None,
+        ratio=ratio,
+        suspects=tapper.suspects,
+        layers=tapper.layers,
+        sites=tapper.sites,
+        excused=tapper.excused,
+        unjudged=tapper.unjudged,
+        died_in=tapper.started if died else None,
+    )
+
+
+class _Tapper:
+    def __init__(self, replay: Replay, deferred: bool, follow: bool, pinned: Collection[Site]) -> None:
+        self.replay, self.prepared, self.follow, self.pinned = replay, replay.prepared, follow, pinned
+        self.instruments = Instruments(tap="deferred" if deferred else "now", pins=tuple(pinned))
+        self.table = LayerRows(self.prepared)
+        self.known_rows: dict[tuple[Site, tuple[str, ...]], Row] = {}  # Most calls repeat bit for bit.
+        self.started: Site | None = None
+        self.suspects: dict[Site, Suspect] = {}
+        self.excused: dict[Site, str] = {}
+        self.unjudged: set[str] = set()
+        self.layers: list[Row] = []
+        self.sites: list[Site] = []
+
+    def make_call(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
+        watchable = session.target.can(Watchable)
+        # An earlier call can leave something behind only in the program that it ran on.
+        if not is_last and (watchable or call.job.key != self.replay.call.job.key):
+            return self.replay.plain_call(session, call)
+        self.layers, self.sites = [], []
+        if self.follow and is_last:
+            self.table.follow(call)
+        if watchable:
+            return dataclasses.replace(self.replay, instruments=self.instruments).plain_call(session, call, self)
+        return self._with_every_value_as_an_output(session, call, is_last)
+
+    def starting(self, site: Site) -> None:
+        self.started = site
+
+    def observed(self, site: Site, contents: tuple[str, ...], seen: Observation | None) -> None:
+        total = len(self.replay.call.graph.nodes)
+        self.prepared.progress("checking each operator", min(len(self.layers), total), total)
+        if (site, contents) not in self.known_rows:
+            assert seen is not None
+            judgement = self._judge(seen)
+            is_held = site in self.suspects and self.suspects[site].seen is seen
+            self.known_rows[site, contents] = self.table.row(seen, judgement, always_save=is_held)
+        self.sites.append(site)
+        self.layers.append({"index": len(self.layers), **self.known_rows[site, contents]})
+
+    def _with_every_value_as_an_output(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
+        graph = self.replay.call.graph
+        fed = [name for node in graph.nodes if node.site in self.pinned for name in node.outputs]
+        inputs = call.job.inputs + (cut.values_at(graph, call.job.inputs, fed) if fed else ())
+        kept = tuple(node for node in graph.nodes if node.site not in self.pinned)
+        graph = dataclasses.replace(graph, inputs=(*graph.inputs, *fed), nodes=kept)
+        tapped = whole_graph.tapped(graph)
+        self.prepared.progress("building the model with every operator tapped")
+        result = session.run(self.replay.job_for(tapped, inputs), keep=True)
+        if result.failure or not is_last:
+            return result
+        finals = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
+        for seen in whole_graph.replay(tapped, inputs, session.kept_outputs(len(tapped.outputs))):
+            self.observed(seen.node.site, tuple(map(digest, seen.inputs + seen.outputs)), seen)
+            finals.update((n, t) for n, t in zip(seen.graph.outputs, seen.outputs, strict=True) if n in graph.outputs)
+        return CallResult(tuple(finals[name] for name in graph.outputs))
+
+    def _judge(self, seen: Observation) -> Judgement:
+        site = seen.node.site
+        after_a_suspect = bool(self.suspects) and any(row["suspect"] for row in self.layers)
+        if after_a_suspect and any(t.is_floating_point() and _is_garbage(t) for t in seen.inputs):
+            return Judgement("inherited", math.nan)  # An engine owes nothing to inputs like these.
+        if seen.overwrote:
+            judgement, why = Judgement("wrong"), f"It changed {seen.overwrote}, which it has no right to write"
+        else:
+            try:
+                judgement = judge_operator(seen, self.prepared.narrow)
+            except (RuntimeError, IndexError, ValueError, UnavailableError):
+                self.unjudged.add(site.op)
+                return Judgement("unjudged", math.nan)
+            why = _why_suspected(judgement)
+        if judgement.excuse:
+            self.excused[site] = judgement.excuse
+        if judgement.status != "ok" and site not in self.suspects:
+            held = Counter(suspect.site.op for suspect in self.suspects.values() if suspect.seen)
+            hold = held[site.op] < _HELD_OF_EACH_OPERATOR and (held.total() < _HELD_IN_ALL or not held[site.op])
+            self.suspects[site] = Suspect(site, seen if hold else None, judgement, why)
+        return judgement
+
+
+def _is_garbage(tensor: torch.Tensor) -> bool:
+    figures = statistics(tensor)
+    # Masks hold -inf or the lowest number on purpose, so only the positive side counts.
+    return bool(figures.nan_count or figures.max > _GARBAGE or (figures.inf_count and tensor.isposinf().any()))
+
+
+def _why_suspected(judgement: Judgement) -> str:
+    if judgement.status == "non-finite":
+        return "Given the inputs that it really got, it gives NaN or infinity where the exact result is finite"
+    size = f" ({judgement.ratio:,.0f} times what rounding allows)" if math.isfinite(judgement.ratio) else ""
+    amount = f"off by {judgement.error:.2g} of its RMS{size}" if math.isfinite(judgement.error) else "wrong"
+    return f"Given the inputs that it really got, its output is {amount}"

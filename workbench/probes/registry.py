@@ -1,0 +1,49 @@
+"""The one list of probes."""
+
+from __future__ import annotations
+
+import inspect
+
+from workbench.probes import (
+    locate,
+    origin,
+    pattern,
+    pin,
+    precision,
+    races,
+    reduce,
+    sequence,
+    stale_memory,
+    switches,
+    trigger,
+    workaround,
+)
+from workbench.probes.tools.fault import Probe
+from workbench.results.errors import InputError
+
+# A fault is followed up in this order, which puts the most useful answers inside the time budget.
+_IN_ORDER = (
+    sequence,
+    stale_memory,
+    locate,
+    pattern,
+    precision,
+    reduce,
+    origin,
+    workaround,
+    trigger,
+    races,
+    switches,
+    pin,
+)
+PROBES: dict[str, Probe] = {module.PROBE.name: module.PROBE for module in _IN_ORDER}
+
+
+def probe_named(name: str) -> Probe:
+    if name not in PROBES:
+        raise InputError(f"There is no probe {name!r}. Use one of: {', '.join(PROBES)}.")
+    return PROBES[name]
+
+
+def options_of(name: str) -> list[str]:
+    return list(inspect.signature(probe_named(name).run).parameters)[1:]

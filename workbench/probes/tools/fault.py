@@ -1,0 +1,101 @@
+"""What a probe is given, and what it gives back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from workbench.execution.prepared import PreparedCase
+from workbench.graph.ir import Site
+from workbench.judging.replay import Replay
+from workbench.judging.taps import Suspect, TapResult
+from workbench.probes.tools.shrinking import Reduced
+from workbench.probes.tools.subgraph import FailingSubgraph
+from workbench.results.records import Answer, Conditions, Culprit, Hypothesis, Record, Run, Table
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    """What probes have learned of a fault. A probe adds to it by yielding one that holds only what is new."""
+
+    taps: TapResult | None = None
+    suspects: Sequence[Suspect] = ()
+    culprits: tuple[Culprit, ...] = ()
+    subgraph: FailingSubgraph | None = None
+    healing: frozenset[Site] = frozenset()  # Pinning these to the CPU heals the model.
+    reduced: Reduced | None = None
+
+    def plus(self, addition: Diagnosis) -> Diagnosis:
+        return dataclasses.replace(self, **{name: value for name, value in vars(addition).items() if value})
+
+
+# Records are saved. A Conditions record also changes how later probes replay the fault.
+ProbeResults = Iterator[Record | Diagnosis]
+
+
+@dataclass(frozen=True)
+class Question:
+    probe: str  # the name to pass to `wb.probe`
+    text: str
+
+    def answered(self, backend: str, stage: str, answer: Answer, evidence: str) -> Hypothesis:
+        return Hypothesis(backend, stage, self.probe, self.text, answer, evidence)
+
+
+@dataclass(frozen=True, eq=False)
+class Fault:
+    """One stage's fault. A stage that looks healthy can be probed too: its conditions have the status "ok"."""
+
+    replay: Replay
+    runs: Sequence[Run]  # of its stage
+    diagnosis: Diagnosis = dataclasses.field(default_factory=Diagnosis)
+
+    @property
+    def prepared(self) -> PreparedCase:
+        return self.replay.prepared
+
+    @property
+    def conditions(self) -> Conditions:
+        return self.replay.conditions
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The backend and the stage, with which most records begin."""
+        return self.conditions.backend, self.conditions.stage
+
+    @property
+    def shows_in_output(self) -> bool:
+        return self.conditions.status != "ok"
+
+    def after(self, result: Record | Diagnosis) -> Fault:
+        """The fault as it is known once a probe has given this."""
+        if isinstance(result, Diagnosis):
+            return dataclasses.replace(self, diagnosis=self.diagnosis.plus(result))
+        if isinstance(result, Conditions):
+            return dataclasses.replace(self, replay=self.replay.under(result))
+        return self
+
+    def answer(self, question: Question, answer: Answer, evidence: str) -> Hypothesis:
+        return question.answered(*self.place, answer, evidence)
+
+    def table(self, name: str, rows: Sequence[Mapping[str, object]]) -> Table:
+        return Table(name, *self.place, tuple(map(dict, rows)))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One public probe. It asks what the backend can do, never which it is, and neither prints nor plots."""
+
+    run: Callable[..., ProbeResults]  # It takes the Fault, and then the probe's options by keyword.
+    question: Question  # the main one, which is answered "not tested" when the probe cannot run
+    title: str  # for its button in the panel
+    description: str  # one sentence on what it does
+    after: tuple[str, ...] = ()  # probes whose diagnosis it builds on
+    needs_engine: bool = True  # A recording is not enough.
+    needs_graph: bool = True  # An exported file is not enough.
+    is_automatic: Callable[[Fault], bool] = lambda fault: fault.prepared.executes  # It runs without being asked for.
+
+    @property
+    def name(self) -> str:
+        return self.question.probe
