@@ -27,6 +27,7 @@ _HOMES = {
     "UnavailableError": "results.errors",
 }
 __all__ = sorted(_HOMES)
+import_module("workbench.api.display")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 from workbench.report import render
 from workbench.report.grid import grid
-from workbench.report.notebook import static_html
 from workbench.report.text import number
 from workbench.results.comparison import Comparison, Row, State
 
@@ -19,8 +18,7 @@ def comparison_markdown(comparison: Comparison) -> str:
     return render.markdown("comparison.md.j2", **_context(comparison))
 
 
-@static_html.register
-def _cell(result: Comparison) -> str:
+def comparison_cell(result: Comparison) -> str:
     return render.html("comparison_cell.html.j2", **_context(result))
 
 

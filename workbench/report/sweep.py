@@ -16,7 +16,6 @@ from workbench.report.comparison import cosine_text
 from workbench.report.contract import FORMAT
 from workbench.report.grid import Grid, grid
 from workbench.report.issue import MAX_BODY
-from workbench.report.notebook import static_html
 from workbench.report.summary import MAX_TITLE
 from workbench.report.sweep_text_map import text_map
 from workbench.report.text import clip, one_line
@@ -49,8 +48,7 @@ def sweep_issue(sweep: Sweep) -> str:
     return clip(text, MAX_BODY)
 
 
-@static_html.register
-def _cell(result: Sweep) -> str:
+def sweep_cell(result: Sweep) -> str:
     return render.html("sweep_cell.html.j2", **_context(result, 200), map=png(sweep_map(result)))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from workbench.results import sweep as sweeps
-from workbench.results.display import ShowsItself
+from workbench.results.display import NotebookDisplay
 from workbench.results.figures import Figures, worst_figures
 from workbench.results.investigation import Investigation, opened, ruled_runs, select
 from workbench.results.layer_changes import LayerChange, layer_changes
@@ -57,7 +57,7 @@ class Side:
 
 
 @dataclass(frozen=True, repr=False)
-class Comparison(ShowsItself):
+class Comparison(NotebookDisplay):
     """The result of `wb.compare`.
 
     Attributes:

@@ -1,8 +1,13 @@
-"""Lets a result show itself in a notebook. The one import against the grain is here, and lazy."""
+"""The hook through which a result shows itself in a notebook. `api/display.py` fills it in."""
+
+from collections.abc import Callable
+from typing import ClassVar
 
 
-class ShowsItself:
+class NotebookDisplay:
+    """A base class for results. It keeps them from importing the reports that draw them."""
+
+    _to_html: ClassVar[Callable[[object], str]]
+
     def _repr_html_(self) -> str:
-        from workbench.report.notebook import static_html
-
-        return static_html(self)
+        return NotebookDisplay._to_html(self)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from workbench.results import records
-from workbench.results.display import ShowsItself
+from workbench.results.display import NotebookDisplay
 from workbench.results.errors import InputError
 from workbench.results.records import Conclusion, Culprit, Finding, Hypothesis, Record, Ruling, Run, Table, Verdict
 from workbench.results.store import Store
@@ -38,7 +38,7 @@ _IDENTITY: dict[type, tuple[str, ...]] = {
 _WORST_FIRST = get_args(records.Kind)
 
 
-class Investigation(ShowsItself):
+class Investigation(NotebookDisplay):
     """The result of `wb.investigate` or `wb.load`."""
 
     def __init__(self, store: Store, events: Iterable[Record] = ()) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from workbench.results.display import ShowsItself
+from workbench.results.display import NotebookDisplay
 from workbench.results.issue_forms import IssueForm
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
@@ -178,7 +178,7 @@ class Culprit:
 
 
 @dataclass(frozen=True)
-class Finding(ShowsItself):
+class Finding(NotebookDisplay):
     """A later finding of the same kind, backend and stage replaces an earlier one."""
 
     kind: Kind

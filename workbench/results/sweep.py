@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from workbench.results import investigation
-from workbench.results.display import ShowsItself
+from workbench.results.display import NotebookDisplay
 from workbench.results.errors import InputError
 from workbench.results.figures import Figures
 from workbench.results.investigation import Investigation
@@ -89,7 +89,7 @@ class Stated:
 SweepRecord = Swept | Worker | Point | Stated | Closed
 
 
-class Sweep(ShowsItself):
+class Sweep(NotebookDisplay):
     """The result of `wb.sweep` or `wb.load`."""
 
     def __init__(self, store: Store, events: Iterable[SweepRecord] = ()) -> None:
