@@ -31,6 +31,20 @@ def test_names_that_are_also_words_leave_ordinary_text_alone(log_in, user, host)
     assert redact(PROSE) == PROSE
 
 
+@pytest.mark.parametrize("name", ["vulkan", "tensor", "linear", "float16", "import", "print", "wrong", "stage"])
+def test_a_name_or_secret_that_is_a_term_garbles_no_finding_or_script(log_in, monkeypatch, name):
+    text = "wrong at stage 2 on vulkan: import torch; print(F.linear(torch.tensor(x, dtype=torch.float16), w))"
+    log_in(name, name)
+    monkeypatch.setenv("PROXY_AUTH", name)
+    assert redact(text) == text
+    assert redact(f"{name}@{name}") == "<user>@<host>"
+
+
+def test_a_name_that_only_our_comments_use_is_hidden(log_in):
+    log_in("okabe", "vm")  # The plots credit their palette to Okabe and Ito.
+    assert redact("/data/okabe_runs") == "/data/<user>_runs"
+
+
 def test_names_that_are_also_words_go_where_they_can_only_be_names(log_in):
     log_in("root", "vm", "/root")
     assert (

@@ -1,19 +1,23 @@
 """Remove home paths, user and host names, and secrets from text that will be published.
 
-A name is replaced wherever it stands as a word, unless it is also an ordinary word ("root", "model", "max"). Those are
-replaced only where they can be nothing but a name, as in `root@vm`.
+A name is replaced wherever it stands as a word, unless it is generic ("root") or is also a term that reports and
+reproducers use ("hang", "max"). Those are replaced only where they can be nothing but a name, as in `root@vm`.
 """
 
 from __future__ import annotations
 
+import builtins
 import functools
 import getpass
 import hashlib
+import keyword
 import os
 import re
 import socket
 from collections.abc import Callable
-from pathlib import Path
+from typing import get_args
+
+from workbench.results import records
 
 SECRET = "<redacted>"
 
@@ -26,6 +30,13 @@ _GENERIC = frozenset(
         "test", "tests", "torch", "ubuntu", "user", "vm", "work", "workbench", "worker",
     }
 )  # fmt: skip
+
+# The terms that `_terms` cannot get from the records, Python or torch: engines, vendors, and the values of switches.
+_OTHER_TERMS = (
+    "adreno aten decoder diffusers disabled eager enabled encoder executorch inductor lavapipe litert llama llvmpipe "
+    "mali metal ncnn numerics onnx onnxruntime openvino qwen required smolvlm torchao transformers triton vision "
+    "vulkan webgpu xnnpack"
+)
 
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:\w*(?:TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|APIKEY)|CREDENTIALS?)(?:_|$)"
@@ -157,14 +168,20 @@ def _account() -> str:
         return ""
 
 
-@functools.cache
 def _is_ordinary(name: str) -> bool:
-    """Could `name` be meant as a word? Any word in our own source could: "hang" is a name and a fault."""
+    """Could `name` be meant as something else? A short word or number turns up by chance, and "hang" is a fault."""
     name = name.lower()
-    if len(name) < 4 or name in _GENERIC or (name.isdigit() and len(name) < 8):
-        return True
-    if not name.isalnum():
-        return False
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])")
-    sources = (path.read_text("utf-8", "replace").lower() for path in Path(__file__).parents[1].rglob("*.py"))
-    return any(name in source and word.search(source) for source in sources)
+    return len(name) < 4 or name in _GENERIC or (name.isdigit() and len(name) < 8) or name in _terms()
+
+
+@functools.cache
+def _terms() -> frozenset[str]:
+    """The words that reports and reproducers are made of. Replacing one would garble a finding or break a script."""
+    import torch
+
+    names = [_OTHER_TERMS, *keyword.kwlist, *dir(builtins), *torch.__all__, *dir(torch.nn), *dir(torch.nn.functional)]
+    for record in get_args(records.Record):
+        names += [record.__name__, *record.__dataclass_fields__]
+    for choices in (records.Verdict, records.Kind, records.Answer, records.Status):
+        names += get_args(choices)
+    return frozenset(re.findall("[a-z0-9]+", " ".join(names).lower()))
