@@ -164,6 +164,22 @@ def test_a_rewritten_log_is_called_damaged_and_not_unfinished_or_newer(store, ol
         wb.load(store.folder)
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"samples": "1"}, r"Expected `int`, got `str` - at `\$.samples`"),
+        ({"samples": True}, "Expected `int`, got `bool`"),
+        ({"name": {"$float": "NaN"}}, "Expected `str`, got `float`"),
+        ({"settings": {"x": json.loads("[" * 40 + "]" * 40)}}, "nest more than 32 deep"),
+    ],
+)
+def test_a_field_of_the_wrong_type_or_depth_is_refused(store, change, words):
+    header, first = store.log.read_text().splitlines()
+    store.log.write_text(f"{header}\n{json.dumps(json.loads(first) | change)}\n")
+    with pytest.raises(wb.InputError, match=f"Line 2 .* is damaged .*{words}"):
+        wb.load(store.folder)
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (

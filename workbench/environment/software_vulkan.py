@@ -7,12 +7,14 @@ enough, and installs without root or conda. Nothing outside the cache folder cha
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
 
 from workbench.environment import vulkan
 from workbench.environment.vulkan_query import LOADER_VARIABLE
@@ -54,13 +56,10 @@ def install() -> Installation:
     """Download the driver unless a working one is there already (about 300 MB on disk). Raises UnavailableError."""
     if sys.platform != "linux":
         raise UnavailableError("The software Vulkan driver is offered for Linux only. Install your GPU's own driver.")
-    import fcntl
-
     here = _location()
     try:
         here.folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(here.folder.with_suffix(".lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(here.folder.with_suffix(".lock")):
             if not (installed() and here.survey().devices):
                 _replace(here)
     except OSError as error:
@@ -72,8 +71,7 @@ def install() -> Installation:
 
 
 def _location() -> Installation:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Installation(Path(cache, FOLDER_IN_CACHE).absolute())
+    return Installation(user_cache_path() / FOLDER_IN_CACHE)
 
 
 def _replace(here: Installation) -> None:

@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from workbench.report import text
 from workbench.report.grid import Grid
-from workbench.results.codec import plain
+from workbench.results.codec import to_json
 
 _OPTIONS: dict[str, Any] = {
     "loader": jinja2.PackageLoader("workbench.report"),
@@ -38,7 +38,7 @@ def markdown(template: str | jinja2.Template, **context: Any) -> str:
 
 def strict_json(data: Any) -> str:
     """NaN and infinities become strings."""
-    return json.dumps(plain(data), indent=2, allow_nan=False) + "\n"
+    return json.dumps(to_json(data), indent=2, allow_nan=False) + "\n"
 
 
 def data_url(png: bytes) -> str:

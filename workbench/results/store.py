@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
-from workbench.results.codec import plain, typed
+from workbench.results.codec import from_json, to_json
 from workbench.results.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     import torch
+
+R = TypeVar("R")
 
 FORMAT = 1
 INVESTIGATION_LOG = "investigation.jsonl"
@@ -39,8 +41,8 @@ class Store:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder for out.") from None
         return store
 
-    def append(self, record: Any) -> None:
-        line = json.dumps({"event": type(record).__name__, **plain(record, tagged=True)}, allow_nan=False)
+    def append(self, record: object) -> None:
+        line = json.dumps(to_json({"event": type(record).__name__, **vars(record)}, tagged=True), allow_nan=False)
         with _saving(self.folder), self.inside(self.log).open("r+b") as file:
             # A kill or a full disk can leave half a line, which was never an event.
             end = file.seek(-1, os.SEEK_END)
@@ -54,7 +56,7 @@ class Store:
                     file.truncate(file.seek(end + 1 - len(tail)))
             file.write(line.encode() + b"\n")
 
-    def read(self, kinds: Iterable[type]) -> Iterator[Any]:
+    def read(self, kinds: Iterable[type[R]]) -> Iterator[R]:
         """Every whole record in the log. `kinds` are the classes that it may hold."""
         by_name = {kind.__name__: kind for kind in kinds}
         if not self.inside(self.log).is_file():
@@ -68,9 +70,9 @@ class Store:
                 try:
                     data = json.loads(line.decode("utf-8-sig"))
                     if number == 1:
-                        self._check_format(typed(data["format"], int))
+                        self._check_format(from_json(data["format"], int))
                     else:
-                        yield typed(data, by_name[data["event"]])
+                        yield from_json(data, by_name[data["event"]])
                 except (ValueError, KeyError, TypeError, RecursionError) as error:
                     if not re.search(rb"\n|\r.", line) and len(line) < MAX_LINE_BYTES:  # a kill cut it short
                         return

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import fnmatch
 import hashlib
 import os
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from workbench.backends.spec import Spec
 from workbench.results.errors import InputError, UnavailableError
@@ -23,11 +23,7 @@ def device_lock(spec: Spec, check: Callable[[], None]) -> Iterator[None]:
         yield
         return
 
-    def wait() -> None:
-        check()
-        time.sleep(0.05)
-
-    with _lock(f"device {device}", wait):
+    with _lock(f"device {device}", check):
         yield
 
 
@@ -57,21 +53,19 @@ def device_of(spec: Spec) -> str | None:
 
 @contextmanager
 def _lock(name: str, busy: Callable[[], None]) -> Iterator[None]:
-    """The system drops a lock when its process dies, so a killed worker blocks nobody."""
+    """Calls `busy` for as long as another holds the lock. The system frees a lock whose process was killed."""
     folder = Path(tempfile.gettempdir()) / f"workbench-locks-{os.getuid()}"
+    lock = FileLock(folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:16], timeout=0.05, mode=0o600)
+    while not lock.is_locked:
+        try:
+            folder.mkdir(mode=0o700, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            busy()
+        except OSError as error:
+            problem = f"Cannot write to {folder}: {error.strerror}. Point TMPDIR at another folder."
+            raise UnavailableError(problem) from None
     try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        path = folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-        descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
-    except OSError as error:
-        raise UnavailableError(f"Cannot write to {folder}: {error.strerror}. Point TMPDIR at another folder.") from None
-    try:
-        while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                busy()
         yield
     finally:
-        os.close(descriptor)
+        lock.release()

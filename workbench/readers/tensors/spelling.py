@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
+import logging
 import re
 import unicodedata
 from pathlib import Path
@@ -20,21 +20,17 @@ NUMBER = rf"[-+âˆ’]?(?:{SPECIAL}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+â
 _NUMBER = re.compile(NUMBER)
 # Terminal colours, stray byte-order and end-of-file marks, and the fences of text pasted from an issue.
 _MARKUP = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\x1a]|^```\w*", re.MULTILINE)
+# A byte-order mark decides first, as for the UTF-16 that Windows PowerShell writes. Excel saves CSV as Windows-1252.
+_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It would print a warning for an empty file.
 
 
 def read_text(path: Path) -> str:
+    from bs4 import UnicodeDammit
+
     checked_size(path, MAX_TEXT_BYTES, "Save tensors as .npy or .bin, and keep only the relevant lines of a log")
     with reading(path, "text"):
-        data = path.read_bytes()
-        if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            text = data.decode("utf-32")
-        elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # What `>` writes in Windows PowerShell.
-            text = data.decode("utf-16")
-        else:
-            try:
-                text = data.decode("utf-8-sig")
-            except UnicodeDecodeError:
-                text = data.decode("cp1252", errors="replace")
+        text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup or ""
     if "\0" in text:
         raise InputError(f"{path.name} is not text. Name raw values .bin, or save the text as UTF-8.")
     # NFKC makes full-width digits and no-break spaces plain.
