@@ -75,6 +75,7 @@ class OnnxRuntime:
             no_telemetry={"ORT_DISABLE_TELEMETRY": "1"},
             safe_options=("provider", "optimization"),
             safe_to_preload=("onnxscript",),
+            built_against_torch=False,
         )
 
     def describe(self) -> Mapping[str, str]:

@@ -50,6 +50,8 @@ class EngineInfo:
     safe_to_preload: tuple[str, ...] = ()
     # Sentences on what a user of the engine could observe and a run here does not show. They stand beside "healthy".
     not_checked: tuple[str, ...] = ()
+    # Whether a release of it may work with one torch only. If not, `release=` gives it the torch that is installed.
+    built_against_torch: bool = True
 
 
 def info_of(backend: object) -> EngineInfo:
