@@ -42,16 +42,23 @@ def _scratch_root(pid: int) -> Path:
     return Path(tempfile.mkdtemp(prefix="workbench-"))
 
 
+def _inherited(python: str) -> dict[str, str]:
+    """Our variables, without a notebook's plot backend, and for another environment without our packages."""
+    left_out = ("MPLBACKEND",) if python == sys.executable else ("MPLBACKEND", "PYTHONHOME", "PYTHONPATH")
+    return {name: value for name, value in os.environ.items() if name not in left_out}
+
+
 class Launcher:
-    def __init__(self, env: Mapping[str, str], no_telemetry: Mapping[str, str]) -> None:
+    def __init__(self, env: Mapping[str, str], no_telemetry: Mapping[str, str], python: str) -> None:
         self._no_telemetry = {**_NO_TELEMETRY, **no_telemetry}
         self._link, theirs = socket.socketpair()
         with theirs:
             script = Path(__file__).with_name("launcher.py")
+            is_spare = bool(env) or python != sys.executable  # it may be ended early, so it must not clean up
             self._process = subprocess.Popen(
-                [sys.executable, script, "launch", str(theirs.fileno()), "" if env else scratch_root()],
+                [python, script, "launch", str(theirs.fileno()), "" if is_spare else scratch_root()],
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **env, **self._no_telemetry, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                env={**_inherited(python), **env, **self._no_telemetry, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -64,17 +71,20 @@ class Launcher:
         self.worth_preloading: list[str] = []
 
     @classmethod
-    def take(cls, family: Sequence[str], env: Mapping[str, str], no_telemetry: Mapping[str, str]) -> Launcher:
+    def take(
+        cls, family: Sequence[str], env: Mapping[str, str], no_telemetry: Mapping[str, str], python: str | None = None
+    ) -> Launcher:
         """A launcher that started with `env`, which a library may read as it loads. Call `release` when done."""
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
         names = sorted(name for name in os.environ if _READ_AT_LOAD.match(name) and name != _SET_BY_TORCH)
         settings = tuple((name, os.environ[name]) for name in names)
-        key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), tuple(sorted(env.items())))
+        unusual = (*sorted(env.items()), *filter(None, [python]))
+        key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), unusual)
         with _lock:
             launcher = _launchers.pop(key, None)
             if launcher is None or launcher._process.poll() is not None:
-                launcher = cls(env, no_telemetry)
+                launcher = cls(env, no_telemetry, python or sys.executable)
             launcher.workers += 1
             # A search can try dozens of settings, so end the oldest idle launchers that were made for one.
             for old in [k for k, other in _launchers.items() if k[-1] and not other.workers][:-_MOST_SPARE]:
@@ -101,10 +111,7 @@ class Launcher:
         check: Callable[[], None],
     ) -> int:
         """The new worker's process id. With nothing to preload, it is a new interpreter and not a fork."""
-        inherited = dict(os.environ)
-        inherited.pop("MPLBACKEND", None)  # a notebook's, which other environments lack
-        if python != sys.executable:
-            inherited = {name: value for name, value in inherited.items() if name not in ("PYTHONHOME", "PYTHONPATH")}
+        inherited = _inherited(python)
         if preload:
             preload, self.worth_preloading = [*preload, *self.worth_preloading], []
         variables = {**inherited, **env, **self._no_telemetry}
