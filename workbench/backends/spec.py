@@ -15,14 +15,19 @@ from typing import Any
 
 from workbench.backends.protocol import EngineInfo, info_of
 from workbench.backends.registry import KNOWN_PLUGINS, backend_class, default_info
+from workbench.backends.release import release_number, release_of
+from workbench.environment.releases.cache import CachedEnvironment
+from workbench.environment.releases.resolving import Release
 from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError
 
 # Every backend takes these; the rest go to its class.
-COMMON = ("dtype", "plugin", "python", "timeout", "threads", "switches", "quantize", "group_size", "scale_dtype")
+COMMON = (
+    "dtype", "plugin", "python", "release", "timeout", "threads", "switches", "quantize", "group_size", "scale_dtype",
+)  # fmt: skip
 _HARMLESS = ("dtype", "timeout", "threads", "quantize", "group_size", "scale_dtype")
 _PATHS = ("plugin", "python", "runner", "path", "identity")
-_TEXT = (*_PATHS, "switches", "serial", "host", "stage")
+_TEXT = (*_PATHS, "switches", "serial", "host", "stage", "release")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -38,11 +43,19 @@ class Spec:
     def get(self, option: str) -> Any:
         if option == "plugin" and option not in self.options:
             return KNOWN_PLUGINS.get(self.name.partition(":")[0])
+        if option == "python" and not self.options.get(option) and (release := self.release):
+            return None if release.is_installed else str(CachedEnvironment.of(release).python)
         return self.options.get(option)
+
+    @property
+    def release(self) -> Release | None:
+        """What `release=` asks for. `provide_release` builds its environment, which then stands in for `python=`."""
+        version = self.options.get("release")
+        return release_of(self.info, version) if version else None
 
     def backend(self) -> tuple[type, dict[str, Any]]:
         """The class and its keyword arguments."""
-        kind, fixed = backend_class(self.name, vendor=bool(self.get("plugin") or self.get("python")))
+        kind, fixed = backend_class(self.name, vendor=bool(self.get("plugin") or self.options.get("python")))
         own = {key: value for key, value in self.options.items() if key not in COMMON or self.name == "recorded"}
         parameters = inspect.signature(kind).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -84,10 +97,11 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
 
     env = {key.removeprefix("env."): str(value) for key, value in given.items() if key.startswith("env.")}
     options = {key: _checked(key, value) for key, value in given.items() if not key.startswith("env.")}
+    release = options.pop("release", None)
     spec = Spec(name, {key: value for key, value in options.items() if value is not None}, env)
     kind, arguments = spec.backend()
     kind(**arguments)
-    return spec
+    return spec if release is None else spec.changed({"release": release_number(release, spec.info, spec.options)}, {})
 
 
 def is_harmless(text: str) -> bool:

@@ -27,6 +27,7 @@ from workbench.execution.packed import PackedModel, Script
 from workbench.execution.packing import libraries_of
 from workbench.execution.prepared import PreparedCase
 from workbench.execution.reference import for_another_python, measured_calls
+from workbench.execution.releases import provide_release
 from workbench.execution.target import Target
 from workbench.graph.evaluate import Arithmetic
 from workbench.numerics.formats import is_narrow, parse_dtype, roundoff
@@ -74,6 +75,7 @@ class Preparer:
         elif isinstance(self.case, Prebuilt) and (spec.get("dtype") or spec.get("quantize")):
             raise InputError("A .pte is already exported, so dtype and quantize cannot change it. Leave them out.")
         else:
+            provide_release(target, self.clock.control)
             assert target.facts
 
     def prepare(self, spec: Spec, label: str, store: Store) -> PreparedCase:
@@ -81,6 +83,8 @@ class Preparer:
         narrow = parse_dtype(spec.info.computes_in) if spec.info.computes_in else None
         prepared = PreparedCase(label, target, (), self.clock, store, narrow, measured_floor=self.reference is None)
         prepared.executes = not isinstance(target.backend, Recorded)
+        if spec.release and not spec.release.is_installed:
+            prepared.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"
         if isinstance(self.case, Case):
             case = _as_the_backend_gets_it(self.case, target)
             prepared.facts.update({f"note {i + 1}": note for i, note in enumerate(case.notes[len(self.case.notes) :])})

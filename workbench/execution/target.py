@@ -86,7 +86,10 @@ class Target:
         It runs in the backend's Python environment, with no plugin, and with `env` in place of the SPEC's variables.
         """
         python, quiet = self.spec.get("python"), self.spec.info.no_telemetry
-        with Worker(self.check, python=python, family=self.family, late_env=env, no_telemetry=quiet) as worker:
+        forkable = self.spec.release is not None
+        with Worker(
+            self.check, python=python, forkable=forkable, family=self.family, late_env=env, no_telemetry=quiet
+        ) as worker:
             return worker.ask(command(Server.run_script, str(path)))
 
     def start(self) -> Worker:
@@ -95,6 +98,7 @@ class Target:
         worker = Worker(
             self.check,
             python=spec.get("python"),
+            forkable=spec.release is not None,
             env=spec.env,
             late_env={**self.extra_env, "WORKBENCH_GIVEN_VARIABLES": given},
             family=self.family,

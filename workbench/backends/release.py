@@ -1,0 +1,50 @@
+"""What `release=` in a SPEC means for a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from packaging.version import InvalidVersion, Version
+
+from workbench.backends.protocol import EngineInfo
+from workbench.environment.releases import index
+from workbench.environment.releases.resolving import Release
+from workbench.results.errors import InputError
+
+LATEST = "latest"
+# Each of these names the very program that runs, so its release is not ours to choose.
+_OWN_PROGRAM = {
+    "python": "python= names an environment, which holds its own release",
+    "runner": "a runner is built from one release, which no download changes",
+}
+
+
+def release_of(info: EngineInfo, version: str) -> Release:
+    package, *companions = info.packages
+    return Release(package, Version(version), tuple(companions), info.built_against_torch)
+
+
+def why_no_release(info: EngineInfo, options: Mapping[str, object]) -> str:
+    """Why no other release can be chosen for a backend with these options. Empty if one can."""
+    if not info.packages:
+        return "this backend names no package that it is installed from"
+    return next((why for key, why in _OWN_PROGRAM.items() if options.get(key)), "")
+
+
+def release_number(value: object, info: EngineInfo, options: Mapping[str, object]) -> str:
+    """The checked value of `release=`. "latest" becomes the number that it means today, which is what gets saved."""
+    if why := why_no_release(info, options):
+        raise InputError(f"release={value} cannot be used here: {why}. Leave release out.")
+    if not isinstance(value, str):  # as a number, 2.10 would be 2.1
+        raise InputError(f"release={value!r} is not text. Write all three parts, in Python in quotes: '2.10.0'.")
+    package = info.packages[0]
+    if value.lower() == LATEST:
+        return str(index.newest(package, lambda: None))
+    try:
+        version = Version(value)
+    except InvalidVersion:
+        raise InputError(
+            f"release={value} is no release of {package}. Write a number such as 1.4.1, or latest."
+        ) from None
+    index.check_supported(package, version)
+    return f"{version}.0" if str(version) == f"{version.major}.{version.minor}" else str(version)
