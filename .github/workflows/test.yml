@@ -10,6 +10,13 @@ permissions:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - scripts/test
+          - scripts/test-release torch==2.13.0 executorch==1.4.1
+          - scripts/test-release torch==2.10.0 executorch==1.1.0 # the oldest that pyproject.toml allows
     runs-on: ubuntu-latest
     # The machine that the README promises: a stock Debian with Python and no GPU.
     container:
@@ -18,4 +25,4 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - run: scripts/test
+      - run: ${{ matrix.command }}
