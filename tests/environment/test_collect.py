@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import torch
 
@@ -44,7 +45,7 @@ def test_a_broken_interpreter_costs_only_its_own_part(monkeypatch):
     found = collect.collect()
 
     assert found.collect_env.startswith("torch.utils.collect_env failed: [Errno 2]")
-    assert found.sections["Packages"]["torch"] == torch.__version__
+    assert found.sections["Packages"]["torch"] == metadata.version("torch")
 
 
 def test_precision_flags_follow_the_process(monkeypatch):
