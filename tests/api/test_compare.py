@@ -8,7 +8,7 @@ from tests.plots.builders import Builder, layer, noise
 from tests.results.sweep_builders import built_sweep, scale_matrix
 from workbench.api.compare import compare
 from workbench.cli import compare as command
-from workbench.report.contract import layers_data
+from workbench.report.json_files import layers_data
 from workbench.report.render import strict_json
 from workbench.results import records as r
 from workbench.results.errors import InputError

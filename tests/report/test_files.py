@@ -5,8 +5,8 @@ import pytest
 
 from tests.plots import builders
 from workbench import plots
-from workbench.report.contract import report_data
 from workbench.report.files import write_reports
+from workbench.report.json_files import report_data
 from workbench.report.render import strict_json
 from workbench.results import records as r
 from workbench.results.errors import InputError

@@ -9,20 +9,20 @@ from bs4 import BeautifulSoup
 import workbench as wb
 from tests.plots.conftest import autoencoder, healthy, hostile, located, logged  # noqa: F401
 from workbench.execution.survey import Availability
-from workbench.ui import machine, screen
+from workbench.ui import availability, screen
 
 
 class User:
     def __init__(self, panel):
-        self.panel, self.widget, self.desk, self.downloads = panel, panel._widget, panel._desk, {}
-        self.desk._changed = lambda urgent, whole: None  # the page is drawn when the test looks at it
+        self.panel, self.widget, self.state, self.downloads = panel, panel._widget, panel._state, {}
+        self.state._changed = lambda urgent, whole: None  # the page is drawn when the test looks at it
         self.widget.send = lambda message, buffers=None: (
             buffers and self.downloads.update({message["save"]: buffers[0]})
         )
 
     @property
     def page(self):
-        return BeautifulSoup(screen.bar(self.desk) + screen.page(self.desk), "html.parser")
+        return BeautifulSoup(screen.bar(self.state) + screen.page(self.state), "html.parser")
 
     def texts(self, selector):
         selector = f"[data-test={selector}]" if selector.isalpha() else selector
@@ -53,15 +53,15 @@ class User:
                 self.settle()
 
     def settle(self):
-        assert self.desk.job is None or self.desk.job.wait(120)
-        for chore in self.desk.chores:
-            chore.join(120)
+        assert self.state.task is None or self.state.task.wait(120)
+        for thread in self.state.side_threads:
+            thread.join(120)
 
     def until(self, condition):
         deadline = time.monotonic() + 120
         while not condition():
             assert time.monotonic() < deadline
-            assert self.desk.problem is None
+            assert self.state.problem is None
             time.sleep(0.02)
 
 
@@ -71,6 +71,6 @@ def use(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     found = [Availability("cpu", True, "eager"), Availability("cuda", False, "Install a driver.")]
-    monkeypatch.setattr(machine, "survey", lambda: iter(found))
-    monkeypatch.setattr(machine.MACHINE, "_checked", False)
+    monkeypatch.setattr(availability, "survey", lambda: iter(found))
+    monkeypatch.setattr(availability.BACKEND_CHECK, "_checked", False)
     return lambda *args, **options: User(wb.Workbench(*args, **options))

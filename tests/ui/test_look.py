@@ -105,7 +105,7 @@ def test_every_page_shows_an_odd_investigation(use, request, tmp_path, name):
 @pytest.mark.parametrize("build", [scale_matrix, scratch_buffer])
 def test_each_spot_of_a_sweep_s_map_lies_on_its_point(use, tmp_path, build):
     user = use(build(tmp_path / "sweep"))
-    picture = sweep_view.view(user.desk, Gallery(user.desk))["map"]
+    picture = sweep_view.view(user.state, Gallery(user.state))["map"]
     image, points = Image.open(io.BytesIO(picture.png)).convert("RGB"), sweeps.points_of(user.panel.result)
     assert sorted(spot.value for spot in picture.spots) == list(range(len(points)))
     for spot in picture.spots:

@@ -8,7 +8,7 @@ import workbench as wb
 from tests.plots import builders
 from workbench.results import records
 from workbench.results.investigation import select
-from workbench.ui import job as jobs
+from workbench.ui import task as tasks
 
 
 def test_a_finding_offers_the_next_probe_and_the_session_replays(use, mlp, planted_device):
@@ -71,7 +71,7 @@ def test_stop_frees_the_panel_while_a_case_is_loading_but_two_never_load_at_once
     user = use(slow_download, backend="cpu")
     user.click("Run", wait=False)
     assert loading.wait(120)
-    stuck = user.desk.job
+    stuck = user.state.task
     user.click("Stop", wait=False)
     assert user.texts("status") == ["Stopped before anything ran."]
 
@@ -107,12 +107,12 @@ def test_a_button_never_runs_what_a_saved_folder_names_unless_it_is_trusted(use,
 
 def test_time_left_follows_the_pace_of_the_present_step(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(jobs, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
-    job = jobs.Job(print, lambda event: None, print)
+    monkeypatch.setattr(tasks, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    task = tasks.BackgroundTask(print, lambda event: None, print)
     left = []
     for now[0], message, done in [(50, "run 1", 0), (52, "run 2", 1), (56, "run 4", 3), (57, "checking", 0)]:
-        job.control.progress(message, done, 10)
-        left.append(job.seconds_left)
+        task.control.progress(message, done, 10)
+        left.append(task.seconds_left)
     assert left == [None, 18, 14, None]
 
 

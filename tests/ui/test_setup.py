@@ -91,7 +91,7 @@ def test_offers_the_notebook_s_models_and_inputs_and_nothing_else(use, monkeypat
     assert user.texts("[data-name=model] option") == ["old: ReLU", "net: Linear"]
     assert user.texts("[data-name=inputs] option") == ["batch: [2, 4]"]
     assert asked(user) == (("net", "batch"), {"backend": "cpu"})
-    assert setup.call(user.desk).args[0].value is held["net"]
+    assert setup.call(user.state).args[0].value is held["net"]
 
 
 def test_a_file_is_run_only_when_its_settings_are_asked_for(use):

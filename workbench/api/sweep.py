@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from workbench.api.progress import watched
 from workbench.cases.load import Source
@@ -26,8 +25,8 @@ def sweep(
     case: Source,
     *,
     backend: str = "cpu",
-    params: Mapping[str, Sequence[Any]],
-    settings: Mapping[str, Any] | None = None,
+    params: Mapping[str, Sequence[object]],
+    settings: Mapping[str, object] | None = None,
     inputs: PathLike | Sequence[PathLike] = (),
     reference: str | None = None,
     runs: int | None = None,
@@ -36,9 +35,9 @@ def sweep(
     include: Sweep | PathLike | None = None,
     seed: int = 0,
     out: PathLike | None = None,
-    executor: Any = None,
+    executor: object = None,
     progress: bool = True,
-    **backend_options: Any,
+    **backend_options: object,
 ) -> Sweep:
     """Vary a case's settings or a backend's options, and state the simplest rule for where it fails.
 
@@ -83,7 +82,7 @@ def sweep(
             raise
 
 
-def _points_of(earlier: Sweep | PathLike | None, params: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+def _points_of(earlier: Sweep | PathLike | None, params: Mapping[str, object]) -> tuple[dict[str, object], ...]:
     if earlier is None:
         return ()
     earlier = earlier if isinstance(earlier, Sweep) else saved.load(earlier)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.audit.declared import CPU, Method, Partition
 from workbench.audit.hazards import Hazard
 from workbench.audit.precision import Precision
+from workbench.results.words import count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -98,8 +99,8 @@ def _distinct(values: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(filter(None, values)))
 
 
-def _method_dict(method: Method) -> dict[str, Any]:
-    def specs(side: str) -> list[dict[str, Any]]:
+def _method_dict(method: Method) -> dict[str, object]:
+    def specs(side: str) -> list[dict[str, object]]:
         tensors = getattr(method.signature, side)
         return [{**asdict(tensor), "shape": [*tensor.shape], "dim_order": [*tensor.dim_order]} for tensor in tensors]
 
@@ -115,13 +116,9 @@ def _placement(method: Method) -> str:
     phrases = []
     for backend, calls in by_backend.items():
         readable = all(call.operators is not None for call in calls)
-        count = _plural(sum(len(call.operators or ()) for call in calls), "operator") if readable else "unread graphs"
-        phrases.append(f"{count} in {_plural(len(calls), 'call')} to {backend}")
-    return "; ".join([*(phrases or ["nothing delegated"]), f"{_plural(on_cpu, 'operator')} left on the CPU"])
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+        operators = count(sum(len(call.operators or ()) for call in calls), "operator") if readable else "unread graphs"
+        phrases.append(f"{operators} in {count(len(calls), 'call')} to {backend}")
+    return "; ".join([*(phrases or ["nothing delegated"]), f"{count(on_cpu, 'operator')} left on the CPU"])
 
 
 def _options(method: Method) -> str:
@@ -131,7 +128,7 @@ def _options(method: Method) -> str:
 def _tally(method: Method) -> list[tuple[str, ...]]:
     """Return a header, then a line for each distinct use of an operator, grouped by where it runs."""
     counts = Counter((row.runs_on, row.operator, row.dtypes, row.storage, row.layout) for row in _rows(method))
-    lines = [(*use[:2], f"{count:,}", *use[2:]) for use, count in counts.items()]
+    lines = [(*use[:2], f"{calls:,}", *use[2:]) for use, calls in counts.items()]
     header = ("runs on", "operator", "calls", "dtypes", "storage", "layout")
     return [header, *sorted(lines, key=lambda line: line[0])] if lines else []
 

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from workbench.cases.case import Case, samples_of, stages_of
 from workbench.numerics.formats import dtype_name
 from workbench.readers.images import is_image, open_image, pixels, sample_photo
-from workbench.readers.tensors.read import Stored, in_order, is_raw, scan, scan_raw
+from workbench.readers.tensors.read import StoredTensor, in_order, is_raw, scan, scan_raw
 from workbench.results.errors import InputError
 
 Samples = list[tuple[torch.Tensor, ...]]
@@ -123,7 +123,9 @@ def _positional_names(module: torch.nn.Module) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def _fitted(item: Stored, path: Path, name: str, like: torch.Tensor, exact: bool, notes: list[str]) -> torch.Tensor:
+def _fitted(
+    item: StoredTensor, path: Path, name: str, like: torch.Tensor, exact: bool, notes: list[str]
+) -> torch.Tensor:
     shape = tuple(like.shape)
     if item.fits(shape):
         tensor = item.read().reshape(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 from PIL import Image
@@ -14,9 +14,14 @@ from workbench.readers.images import is_image, open_image, pixels, sample_photo
 from workbench.results.errors import InputError
 
 
+class PatchConfig(Protocol):
+    patch_size: int
+    spatial_merge_size: int
+
+
 def patch_samples(
     paths: Sequence[Path],
-    config: Any,
+    config: PatchConfig,
     grid: Sequence[Sequence[int]],
     *,
     count: int = 1,
@@ -47,8 +52,8 @@ def patch_samples(
     return [sample(photo.rotate(360 * i / count, Image.Resampling.BICUBIC)) for i in range(count)], [PHOTO_NOTE]
 
 
-def _patches(picture: torch.Tensor, config: Any) -> torch.Tensor:
-    """One row a patch, with the patches that will be merged next to each other; a still fills every frame."""
+def _patches(picture: torch.Tensor, config: PatchConfig) -> torch.Tensor:
+    """One row for each patch. Patches that will be merged are neighbours, and the picture fills every frame."""
     patch, merge = config.patch_size, config.spatial_merge_size
     blocks = picture.unflatten(2, (-1, merge, patch)).unflatten(1, (-1, merge, patch))
     rows = blocks.permute(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, 1, patch, patch)

@@ -7,7 +7,7 @@ Here the graph is plain data, and each operator runs inside a module that has th
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,67 +18,68 @@ _GUARDS = "_guards_fn"  # Checks that inputs have the example's shapes, which th
 
 
 @dataclass(frozen=True)
-class Result:
-    """Stands for the result of an earlier step."""
+class ValueOf:
+    """Stands for the result of an earlier instruction."""
 
     name: str
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     name: str
     kind: str  # fx's `op`
-    target: Any
-    arguments: Any
+    target: str | Callable[..., object]
+    arguments: object
     layer: str
-    frees: tuple[str, ...]  # Results that no later step needs.
+    frees: tuple[str, ...]  # Results that no later instruction needs.
 
 
 class Layer(nn.Module):
     """Holds a layer's weights, and runs an operator in its name."""
 
-    def forward(self, *args: Any, operator: Any, options: dict[str, Any]) -> Any:
+    def forward(self, *args: object, operator: Callable[..., object], options: dict[str, object]) -> object:
         return operator(*args, **options)
 
 
 class Replay(nn.Module):
-    _steps: tuple[Step, ...]
-    _branches: dict[str, tuple[Step, ...]]  # The subgraphs of control flow, by their dotted names.
+    _instructions: tuple[Instruction, ...]
+    _branches: dict[str, tuple[Instruction, ...]]  # The subgraphs of control flow, by their dotted names.
 
-    def forward(self, *inputs: Any) -> Any:
-        return self._run(self._steps, *inputs)
+    def forward(self, *inputs: object) -> object:
+        return self._run(self._instructions, *inputs)
 
-    def _run(self, steps: tuple[Step, ...], *inputs: Any) -> Any:
-        values: dict[str, Any] = {}
+    def _run(self, instructions: tuple[Instruction, ...], *inputs: object) -> object:
+        values: dict[str, object] = {}
         pending = iter(inputs)
-        for step in steps:
-            args, kwargs = _resolve(step.arguments, values)
-            if step.kind == "output":
+        for instruction in instructions:
+            args, kwargs = _resolve(instruction.arguments, values)
+            if instruction.kind == "output":
                 return tuple(args[0]) if isinstance(args[0], list | tuple) else args[0]
-            values[step.name] = next(pending) if step.kind == "placeholder" else self._evaluate(step, args, kwargs)
-            for name in step.frees:
+            values[instruction.name] = (
+                next(pending) if instruction.kind == "placeholder" else self._evaluate(instruction, args, kwargs)
+            )
+            for name in instruction.frees:
                 del values[name]
         raise AssertionError("Every graph ends with its output.")
 
-    def _evaluate(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if step.kind == "get_attr":
-            if step.target in self._branches:
-                return functools.partial(self._run, self._branches[step.target])
-            return _follow(self, step.target)
-        operator = _follow(torch.ops, step.target) if isinstance(step.target, str) else step.target
-        if not step.layer:
+    def _evaluate(self, instruction: Instruction, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        if instruction.kind == "get_attr":
+            name = str(instruction.target)
+            return functools.partial(self._run, self._branches[name]) if name in self._branches else _follow(self, name)
+        operator = _follow(torch.ops, instruction.target) if isinstance(instruction.target, str) else instruction.target
+        if not instruction.layer:
             return operator(*args, **kwargs)
-        return self.get_submodule(step.layer)(*args, operator=operator, options=kwargs)
+        return self.get_submodule(instruction.layer)(*args, operator=operator, options=kwargs)
 
 
 def replayed(module: fx.GraphModule) -> Replay:
     replay = Replay()
     replay._branches = {}
-    replay._steps = tuple(_steps(module, "", replay))
+    replay._instructions = tuple(_instructions(module, "", replay))
     return replay.eval()
 
 
-def _steps(module: fx.GraphModule, prefix: str, replay: Replay) -> Iterator[Step]:
+def _instructions(module: fx.GraphModule, prefix: str, replay: Replay) -> Iterator[Instruction]:
     nodes = [node for node in module.graph.nodes if node.target != _GUARDS]
     last_user = {used: node for node in nodes for used in node.all_input_nodes}
     for node in nodes:
@@ -93,12 +94,12 @@ def _steps(module: fx.GraphModule, prefix: str, replay: Replay) -> Iterator[Step
             layer = layer if all(part.isidentifier() or part.isdigit() for part in layer.split(".")) else ""
             _layer_at(layer, replay)
         frees = tuple(used.name for used in node.all_input_nodes if last_user[used] is node)
-        yield Step(node.name, node.op, target, _resolve((node.args, node.kwargs), {}), layer, frees)
+        yield Instruction(node.name, node.op, target, _resolve((node.args, node.kwargs), {}), layer, frees)
 
 
-def _adopt(value: Any, name: str, replay: Replay) -> None:
+def _adopt(value: object, name: str, replay: Replay) -> None:
     if isinstance(value, fx.GraphModule):
-        replay._branches[name] = tuple(_steps(value, f"{name}.", replay))
+        replay._branches[name] = tuple(_instructions(value, f"{name}.", replay))
         return
     path, _, leaf = name.rpartition(".")
     owner = _layer_at(path, replay)
@@ -116,11 +117,11 @@ def _layer_at(path: str, root: nn.Module) -> nn.Module:
     return root
 
 
-def _resolve(argument: Any, values: dict[str, Any]) -> Any:
-    """Nodes become Results, and Results their values."""
+def _resolve(argument: object, values: dict[str, object]) -> Any:
+    """Replace each fx node by a ValueOf when recording, and each ValueOf by its value when running."""
     if isinstance(argument, fx.Node):
-        return Result(argument.name)
-    if isinstance(argument, Result):
+        return ValueOf(argument.name)
+    if isinstance(argument, ValueOf):
         return values[argument.name]
     if isinstance(argument, dict):
         return {key: _resolve(item, values) for key, item in argument.items()}
@@ -129,5 +130,5 @@ def _resolve(argument: Any, values: dict[str, Any]) -> Any:
     return argument
 
 
-def _follow(root: Any, dotted: str) -> Any:
+def _follow(root: object, dotted: str) -> Any:
     return functools.reduce(getattr, dotted.split("."), root)

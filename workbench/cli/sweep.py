@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from workbench.cli.arguments import EXIT_STATUS, add_case_options, pairs
 from workbench.results.errors import InputError
@@ -67,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_STATUS[result.verdict]
 
 
-def parse_values(text: str) -> Sequence[Any]:
+def parse_values(text: str) -> Sequence[object]:
     """Items with commas between them. An item is LOW..HIGH[:STEP], a Python literal, or else a string."""
     items = [_item(part.strip()) for part in _split(text)]
     if len(items) == 1:
@@ -77,7 +76,7 @@ def parse_values(text: str) -> Sequence[Any]:
     return [value for item in items for value in item]
 
 
-def _item(text: str) -> Sequence[Any]:
+def _item(text: str) -> Sequence[object]:
     if not text:
         raise InputError("--param has an empty value. Write it as M=1..512 or dtype=float16,float32.")
     if not re.match(r"-?[\d.]*\d\.\.|\.\.\d", text):
@@ -93,7 +92,7 @@ def _item(text: str) -> Sequence[Any]:
 
 
 def _split(text: str) -> list[str]:
-    """At commas outside brackets and quotes, so that size=(8,8),(16,16) has two values."""
+    """Split at commas outside brackets and quotes, so that size=(8,8),(16,16) has two values."""
     parts, depth = [""], 0
     for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -29,22 +30,22 @@ UNCLIPPED: dict[str, Any] = {"clip_on": False, "in_layout": False}  # for marks 
 _drawing = threading.Lock()  # matplotlib's text caches are shared between figures
 
 
-class Look(NamedTuple):
+class Mark(NamedTuple):
     colour: str
     marker: str
 
 
 # Worst first.
-LOOKS = {
-    "crash": Look(INK, "X"),
-    "hang": Look(INK, "P"),
-    "non-finite": Look(PINK, "D"),
-    "all-zero": Look("#7a2e00", "v"),
-    "wrong": Look(RED, "s"),
-    "elevated": Look(ORANGE, "^"),
-    "inherited": Look("#b59a6d", ">"),
-    "unjudged": Look(GREY, "o"),
-    "ok": Look(BLUE, "o"),
+MARKS = {
+    "crash": Mark(INK, "X"),
+    "hang": Mark(INK, "P"),
+    "non-finite": Mark(PINK, "D"),
+    "all-zero": Mark("#7a2e00", "v"),
+    "wrong": Mark(RED, "s"),
+    "elevated": Mark(ORANGE, "^"),
+    "inherited": Mark("#b59a6d", ">"),
+    "unjudged": Mark(GREY, "o"),
+    "ok": Mark(BLUE, "o"),
 }
 
 
@@ -94,7 +95,7 @@ def heading(figure: Figure, text: str) -> None:
     figure.suptitle(label(text, 84), x=0.01, ha="left", fontsize=10, color=INK)
 
 
-def legend(figure: Figure, handles: Sequence[Any] | None = None) -> None:
+def legend(figure: Figure, handles: Sequence[Artist] | None = None) -> None:
     """One legend under the whole figure, where it hides no data."""
     if handles is None:
         handles = [handle for axes in figure.axes for handle in axes.get_legend_handles_labels()[0]]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
 from workbench.plots import canvas
-from workbench.plots.canvas import LOOKS, floats, label
+from workbench.plots.canvas import MARKS, floats, label
 from workbench.plots.selection import DEAD, backend_name, badness, matching, place, series, worst
 from workbench.results.investigation import Investigation, opened, select
 from workbench.results.records import Expected, Run
@@ -116,7 +115,7 @@ def health_strip(inv: Investigation, *, backend: str | None = None, stage: str |
     axes.hlines(edges[1], -0.5, width - 0.5, color="white", linewidth=1.5)
     for status, points in marks.items():
         if status not in ("ok", "unjudged") and width <= 60:
-            axes.plot(*zip(*points, strict=True), LOOKS[status].marker, color="white", markersize=5, markeredgewidth=0)
+            axes.plot(*zip(*points, strict=True), MARKS[status].marker, color="white", markersize=5, markeredgewidth=0)
     axes.set_yticks(range(len(shown)), [_row_name(inv, key, len(backends) > 1) for key in shown])
     axes.set(xlim=(-0.5, width - 0.5), ylim=(len(shown) - 0.5, -0.5))
     axes.spines[:].set_visible(False)
@@ -125,8 +124,8 @@ def health_strip(inv: Investigation, *, backend: str | None = None, stage: str |
     firsts = floats(numbers[::step])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{firsts[int(x)]:g}" if 0 <= x < width else ""))
     keys = [
-        Line2D([], [], color=_cell_colour(status), marker=look.marker, linestyle="", label=status)
-        for status, look in LOOKS.items()
+        Line2D([], [], color=_cell_colour(status), marker=mark.marker, linestyle="", label=status)
+        for status, mark in MARKS.items()
         if status in marks
     ]
     canvas.legend(figure, keys)
@@ -165,28 +164,28 @@ def equal_runs(
 
 
 def _mark_calls(axes: Axes, runs: Sequence[Run], values: np.ndarray) -> None:
-    """A mark for each call in the look of its status, a line through dead ones, and a ring on a process's first."""
+    """Mark each call by its status. Dead calls also get a vertical line, and each process's first call a ring."""
     x = floats(run.run for run in runs)
     statuses = np.array([run.status for run in runs])
     size = 5.5 if len(runs) <= 100 else 3.0
-    for status, look in reversed(LOOKS.items()):
+    for status, mark in reversed(MARKS.items()):
         chosen = statuses == status
         if chosen.any():
-            axes.plot(x[chosen], values[chosen], look.marker, color=look.colour, markersize=size, label=status)
+            axes.plot(x[chosen], values[chosen], mark.marker, color=mark.colour, markersize=size, label=status)
             if status in DEAD:
-                full_height: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "zorder": 1}
-                axes.vlines(x[chosen], 0, 1, color=look.colour, alpha=0.3, linewidth=size / 4, **full_height)
+                lines = axes.vlines(x[chosen], 0, 1, color=mark.colour, transform=axes.get_xaxis_transform())
+                lines.set(alpha=0.3, linewidth=size / 4, zorder=1)
     first = np.array([run.call == 0 for run in runs])
     if not first.all() and 1 < len({run.process for run in runs}) <= MAX_RINGED:
-        ring: dict[str, Any] = {"fillstyle": "none", "markersize": size + 6, "markeredgewidth": 0.7}
-        axes.plot(x[first], values[first], "o", color=canvas.GREY, label="first call of a process", **ring)
+        (rings,) = axes.plot(x[first], values[first], "o", color=canvas.GREY, label="first call of a process")
+        rings.set(fillstyle="none", markersize=size + 6, markeredgewidth=0.7)
     margin = max(0.6, 0.02 * np.ptp(x), 1e-9 * np.abs(x).max())
     axes.set_xlim(x.min() - margin, x.max() + margin)
 
 
 def _cell_colour(status: str) -> str:
     # Pale for what is fine, so that failures stand out by darkness where a cell is too narrow for its mark.
-    return {"ok": "#a9d3ee", "unjudged": "#cfd4da"}.get(status, LOOKS[status].colour)
+    return {"ok": "#a9d3ee", "unjudged": "#cfd4da"}.get(status, MARKS[status].colour)
 
 
 def _row_name(inv: Investigation, key: tuple[str, str, int | None], several_backends: bool) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, opened, ruled_runs, select, store_of
@@ -30,16 +30,16 @@ def matching(inv: Investigation, **fields: object) -> list[Run]:
 
 
 def badness(run: Run) -> tuple[int, float]:
-    """Sorts the worst run first."""
+    """A sort key that puts the worst run first."""
     return WORST_FIRST.index(run.status), 0.0 if math.isnan(run.floor_ratio) else -run.floor_ratio
 
 
-def interest(inv: Investigation) -> Callable[[Run], tuple[Any, ...]]:
-    """Sorts first the run to look at first: it gave an output, in the stage of the worst finding, and is the worst."""
+def interest(inv: Investigation) -> Callable[[Run], tuple[float, ...]]:
+    """A sort key. It puts first the worst run that gave an output in the stage of the worst finding."""
     blamed = [(finding.backend, finding.stage) for finding in inv.findings[:1]]
     images = opened(inv).stages[-1:] if opened(inv).image_range else ()
 
-    def key(run: Run) -> tuple[Any, ...]:
+    def key(run: Run) -> tuple[float, ...]:
         status, ratio = badness(run)
         return run.status in NO_OUTPUT, (run.backend, run.stage) not in blamed, status, run.stage not in images, ratio
 

@@ -9,12 +9,12 @@ from workbench.plots import canvas
 from workbench.plots.sweep_layout import Layout, layout
 from workbench.results.sweep import Point, Sweep, points_of, stated
 
-_LOOKS = {
-    "healthy": canvas.Look(canvas.BLUE, "o"),
-    "faulty": canvas.Look(canvas.RED, "X"),
-    "inconclusive": canvas.Look(canvas.ORANGE, "^"),
-    "could not run": canvas.Look(canvas.INK, "s"),
-    "refused": canvas.Look(canvas.GREY, "."),
+_MARKS = {
+    "healthy": canvas.Mark(canvas.BLUE, "o"),
+    "faulty": canvas.Mark(canvas.RED, "X"),
+    "inconclusive": canvas.Mark(canvas.ORANGE, "^"),
+    "could not run": canvas.Mark(canvas.INK, "s"),
+    "refused": canvas.Mark(canvas.GREY, "."),
 }
 
 
@@ -50,7 +50,7 @@ def _draw(axes: Axes, plan: Layout, points: list[Point]) -> None:
         if some:
             axes.scatter(list(map(plan.x.place, some)), list(map(plan.y.place, some)), **style)  # type: ignore[arg-type]
 
-    for result, look in _LOOKS.items():
+    for result, look in _MARKS.items():
         some = [point for point in points if point.result == result]
         mark(some, s=size, color=look.colour, marker=look.marker, linewidths=0, alpha=0.9, label=result)
     tests = [point for point in points if point.role == "confirmation"]

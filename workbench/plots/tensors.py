@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from workbench.plots import canvas, planes, selection
@@ -32,7 +33,7 @@ class _Chosen(NamedTuple):
 
 
 def output_and_error(
-    inv: Investigation, *, channel: int | None = None, token: int | None = None, **selectors: Any
+    inv: Investigation, *, channel: int | None = None, token: int | None = None, **selectors: str | int | None
 ) -> Figure:
     """Reference, output and error map of one call. Select by backend, stage, output, sample and run."""
     chosen = _choose(inv, selectors)
@@ -74,7 +75,7 @@ def side_by_side(
     return figure
 
 
-def histogram(inv: Investigation, **selectors: Any) -> Figure:
+def histogram(inv: Investigation, **selectors: str | int | None) -> Figure:
     """The values of one call's output against the reference's. Select by backend, stage, output, sample and run."""
     chosen = _choose(inv, selectors)
     if chosen is None or not chosen.output.numel():
@@ -98,7 +99,7 @@ def histogram(inv: Investigation, **selectors: Any) -> Figure:
     return figure
 
 
-def error_profile(inv: Investigation, **selectors: Any) -> Figure:
+def error_profile(inv: Investigation, **selectors: str | int | None) -> Figure:
     """RMS error of each token, channel, row or column. Select by backend, stage, output, sample and run."""
     chosen = _choose(inv, selectors)
     if chosen is None or not chosen.output.numel():
@@ -132,7 +133,7 @@ def error_profile(inv: Investigation, **selectors: Any) -> Figure:
     return figure
 
 
-def _choose(inv: Investigation, selectors: dict[str, Any]) -> _Chosen | None:
+def _choose(inv: Investigation, selectors: dict[str, str | int | None]) -> _Chosen | None:
     run = selection.worst_kept(inv, selection.matching(inv, **selectors))
     output = selection.tensor(inv, run.hash) if run else None
     if run is None or output is None:
@@ -177,10 +178,11 @@ def _maps(pair: Pair, image_range: tuple[float, float] | None) -> Figure:
     return figure
 
 
-def _colour_bar(figure: Figure, drawn: Any, panels: list[Axes], share: float = 1.0) -> None:
+def _colour_bar(figure: Figure, drawn: AxesImage, panels: list[Axes], share: float = 1.0) -> None:
     aspect = 18 * share * len(panels)
-    place: dict[str, Any] = {"location": "bottom", "anchor": (1.0, 1.0), "pad": 0.03, "shrink": share, "aspect": aspect}
-    bar = figure.colorbar(drawn, ax=panels, format="%.3g", **place)
+    bar = figure.colorbar(
+        drawn, ax=panels, format="%.3g", location="bottom", anchor=(1.0, 1.0), pad=0.03, shrink=share, aspect=aspect
+    )
     bar.set_ticks(list(drawn.get_clim()))
     bar.ax.tick_params(labelsize=9, labelcolor=canvas.INK)
     for text, side in zip(bar.ax.get_xticklabels(), ("left", "right"), strict=True):
@@ -192,8 +194,8 @@ def _lines(pair: Pair) -> Figure:
     # An odd step, or a fault in every second column could be all that shows, or none of it.
     x = np.arange(pair.output.size)[:: -(-pair.output.size // MAX_POINTS) | 1]
     if pair.reference is not None and pair.error is not None:
-        ring: dict[str, Any] = {"marker": "o", "markersize": 8} if x.size <= 80 else {}
-        panels[0].plot(x, pair.reference.ravel()[x], color="#b8bec6", linewidth=2, label="reference", **ring)
+        line = "o-" if x.size <= 80 else "-"
+        panels[0].plot(x, pair.reference.ravel()[x], line, color="#b8bec6", lw=2, markersize=8, label="reference")
         _dots(panels[1], *_peaks(pair.error.ravel()), canvas.RED, "|error|")
         panels[1].set_ylabel("|error|")
         panels[1].update_datalim([(0, 0)])
@@ -210,8 +212,8 @@ def _dots(axes: Axes, x: np.ndarray, values: np.ndarray, colour: str, name: str)
     size = 3.5 if x.size <= 80 else 1.8
     axes.plot(x[finite], values[finite], "o", color=colour, markersize=size, label=name, **canvas.UNCLIPPED)
     if not finite.all():
-        top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "markersize": 4, "label": "NaN or infinite"}
-        axes.plot(x[~finite], np.full((~finite).sum(), 0.96), "D", color=canvas.PINK, **top)
+        (marks,) = axes.plot(x[~finite], np.full((~finite).sum(), 0.96), "D", transform=axes.get_xaxis_transform())
+        marks.set(color=canvas.PINK, markersize=4, label="NaN or infinite")
 
 
 def _peaks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Sequence
 from numbers import Integral
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.results.words import near
 
 
-def whole(name: str, value: Any, *, least: int = 1, most: int = 2**31, multiple: int = 1) -> int:
+def whole(name: str, value: object, *, least: int = 1, most: int = 2**31, multiple: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{name}={value!r} must be a whole number from {least:,} to {most:,}.")
     number = int(value)
@@ -25,13 +24,13 @@ def whole(name: str, value: Any, *, least: int = 1, most: int = 2**31, multiple:
     return number
 
 
-def one_of(name: str, value: Any, options: Sequence[str]) -> str:
+def one_of(name: str, value: object, options: Sequence[str]) -> str:
     if value not in options:
-        raise InputError(f"{name}={value!r} is unknown.{near(value, options)} Use one of: {', '.join(options)}.")
-    return value
+        raise InputError(f"{name}={value!r} is unknown.{near(str(value), options)} Use one of: {', '.join(options)}.")
+    return str(value)
 
 
-def float_dtype(name: str, value: Any) -> torch.dtype:
+def float_dtype(name: str, value: str | torch.dtype) -> torch.dtype:
     dtype = parse_dtype(value, name)
     one_of(name, dtype_name(dtype), ("float32", "float16", "bfloat16"))
     return dtype

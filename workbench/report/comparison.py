@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from workbench.report import render
 from workbench.report.grid import grid
 from workbench.report.text import number
-from workbench.results.comparison import Comparison, Row, State
+from workbench.results.comparison import Comparison, Row, RowResult
 
 MAX_ROWS, MAX_LAYERS, MAX_FACTS = 60, 10, 40
 
@@ -27,7 +26,7 @@ def cosine_text(cosine: float) -> str:
     return "" if math.isnan(cosine) else f"{cosine:.5f}"
 
 
-def _context(comparison: Comparison) -> dict[str, Any]:
+def _context(comparison: Comparison) -> dict[str, object]:
     shared = [row for row in comparison.rows if row.before and row.after]
     lone = [row for row in comparison.rows if not (row.before and row.after)]
     facts = ({"fact": name, "before": old, "after": new} for name, (old, new) in comparison.differences.items())
@@ -44,7 +43,7 @@ def _context(comparison: Comparison) -> dict[str, Any]:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    def both(text: Callable[[State], str]) -> str:
+    def both(text: Callable[[RowResult], str]) -> str:
         texts = [text(state) if state else "" for state in (row.before, row.after)]
         return " → ".join(text or "–" for text in texts) if any(texts) else ""
 

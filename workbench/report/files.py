@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.report.contract import layers_data, report_data
 from workbench.report.issue import Template, issue
+from workbench.report.json_files import layers_data, report_data
 from workbench.report.page import drawings, page
 from workbench.report.render import strict_json
 from workbench.report.summary import worst_first

@@ -1,16 +1,15 @@
-"""Any tidy table, made ready for the Markdown and HTML templates."""
+"""object tidy table, made ready for the Markdown and HTML templates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from workbench.report.text import clip, number
 
 MAX_COLUMNS = 30
 MAX_CELL = 400
-Row = Mapping[str, Any]
+Row = Mapping[str, object]
 
 
 @dataclass(frozen=True)

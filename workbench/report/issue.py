@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -52,7 +51,7 @@ def issue(
     own = None if template is None or template in FORMS else _read_template(template)
     form = form_for(summary, None if template is None else "generic" if own else str(template))
     failures = (run for run in select(inv, Run) if run.status in FAILED and run.detail)
-    context = {
+    context: dict[str, object] = {
         "report": summary,
         "observed": tables.observed(inv, 16),
         "details": (tables.differing_calls(inv, 12), *tables.probe_tables(inv, 12, brief=True)),
@@ -74,7 +73,7 @@ def issue(
     raise InputError(f"The template {template} gives more than GitHub's {MAX_BODY:,} characters. Shorten it.")
 
 
-def _ever_shorter(context: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _ever_shorter(context: dict[str, object]) -> Iterator[dict[str, object]]:
     yield context
     context = {**context, "details": (), "shortened": True}
     yield context
@@ -82,8 +81,8 @@ def _ever_shorter(context: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {name: _shorten(value, items, characters) for name, value in context.items()}
 
 
-def _shorten(value: Any, items: int, characters: int) -> Any:
-    """A copy with no collection or string over these lengths. Half a script is of no use, so long code goes whole."""
+def _shorten(value: object, items: int, characters: int) -> object:
+    """A copy with no collection or string over these lengths. A long script is dropped, as half of one is useless."""
     if isinstance(value, str):
         return clip(value, characters)
     if isinstance(value, tuple):
@@ -110,7 +109,7 @@ def _read_template(path: str | os.PathLike[str]) -> jinja2.Template:
         raise InputError(f"Cannot read the template {path} as UTF-8 text: {error}") from None
 
 
-def _render_own(template: jinja2.Template, path: Template, context: dict[str, Any]) -> str:
+def _render_own(template: jinja2.Template, path: Template, context: dict[str, object]) -> str:
     try:
         return render.markdown(template, **context)
     except Exception as error:  # a template is a program, and can raise anything

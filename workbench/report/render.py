@@ -18,6 +18,7 @@ from markupsafe import Markup
 from workbench.report import text
 from workbench.report.grid import Grid
 from workbench.results.codec import to_json
+from workbench.results.words import count
 
 _OPTIONS: dict[str, Any] = {
     "loader": jinja2.PackageLoader("workbench.report"),
@@ -27,16 +28,16 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def html(template: str, **context: Any) -> str:
+def html(template: str, **context: object) -> str:
     return _html_environment().get_template(template).render(context)
 
 
-def markdown(template: str | jinja2.Template, **context: Any) -> str:
+def markdown(template: str | jinja2.Template, **context: object) -> str:
     """Macros would be escaped a second time, so Markdown templates share text by `include` and by filters."""
     return markdown_environment().get_template(template).render(context).strip() + "\n"
 
 
-def strict_json(data: Any) -> str:
+def strict_json(data: object) -> str:
     """NaN and infinities become strings."""
     return json.dumps(to_json(data), indent=2, allow_nan=False) + "\n"
 
@@ -53,7 +54,7 @@ def markdown_table(table: Grid) -> text.Markdown:
         ["--:" if numeric else "---" for numeric in table.numeric],
         *([text.escape(cell) for cell in row] for row in table.rows),
     ]
-    more = f"\n\n{text.counted(table.omitted, 'more row')} not shown." if table.omitted else ""
+    more = f"\n\n{count(table.omitted, 'more row')} not shown." if table.omitted else ""
     return text.Markdown("\n".join(f"| {' | '.join(line)} |" for line in lines) + more)
 
 
@@ -63,7 +64,7 @@ def markdown_environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(finalize=text.escape, **_OPTIONS)
     environment.filters.update(
         code=text.code,
-        counted=text.counted,
+        counted=count,
         fenced=text.fenced,
         number=text.number,
         paragraphs=text.paragraphs,
@@ -75,7 +76,7 @@ def markdown_environment() -> jinja2.Environment:
 @functools.cache
 def _html_environment() -> jinja2.Environment:
     environment = jinja2.Environment(autoescape=True, finalize=_printable, **_OPTIONS)
-    environment.filters.update(counted=text.counted, data_url=data_url, number=text.number, slug=_slug)
+    environment.filters.update(counted=count, data_url=data_url, number=text.number, slug=_slug)
     environment.globals.update(asset=_asset, asset_hash=_asset_hash)
     return environment
 

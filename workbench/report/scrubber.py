@@ -66,12 +66,12 @@ def scrubber_data(inv: Investigation, *, include_data: bool) -> dict[str, Any] |
     return {"figures": list(FIGURES.values()), "series": series, "omitted": len(groups) - len(chosen)}
 
 
-def _call(run: Run) -> list[Any]:
+def _call(run: Run) -> list[object]:
     figures = [number(getattr(run, name)) for name in FIGURES]
     return [str(run.run), run.status, run.hash[:16], clip(one_line(run.detail), 300), figures]
 
 
-def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, budget: int) -> dict[str, Any] | None:
+def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, budget: int) -> dict[str, object] | None:
     """All outputs share one slice and one scale, so that moving the slider compares like with like."""
     names = _worth_showing(inv, runs)
     first = selection.tensor(inv, names[0]) if names else None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import TypeVar, get_args
 
 from workbench.report.text import clip, one_line
 from workbench.results import records
 from workbench.results.investigation import Investigation, conclusions, opened, select
 from workbench.results.records import Culprit, Engine, Finding, Hypothesis, Verdict
+
+OfStage = TypeVar("OfStage", records.Origin, records.Trigger, records.Reproducer, records.Workaround)
 
 MAX_TITLE = 200  # GitHub allows 256 characters
 _VERDICTS = ("faulty", "inconclusive", "healthy")
@@ -27,7 +29,7 @@ _SYMPTOMS = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class BackendResult:
     """One backend's verdict."""
 
     backend: str
@@ -51,7 +53,7 @@ class Summary:
     verdict: Verdict
     case: records.Opened
     warnings: tuple[str, ...]  # what a reader must know first: random weights, a simulated device, unfinished work
-    outcomes: tuple[Outcome, ...]  # worst first
+    outcomes: tuple[BackendResult, ...]  # worst first
     culprits: tuple[Located, ...]
     origins: tuple[records.Origin, ...]
     triggers: tuple[records.Trigger, ...]
@@ -62,7 +64,7 @@ class Summary:
     facts: dict[str, dict[str, str]]  # what collect_env lacks, by heading; a backend's, where they add to those
     seconds: float | None
 
-    def place(self, record: Any) -> str:
+    def place(self, record: Located | Finding | Hypothesis) -> str:
         """A record's backend and stage, without those of which there is only one."""
         backend = record.backend if len(self.case.backends) > 1 else ""
         return " · ".join(filter(None, [backend, record.stage if len(self.case.stages) > 1 else ""]))
@@ -84,7 +86,7 @@ def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> 
     findings = inv.findings
     engines = {engine.backend: engine for engine in select(inv, Engine)}
     outcomes = [
-        Outcome(
+        BackendResult(
             c.backend,
             c.verdict,
             c.reason,
@@ -119,12 +121,11 @@ def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> 
     )
 
 
-def worst_first(inv: Investigation, kind: type) -> tuple[Any, ...]:
+def worst_first(inv: Investigation, kind: type[OfStage]) -> tuple[OfStage, ...]:
     """The records of one kind, in the order of the findings that they belong to."""
     places = dict.fromkeys((finding.backend, finding.stage) for finding in inv.findings)
     rank = {place: position for position, place in enumerate(places)}
-    found: list[Any] = select(inv, kind)
-    return tuple(sorted(found, key=lambda record: rank.get((record.backend, record.stage), len(rank))))
+    return tuple(sorted(select(inv, kind), key=lambda record: rank.get((record.backend, record.stage), len(rank))))
 
 
 def _culprits(findings: list[Finding]) -> tuple[Located, ...]:

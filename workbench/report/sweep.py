@@ -7,15 +7,14 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from workbench.plots.canvas import png
 from workbench.plots.sweep import sweep_map
 from workbench.report import render
 from workbench.report.comparison import cosine_text
-from workbench.report.contract import FORMAT
 from workbench.report.grid import Grid, grid
 from workbench.report.issue import MAX_BODY
+from workbench.report.json_files import FORMAT
 from workbench.report.summary import MAX_TITLE
 from workbench.report.sweep_text_map import text_map
 from workbench.report.text import clip, one_line
@@ -40,8 +39,7 @@ def sweep_files(sweep: Sweep) -> Iterator[tuple[str, str]]:
 def sweep_issue(sweep: Sweep) -> str:
     """The fullest text that fits GitHub's limit."""
     for rows, machines in ((100, 8), (20, 2), (5, 1), (5, 0)):
-        context = _context(sweep, rows)
-        context["workers"] = dict(list(context["workers"].items())[:machines])
+        context = _context(sweep, rows) | {"workers": dict(list(workers_of(sweep).items())[:machines])}
         text = render.markdown("sweep_issue.md.j2", **context, map=text_map(sweep))
         if len(text) <= MAX_BODY:
             break
@@ -52,7 +50,7 @@ def sweep_cell(result: Sweep) -> str:
     return render.html("sweep_cell.html.j2", **_context(result, 200), map=png(sweep_map(result)))
 
 
-def _context(sweep: Sweep, rows: int) -> dict[str, Any]:
+def _context(sweep: Sweep, rows: int) -> dict[str, object]:
     engines = _engines(sweep)
     return {
         "title": _title(sweep),
@@ -108,7 +106,7 @@ def _points(sweep: Sweep, limit: int) -> Grid:
     return grid(rows, "Points", limit, mark=lambda row: row["verdict"] == "faulty")
 
 
-def _report_data(sweep: Sweep) -> dict[str, Any]:
+def _report_data(sweep: Sweep) -> dict[str, object]:
     asked, end = swept(sweep), stated(sweep)
     return {
         "format": FORMAT,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 from workbench.plots.selection import NO_OUTPUT, WORST_FIRST, badness, expectations, slot
-from workbench.report.grid import Grid, grid
+from workbench.report.grid import Grid, Row, grid
 from workbench.report.text import clip
 from workbench.results.investigation import Investigation, ruled_runs, select
 from workbench.results.records import FAILED, NAN, Run, Table
@@ -32,7 +32,7 @@ def observed(inv: Investigation, limit: int) -> Grid:
         for status in sorted(by_status, key=WORST_FIRST.index):
             group = by_status[status]
             run = min(group, key=badness)
-            row: dict[str, Any] = {name: getattr(run, name) for name in where}
+            row: dict[str, object] = {name: getattr(run, name) for name in where}
             row |= {"status": status, "calls": f"{len(group)} of {calls[run.backend, run.stage]}"}
             # Counted within a sample, since different samples should give different outputs.
             distinct = Counter(
@@ -64,7 +64,7 @@ def every_call(inv: Investigation, limit: int) -> Grid:
     names += [name for name in ("nan_count", "inf_count") if any(getattr(run, name) for run in runs)]
     names += ["psnr", "sqnr", "cosine", "error", "worst_error", "floor_ratio", "bits", "seconds"]
 
-    def row(run: Run) -> dict[str, Any]:
+    def row(run: Run) -> dict[str, object]:
         cells = {name: getattr(run, name) for name in names}
         if math.isfinite(run.cosine):
             cells["cosine"] = f"{run.cosine:.6f}"  # three digits would show every useful value as 1
@@ -104,17 +104,17 @@ def probe_tables(inv: Investigation, limit: int, *, brief: bool = False) -> list
     return [table for table in grids if table.rows]
 
 
-def _varying(records: list[Any], *names: str) -> list[str]:
+def _varying(records: Sequence[Run | Table], *names: str) -> list[str]:
     """The fields that tell records apart. Outputs are told apart within a stage."""
 
     def varies(name: str) -> bool:
         if name != "output":
             return len({getattr(record, name) for record in records} - {""}) > 1
-        outputs = {(run.stage, run.output) for run in records if run.status not in NO_OUTPUT}
+        outputs = {(run.stage, run.output) for run in records if isinstance(run, Run) and run.status not in NO_OUTPUT}
         return len(outputs) > len({stage for stage, _ in outputs})
 
     return [name for name in names if varies(name)]
 
 
-def _failed(row: Any) -> bool:
+def _failed(row: Row) -> bool:
     return row["status"] in FAILED

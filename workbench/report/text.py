@@ -74,9 +74,5 @@ def number(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _longest_backticks(text: str) -> int:
     return max(map(len, re.findall("`+", text)), default=0)

@@ -28,7 +28,7 @@ _CHANGE = {
 
 
 @dataclass(frozen=True)
-class State:
+class RowResult:
     verdict: str
     kinds: str
     figures: Figures
@@ -39,8 +39,8 @@ class Row:
     """One stage of an investigation, or one point of a sweep."""
 
     subject: str
-    before: State | None
-    after: State | None
+    before: RowResult | None
+    after: RowResult | None
 
     @property
     def change(self) -> str:
@@ -74,7 +74,7 @@ class Comparison(NotebookDisplay):
 
     @property
     def verdict(self) -> Verdict:
-        """The second one's."""
+        """The verdict of `after`."""
         return self.after.verdict
 
     @property
@@ -92,8 +92,8 @@ class Comparison(NotebookDisplay):
         """One row for each stage or point."""
         import pandas as pd
 
-        def cells(state: State | None) -> dict[str, object]:
-            state = state or State("", "", Figures())
+        def cells(state: RowResult | None) -> dict[str, object]:
+            state = state or RowResult("", "", Figures())
             return {"verdict": state.verdict, "kinds": state.kinds, **vars(state.figures)}
 
         columns = [f"{name}_{side}" for name in cells(None) for side in ("before", "after")]
@@ -143,7 +143,7 @@ def of_sweeps(before: Sweep, after: Sweep) -> Comparison:
 
 
 def _paired_backends(old: tuple[str, ...], new: tuple[str, ...]) -> list[tuple[str, str]]:
-    """By name, and the rest in order if there are as many on each side. An empty name stands for none."""
+    """Pair backends by name, and the rest in order if each side has as many. An empty name stands for none."""
     pairs = [(name, name) for name in old if name in new]
     gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
     if len(gone) == len(added):
@@ -151,7 +151,7 @@ def _paired_backends(old: tuple[str, ...], new: tuple[str, ...]) -> list[tuple[s
     return pairs + [(name, "") for name in gone] + [("", name) for name in added]
 
 
-def _stage_states(investigation: Investigation, backend: str) -> dict[str, State]:
+def _stage_states(investigation: Investigation, backend: str) -> dict[str, RowResult]:
     if not backend:
         return {}
     faults = [finding for finding in investigation.findings if finding.backend == backend and not finding.note]
@@ -162,12 +162,12 @@ def _stage_states(investigation: Investigation, backend: str) -> dict[str, State
         statuses = {run.status for run in runs if (run.backend, run.stage) == (backend, stage)}
         clean = verdict == "healthy" or (verdict == "faulty" and statuses == {"ok"})
         own = "faulty" if kinds else "healthy" if clean else "inconclusive"
-        states[stage] = State(own, kinds, worst_figures(investigation, backend, stage))
+        states[stage] = RowResult(own, kinds, worst_figures(investigation, backend, stage))
     return states
 
 
-def _point_state(point: Point | None) -> State | None:
-    return State(point.result, point.kinds, point.figures) if point else None
+def _point_state(point: Point | None) -> RowResult | None:
+    return RowResult(point.result, point.kinds, point.figures) if point else None
 
 
 def side_of(investigation: Investigation) -> Side:

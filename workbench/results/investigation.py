@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-# Two records that agree on these fields say the same thing, and the later one stands.
+# Of two records that agree on these fields, the later one replaces the earlier one.
 _IDENTITY: dict[type, tuple[str, ...]] = {
     records.Engine: ("backend",),
     records.Expected: ("backend", "stage", "sample", "output"),
@@ -35,7 +35,6 @@ _IDENTITY: dict[type, tuple[str, ...]] = {
     records.Trigger: ("backend", "stage"),
     Conclusion: ("backend",),
 }
-_WORST_FIRST = get_args(records.Kind)
 
 
 class Investigation(NotebookDisplay):
@@ -70,7 +69,7 @@ class Investigation(NotebookDisplay):
     @property
     def findings(self) -> list[Finding]:
         """Worst first: faults before notes, and located faults before others."""
-        return sorted(select(self, Finding), key=lambda f: (f.note, not f.culprits, _WORST_FIRST.index(f.kind)))
+        return by_severity(select(self, Finding))
 
     @property
     def culprit(self) -> Culprit | None:
@@ -124,6 +123,10 @@ def add(investigation: Investigation, record: Record) -> None:
     investigation._events.append(record)
 
 
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda f: (f.note, not f.culprits, get_args(records.Kind).index(f.kind)))
+
+
 def store_of(investigation: Investigation) -> Store:
     return investigation._store
 
@@ -145,7 +148,7 @@ def opened(investigation: Investigation) -> records.Opened:
 
 
 def conclusions(investigation: Investigation) -> list[Conclusion]:
-    """One for each backend, also for those that a stop or a kill left unfinished."""
+    """A conclusion for each backend, also for one that a stop or a kill left unfinished."""
     reached = {conclusion.backend: conclusion for conclusion in select(investigation, Conclusion)}
     for finding in investigation.findings:
         known = reached.get(finding.backend)

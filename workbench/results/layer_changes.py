@@ -8,15 +8,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from workbench.results.errors import InputError
 
-Layer = Mapping[str, Any]
+Layer = Mapping[str, object]
 MAX_DUMP_BYTES = 1 << 28
 # Where a table has no floor, statistics count as equal within this share of the layer's absmax.
 WITHOUT_FLOOR = 1e-5
-FLOORS = 4
+FLOORS = 4  # A statistic has changed when it moves by more than this many noise floors.
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class LayerChange:
 
 
 def layer_changes(before: Iterable[Layer], after: Iterable[Layer], stage: str = "") -> list[LayerChange]:
-    """Layers are paired by operator, module and turn, so that one added layer does not shift all the others."""
+    """Layers are paired by operator, module and how often that pair came before, so an added one shifts no other."""
     old, new = _by_identity(before), _by_identity(after)
     position = {key: index for layers in (old, new) for index, key in enumerate(layers)}
     changes = []
@@ -46,7 +45,7 @@ def read_dump(path: Path) -> list[Layer]:
     try:
         if path.stat().st_size > MAX_DUMP_BYTES:
             raise ValueError(f"it is larger than {MAX_DUMP_BYTES >> 20} MiB")
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        data = json.loads(path.read_bytes())
         rows = data.get("layers") if isinstance(data, dict) else data
         if not isinstance(rows, list) or not rows or not all(isinstance(row, dict) and "op" in row for row in rows):
             raise ValueError('it holds no list of layers that each have an "op"')
@@ -94,8 +93,8 @@ def _pair(old: Layer, new: Layer, name: str) -> tuple[float, float]:
     return _number(old.get(name)), _number(new.get(name))
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     try:
-        return float(value)  # strict JSON holds NaN and infinities as strings
-    except (TypeError, ValueError, OverflowError):
+        return float(value) if isinstance(value, int | float | str) else math.nan  # NaN is saved as a string.
+    except (ValueError, OverflowError):
         return math.nan

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -14,8 +14,9 @@ from workbench.results.display import NotebookDisplay
 from workbench.results.errors import InputError
 from workbench.results.figures import Figures
 from workbench.results.investigation import Investigation
-from workbench.results.records import NAN, Closed, Culprit, Engine, Environment, Finding, Kind, Verdict
+from workbench.results.records import NAN, Closed, Culprit, Engine, Environment, Finding, Verdict
 from workbench.results.store import SWEEP_LOG, Store
+from workbench.results.words import count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +35,7 @@ class Swept:
     backend: str  # the SPEC, without the options that are swept
     params: dict[str, str]  # each parameter's values, as `--param` takes them
     request: dict[str, str]  # hashes of whatever must be the same for this sweep to resume
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
     command: str = ""
 
 
@@ -120,7 +121,7 @@ class Sweep(NotebookDisplay):
         end, points = stated(self), points_of(self)
         failing, tests = (sum(point.failed is True for point in points), _confirmations(points))
         if end is None:
-            sentences = [f"The sweep ended early, after {_count(len(points))}, of which {failing} failed."]
+            sentences = [f"The sweep ended early, after {count(len(points), 'point')}, of which {failing} failed."]
         else:
             sentences = [f"{end.words[:1].upper()}{end.words[1:]}."]
             if len(points) >= end.space:
@@ -134,20 +135,20 @@ class Sweep(NotebookDisplay):
         for result, verb in (("inconclusive", "could not be judged"), ("could not run",) * 2, ("refused", "refused")):
             if some := [point for point in points if point.result == result]:
                 verb = f"{'was' if len(some) == 1 else 'were'} refused" if result == "refused" else verb
-                sentences.append(f"{_count(len(some))} {verb}, such as {label(some[0].values)}: {some[0].reason}")
+                sentences.append(
+                    f"{count(len(some), 'point')} {verb}, such as {label(some[0].values)}: {some[0].reason}"
+                )
         return " ".join(sentences)
 
     @property
     def findings(self) -> list[Finding]:
-        """Of each kind and stage, the one at the smallest point that shows it. Worst first."""
+        """For each kind and stage, the finding at the smallest point that shows it, worst first."""
         found: dict[tuple[str, str, bool], Finding] = {}
         for point in sorted(points_of(self), key=size_of):
             for finding in point.findings:
                 summary = f"At {label(point.values)}: {finding.summary}"
-                found.setdefault(
-                    (finding.kind, finding.stage, finding.note), Finding(**{**vars(finding), "summary": summary})
-                )
-        return sorted(found.values(), key=lambda f: (f.note, not f.culprits, get_args(Kind).index(f.kind)))
+                found.setdefault((finding.kind, finding.stage, finding.note), replace(finding, summary=summary))
+        return investigation.by_severity(found.values())
 
     @property
     def culprit(self) -> Culprit | None:
@@ -163,7 +164,7 @@ class Sweep(NotebookDisplay):
         columns = [f"{column}_" if column in names else column for column in _cells(Point({}, "refused", ""))]
         return pd.DataFrame(rows, columns=[*names, *columns])
 
-    def open(self, /, **values: Any) -> Investigation:
+    def open(self, /, **values: object) -> Investigation:
         """The investigation of one point, such as `sweep.open(M=65, K=128)`."""
         point = next((point for point in points_of(self) if point.key == key_of(values)), None)
         if point is None:
@@ -213,7 +214,7 @@ def workers_of(sweep: Sweep) -> dict[str, Environment]:
 
 
 def facts_of(environment: Environment) -> dict[str, str]:
-    """Flat, and without the clock speeds, which differ from one call to the next on one machine."""
+    """The environment as one flat table. Clock speeds are left out, since they change from call to call."""
     pairs = (line.partition(":") for line in environment.collect_env.splitlines())
     found = {k.strip(): v.strip() for k, _, v in pairs if v.strip() and "MHz" not in k and "BogoMIPS" not in k}
     return found | {f"{title}: {k}": v for title, rows in environment.sections.items() for k, v in rows.items()}
@@ -224,19 +225,19 @@ def stated(sweep: Sweep) -> Stated | None:
     return last if isinstance(last, Stated) else None
 
 
-def saved_value(value: Any) -> Any:
+def saved_value(value: object) -> object:
     """A parameter's value as the log holds it."""
     if isinstance(value, list | tuple):
         return [saved_value(item) for item in value]
     return value if value is None or isinstance(value, bool | int | float | str) else str(value)
 
 
-def key_of(values: dict[str, Any]) -> str:
-    """The same for the same point, before and after it is saved."""
+def key_of(values: Mapping[str, object]) -> str:
+    """A text that identifies a point, and is the same before and after the point is saved."""
     return repr(sorted((name, repr(saved_value(v.item() if hasattr(v, "item") else v))) for name, v in values.items()))
 
 
-def label(values: dict[str, Any]) -> str:
+def label(values: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
@@ -244,7 +245,7 @@ def size_of(point: Point) -> float:
     return sum(abs(value) for value in point.values.values() if type(value) is int)
 
 
-def _cells(point: Point) -> dict[str, Any]:
+def _cells(point: Point) -> dict[str, object]:
     return {
         "verdict": point.result,
         "kinds": point.kinds,
@@ -260,7 +261,3 @@ def _cells(point: Point) -> dict[str, Any]:
 
 def _confirmations(points: list[Point]) -> int:
     return sum(point.role == "confirmation" and point.failed is not None for point in points)
-
-
-def _count(points: int) -> str:
-    return f"{points} point{'s' * (points != 1)}"

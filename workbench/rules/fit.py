@@ -14,11 +14,15 @@ import numpy as np
 from workbench.rules.rule import JOIN_BITS, Columns, Condition, Rule, Term
 from workbench.rules.vocabulary import Vocabulary, extent
 
-MAX_TERMS = 3
-MAX_TERM_LENGTH = 4
-MAX_BITS = 64.0  # a longer rule helps nobody
-RIVAL_BITS = 14.0  # a rule this much longer than the best is no rival
-BEAM = 48
+# These limits are judgement, not theory: they keep a rule readable and the search quick.
+MAX_TERMS = 3  # joined by "or"
+MAX_TERM_LENGTH = 4  # conditions joined by "and"
+MAX_BITS = 64.0  # A longer rule is too complicated to help anyone.
+CLOSE_BITS = 4  # A rule within this much of the best is at least 1/16 as likely, and is worth varying too.
+RIVAL_BITS = 14.0  # A rule that is this much longer than the best is too unlikely to test against it.
+MAX_RULES = 12  # that one fit keeps
+MAX_RIVALS = 250
+BEAM = 48  # partial terms that each step of the search keeps
 
 
 def evidence(rule: Rule, failed: np.ndarray) -> float:
@@ -39,28 +43,28 @@ class Fit:
         self.conditions = sorted(vocabulary.conditions(columns, failed), key=lambda condition: condition.bits)
         self.masks = np.array([condition.holds(columns) for condition in self.conditions])
         self.bits = np.array([condition.bits + JOIN_BITS for condition in self.conditions])
-        rules = sorted(self._search(hints), key=lambda rule: rule.bits)[:12]
-        self.rules = sorted(dict.fromkeys(map(self._polished, rules)), key=lambda rule: rule.bits)
+        rules = sorted(self._search(hints), key=lambda rule: rule.bits)[:MAX_RULES]
+        self.rules = sorted(dict.fromkeys(map(self._simplified, rules)), key=lambda rule: rule.bits)
         self.best = self.rules[0] if self.rules else None
 
     def rivals(self) -> dict[Rule, float]:
         """Rules that fit as well, each with its odds against the best. The best is among them."""
         assert self.best is not None
         least = self.best.bits
-        close = [rule for rule in self.rules[:4] if rule.bits <= least + 4]
+        close = [rule for rule in self.rules[:4] if rule.bits <= least + CLOSE_BITS]
         found = [*self.rules, *(swap for rule in close for swap in self._swaps(rule)), *self._extensions(self.best)]
         found = sorted((rule for rule in found if rule.bits <= least + RIVAL_BITS), key=lambda rule: rule.bits)
-        odds = {rule: 2 ** min(0, least - rule.bits) for rule in found[:250]}
-        # A bound is measured, not guessed: its neighbours count however much rounder it is than they are.
+        odds = {rule: 2 ** min(0, least - rule.bits) for rule in found[:MAX_RIVALS]}
+        # A round bound such as 64 must still be measured, so its neighbours stay strong rivals despite their length.
         return odds | {rule: max(2 ** min(0, least - rule.bits), 0.25) for rule in self._slides(self.best)}
 
     def _search(self, hints: Sequence[Rule]) -> list[Rule]:
         found = [rule for rule in hints if np.array_equal(rule.holds(self.columns), self.failed)]
-        limit = min([MAX_BITS, *(rule.bits + 4 for rule in found)])
+        limit = min([MAX_BITS, *(rule.bits + CLOSE_BITS for rule in found)])
         distinct = np.sort(np.unique(np.packbits(self.masks, axis=1), axis=0, return_index=True)[1])
 
         # A term may hold at no passing point. Gather terms for all failures, then for those that are left over.
-        terms = {term: self._holds(term) for rule in hints[:12] for term in rule.terms}
+        terms = {term: self._holds(term) for rule in hints[:MAX_RULES] for term in rule.terms}
         terms = {term: mask for term, mask in terms.items() if not mask[~self.failed].any()}
         left = self.failed
         for _ in range(MAX_TERMS):
@@ -71,7 +75,7 @@ class Fit:
                 break
             partial = next((term for term in fresh if (left & ~terms[term]).any()), None)
             if terms[fresh[0]][self.failed].all():
-                limit = min(limit, Rule((fresh[0],)).bits + 4)
+                limit = min(limit, Rule((fresh[0],)).bits + CLOSE_BITS)
             if partial is None or Rule((partial,)).bits + self.bits[0] > limit:
                 break
             left = left & ~terms[partial]
@@ -84,7 +88,7 @@ class Fit:
         covers = _conjunctions(~np.array(list(terms.values())), bits, ~self.failed, self.failed, MAX_TERMS, limit)
         return found + [Rule(tuple(listed[index] for index in cover)) for cover in covers]
 
-    def _polished(self, rule: Rule) -> Rule:
+    def _simplified(self, rule: Rule) -> Rule:
         """The rule after every change of one condition that makes it simpler."""
         while True:
             simplest = min([rule, *self._drops(rule), *self._swaps(rule, 1), *self._slides(rule)], key=lambda r: r.bits)
@@ -95,8 +99,8 @@ class Fit:
     def _holds(self, term: Term) -> np.ndarray:
         return np.all([np.ones_like(self.failed), *(condition.holds(self.columns) for condition in term)], axis=0)
 
-    def _slots(self, rule: Rule) -> Iterator[tuple[int, Condition, Term, np.ndarray, np.ndarray]]:
-        """Each condition: its term's position, the rest of that term, and where it must and must not hold."""
+    def _requirements(self, rule: Rule) -> Iterator[tuple[int, Condition, Term, np.ndarray, np.ndarray]]:
+        """Each condition, with its term's position, the rest of that term, and where it must and must not hold."""
         masks = [self._holds(term) for term in rule.terms]
         for position, term in enumerate(rule.terms):
             needed = self.failed & (np.sum(masks, axis=0) == masks[position])
@@ -109,19 +113,21 @@ class Fit:
         return [self.conditions[index] for index in np.flatnonzero(fits)[:most]]
 
     def _drops(self, rule: Rule) -> Iterator[Rule]:
-        for position, _, rest, needed, banned in self._slots(rule):
+        """The rule without one term or condition that it does not need."""
+        for position, _, rest, needed, banned in self._requirements(rule):
             if not needed.any():
                 yield Rule(rule.terms[:position] + rule.terms[position + 1 :])
             elif not banned.any():
                 yield rule.with_term(position, rest)
 
     def _swaps(self, rule: Rule, most: int = 20) -> Iterator[Rule]:
-        for position, _, rest, needed, banned in self._slots(rule):
+        """The rule with one condition replaced by another that fits as well."""
+        for position, _, rest, needed, banned in self._requirements(rule):
             yield from (rule.with_term(position, (*rest, other)) for other in self._fitting(needed, banned, most))
 
     def _slides(self, rule: Rule) -> Iterator[Rule]:
         """The rule with one bound moved as far as the points allow."""
-        for position, condition, rest, needed, banned in self._slots(rule):
+        for position, condition, rest, needed, banned in self._requirements(rule):
             if condition.is_bound:
                 above, values = condition.op[0] == ">", condition.measure(self.columns)
                 least, greatest = extent(condition.axes)
@@ -133,7 +139,7 @@ class Fit:
     def _extensions(self, rule: Rule) -> Iterator[Rule]:
         """The rule with one more condition, about which the points say nothing yet."""
         nowhere = np.zeros_like(self.failed)
-        for position, needed in {slot[0]: slot[3] for slot in self._slots(rule)}.items():
+        for position, needed in {slot[0]: slot[3] for slot in self._requirements(rule)}.items():
             for condition in self._fitting(needed, nowhere, 60):
                 yield rule.with_term(position, (*rule.terms[position], condition))
         yield from (Rule((*rule.terms, (condition,))) for condition in self._fitting(nowhere, ~self.failed, 60))
@@ -159,6 +165,7 @@ def _conjunctions(
         # Covering every wanted point saves a further term.
         score = good * worth + 12 * (good == wanted.sum()) - cost
         found |= _top(beam, score, useful & (bad == 0))
+        # A set that still holds at banned points is scored less a guess at the bits needed to exclude them.
         promise = score - 0.5 * good * np.log2(1 + bad / np.maximum(good, 1)) - 2 * np.log2(1 + bad)
         beam = list(_top(beam, promise, useful & (bad > 0) & (cost + bits.min(initial=limit) <= limit)))
         if not beam:

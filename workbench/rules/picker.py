@@ -10,8 +10,8 @@ import numpy as np
 from workbench.rules.rule import Rule
 from workbench.rules.space import Row, Space
 
-WHOLE_GRID = 10_000  # a larger space is sampled
-SAMPLE = 1500
+WHOLE_GRID = 10_000  # Up to this size every point is a candidate. A larger space is sampled.
+SAMPLE = 1500  # Random candidates that are drawn from such a space at a time.
 
 
 class Picker:
@@ -22,24 +22,24 @@ class Picker:
 
     def spread(self, count: int) -> list[Row]:
         """Points far from all others, at sizes where kernels tend to break."""
-        drawn = self._fresh(self._draw(8 * count + 8))
-        return self._apart(drawn if len(drawn) >= count else self._fresh(self._pool()), count)
+        drawn = self._untried(self._draw(8 * count + 8))
+        return self._far_apart(drawn if len(drawn) >= count else self._untried(self._pool()), count)
 
     def around(self, centres: list[Row], count: int) -> list[Row]:
         """Points that share about half of their values with one of the centres."""
         rows = self.space.array(centres)[self.random.integers(len(centres), size=8 * count + 8)]
         rows = np.where(self.random.random(rows.shape) < 0.5, rows, self._draw(len(rows)))
-        return _rows(self._fresh(rows)[:count])
+        return _rows(self._untried(rows)[:count])
 
     def deciding(self, odds: Mapping[Rule, float], count: int, doubt: float) -> list[Row]:
-        """Points that best tell rival rules apart. None if nowhere the odds against the first rule reach `doubt`."""
+        """Points that best tell rival rules apart. There are none once the rivals' odds fall below `doubt`."""
         rules, weights = list(odds), np.array(list(odds.values()), dtype=np.float32)
         likely = sorted(rules, key=lambda rule: -odds[rule])[:16]
         pool = self._pool()
         if self.space.size > WHOLE_GRID:
             edges = [self._edge(rule, pool, 400 if rule is rules[0] else 40) for rule in likely]
             pool = np.concatenate([pool, *edges])
-        pool = self._fresh(pool)
+        pool = self._untried(pool)
         columns = self.space.columns(pool)
         holds = functools.cache(lambda condition: condition.holds(columns))
         votes = np.array([np.any([np.all(list(map(holds, t)), axis=0) for t in rule.terms], axis=0) for rule in rules])
@@ -60,22 +60,24 @@ class Picker:
     def testing(self, rule: Rule, each_side: int) -> list[Row]:
         """Points on both sides of a rule: half of them right at its boundary, and half anywhere."""
         pool = self._pool()
-        edge = self._fresh(self._edge(rule, pool, 200))
-        anywhere = self._fresh(np.concatenate([self._draw(200), pool]), shuffle=False)
+        edge = self._untried(self._edge(rule, pool, 200))
+        anywhere = self._untried(np.concatenate([self._draw(200), pool]), shuffle=False)
         chosen: list[Row] = []
         for side in (True, False):
-            close = self._apart(edge[rule.holds(self.space.columns(edge)) == side][:40], (each_side + 1) // 2)
+            close = self._far_apart(edge[rule.holds(self.space.columns(edge)) == side][:40], (each_side + 1) // 2)
             rest = _rows(anywhere[rule.holds(self.space.columns(anywhere)) == side][: 10 * each_side])
-            chosen += close + self._apart(self.space.array(r for r in rest if r not in close), each_side - len(close))
+            chosen += close + self._far_apart(
+                self.space.array(r for r in rest if r not in close), each_side - len(close)
+            )
         return chosen
 
     def _draw(self, count: int) -> np.ndarray:
-        return np.stack([self.random.choice(len(a.values), count, p=a.appeal) for a in self.space.axes], axis=1)
+        return np.stack([self.random.choice(len(a.values), count, p=a.draw_weights) for a in self.space.axes], axis=1)
 
     def _pool(self) -> np.ndarray:
         if self.space.size <= WHOLE_GRID:
             return self.random.permutation(self.space.grid())
-        # Some points take an end of an axis, and some keep values that were tried: a small region is found from those.
+        # Some values are moved to an end of their axis or copied from tried points, which helps to find small regions.
         rows, tried = self._draw(SAMPLE), self.space.array(self.tried)
         ends = self.random.integers(2, size=rows.shape) * (np.array(self.space.shape) - 1)
         rows = np.where(self.random.random(rows.shape) < 0.1, ends, rows)
@@ -110,14 +112,14 @@ class Picker:
                 rows[:, position] = np.where(np.isin(rows[:, position], allowed), rows[:, position], moved)
         return rows
 
-    def _fresh(self, rows: np.ndarray, *, shuffle: bool = True) -> np.ndarray:
+    def _untried(self, rows: np.ndarray, *, shuffle: bool = True) -> np.ndarray:
         if self.runnable is not None:
             rows = rows[self.runnable.holds(self.space.columns(rows))]
         fresh = self.space.array(row for row in dict.fromkeys(_rows(rows)) if row not in self.tried)
         return self.random.permutation(fresh) if shuffle else fresh
 
-    def _apart(self, rows: np.ndarray, count: int) -> list[Row]:
-        """Of these rows, each time the one farthest from all that were tried or chosen."""
+    def _far_apart(self, rows: np.ndarray, count: int) -> list[Row]:
+        """Choose rows one by one, each as far as possible from all that were tried or chosen."""
         nearest = np.full(len(rows), np.inf)
         for row in self.space.array(self.tried)[-256:]:
             nearest = np.minimum(nearest, self.space.distances(rows, row))

@@ -17,17 +17,19 @@ import numpy as np
 from workbench.results.errors import InputError
 from workbench.rules.fit import Fit, evidence
 from workbench.rules.picker import Picker
-from workbench.rules.rule import Rule
+from workbench.rules.rule import Columns, Rule
 from workbench.rules.space import Row, Space
 from workbench.rules.vocabulary import FEW_VALUES, Vocabulary
 
 Role = Literal["known", "search", "confirmation"]
 Fails = Callable[[list[dict[str, Any]]], Iterable[bool | None]]
 
+# These limits are judgement, not theory. tests/rules holds the planted rules and the coin flips that they must pass.
 DEFAULT_POINTS = 200
-FILLED = 32  # a space of up to this many points is filled
-EXPLORED = 48  # points with one result, after which the search gives up looking for the other
-EVIDENCE_BITS = 7.0
+FILLED = 32  # In a space of up to this many points, every point is tried.
+EXPLORED = 48  # After this many points that all pass or all fail, the search stops looking for the other result.
+EVIDENCE_BITS = 7.0  # Random failures give a rule this much evidence about once in 2 ** 7 sweeps at most.
+LONG_RULE_BITS = 24  # A rule this long that explains the points no better than chance is probably a coincidence.
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,10 @@ class Outcome:
 
 
 def find_rule(
-    space: Mapping[str, Sequence[Any]],
+    space: Mapping[str, Sequence[object]],
     fails: Fails,
     *,
-    known: Sequence[tuple[dict[str, Any], bool | None]] = (),
+    known: Sequence[tuple[Mapping[str, object], bool | None]] = (),
     max_points: int | None = None,
     seed: int = 0,
     batch: int = 2,
@@ -77,18 +79,19 @@ class _Search:
 
     def run(self, limit: int | None) -> Outcome:
         self.left = max(0, DEFAULT_POINTS - len(self.tried)) if limit is None else limit
-        self.each_side = max(2, min(8, self.left // 8))  # fresh points that confirm a rule
-        self.doubt = 2**-9 if self.left >= 64 else 2**-5  # rivals with shorter odds than these are ruled out first
+        self.each_side = max(2, min(8, self.left // 8))  # Fresh points on each side that confirm a rule.
+        # A rival that is at least this likely, against the best rule, is ruled out before that rule is tested.
+        self.doubt = 2**-9 if self.left >= 64 else 2**-5
         self._explore(EXPLORED if limit is None else limit + len(self.tried))
         while (fit := self._fit()) and (rule := fit.best):
             odds = {rule: 1.0} | fit.rivals()
             self.hints = [rule, *fit.rules[1:], *list(odds)[:40]]
-            # The last points go to a test, whatever doubt is left.
+            # The last points are kept for the test, and only a strong rival may take some of them.
             spare = self.left - 2 * self.each_side
             deciding = self.picker.deciding(odds, self.batch, self.doubt if spare > 0 else 0.2)
             if deciding and (spare > 0 or self.left >= len(deciding) + 2):
                 self._ask(deciding, "search")
-                if rule.bits > 24 and evidence(rule, fit.failed) < 0:  # probably a coincidence, so look elsewhere too
+                if rule.bits > LONG_RULE_BITS and evidence(rule, fit.failed) < 0:
                     self._ask(self._elsewhere(1), "search")
                 continue
             before = self.left
@@ -98,11 +101,12 @@ class _Search:
             supported = self._supported(rule, tested=held)
             if supported or self.left == before or self.left < 2:
                 return self._outcome(rule if supported else None, confirmed=held and not deciding)
-        if fit is not None:  # no rule fits, so the map is all that the user gets
+        if fit is not None:  # No rule fits, so more points at least give the user a fuller map.
             self._ask(self._elsewhere(min(EXPLORED - len(self.tried), self.left)), "search")
         return self._outcome(None, confirmed=False)
 
     def _explore(self, patience: int) -> None:
+        """Try points until one fails and one passes, or `patience` points have given the same result."""
         self._learn_what_runs()
         choices_only = all(len(axis.values) <= FEW_VALUES or not axis.ordered for axis in self.space.axes)
         if self.space.size <= min(FILLED * (1 + choices_only), self.left + len(self.tried)):
@@ -112,7 +116,7 @@ class _Search:
         if len(self.tried) < first:
             if failing := self._rows(True):
                 self._ask(self.picker.around(failing, first // 2), "search")
-            else:  # a threshold shows at one end or the other
+            else:  # If there is a threshold, one of the two extreme corners fails.
                 self._ask([(0,) * len(self.space.shape), tuple(count - 1 for count in self.space.shape)], "search")
             self._ask(self.picker.spread(first - first // 2 * bool(failing)), "search")
         while not (self._rows(True) and self._rows(False)) and len(self._rows(True, False)) < patience:
@@ -148,6 +152,7 @@ class _Search:
         return True if {failed for failed, _ in results} >= set(predicted) else None
 
     def _supported(self, rule: Rule, *, tested: bool) -> bool:
+        """Whether the rule may be stated. One that held on fresh points needs less other evidence."""
         columns, failed = self._data()
         if not np.array_equal(rule.holds(columns), failed):
             return False
@@ -158,6 +163,7 @@ class _Search:
         return len(self.tried) == self.space.size and len(rule.conditions) <= (4 if short else 1)
 
     def _ask(self, rows: list[Row], role: Role) -> bool:
+        """Run those of these points that are new and within the budget. False if there were none."""
         rows = [row for row in dict.fromkeys(rows) if row not in self.tried][: self.left]
         if not rows:
             return False
@@ -180,7 +186,7 @@ class _Search:
     def _rows(self, *results: bool | None) -> list[Row]:
         return [row for row, point in self.tried.items() if point.failed in results]
 
-    def _data(self) -> tuple[dict[Any, np.ndarray], np.ndarray]:
+    def _data(self) -> tuple[Columns, np.ndarray]:
         rows = self._rows(True, False)
         return self.space.columns(self.space.array(rows)), np.array([self.tried[row].failed for row in rows])
 

@@ -18,6 +18,8 @@ Row = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Axis:
+    """One parameter and its values. It is ordered if they are all numbers that float64 holds exactly."""
+
     name: str
     values: tuple[Any, ...]  # ascending if ordered
     numbers: np.ndarray  # what conditions compute with: the values if ordered, else their positions
@@ -25,7 +27,7 @@ class Axis:
     integer: bool
 
     @classmethod
-    def of(cls, name: str, given: Iterable[Any]) -> Axis:
+    def of(cls, name: str, given: Iterable[object]) -> Axis:
         values = list({repr(value): value for value in map(_builtin, given)}.values())
         ordered = all(type(value) in (int, float) and abs(value) < 2**53 for value in values)
         if ordered:
@@ -39,7 +41,7 @@ class Axis:
         return [repr(known) for known in self.values].index(repr(_builtin(value)))
 
     @functools.cached_property
-    def appeal(self) -> np.ndarray:
+    def draw_weights(self) -> np.ndarray:
         """How likely each value is to be drawn. Kernels break at tile multiples, next to them, and at the ends."""
         count = len(self.values)
         groups = [np.ones(count)]
@@ -53,7 +55,7 @@ class Axis:
 
 
 class Space:
-    def __init__(self, values: Mapping[str, Sequence[Any]], known: Sequence[Mapping[str, Any]] = ()) -> None:
+    def __init__(self, values: Mapping[str, Sequence[object]], known: Sequence[Mapping[str, object]] = ()) -> None:
         """The values of `known` points join the axes."""
         if not values:
             raise InputError("A sweep needs at least one parameter, such as M=1..512.")
@@ -69,7 +71,7 @@ class Space:
     def point(self, row: Row) -> dict[str, Any]:
         return {axis.name: axis.values[index] for axis, index in zip(self.axes, row, strict=True)}
 
-    def row(self, point: Mapping[str, Any]) -> Row:
+    def row(self, point: Mapping[str, object]) -> Row:
         return tuple(axis.index(point[axis.name]) for axis in self.axes)
 
     def array(self, rows: Iterable[Row]) -> np.ndarray:
@@ -82,12 +84,12 @@ class Space:
         return np.indices(self.shape).reshape(len(self.axes), -1).T
 
     def distances(self, rows: np.ndarray, other: np.ndarray) -> np.ndarray:
-        """From each row to one other: 1 for each choice that differs, and for each axis crossed from end to end."""
+        """How far each row is from `other`. A different choice counts as 1, and so does a whole ordered axis."""
         steps = np.abs(rows - other) / [max(1, len(axis.values) - 1) if axis.ordered else 1 for axis in self.axes]
         return np.minimum(steps, 1).sum(axis=1)
 
 
-def _builtin(value: Any) -> Any:
+def _builtin(value: object) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 

@@ -17,6 +17,7 @@ from workbench.rules.space import Axis, Space
 
 FEW_VALUES = 4  # a numeric axis this short is also a list of choices
 MAX_GAPS = 256  # with more, as in a large filled grid, only those where the result changes are tried
+# The prices are judgement: the tile and vector sizes that kernels use most cost the fewest bits.
 _MODULUS_BITS = {2: 2.5, 4: 2.5, 8: 3, 16: 3.5, 32: 3.5, 3: 4, 64: 4.5, 128: 5, 256: 6, 5: 6, 6: 6, 7: 6.5, 12: 7}
 _RATIO_BITS = {(1, 1): 2, (2, 1): 3, (4, 1): 4, (3, 1): 5, (8, 1): 5, (16, 1): 6, (32, 1): 7, (3, 2): 7}
 
@@ -35,7 +36,7 @@ class Vocabulary:
         self._between: dict[tuple[tuple[Axis, ...], float, float], list[Condition]] = {}
 
     def conditions(self, columns: Columns, failed: np.ndarray) -> list[Condition]:
-        """Those worth trying on these points: of the bounds, only the roundest in each gap between two of them."""
+        """The conditions worth trying on these points. Between two neighbouring values, only the roundest bound is."""
         found = list(self._fixed)
         for axes in self.quantities:
             seen = Condition("product", axes, ">").measure(columns)
@@ -57,7 +58,7 @@ class Vocabulary:
         return found
 
     def bounds(self, axes: tuple[Axis, ...], low: float, high: float, above: bool, steps: int = 1) -> list[Condition]:
-        """Bounds that part `low` from `high`, cheapest first: the roundest, and the ends of `steps` equal steps."""
+        """Bounds that separate `low` from `high`, cheapest first: the roundest, and the ends of `steps` equal steps."""
         if len(axes) == 1:
             numbers = axes[0].numbers
             first, last = numbers.searchsorted([low, high])

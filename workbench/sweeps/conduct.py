@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 from workbench import __version__
 from workbench.environment.redact import redact
@@ -26,8 +25,8 @@ from workbench.rules.space import Space
 from workbench.sweeps.executor import Dispatcher
 from workbench.sweeps.locks import folder_lock
 from workbench.sweeps.plan import Plan
-from workbench.sweeps.point import Done, Job, run_point
-from workbench.sweeps.request import SweepRequest, spelled
+from workbench.sweeps.point import PointResult, PointTask, run_point
+from workbench.sweeps.request import SweepRequest, param_text
 
 GIVE_UP_AFTER = 6  # points in a row that could not run for one and the same reason
 
@@ -35,7 +34,7 @@ GIVE_UP_AFTER = 6  # points in a row that could not run for one and the same rea
 def conduct_sweep(
     request: SweepRequest, folder: Path, control: Control, dispatcher: Dispatcher, report: Callable[[Sweep], None]
 ) -> Sweep:
-    """A stop ends it quietly, with every finished point saved. A folder that holds it is resumed.
+    """Run the sweep, or resume it if the folder holds it. A stop ends it quietly, with every finished point saved.
 
     Listeners get the `Sweep` itself first, and then each record and each `Progress`. `report` is called at the
     end, also after an error.
@@ -45,7 +44,7 @@ def conduct_sweep(
         sweep = _opened(request, folder)
         control.emit(sweep)
         try:
-            _Conductor(request, plan, sweep, control, dispatcher).run()
+            _SweepRunner(request, plan, sweep, control, dispatcher).run()
         finally:
             report(sweep)
     return sweep
@@ -67,7 +66,7 @@ def _opened(request: SweepRequest, folder: Path) -> Sweep:
         created=datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         version=__version__,
         backend=redact(request.spec),
-        params={name: redact(spelled(values)) for name, values in request.params.items()},
+        params={name: redact(param_text(values)) for name, values in request.params.items()},
         request=hashes,
         settings={name: redact(str(value)) for name, value in request.settings.items()},
         command=request.command(),
@@ -76,7 +75,7 @@ def _opened(request: SweepRequest, folder: Path) -> Sweep:
     return sweep
 
 
-class _Conductor:
+class _SweepRunner:
     def __init__(self, request: SweepRequest, plan: Plan, sweep: Sweep, control: Control, dispatcher: Dispatcher):
         self.request, self.plan, self.sweep, self.control, self.dispatcher = request, plan, sweep, control, dispatcher
         self.space = Space(request.params)
@@ -84,7 +83,7 @@ class _Conductor:
         # A point that could not run gets another chance: the device may be back.
         self.done = {point.key: point for point in points_of(sweep) if point.result != "could not run"}
         self.role = "search"
-        self.troubles: list[str] = []
+        self.failed_starts: list[str] = []
 
     def run(self) -> None:
         budget = "all" if self.exhaustive else str(self.request.max_points)
@@ -96,7 +95,8 @@ class _Conductor:
         try:
             self._run(first)
             outcome = self._search()
-            self._settle(outcome)
+            self._check_something_ran()
+            self._correct_roles(outcome)
             expression = outcome.expression and redact(outcome.expression)
             self._add(Stated(expression, redact(outcome.words), outcome.confirmed, self.space.size, budget))
             stopped = False
@@ -109,20 +109,20 @@ class _Conductor:
             with contextlib.suppress(UnavailableError):
                 self._add(Closed(time.monotonic() - started, stopped))
 
-    def _first_points(self) -> list[dict[str, Any]]:
+    def _first_points(self) -> list[dict[str, object]]:
         if self.exhaustive:
             return [self.space.point(row) for row in itertools.product(*map(range, self.space.shape))]
         return self._in_space(self.request.include)
 
-    def _saved_points(self) -> list[dict[str, Any]]:
+    def _saved_points(self) -> list[dict[str, object]]:
         return self._in_space(point.values for point in points_of(self.sweep))
 
-    def _in_space(self, points: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The points, of those given as a log holds them, that lie in this space, with their real values."""
+    def _in_space(self, points: Iterable[dict[str, object]]) -> list[dict[str, object]]:
+        """Take points as a log holds them, and return those that lie in this space, with their real values."""
         points = [point for point in points if point.keys() == self.request.params.keys()]
         if not points:
             return []
-        real = {axis.name: {repr(_published(value)): value for value in axis.values} for axis in self.space.axes}
+        real = {axis.name: {repr(_as_logged(value)): value for value in axis.values} for axis in self.space.axes}
         inside = [point for point in points if all(repr(point[name]) in real[name] for name in real)]
         return [{name: real[name][repr(point[name])] for name in real} for point in inside]
 
@@ -140,15 +140,15 @@ class _Conductor:
             on_batch=lambda role: setattr(self, "role", role),
         )
 
-    def _run(self, points: list[dict[str, Any]]) -> list[bool | None]:
-        jobs = [Job(self.plan, point, self.control) for point in points if _key(point) not in self.done]
-        if jobs:
+    def _run(self, points: list[dict[str, object]]) -> list[bool | None]:
+        tasks = [PointTask(self.plan, point, self.control) for point in points if _key(point) not in self.done]
+        if tasks:
             self._progress()
-            self.dispatcher.run(run_point, jobs, self.control, self._keep)
+            self.dispatcher.run(run_point, tasks, self.control, self._keep)
         return [self.done[_key(point)].failed for point in points]
 
-    def _keep(self, job: Job, done: Done) -> None:
-        values = {name: _published(value) for name, value in job.values.items()}
+    def _keep(self, task: PointTask, done: PointResult) -> None:
+        values = {name: _as_logged(value) for name, value in task.values.items()}
         folder = f"points/{len(points_of(self.sweep)):04}-{os.urandom(2).hex()}" if done.files else ""
         for name, content in done.files.items():
             write_whole(self.sweep.folder / folder / name, content)
@@ -160,16 +160,16 @@ class _Conductor:
         self._progress()
 
         if point.result != "refused":
-            self.troubles = [*self.troubles, point.reason] if point.result == "could not run" else []
-        stuck = self.troubles[-GIVE_UP_AFTER:] == [point.reason] * GIVE_UP_AFTER and self.space.size > FILLED
+            self.failed_starts = [*self.failed_starts, point.reason] if point.result == "could not run" else []
+        stuck = self.failed_starts[-GIVE_UP_AFTER:] == [point.reason] * GIVE_UP_AFTER and self.space.size > FILLED
         if stuck or (done.never_started and not self.plan.options):
             self._check_something_ran()
 
-    def _settle(self, outcome: Outcome) -> None:
-        self._check_something_ran()
+    def _correct_roles(self, outcome: Outcome) -> None:
+        """A point that tested an earlier, refuted rule is no test of the final one."""
         for tried in outcome.points:
             point = self.done[_key(tried.values)]
-            if point.role == "confirmation" and tried.role != point.role:  # it tested an earlier rule
+            if point.role == "confirmation" and tried.role != point.role:
                 self._add(dataclasses.replace(point, role="search"))
 
     def _check_something_ran(self) -> None:
@@ -195,11 +195,11 @@ class _Conductor:
         self.control.emit(Progress(f"{doing}: {failing} of {len(self.done)} fail", len(self.done), total))
 
 
-def _published(value: Any) -> Any:
-    """As the log and the reports hold it. A swept runner's path may lead through the user's home."""
+def _as_logged(value: object) -> object:
+    """A value as the log holds it. Text is redacted, since a swept path may lead through the user's home."""
     value = saved_value(value)
     return redact(value) if isinstance(value, str) else value
 
 
-def _key(point: dict[str, Any]) -> str:
-    return key_of({name: _published(value) for name, value in point.items()})
+def _key(point: dict[str, object]) -> str:
+    return key_of({name: _as_logged(value) for name, value in point.items()})

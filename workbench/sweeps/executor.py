@@ -6,20 +6,23 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from workbench.results.control import Control
 from workbench.results.errors import InputError, UnavailableError, WorkbenchError
 
-Job = TypeVar("Job")
-Done = TypeVar("Done")
-CONNECT_SECONDS = 10
-NO_WORKER_SECONDS = 60.0
+if TYPE_CHECKING:
+    from distributed import Client
+
+T = TypeVar("T")
+R = TypeVar("R")
+CONNECT_SECONDS = 10  # How long a scheduler may take to answer.
+NO_WORKER_SECONDS = 60.0  # How long a cluster may be without workers, as while it scales up or restarts them.
 RESUME = "The finished points are saved: make the same call again to resume."
 
 
 class Dispatcher:
-    def __init__(self, executor: Executor | None = None, client: Any = None) -> None:
+    def __init__(self, executor: Executor | None = None, client: Client | None = None) -> None:
         self.executor, self.client = executor, client
 
     @property
@@ -29,9 +32,7 @@ class Dispatcher:
             return max(1, sum(self.client.nthreads().values()))
         return 1 if self.executor is None else getattr(self.executor, "_max_workers", 4)
 
-    def run(
-        self, task: Callable[[Job], Done], jobs: Sequence[Job], control: Control, keep: Callable[[Job, Done], None]
-    ) -> None:
+    def run(self, task: Callable[[T], R], jobs: Sequence[T], control: Control, keep: Callable[[T, R], None]) -> None:
         """Call `keep` with each job as it ends. Whatever has ended is kept, also after a stop or an error."""
         if self.executor is None:
             for job in jobs:
@@ -39,8 +40,8 @@ class Dispatcher:
                 keep(job, task(job))
             return
 
-        waiting, running = list(reversed(jobs)), dict[Future[Done], Job]()
-        staffed = time.monotonic()
+        waiting, running = list(reversed(jobs)), dict[Future[R], T]()
+        last_seen_worker = time.monotonic()
         try:
             while waiting or running:
                 control.check()
@@ -50,10 +51,10 @@ class Dispatcher:
                         running[self.executor.submit(task, waiting[-1])] = waiting[-1]
                         waiting.pop()
                     if self.client is None or self.client.nthreads():
-                        staffed = time.monotonic()
+                        last_seen_worker = time.monotonic()
                 except Exception as error:
                     raise _lost(error) from error
-                if time.monotonic() - staffed > NO_WORKER_SECONDS:
+                if time.monotonic() - last_seen_worker > NO_WORKER_SECONDS:
                     raise UnavailableError(f"The cluster has had no worker for {NO_WORKER_SECONDS:.0f} s. {RESUME}")
                 for future in wait(running, timeout=0.2, return_when=FIRST_COMPLETED).done:
                     keep(running[future], _result(future))
@@ -66,7 +67,7 @@ class Dispatcher:
 
 @contextmanager
 def dispatcher(executor: Any) -> Iterator[Dispatcher]:
-    """For None, an executor, a Dask client, or the address of a Dask scheduler."""
+    """Make a dispatcher from None, an executor, a Dask client, or the address of a Dask scheduler."""
     if isinstance(executor, str):
         with _connect(executor) as client:
             yield Dispatcher(client.get_executor(pure=False), client)
@@ -82,7 +83,7 @@ def dispatcher(executor: Any) -> Iterator[Dispatcher]:
         )
 
 
-def _connect(address: str) -> Any:
+def _connect(address: str) -> Client:
     try:
         from distributed import Client
     except ImportError:
@@ -95,7 +96,7 @@ def _connect(address: str) -> Any:
         raise UnavailableError(f"No Dask scheduler answers at {address} ({error}). Check that it runs.") from None
 
 
-def _result(future: Future[Done]) -> Done:
+def _result(future: Future[R]) -> R:
     try:
         return future.result()
     except WorkbenchError:
@@ -105,5 +106,5 @@ def _result(future: Future[Done]) -> Done:
 
 
 def _lost(error: BaseException) -> UnavailableError:
-    """An engine's crash is a result, and never gets here. This is the loss of what supervises the engine."""
+    """The error for a worker of the executor that died. An engine's crash is a finding, and never gets here."""
     return UnavailableError(f"The executor lost a point ({type(error).__name__}: {error}). {RESUME}")

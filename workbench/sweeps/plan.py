@@ -10,7 +10,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from workbench.backends.spec import Spec, parse_spec
 from workbench.cases import script
@@ -20,7 +19,7 @@ from workbench.results.store import write_whole
 from workbench.sweeps.request import SweepRequest
 from workbench.worker.launch import scratch_root
 
-MAX_CARRIED_BYTES = 64 << 20  # a larger file must be on the workers
+MAX_SHIPPED_BYTES = 64 << 20  # A larger file is not sent along, and must already be on the workers.
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,11 @@ class Plan:
     settings: tuple[str, ...]  # the parameters that are the case's
     options: tuple[str, ...]  # and the backend's
     picks_sample: bool
-    carried: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)  # by path as given: in full, and content
+    shipped: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)  # full path and content, by given path
 
     @classmethod
     def of(cls, request: SweepRequest, *, here: bool) -> Plan:
-        """Refuses a name that nothing takes. Values are checked only `here`: a runner may be on the workers alone."""
+        """Refuse a parameter that nothing takes. Options' values are checked only if the points run `here`."""
         own = parameters(request.source)
         picks_sample = "sample" in request.params and "sample" not in own
         rest = [name for name in request.params if name not in own and not (name == "sample" and picks_sample)]
@@ -47,27 +46,27 @@ class Plan:
                     f"Its settings: {', '.join(own) or 'none'}."
                 )
         settings = [name for name in request.params if name in own or (name in rest and name not in options)]
-        plan = cls(request, tuple(settings), tuple(options), picks_sample, {} if here else _carried(request))
+        plan = cls(request, tuple(settings), tuple(options), picks_sample, {} if here else _files_to_ship(request))
         if here and not options:
             plan.spec({})
         if here and request.reference:
             parse_spec(request.reference)
         return plan
 
-    def spec(self, values: Mapping[str, Any]) -> Spec:
+    def spec(self, values: Mapping[str, object]) -> Spec:
         return parse_spec(self.request.backend, {**self.request.options, **{key: values[key] for key in self.options}})
 
-    def arrived(self) -> Plan:
+    def localized(self) -> Plan:
         """The plan with paths that are good on this machine."""
-        if not self.carried:
+        if not self.shipped:
             return self
-        request, local = self.request, {given: _here(*file) for given, file in self.carried.items()}
-        changes: dict[str, Any] = {"input_paths": tuple(local.get(path, path) for path in request.input_paths)}
+        request, local = self.request, {given: _local_path(*file) for given, file in self.shipped.items()}
+        request = dataclasses.replace(request, input_paths=tuple(local.get(path, path) for path in request.input_paths))
         if isinstance(request.source, str) and (file := _case_file(request.source, local)):
-            changes["source"] = local[file] + request.source.removeprefix(file)
+            request = dataclasses.replace(request, source=local[file] + request.source.removeprefix(file))
         if (plugin := _plugin(request)) in local:
-            changes["options"] = {**request.options, "plugin": local[plugin]}
-        return dataclasses.replace(self, request=dataclasses.replace(request, **changes), carried={})
+            request = dataclasses.replace(request, options={**request.options, "plugin": local[plugin]})
+        return dataclasses.replace(self, request=request, shipped={})
 
 
 def _is_option(request: SweepRequest, name: str) -> bool:
@@ -99,15 +98,15 @@ def _case_file(source: str, among: Mapping[str, str]) -> str | None:
     return next((path for path in (source, source.rpartition(":")[0]) if path in among), None)
 
 
-def _carried(request: SweepRequest) -> dict[str, tuple[str, bytes]]:
+def _files_to_ship(request: SweepRequest) -> dict[str, tuple[str, bytes]]:
     given = filter(None, (request.file, _plugin(request), *request.input_paths))
     paths = {name: Path(name).expanduser().absolute() for name in given}
-    small = {name: path for name, path in paths.items() if path.is_file() and path.stat().st_size <= MAX_CARRIED_BYTES}
+    small = {name: path for name, path in paths.items() if path.is_file() and path.stat().st_size <= MAX_SHIPPED_BYTES}
     return {name: (os.fspath(path), path.read_bytes()) for name, path in small.items()}
 
 
-def _here(path: str, content: bytes) -> str:
-    """The file itself where the file system is shared, so that its neighbours are found, and else a copy."""
+def _local_path(path: str, content: bytes) -> str:
+    """The file's own path if the file system is shared, so that its neighbours are found. Otherwise a copy's."""
     if os.access(path, os.R_OK) and os.path.isfile(path) and Path(path).read_bytes() == content:
         return path
     copy = scratch_root() / hashlib.sha256(content).hexdigest()[:16] / Path(path).name

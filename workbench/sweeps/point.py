@@ -29,14 +29,14 @@ from workbench.sweeps.locks import device_lock
 from workbench.sweeps.plan import Plan
 
 
-class Job:
-    """`control` stops a job in this process. A copy in another process has no link to it."""
+class PointTask:
+    """One point to run. `control` can stop it in this process only, since it is not pickled with the task."""
 
-    def __init__(self, plan: Plan, values: dict[str, Any], control: Control | None = None) -> None:
+    def __init__(self, plan: Plan, values: dict[str, object], control: Control | None = None) -> None:
         self.plan, self.values, self.control = plan, values, control or Control()
 
-    def __reduce__(self) -> tuple[Callable[..., Job], tuple[bytes]]:
-        # The module that defines a user's factory need not be on the worker.
+    def __reduce__(self) -> tuple[Callable[..., PointTask], tuple[bytes]]:
+        # The module that defines a user's function may not be on the worker, so it is sent along, unless installed.
         home = sys.modules.get(getattr(self.plan.request.source, "__module__", ""))
         own = home and "-packages" not in (getattr(home, "__file__", None) or "-packages")
         with LOADING:
@@ -51,34 +51,34 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Done:
+class PointResult:
     point: Point
     environment: Environment | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)  # its investigation's folder
-    never_started: bool = False  # the case or the backend is not to be had
+    never_started: bool = False  # the case or the backend is not available
 
 
-def run_point(job: Job) -> Done:
+def run_point(task: PointTask) -> PointResult:
     """Supervises the point's investigation. The engine runs in a worker process, so its crash is only a result."""
     started = False
     with tempfile.TemporaryDirectory(prefix="workbench-point-") as folder:
         try:
-            request = _request(job.plan.arrived(), job.values, Path(folder))
-            with device_lock(request.specs[0], job.control.check):
-                began, investigator = time.monotonic(), Investigator(request, _Quiet(job.control))
+            request = _request(task.plan.localized(), task.values, Path(folder))
+            with device_lock(request.specs[0], task.control.check):
+                began, investigator = time.monotonic(), Investigator(request, _StopOnly(task.control))
                 investigator.begin()
                 started = True
                 investigator.carry_out()
         except InputError as error:
-            return Done(Point({}, "refused", redact(str(error))))
+            return PointResult(Point({}, "refused", redact(str(error))))
         except UnavailableError as error:
-            return Done(Point({}, "could not run", redact(str(error))), never_started=not started)
-        job.control.check()  # a stopped investigation ends quietly, but is no result
+            return PointResult(Point({}, "could not run", redact(str(error))), never_started=not started)
+        task.control.check()  # A stopped investigation ends without an error, but must not count as a result.
         investigator.investigation._live = None  # frees the model now: the two refer to each other
         return _done(investigator.investigation, time.monotonic() - began)
 
 
-class _Quiet(Control):
+class _StopOnly(Control):
     """Stops with the sweep, and keeps one point's events from the sweep's listeners."""
 
     def __init__(self, sweep: Control) -> None:
@@ -90,7 +90,7 @@ class _Quiet(Control):
         return self._sweep.stopped
 
 
-def _request(plan: Plan, values: dict[str, Any], folder: Path) -> Request:
+def _request(plan: Plan, values: dict[str, object], folder: Path) -> Request:
     asked = plan.request
     spec = plan.spec(values)
     reference: Spec | None = parse_spec(asked.reference) if asked.reference else None
@@ -108,7 +108,7 @@ def _request(plan: Plan, values: dict[str, Any], folder: Path) -> Request:
     return Request(dataclasses.replace(case, inputs=[samples[index]], notes=notes), [spec], **common)
 
 
-def _done(investigation: Investigation, seconds: float) -> Done:
+def _done(investigation: Investigation, seconds: float) -> PointResult:
     environment = select(investigation, Environment)[-1]
     point = Point(
         {},
@@ -123,8 +123,8 @@ def _done(investigation: Investigation, seconds: float) -> Done:
     )
     folder = investigation.folder
     files = {os.fspath(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    return Done(point, environment, files)
+    return PointResult(point, environment, files)
 
 
-def _unpacked(data: bytes) -> Job:
-    return Job(*cloudpickle.loads(data))
+def _unpacked(data: bytes) -> PointTask:
+    return PointTask(*cloudpickle.loads(data))

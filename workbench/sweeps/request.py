@@ -17,22 +17,22 @@ from workbench.environment.redact import redact
 from workbench.results.errors import InputError
 from workbench.rules.space import Space
 
-MAX_EXHAUSTIVE = 10_000
+MAX_EXHAUSTIVE = 10_000  # At a second or more for each point, this many already take hours.
 
 
 @dataclass(frozen=True)
 class SweepRequest:
-    source: str | Callable[..., Any]
+    source: str | Callable[..., object]
     backend: str  # a SPEC
-    params: Mapping[str, Sequence[Any]]
+    params: Mapping[str, Sequence[object]]
     options: Mapping[str, Any] = field(default_factory=dict)  # more of the backend's, as Python values
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     input_paths: tuple[str, ...] = ()
     reference: str | None = None
     runs: int = 3
     max_points: int | None = None
     exhaustive: bool = False
-    include: tuple[dict[str, Any], ...] = ()  # points to try first, with their values as a log holds them
+    include: tuple[dict[str, object], ...] = ()  # points to try first, with their values as a log holds them
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -81,25 +81,25 @@ class SweepRequest:
     def command(self) -> str:
         """A shell command, or for a function a Python call, that makes this sweep again. Redacted."""
         given = {"runs": self.runs, "max_points": self.max_points, "reference": self.reference, "seed": self.seed}
-        extra: dict[str, Any] = {name: value for name, value in given.items() if value}
+        extra: dict[str, object] = {name: value for name, value in given.items() if value}
         if callable(self.source):
             extra |= {"settings": dict(self.settings), "inputs": self.input_paths, "exhaustive": self.exhaustive}
             keywords = {"backend": self.spec, "params": dict(self.params)} | {k: v for k, v in extra.items() if v}
             return redact(f"wb.sweep({self.name}, {', '.join(f'{k}={v!r}' for k, v in keywords.items())})")
         words = ["workbench", "sweep", self.source, "--backend", self.spec]
-        words += [word for name, values in self.params.items() for word in ("--param", f"{name}={spelled(values)}")]
-        words += [word for name, value in self.settings.items() for word in ("--set", f"{name}={spelled([value])}")]
+        words += [word for name, values in self.params.items() for word in ("--param", f"{name}={param_text(values)}")]
+        words += [word for name, value in self.settings.items() for word in ("--set", f"{name}={param_text([value])}")]
         words += [word for path in self.input_paths for word in ("--input", path)]
         words += [word for name, value in extra.items() for word in (f"--{name.replace('_', '-')}", str(value))]
         return shlex.join(map(redact, words + ["--exhaustive"] * self.exhaustive))
 
     def hashes(self) -> dict[str, str]:
-        """All that decides a point's result. A rebuilt runner or an edited case counts, though its path is the same."""
+        """Hashes of all that decides a point's result. They cover files' contents, so a rebuilt runner differs."""
         spec_values = [part.partition("=")[2] for part in self.spec.split(",")[1:]]
         parts = {
             "case": (_code(self.source), _contents([self.file])),
             "backend": (self.spec, _contents(spec_values)),
-            "parameters": [(name, spelled(values), _contents(values[:64])) for name, values in self.params.items()],
+            "parameters": [(name, param_text(values), _contents(values[:64])) for name, values in self.params.items()],
             "settings": (sorted(map(repr, self.settings.items())), _contents(self.settings.values())),
             "inputs": (self.input_paths, _contents(self.input_paths)),
             "reference": self.reference,
@@ -108,10 +108,10 @@ class SweepRequest:
         return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
 
 
-def checked_params(params: Any) -> dict[str, Sequence[Any]]:
+def checked_params(params: object) -> dict[str, Sequence[object]]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise InputError("params is not a dict of names and their values. Pass, say, params={'M': range(1, 513)}.")
-    checked: dict[str, Sequence[Any]] = {}
+    checked: dict[str, Sequence[object]] = {}
     for name, values in params.items():
         values = values.tolist() if hasattr(values, "tolist") else values
         if isinstance(values, set | frozenset):
@@ -124,19 +124,19 @@ def checked_params(params: Any) -> dict[str, Sequence[Any]]:
     return checked
 
 
-def spelled(values: Sequence[Any]) -> str:
-    """As `--param` takes them."""
+def param_text(values: Sequence[object]) -> str:
+    """The values, written as `--param` takes them."""
     if isinstance(values, range) and len(values) > 1:
         low, high = sorted((values[0], values[-1]))
         return f"{low}..{high}" + f":{abs(values.step)}" * (abs(values.step) > 1)
 
-    def bare(value: Any) -> bool:
+    def bare(value: object) -> bool:
         return isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "none")
 
-    return ",".join(value if bare(value) else repr(value) for value in values)
+    return ",".join(str(value) if bare(value) else repr(value) for value in values)
 
 
-def _code(source: str | Callable[..., Any]) -> str:
+def _code(source: str | Callable[..., object]) -> str:
     if not callable(source):
         return source
     inner = getattr(source, "func", source)  # of a functools.partial
@@ -147,7 +147,7 @@ def _code(source: str | Callable[..., Any]) -> str:
         return repr((getattr(getattr(inner, "__code__", None), "co_code", b""), inspect.signature(inner))) + bound
 
 
-def _contents(values: Iterable[Any]) -> list[str]:
+def _contents(values: Iterable[object]) -> list[str]:
     """A hash of each value that is a file here."""
     found = []
     for value in values:

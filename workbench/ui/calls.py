@@ -6,27 +6,29 @@ import keyword
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
 
-_WIDTH = 100
+T = TypeVar("T", covariant=True)
+
+_WIDTH = 100  # A longer call is printed with one argument a line.
 
 
 @dataclass(frozen=True, eq=False)
-class Name:
-    """An object that the code refers to by a variable."""
+class Variable(Generic[T]):
+    """An object, and the name by which the printed code refers to it."""
 
     text: str
-    value: Any
+    value: T
 
 
-class Call:
+class Call(Generic[T]):
     """Keywords that are None are left out, as defaults."""
 
-    def __init__(self, name: str, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> None:
+    def __init__(self, name: str, function: Callable[..., T], /, *args: object, **keywords: object) -> None:
         self.name, self.function, self.args = name, function, args
         self.keywords = {key: value for key, value in keywords.items() if value is not None}
 
-    def run(self, **unprinted: Any) -> Any:
+    def run(self, **unprinted: object) -> T:
         keywords = {key: _value(value) for key, value in self.keywords.items()}
         return self.function(*map(_value, self.args), **keywords, **unprinted)
 
@@ -40,16 +42,16 @@ class Call:
         return line if len(line) <= _WIDTH else "\n".join([start, *(f"    {part}," for part in parts), ")"])
 
 
-def _value(argument: Any) -> Any:
-    if isinstance(argument, Name):
+def _value(argument: object) -> object:
+    if isinstance(argument, Variable):
         return argument.value
     if isinstance(argument, Call):
         return argument.run()
     return tuple(map(_value, argument)) if type(argument) is tuple else argument
 
 
-def _source(value: Any) -> str:
-    if isinstance(value, Name):
+def _source(value: object) -> str:
+    if isinstance(value, Variable):
         return value.text
     if isinstance(value, Call):
         return value.source()

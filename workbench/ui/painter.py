@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-_LEAST_REST = 0.25
+_LEAST_REST = 0.25  # Seconds between redraws that are not urgent.
 
 
 class Painter:
@@ -22,7 +22,7 @@ class Painter:
         self.thread: threading.Thread | None = None
 
     def request(self, *, urgent: bool = True) -> None:
-        """One that is not urgent waits its turn: drawing takes the interpreter from the work that it shows."""
+        """A request that is not urgent waits a little, since drawing slows down the work that it shows."""
         with self._lock:
             self._wanted = True
             if urgent:

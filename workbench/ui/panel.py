@@ -9,7 +9,6 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from workbench.api.saved import load
 from workbench.backends.spec import literal
@@ -21,7 +20,7 @@ from workbench.results.store import INVESTIGATION_LOG, SWEEP_LOG
 from workbench.results.sweep import Sweep
 from workbench.ui import variables
 from workbench.ui.calls import Call
-from workbench.ui.desk import Step
+from workbench.ui.state import Statement
 from workbench.ui.views import setup
 
 _PACKAGES = {"anywidget": "anywidget", "ipywidgets": "ipywidgets", "markdown_it": "markdown-it-py"}
@@ -39,21 +38,21 @@ class Workbench:
 
     def __init__(
         self,
-        subject: Any = None,
-        inputs: Any = None,
+        subject: object = None,
+        inputs: object = None,
         *,
         backend: str | Sequence[str] = (),
         runs: int | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: Mapping[str, object] | None = None,
     ) -> None:
         if missing := [package for module, package in _PACKAGES.items() if not find_spec(module)]:
             raise UnavailableError(f"The panel needs more packages. Install them: pip install {' '.join(missing)}")
         from workbench.ui.widget import PanelWidget
 
         self._widget = PanelWidget()
-        self._desk = desk = self._widget.desk
-        setup.tick(desk, [backend] if isinstance(backend, str) else list(backend))
-        desk.values["runs"] = "" if runs is None else repr(runs)
+        self._state = state = self._widget.state
+        setup.tick(state, [backend] if isinstance(backend, str) else list(backend))
+        state.values["runs"] = "" if runs is None else repr(runs)
         text = os.fspath(subject) if isinstance(subject, str | os.PathLike) else None
         is_saved = text is not None and any(
             os.path.exists(Path(text, log).expanduser()) for log in (INVESTIGATION_LOG, SWEEP_LOG)
@@ -67,7 +66,7 @@ class Workbench:
         elif inputs is not None:
             raise InputError("inputs go with a model. Pass Workbench(model, inputs).")
         elif is_saved:
-            desk.open(Call("wb.load", load, text))
+            state.open(Call("wb.load", load, text))
         elif isinstance(subject, Investigation | Sweep):
             self._open(subject)
         elif subject is not None:
@@ -79,35 +78,35 @@ class Workbench:
     @property
     def result(self) -> Investigation | Sweep | None:
         """What the panel shows. While work goes on, it holds what is finished."""
-        return self._desk.result
+        return self._state.result
 
     @property
     def code(self) -> str:
         """Python that replays the session."""
         from workbench.ui.screen import code
 
-        return code(self._desk)
+        return code(self._state)
 
     def run(self) -> Workbench:
         """Press Run and wait, for a notebook that is executed from top to bottom. Errors are raised."""
-        setup.run(self._desk)
-        job = self._desk.job
-        assert job
-        self._desk.changed()
+        setup.run(self._state)
+        task = self._state.task
+        assert task
+        self._state.changed()
         try:
-            job.wait()
+            task.wait()
         except KeyboardInterrupt:
-            self._desk.stop()
-            self._desk.changed()
+            self._state.stop()
+            self._state.changed()
             raise
-        if job.error:
-            raise job.error
+        if task.error:
+            raise task.error
         return self
 
     def __repr__(self) -> str:
         return f"<Workbench: {self.result!r}>" if self.result else "<Workbench>"
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
         """The widget, and static HTML for viewers that have no kernel, such as GitHub."""
         self._widget.paint_now()
         bundle = self._widget._repr_mimebundle_()
@@ -118,28 +117,29 @@ class Workbench:
     def _open(self, result: Investigation | Sweep) -> None:
         name = variables.named(result, "sweep" if isinstance(result, Sweep) else "inv")
         if variables.notebook_variables().get(name.text) is not result:
-            self._desk.steps.append(Step(Call("wb.load", load, str(result.folder)).source(name.text)))
-        self._desk.show(name)
+            self._state.statements.append(Statement(Call("wb.load", load, str(result.folder)).source(name.text)))
+        self._state.show(name)
         # Set up starts from what this process asked for. A saved request could name any program, and is not offered.
         if isinstance(result, Investigation) and result._live is not None:
             request = result._live.request
-            setup.tick(self._desk, [str(spec) for spec in request.specs])
+            setup.tick(self._state, [str(spec) for spec in request.specs])
             if request.source is None and request.model is not None and not request.settings:
                 self._choose_model(request.model, request.inputs)
             elif request.source is not None:
                 with contextlib.suppress(InputError):  # its file may have gone
                     self._choose_text(request.source, request.input_paths, request.settings)
 
-    def _choose_model(self, model: Any, inputs: Any) -> None:
-        self._desk.values["source"] = "notebook"
+    def _choose_model(self, model: object, inputs: object) -> None:
+        self._state.values["source"] = "notebook"
         for kind, value in (("model", model), ("inputs", inputs)):
             if value is not None:
                 name = variables.named(value, kind)
-                self._desk.given[name.text], self._desk.values[kind] = value, name.text
+                self._state.given[name.text], self._state.values[kind] = value, name.text
 
-    def _choose_text(self, case: str, inputs: Any, settings: Mapping[str, Any]) -> None:
+    def _choose_text(self, case: str, inputs: object, settings: Mapping[str, object]) -> None:
         paths = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        if not all(isinstance(path, str | os.PathLike) for path in paths):
+        files = [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
+        if len(files) < len(paths):
             raise InputError("A case that is given by name takes the paths of input files. For tensors, pass a module.")
         is_file = os.path.exists(os.path.expanduser(case.partition(":")[0]))
         is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", case) and not os.path.isdir(case.partition("/")[0])
@@ -148,12 +148,12 @@ class Workbench:
                 f"{case!r} is neither a saved result nor a case. Check the path, or use one of: {', '.join(CATALOGUE)}."
             )
         source = "catalogue" if case in CATALOGUE else "file" if is_file else "hub"
-        self._desk.values |= {"source": source, source: case, "files": "\n".join(map(os.fspath, paths))}
-        self._desk.values |= {f"set.{case}.{key}": _spelled(value) for key, value in settings.items()}
+        self._state.values |= {"source": source, source: case, "files": "\n".join(files)}
+        self._state.values |= {f"set.{case}.{key}": _as_typed(value) for key, value in settings.items()}
         if source != "catalogue" and settings:
-            self._desk.settings[case] = dict(settings)
+            self._state.settings[case] = dict(settings)
 
 
-def _spelled(value: Any) -> str:
-    """As a user would type it in the form."""
+def _as_typed(value: object) -> str:
+    """The text that a user would type in the form for this value."""
     return value if isinstance(value, str) and literal(value) == value else repr(value)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.plots.canvas import png
 from workbench.ui.calls import Call
-from workbench.ui.desk import Desk
+from workbench.ui.state import PanelState
 
 
-class Spot(NamedTuple):
-    """In percent of the picture, from its top left."""
+class ClickArea(NamedTuple):
+    """A part of a picture that can be clicked, measured in percent of the picture from its top left."""
 
     left: float
     top: float
@@ -30,19 +30,23 @@ class Picture:
     png: bytes
     title: str
     caption: str
-    spots: tuple[Spot, ...]
+    spots: tuple[ClickArea, ...]
     true_colours: str  # a CSS polygon around the parts whose colours are data, which dark mode must not invert
 
 
 class Gallery:
     """Draws the figures of one page, and keeps their calls for "Show code"."""
 
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
-        self.calls: list[Call] = []
+    def __init__(self, state: PanelState) -> None:
+        self.state = state
+        self.calls: list[Call[Figure]] = []
 
     def draw(
-        self, call: Call, title: str, caption: str = "", spots: Callable[[Figure], Iterable[Spot]] = lambda _: ()
+        self,
+        call: Call[Figure],
+        title: str,
+        caption: str = "",
+        spots: Callable[[Figure], Iterable[ClickArea]] = lambda _: (),
     ) -> Picture:
         def make() -> Picture:
             figure = call.run()
@@ -50,10 +54,10 @@ class Gallery:
             return Picture(drawn, title, caption, tuple(spots(figure)), _true_colours(figure))
 
         self.calls.append(call)
-        return self.desk.remembered((call.source(), title, caption), make)
+        return self.state.cached((call.source(), title, caption), make)
 
 
-def plot(function: Callable[..., Figure], /, *args: Any, **selectors: Any) -> Call:
+def plot(function: Callable[..., Figure], /, *args: object, **selectors: object) -> Call[Figure]:
     return Call(f"plots.{function.__name__}", function, *args, **selectors)
 
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jinja2
 
 from workbench.report.render import _html_environment
 
 
-def html(template: str, **context: Any) -> str:
+def html(template: str, **context: object) -> str:
     return _environment().get_template(template).render(context)
 
 

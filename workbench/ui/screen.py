@@ -1,4 +1,4 @@
-"""Turns the desk into the two pieces of HTML that the browser shows: the bar, which is quick, and the page."""
+"""Turns the panel's state into the two pieces of HTML that the browser shows: the bar, which is quick, and the page."""
 
 from __future__ import annotations
 
@@ -9,58 +9,58 @@ from collections.abc import Sequence
 from workbench.results.errors import InputError
 from workbench.ui import render
 from workbench.ui.calls import Call
-from workbench.ui.desk import Desk, Problem
 from workbench.ui.pictures import Gallery
+from workbench.ui.state import PanelState, Problem
 from workbench.ui.views import export, go_on, look, setup, sweep
 
 _VIEWS = {"setup": setup.view, "look": look.view, "sweep": sweep.view, "go_on": go_on.view, "export": export.view}
 
 
-def pages(desk: Desk) -> dict[str, tuple[str, bool]]:
+def pages(state: PanelState) -> dict[str, tuple[str, bool]]:
     """Each tab's label, and whether there is anything to show under it."""
     return {
         "setup": ("Set up", True),
-        "look": ("Look", desk.result is not None),
-        "go_on": ("Go on", desk.inv is not None),
-        "export": ("Export", desk.result is not None),
+        "look": ("Look", state.result is not None),
+        "go_on": ("Go on", state.inv is not None),
+        "export": ("Export", state.result is not None),
     }
 
 
-def current(desk: Desk) -> str:
-    name = desk.text("page")
-    return name if pages(desk).get(name, ("", False))[1] else "setup"
+def current(state: PanelState) -> str:
+    name = state.text("page")
+    return name if pages(state).get(name, ("", False))[1] else "setup"
 
 
-def bar(desk: Desk) -> str:
-    job = desk.job
+def bar(state: PanelState) -> str:
+    task = state.task
     return render.html(
         "bar.html.j2",
-        desk=desk,
-        pages=pages(desk),
-        page=current(desk),
-        elapsed=_duration(time.monotonic() - job.began) if job else "",
-        left=_duration(left) if job and (left := job.seconds_left) else "",
+        state=state,
+        pages=pages(state),
+        page=current(state),
+        elapsed=_duration(time.monotonic() - task.began) if task else "",
+        left=_duration(left) if task and (left := task.seconds_left) else "",
     )
 
 
-def page(desk: Desk) -> str:
-    name, gallery = current(desk), Gallery(desk)
-    name = "sweep" if name == "look" and desk.inv is None else name
+def page(state: PanelState) -> str:
+    name, gallery = current(state), Gallery(state)
+    name = "sweep" if name == "look" and state.inv is None else name
     try:
-        body = render.html(f"{name}.html.j2", desk=desk, **_VIEWS[name](desk, gallery))
+        body = render.html(f"{name}.html.j2", state=state, **_VIEWS[name](state, gallery))
     except Exception as error:  # the other pages may still work
         body = render.html("problem.html.j2", problem=Problem.of(error))
-    if not desk.text("code"):
+    if not state.text("code"):
         return body
     upcoming = None
-    if name == "setup" and not desk.busy and desk.text("source") != "saved":
+    if name == "setup" and not state.busy and state.text("source") != "saved":
         with contextlib.suppress(InputError):
-            upcoming = setup.call(desk)
-    return render.html("code.html.j2", code=code(desk, gallery.calls, upcoming)) + body
+            upcoming = setup.call(state)
+    return render.html("code.html.j2", code=code(state, gallery.calls, upcoming)) + body
 
 
-def code(desk: Desk, figures: Sequence[Call] = (), upcoming: Call | None = None) -> str:
-    done, drawn = [step.source for step in list(desk.steps)], [call.source() for call in figures]
+def code(state: PanelState, figures: Sequence[Call[object]] = (), upcoming: Call[object] | None = None) -> str:
+    done, drawn = [statement.source for statement in list(state.statements)], [call.source() for call in figures]
     blocks = [
         ["import workbench as wb", *["from workbench import plots"] * bool(drawn)],
         done,

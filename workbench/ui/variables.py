@@ -5,16 +5,18 @@ from __future__ import annotations
 import sys
 from collections import UserDict
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from workbench.cases.case import Case
-from workbench.ui.calls import Name
+from workbench.ui.calls import Variable
+
+T = TypeVar("T")
 
 
-def notebook_variables() -> dict[str, Any]:
+def notebook_variables() -> dict[str, object]:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is None:
         return {}
@@ -25,22 +27,22 @@ def notebook_variables() -> dict[str, Any]:
     }
 
 
-def named(value: Any, otherwise: str) -> Name:
-    """By the notebook's own name for it, if there is one."""
-    return Name(next((name for name, held in notebook_variables().items() if held is value), otherwise), value)
+def named(value: T, otherwise: str) -> Variable[T]:
+    """The value under the notebook's own name for it, if it has one."""
+    return Variable(next((name for name, held in notebook_variables().items() if held is value), otherwise), value)
 
 
-def is_model(value: Any) -> bool:
+def is_model(value: object) -> bool:
     if type(value) is dict:
         return bool(value) and all(issubclass(type(stage), nn.Module) for stage in list(value.values()))
     return issubclass(type(value), nn.Module | Case)
 
 
-def is_inputs(value: Any) -> bool:
+def is_inputs(value: object) -> bool:
     return bool(_tensors(value))
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     tensors = _tensors(value)
     shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors[:3] if not tensor.is_nested)
     return f"{shapes}{', …' * (len(tensors) > 3)}" or type(value).__name__

@@ -12,11 +12,11 @@ import torch
 
 from workbench.numerics.formats import dtype_name
 from workbench.readers.recordings import labels
-from workbench.readers.recordings.grouping import Item, Options, by_run, by_stage, find_items, numbers_in
+from workbench.readers.recordings.grouping import Dump, Options, by_run, by_stage, find_items, numbers_in
 from workbench.readers.recordings.listing import some
-from workbench.readers.recordings.recording import RecordedRun, Runs, Spec
+from workbench.readers.recordings.recording import OutputSpec, RecordedRun, Runs
 from workbench.readers.tensors.read import scan_raw
-from workbench.readers.tensors.stored import Digits, Stored
+from workbench.readers.tensors.stored import Digits, StoredTensor
 from workbench.results.errors import InputError
 
 
@@ -41,7 +41,7 @@ def read_dumps(root: Path, files: Sequence[Path], options: Options, notes: list[
     return Runs([functools.partial(read, run) for run, (_, _, read) in ranked]), stages
 
 
-def _checked(run: list[Item], specs: Sequence[Spec] | None, options: Options) -> list[Stored]:
+def _checked(run: list[Dump], specs: Sequence[OutputSpec] | None, options: Options) -> list[StoredTensor]:
     if specs is not None and len(run) != len(specs):
         raise InputError(
             f"One run has {len(run)} tensors ({some(item.name for item in run)}), but the model gives {len(specs)}. "
@@ -66,7 +66,7 @@ def _checked(run: list[Item], specs: Sequence[Spec] | None, options: Options) ->
     return checked
 
 
-def _shape_advice(stored: Stored, shape: tuple[int, ...]) -> str:
+def _shape_advice(stored: StoredTensor, shape: tuple[int, ...]) -> str:
     held, needed = math.prod(stored.shape), math.prod(shape)
     if held == needed:
         return "Its dimensions are in another order: transpose it and save it again."
@@ -75,27 +75,28 @@ def _shape_advice(stored: Stored, shape: tuple[int, ...]) -> str:
     return "Check the case's settings, and that the file was copied whole."
 
 
-def _check_alike(runs: dict[str, list[Item]], checked: dict[str, list[Stored]], stage: str) -> None:
+def _check_alike(runs: dict[str, list[Dump]], checked: dict[str, list[StoredTensor]], stage: str) -> None:
+    """Refuse runs whose tensors differ in number, shape or dtype."""
     first, *others = runs
     for label in others:
         a, b = checked[first], checked[label]
         if len(a) != len(b) or not all(x.fits(y.shape) or y.fits(x.shape) for x, y in zip(a, b, strict=True)):
-            difference = [[item.shape for item in run] for run in (a, b)]
+            difference = [[str(item.shape) for item in run] for run in (a, b)]
         elif any(x.dtype and y.dtype and x.dtype != y.dtype for x, y in zip(a, b, strict=True)):
-            difference = [[item.dtype for item in run] for run in (a, b)]  # type: ignore[misc]
+            difference = [[str(item.dtype) for item in run] for run in (a, b)]
         else:
             continue
         raise InputError(
-            f"Runs of {stage} do not match: {runs[first][0].name} holds {some(map(str, difference[0]))}, but "
-            f"{runs[label][0].name} holds {some(map(str, difference[1]))}. Record every run in the same way."
+            f"Runs of {stage} do not match: {runs[first][0].name} holds {some(difference[0])}, but "
+            f"{runs[label][0].name} holds {some(difference[1])}. Record every run in the same way."
         )
 
 
 def _read(
     stage: str,
     name: str,
-    stored: list[Stored],
-    specs: Sequence[Spec] | None,
+    stored: list[StoredTensor],
+    specs: Sequence[OutputSpec] | None,
     options: Options,
     digits: Digits,
     run: int,
@@ -119,4 +120,5 @@ def _from_text(values: torch.Tensor, dtype: torch.dtype, digits: Digits, name: s
         return cast, 0.0
     largest = values.nan_to_num(0, 0, 0).abs().max().item()
     rounding = digits.rounding(largest)
+    # If the text is finer than the dtype, casting restores the exact value, and printing has lost nothing.
     return cast, rounding if rounding > torch.finfo(dtype).eps * largest / 4 else 0.0

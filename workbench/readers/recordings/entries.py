@@ -14,22 +14,23 @@ _SPELLINGS = {
     "nan_count": "nan nans nancount numnan numnans",
     "inf_count": "inf infs infcount numinf numinfs",
 }
-NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
-CORE = frozenset({"min", "max", "mean", "std"})
-MENTION = re.compile("min|max|mean|av[ge]|std|sd|sigma|standard|range", re.IGNORECASE)  # a quick first look
+STAT_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+MAIN_STATS = frozenset({"min", "max", "mean", "std"})
+# Text that does not match this names no statistic, and can skip the slower parsers.
+STAT_HINT = re.compile("min|max|mean|av[ge]|std|sd|sigma|standard|range", re.IGNORECASE)
 RUN_KEYS = ("run", "iter", "iteration", "trial", "attempt", "repeat")
 STAGE_KEYS = ("stage", "tensor", "layer", "module", "label", "name", "tag")
 
 
 @dataclass
-class Entry:
+class LogEntry:
     line: int
     label: str  # What the text calls the tensor.
     run: int | None
-    values: dict[str, str] = field(default_factory=dict)  # As spelled: the decimal mark is decided for a whole file.
-    tag: str = ""  # logcat's
+    values: dict[str, str] = field(default_factory=dict)  # Still text, as a whole file decides the decimal mark.
+    tag: str = ""  # The tag of a logcat line.
 
     @property
     def is_complete(self) -> bool:
-        """One statistic alone is too often about something else."""
-        return len(CORE & self.values.keys()) >= 2
+        """Two statistics are needed, since a lone `max=3` in a log is too often about something else."""
+        return len(MAIN_STATS & self.values.keys()) >= 2

@@ -15,7 +15,7 @@ from workbench.readers.recordings import labels
 from workbench.readers.recordings.listing import some
 from workbench.readers.recordings.recording import Expected
 from workbench.readers.tensors.read import in_order, is_raw, name_pattern, natural_key, scan
-from workbench.readers.tensors.stored import Stored
+from workbench.readers.tensors.stored import StoredTensor
 from workbench.results.errors import InputError
 
 MAX_TOTAL_BYTES = 32 * 2**30
@@ -32,12 +32,12 @@ class Options:
 
 
 @dataclass(frozen=True, eq=False)
-class Item:
+class Dump:
     """One tensor. A raw file has no `stored`, because its shape depends on which output it turns out to be."""
 
     path: Path
     file: str  # From the recording's folder.
-    stored: Stored | None
+    stored: StoredTensor | None
     key: str = ""  # Its name in a file of several.
 
     @property
@@ -53,7 +53,7 @@ class Item:
         return f"{self.file}[{self.key}]" if self.key else self.file
 
 
-def find_items(root: Path, files: Sequence[Path], options: Options, notes: list[str]) -> list[Item]:
+def find_items(root: Path, files: Sequence[Path], options: Options, notes: list[str]) -> list[Dump]:
     items, inputs, total = [], [], 0
     for path in files:
         file = path.relative_to(root).as_posix()
@@ -63,9 +63,9 @@ def find_items(root: Path, files: Sequence[Path], options: Options, notes: list[
         stored = [] if is_raw(path) else scan(path)
         if len(stored) > 1:
             inputs += [f"{file}[{item.name}]" for item in stored if labels.is_input(item.name)]
-            items += [Item(path, file, item, item.name) for item in stored if not labels.is_input(item.name)]
+            items += [Dump(path, file, item, item.name) for item in stored if not labels.is_input(item.name)]
         else:
-            items.append(Item(path, file, stored[0] if stored else None))
+            items.append(Dump(path, file, stored[0] if stored else None))
         total += sum(math.prod(i.shape) * (i.dtype or torch.float64).itemsize for i in stored) or path.stat().st_size
         if total > MAX_TOTAL_BYTES or len(items) > MAX_TOTAL_TENSORS:
             raise InputError(
@@ -79,8 +79,8 @@ def find_items(root: Path, files: Sequence[Path], options: Options, notes: list[
     return items
 
 
-def by_stage(items: list[Item], options: Options, notes: list[str]) -> dict[str, list[Item]]:
-    groups: dict[str, list[Item]] = defaultdict(list)
+def by_stage(items: list[Dump], options: Options, notes: list[str]) -> dict[str, list[Dump]]:
+    groups: dict[str, list[Dump]] = defaultdict(list)
     if options.expected:
         for item in items:
             stage = labels.stage_in(item.key, options.expected) or labels.stage_in(item.stem, options.expected)
@@ -102,12 +102,12 @@ def by_stage(items: list[Item], options: Options, notes: list[str]) -> dict[str,
     return {options.only_stage: groups[options.only_stage]}
 
 
-def by_run(items: list[Item], stage: str, count: int | None) -> dict[str, list[Item]]:
+def by_run(items: list[Dump], stage: str, count: int | None) -> dict[str, list[Dump]]:
     """Each run's label, and its outputs in order. `count` is how many the stage gives, if that is known."""
-    by_file: dict[str, list[Item]] = defaultdict(list)
+    by_file: dict[str, list[Dump]] = defaultdict(list)
     for item in items:
         by_file[item.file].append(item)
-    pairs: list[tuple[str, list[Item]]] = []
+    pairs: list[tuple[str, list[Dump]]] = []
     for own in by_file.values():
         if len(own) > 1 and _holds_one_run(own, count, alone=len(by_file) == 1):
             by_name = {item.key: item for item in own}
@@ -116,7 +116,7 @@ def by_run(items: list[Item], stage: str, count: int | None) -> dict[str, list[I
         else:
             pairs += [(item.label, [item]) for item in own]
     if all(len(run) == 1 for _, run in pairs) and _last_number_is_output([run[0] for _, run in pairs], count):
-        joined: dict[str, list[Item]] = defaultdict(list)
+        joined: dict[str, list[Dump]] = defaultdict(list)
         for label, run in sorted(pairs, key=lambda pair: natural_key(pair[0])):
             joined[re.sub(r"[0-9]+(?=[^0-9]*\Z)", "", label)] += run
         pairs = list(joined.items())
@@ -127,7 +127,7 @@ def by_run(items: list[Item], stage: str, count: int | None) -> dict[str, list[I
             f"Cannot tell which of these are runs of {stage}, since they are not named alike: "
             f"{some(sorted(examples.values()))}. Name the runs run1, run2 and so on, and move other files away."
         )
-    first: dict[tuple[int, ...], Item] = {}
+    first: dict[tuple[int, ...], Dump] = {}
     for label, run in pairs:
         if (other := first.setdefault(numbers_in(label), run[0])) is not run[0]:
             raise InputError(f"{other.name} and {run[0].name} have the same number. Keep one file for each run.")
@@ -138,7 +138,7 @@ def by_run(items: list[Item], stage: str, count: int | None) -> dict[str, list[I
     return dict(pairs)
 
 
-def _holds_one_run(own: list[Item], count: int | None, *, alone: bool) -> bool:
+def _holds_one_run(own: list[Dump], count: int | None, *, alone: bool) -> bool:
     """Whether the tensors in one file are the outputs of a run, and not a run each."""
     if all(set(labels.words(item.key)) & set(labels.RUN_WORDS) for item in own):
         return False
@@ -153,7 +153,7 @@ def _holds_one_run(own: list[Item], count: int | None, *, alone: bool) -> bool:
     return count != 1
 
 
-def _last_number_is_output(items: list[Item], count: int | None) -> bool:
+def _last_number_is_output(items: list[Dump], count: int | None) -> bool:
     """executor_runner writes NAME-0.bin, NAME-1.bin for one run's outputs, and people number runs the same way."""
     if count is not None:
         return count > 1

@@ -10,6 +10,7 @@ from workbench.results.errors import InputError
 
 RUN_WORDS = ("run", "iter", "iteration", "trial", "attempt", "repeat", "call", "launch")
 OUTPUT_WORDS = ("out", "output", "outputs", "result", "recon", "reconstruction", "reconstructed")
+_MAX_RUN_NUMBER = 100_000  # A larger number in a name is taken for a time or an id.
 
 
 def words(label: str) -> list[str]:
@@ -45,7 +46,7 @@ def number_runs(keys: Sequence[tuple[int, ...]]) -> list[int]:
     if len({len(key) for key in keys}) == 1:
         columns = list(zip(*keys, strict=True))
         varying = [column for column in columns if len(set(column)) > 1] or columns[:1]
-        if len(varying) == 1 and max(varying[0]) < 100_000:  # Anything larger is a time or an id.
+        if len(varying) == 1 and max(varying[0]) < _MAX_RUN_NUMBER:
             return list(varying[0])
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     return [ranks[key] for key in keys]
@@ -56,6 +57,7 @@ def _contains(said: list[str], part: list[str]) -> bool:
 
 
 def _is_form_of(word: str, stage: str) -> bool:
+    """Whether the word abbreviates the stage ("dec" for "decoder") or differs only in its ending ("decoded")."""
     stem = stage[: max(5, len(stage) - 2)]
     return stage.isalpha() and (
         (len(word) >= 3 and stage.startswith(word)) or (len(stem) >= 5 and word.startswith(stem))

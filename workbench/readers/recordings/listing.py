@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from workbench.readers.tensors.read import natural_key
 from workbench.readers.tensors.stored import checked_size, reading
@@ -69,7 +68,7 @@ def _refuse_link(path: Path) -> None:
         raise InputError(f"{path} is a link, and a recording may read nothing outside itself. Copy the file in.")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key}={_text(item)}" for key, item in value.items())
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from workbench.readers.recordings.entries import CORE, MENTION, NAMES, RUN_KEYS, STAGE_KEYS, Entry
-from workbench.readers.tensors.spelling import SPECIAL, Lines
+from workbench.readers.recordings.entries import MAIN_STATS, RUN_KEYS, STAGE_KEYS, STAT_HINT, STAT_NAMES, LogEntry
+from workbench.readers.tensors.parsing import NON_FINITE, Lines
 from workbench.results.errors import InputError
 
 _MAX_LINE = 4096  # logcat cuts its lines here too
@@ -22,9 +22,9 @@ _LOGCAT = [
     )
 ]
 _VALUE = (
-    rf"(?:[-+−]?(?:{SPECIAL}|(?:[0-9]+(?:[.,][0-9]+|\.)?|\.[0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?))(?![\w%]|[.,'’][0-9])"
+    rf"(?:[-+−]?(?:{NON_FINITE}|(?:[0-9]+(?:[.,][0-9]+|\.)?|\.[0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?))(?![\w%]|[.,'’][0-9])"
 )
-_NAME = "|".join("[ _]?".join(spelling) for spelling in sorted(NAMES, key=len, reverse=True))
+_NAME = "|".join("[ _]?".join(spelling) for spelling in sorted(STAT_NAMES, key=len, reverse=True))
 _PAIR = re.compile(
     rf"(?<![a-z0-9])(?P<key>(?a:{_NAME}))(?:\.?[\"']?\s*(?P<sign>[=:])\s*|\s+|\()"
     rf"(?:[\"']|tensor\(|np\.float\d+\()?(?P<value>{_VALUE})?",
@@ -43,15 +43,16 @@ _STAGE = re.compile(
 )
 
 
-def parse_log(path: Path, lines: Lines) -> list[Entry]:
-    entries: list[Entry] = []
+def parse_log(path: Path, lines: Lines) -> list[LogEntry]:
+    entries: list[LogEntry] = []
     runs: dict[str, int] = {}  # By tag: the number in the last line such as "Run 3".
+    # A line that ends in a colon is a heading, and labels the unlabelled statistics under it that have its tag.
     heading, last_line = ("", ""), 0
     for index, (place, line) in enumerate(lines):
         tag, message = _without_prefix(line[:_MAX_LINE])
         if any(pair["value"] for pair in _PAIR.finditer(line, _MAX_LINE - 100)):
             raise InputError(f"{path.name}, line {place} is over {_MAX_LINE:,} characters. Log one tensor a line.")
-        groups = _groups(_as_pairs(message), path, place) if MENTION.search(message) else []
+        groups = _groups(_as_pairs(message), path, place) if STAT_HINT.search(message) else []
         numbered = _RUN.search(message)
         if not groups:
             if numbered:
@@ -75,7 +76,7 @@ def parse_log(path: Path, lines: Lines) -> list[Entry]:
             ):
                 previous.values |= values
             else:
-                entries.append(Entry(place, label, int(numbered[1]) if numbered else runs.get(tag), values, tag))
+                entries.append(LogEntry(place, label, int(numbered[1]) if numbered else runs.get(tag), values, tag))
         last_line = index
     return [entry for entry in entries if entry.is_complete]
 
@@ -103,9 +104,9 @@ def _groups(message: str, path: Path, place: int) -> list[tuple[str, dict[str, s
     groups: list[tuple[str, dict[str, str]]] = []
     unreadable, end = [], 0
     for pair in _PAIR.finditer(message):
-        name = NAMES[re.sub("[ _]", "", pair["key"].lower())]
+        name = STAT_NAMES[re.sub("[ _]", "", pair["key"].lower())]
         if pair["value"] is None:
-            if pair["sign"] and name in CORE and not _PAIR.match(message, pair.end()):
+            if pair["sign"] and name in MAIN_STATS and not _PAIR.match(message, pair.end()):
                 unreadable.append(pair)
             continue
         if not pair["sign"] and pair["key"].lower() in ("inf", "nan"):
@@ -123,7 +124,7 @@ def _groups(message: str, path: Path, place: int) -> list[tuple[str, dict[str, s
 
 
 def _label(text: str) -> str:
-    """What is left once the things that change from run to run are gone."""
+    """The text without what changes from run to run: run numbers, key=value pairs, times and other numbers."""
     text = _RUN.sub(" ", text)
     text = re.sub(r"(?i)\b(out|output|layer|block|stage)[ \[]{1,2}([0-9]{1,4})\b", r"\1\2", text)
     text = re.sub(r"\b\w{1,40}=(?:\[[^\]]{0,80}\]|\([^)]{0,80}\)|\S*)", " ", text)

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -54,7 +53,7 @@ def read_recording(
     options = _options(expected or None, stage, dtype, shape, facts)
 
     notes: list[str] = []
-    files = _choose(path, list_files(path) if path.is_dir() else [path], root, notes)
+    files = _candidate_files(path, list_files(path) if path.is_dir() else [path], root, notes)
     texts = [file for file in files if file.suffix.lower() in _TEXT]
     if sum(file.stat().st_size for file in texts) > MAX_TOTAL_TEXT_BYTES:
         raise InputError(f"{path} holds over {MAX_TOTAL_TEXT_BYTES:,} bytes of text. Save tensors as .npy or .bin.")
@@ -75,7 +74,7 @@ def read_recording(
     return Recording(facts, runs, tuple(stages), tuple(notes))
 
 
-def _choose(path: Path, files: list[Path], root: Path, notes: list[str]) -> list[Path]:
+def _candidate_files(path: Path, files: list[Path], root: Path, notes: list[str]) -> list[Path]:
     """The files that may be runs: beside binary dumps, text is remarks unless it is named as they are."""
     files = [file for file in files if file.name.lower() != FACTS_FILE]
     known = [file for file in files if file.suffix.lower() in (*SUFFIXES, *_TEXT)]
@@ -99,7 +98,9 @@ def _choose(path: Path, files: list[Path], root: Path, notes: list[str]) -> list
     return chosen
 
 
-def _options(expected: Expected | None, stage: str | None, dtype: Any, shape: Any, facts: dict[str, str]) -> Options:
+def _options(
+    expected: Expected | None, stage: str | None, dtype: str | torch.dtype | None, shape: object, facts: dict[str, str]
+) -> Options:
     if stage is not None:
         stage = one_of("stage", str(stage), list(expected)) if expected else str(stage)
     default = stage or (list(expected)[-1] if expected else "model")
@@ -119,7 +120,7 @@ def _options(expected: Expected | None, stage: str | None, dtype: Any, shape: An
     return Options(expected, default, stage, dtype, sizes)
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def _shape(shape: object) -> tuple[int, ...]:
     text = str(tuple(shape) if isinstance(shape, torch.Size) else shape)
     parts = [part for part in re.split(r"[x×, ]+", text.strip("()[] ")) if part]
     if len(parts) > MAX_DIMENSIONS or not all(re.fullmatch("[0-9]{1,10}", part) for part in parts):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-Spec = tuple[Sequence[int], torch.dtype]
-Expected = Mapping[str, Sequence[Spec]]  # The shape and dtype of each output, for each stage in order.
+OutputSpec = tuple[Sequence[int], torch.dtype]
+Expected = Mapping[str, Sequence[OutputSpec]]  # The shape and dtype of each output, for each stage in order.
 
 
 @dataclass(frozen=True, eq=False)

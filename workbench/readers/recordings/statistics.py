@@ -10,21 +10,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from workbench.readers.recordings import labels
-from workbench.readers.recordings.entries import CORE, MENTION, Entry
+from workbench.readers.recordings.entries import MAIN_STATS, STAT_HINT, LogEntry
 from workbench.readers.recordings.grouping import Options
 from workbench.readers.recordings.listing import some
 from workbench.readers.recordings.logs import parse_log
 from workbench.readers.recordings.recording import RecordedRun, Runs
 from workbench.readers.recordings.tables import parse_table
-from workbench.readers.tensors.spelling import Lines, decimal_mark, lines_of, number, read_text
+from workbench.readers.tensors.parsing import Lines, decimal_mark, lines_of, number, read_text
 from workbench.readers.tensors.stored import Digits, reading
 from workbench.results.errors import InputError
 
+MAX_LABELS = 1000  # With more, the labels hold something that changes from line to line, and are not stages.
 
-def find_entries(path: Path) -> list[Entry]:
-    """No entries if the file holds a tensor's values, even under a heading with its statistics."""
+
+def find_entries(path: Path) -> list[LogEntry]:
+    """The statistics in a log or table. A file of a tensor's values has none, even if its heading gives some."""
     text = read_text(path)
-    if not MENTION.search(text):
+    if not STAT_HINT.search(text):
         return []
     lines = lines_of(text)
     if path.suffix.lower() == ".json":
@@ -33,12 +35,13 @@ def find_entries(path: Path) -> list[Entry]:
     pairs = re.findall(r"(?i)(?:min|max|mean|std)\"?\s?[=:]\s?[-+.0-9ni]", text[:10_000])
     if len(pairs) < 2 and (entries := parse_table(path, lines)):
         return entries
+    # A log is mostly words. The letter e is left out, because numbers such as 1e-3 hold it too.
     wordy = [(place, line) for place, line in lines if re.search(r"[a-df-zA-DF-Z]{2}", line)]
     return parse_log(path, lines) if 2 * len(wordy) > len(lines) or path.suffix.lower() == ".log" else []
 
 
 def read_statistics(
-    root: Path, files: Mapping[Path, list[Entry]], options: Options, notes: list[str]
+    root: Path, files: Mapping[Path, list[LogEntry]], options: Options, notes: list[str]
 ) -> tuple[Runs, list[str]]:
     for path, entries in files.items():
         for entry in entries:
@@ -52,7 +55,7 @@ def read_statistics(
         path: decimal_mark(path, [(entry.line, word) for entry in entries for word in entry.values.values()])
         for path, entries in files.items()
     }
-    digits = Digits.of([word for _, entry in kept for name, word in entry.values.items() if name in CORE])
+    digits = Digits.of([word for _, entry in kept for name, word in entry.values.items() if name in MAIN_STATS])
     runs = []
     for run, (path, entry) in zip(_run_numbers(kept, stages), kept, strict=True):
         values = {name: number(word, path, entry.line, marks[path]) for name, word in entry.values.items()}
@@ -60,7 +63,7 @@ def read_statistics(
             if not (values[count] >= 0 and values[count].is_integer()):
                 raise InputError(f"{path.name}, line {entry.line}: {count} is {values[count]}. Write a whole number.")
         largest = max(
-            (abs(value) for name, value in values.items() if name in CORE and math.isfinite(value)), default=0
+            (abs(value) for name, value in values.items() if name in MAIN_STATS and math.isfinite(value)), default=0
         )
         name = f"{path.relative_to(root).as_posix()}, line {entry.line}"
         runs.append((run, stages[entry.label], name, None, values, digits.rounding(largest)))
@@ -69,11 +72,13 @@ def read_statistics(
     return Runs([functools.partial(RecordedRun, *run) for run in runs]), order
 
 
-def _stages(entries: Sequence[Entry], options: Options, notes: list[str]) -> dict[str, str]:
+def _stages(entries: Sequence[LogEntry], options: Options, notes: list[str]) -> dict[str, str]:
     """The stage for each label that is to be read."""
     said = list(dict.fromkeys(entry.label for entry in entries))
-    if len(said) > 1000:
-        raise InputError(f"The statistics have over 1,000 labels ({some(said)}). Label each line with its stage alone.")
+    if len(said) > MAX_LABELS:
+        raise InputError(
+            f"The statistics have over {MAX_LABELS:,} labels ({some(said)}). Label each line with its stage alone."
+        )
     if inputs := [label for label in said if labels.is_input(label, options.expected or ())]:
         if inputs == said:
             raise InputError(f"The statistics are all of inputs ({some(inputs)}). Log those of the outputs.")
@@ -98,7 +103,9 @@ def _stages(entries: Sequence[Entry], options: Options, notes: list[str]) -> dic
     return {label: stage for label, stage in stages.items() if stage == options.only_stage}
 
 
-def _match(spelled: Mapping[str, str], entries: Sequence[Entry], options: Options, notes: list[str]) -> dict[str, str]:
+def _match(
+    spelled: Mapping[str, str], entries: Sequence[LogEntry], options: Options, notes: list[str]
+) -> dict[str, str]:
     known = list(options.expected or ())
     parts = labels.distinct_parts(spelled.values())
     found = {plain: labels.stage_in(part, known) or labels.stage_in(plain, known) for plain, part in parts.items()}
@@ -134,8 +141,8 @@ def _sole_stage(hint: str, stages: Sequence[str]) -> str:
     return named[0] if len(named) == 1 else ""
 
 
-def _run_numbers(kept: Sequence[tuple[Path, Entry]], stages: Mapping[str, str]) -> list[int]:
-    last: dict[tuple[Path, str], Entry] = {}
+def _run_numbers(kept: Sequence[tuple[Path, LogEntry]], stages: Mapping[str, str]) -> list[int]:
+    last: dict[tuple[Path, str], LogEntry] = {}
     for path, entry in kept:
         before = last.get((path, stages[entry.label]))
         if before and before.run is not None and before.run == entry.run:
@@ -147,7 +154,7 @@ def _run_numbers(kept: Sequence[tuple[Path, Entry]], stages: Mapping[str, str]) 
     own = [entry.run for _, entry in kept if entry.run is not None]
     if len(own) == len({(entry.run, stages[entry.label]) for _, entry in kept}) == len(kept):
         return own
-    # Unnumbered, or numbered afresh at each launch. A stage's nth line is of the nth run, if no line is missing.
+    # The runs have no numbers, or each launch numbered them afresh. If no line is missing, a stage's nth is run n.
     counts = dict.fromkeys(stages.values(), 0)
     by_count = []
     for _, entry in kept:
@@ -155,6 +162,7 @@ def _run_numbers(kept: Sequence[tuple[Path, Entry]], stages: Mapping[str, str]) 
         counts[stages[entry.label]] += 1
     if len(set(counts.values())) == 1:
         return by_count
+    # Some lines are missing, so a new run is taken to start whenever a stage comes again.
     numbers: list[int] = []
     run, seen = 0, set[str]()
     for _, entry in kept:

@@ -7,27 +7,31 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from workbench.readers.recordings.entries import CORE, NAMES, RUN_KEYS, STAGE_KEYS, Entry
+from workbench.readers.recordings.entries import MAIN_STATS, RUN_KEYS, STAGE_KEYS, STAT_NAMES, LogEntry
 from workbench.readers.recordings.labels import words
-from workbench.readers.tensors.spelling import NUMBER, Lines, Rows, split_table
+from workbench.readers.tensors.parsing import MAX_TITLE_LINES, NUMBER, Lines, Rows, split_table
 from workbench.results.errors import InputError
 
+# A row that starts with one of these words sums up other rows, and is skipped.
 _SUMMARIES = ("total", "totals", "sum", "average", "avg", "mean", "overall", "all")
+# Rows that differ in one of these columns are not repeats of the same call.
 _CONDITIONS = ("backend", "device", "engine", "sample", "input", "image", "seed", "dtype", "model")
 
 
-def parse_table(path: Path, lines: Lines) -> list[Entry]:
-    """No entries if the text is no such table."""
-    if not any(NAMES.get(word) in CORE for _, line in lines[:50] for word in words(line[:4096])):
+def parse_table(path: Path, lines: Lines) -> list[LogEntry]:
+    """The statistics in a table. The list is empty if the text is not a table of statistics."""
+    if not any(
+        STAT_NAMES.get(word) in MAIN_STATS for _, line in lines[:MAX_TITLE_LINES] for word in words(line[:4096])
+    ):
         return []
-    rows = _upright(split_table(path, lines))
-    start = next((index for index, (_, cells) in enumerate(rows[:50]) if _is_header(cells)), None)
+    rows = _transposed_if_needed(split_table(path, lines))
+    start = next((index for index, (_, cells) in enumerate(rows[:MAX_TITLE_LINES]) if _is_header(cells)), None)
     if start is None:
         return []
     header = rows[start][1]
     body = [(place, cells) for place, cells in rows[start + 1 :] if cells != header and not _is_remark(cells)]
     if body and not any(re.search(r"[0-9]|(?i:nan|inf)", cell) for cell in body[0][1]):
-        body = body[1:]  # units
+        body = body[1:]  # The row under the header gives units.
     if body and header[0] and all(len(cells) == len(header) + 1 for _, cells in body):
         if not all(cells[0].isdigit() for _, cells in body):
             raise InputError(f"{path.name}: the rows have one cell more than the header. Name every column.")
@@ -39,7 +43,7 @@ def parse_table(path: Path, lines: Lines) -> list[Entry]:
     run = _column(names, [f"{key}{end}" for key in RUN_KEYS for end in ("", "id", "no", "number")])
     stage = _column(names, STAGE_KEYS)
 
-    entries: list[Entry] = []
+    entries: list[LogEntry] = []
     conditions: dict[str, str] = {}
     for place, cells in body:
         if len(cells) > len(header):
@@ -52,11 +56,11 @@ def parse_table(path: Path, lines: Lines) -> list[Entry]:
             if name in _CONDITIONS and conditions.setdefault(name, cell).lower() != cell.lower():
                 raise InputError(f"{path.name}, line {place}: the {name} changes. Give the runs of one {name}.")
         numbered = None if run is None else re.fullmatch(r"\D*([0-9]{1,9})(?:[.,]0*)?", cells[run])
-        row: dict[str, Entry] = {}
+        row: dict[str, LogEntry] = {}
         for found, cell in zip(statistics, cells, strict=True):
             if found:
                 label = f"{'' if stage is None else cells[stage]} {found[0]}".strip()
-                entry = row.setdefault(label, Entry(place, label, int(numbered[1]) if numbered else None))
+                entry = row.setdefault(label, LogEntry(place, label, int(numbered[1]) if numbered else None))
                 entry.values[found[1]] = cell
         entries += [entry for entry in row.values() if entry.is_complete]
     if stage is None:
@@ -68,21 +72,21 @@ def _statistic(cell: str) -> tuple[str, str] | None:
     """The label and the statistic in a column's name: `decoder_std_dev` gives decoder and std."""
     said = words(re.sub(r"\(.*", "", cell[:80])) if not re.search(r"[=:]\s*\S", cell) else []
     for length in (2, 1):
-        if name := NAMES.get("".join(said[-length:])):
+        if name := STAT_NAMES.get("".join(said[-length:])):
             return " ".join(said[:-length]), name
     for length in (2, 1):
-        if (name := NAMES.get("".join(said[:length]))) and all(word.isalpha() for word in said):
+        if (name := STAT_NAMES.get("".join(said[:length]))) and all(word.isalpha() for word in said):
             return " ".join(said[length:]), name
     return None
 
 
 def _is_header(cells: Sequence[str]) -> bool:
     found = {statistic[1] for cell in cells[:1000] if (statistic := _statistic(cell))}
-    return len(found & CORE) >= 2 and not any(re.search(r"[=:]\s*\S", c) or _is_value(c) for c in cells)
+    return len(found & MAIN_STATS) >= 2 and not any(re.search(r"[=:]\s*\S", c) or _is_value(c) for c in cells)
 
 
 def _is_value(cell: str) -> bool:
-    return cell.lower() not in NAMES and re.fullmatch(NUMBER, cell) is not None
+    return cell.lower() not in STAT_NAMES and re.fullmatch(NUMBER, cell) is not None
 
 
 def _is_remark(cells: Sequence[str]) -> bool:
@@ -92,12 +96,12 @@ def _is_remark(cells: Sequence[str]) -> bool:
     )
 
 
-def _upright(rows: Rows) -> Rows:
-    """Turn a table that has a row for each statistic, as pandas' `describe` writes."""
-    named = [(place, cells) for place, cells in rows if "".join(words(cells[0])) in NAMES]
-    kinds = [NAMES["".join(words(cells[0]))] for _, cells in named]
+def _transposed_if_needed(rows: Rows) -> Rows:
+    """Transpose a table that has a row for each statistic, as pandas' `describe` writes."""
+    named = [(place, cells) for place, cells in rows if "".join(words(cells[0])) in STAT_NAMES]
+    kinds = [STAT_NAMES["".join(words(cells[0]))] for _, cells in named]
     numeric = all(len(cells) > 2 and re.fullmatch(NUMBER, cells[1]) for _, cells in named)
-    if len(CORE & set(kinds)) < 2 or len(set(kinds)) < len(kinds) or not numeric:
+    if len(MAIN_STATS & set(kinds)) < 2 or len(set(kinds)) < len(kinds) or not numeric:
         return rows
     above = rows[: rows.index(named[0])][:1]
     width = len(named[0][1]) - 1
@@ -111,7 +115,7 @@ def _column(names: Sequence[str], wanted: Sequence[str]) -> int | None:
     return next((names.index(name) for name in wanted if name in names), None)
 
 
-def _name_by_text_column(entries: list[Entry], body: Rows, statistics: Sequence[object], run: int | None) -> None:
+def _name_by_text_column(entries: list[LogEntry], body: Rows, statistics: Sequence[object], run: int | None) -> None:
     """Unless each row is a run of its own, a column of repeating words says which stage it is, whatever its heading."""
     if len({(entry.run, entry.label) for entry in entries}) == len(entries):
         return

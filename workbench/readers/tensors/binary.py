@@ -11,13 +11,13 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
 from safetensors import safe_open
 
-from workbench.readers.tensors.stored import MAX_TENSORS, Stored, check_unpacked, reading
+from workbench.readers.tensors.stored import MAX_TENSORS, StoredTensor, check_unpacked, reading
 from workbench.results.errors import InputError
 
 _SAFETENSORS_DTYPES = {
@@ -32,24 +32,25 @@ _SAFETENSORS_DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
+_MAX_NPY_HEADER_BYTES = 10_000  # This is NumPy's own default limit.
 _MAX_PICKLE_BYTES = 4 * 2**20  # It holds names and shapes only; the values lie beside it.
-# Narrower than `weights_only`, which also allows calls that allocate any amount of memory.
+# A pickle may name only these. torch's `weights_only` also allows calls that allocate any amount of memory.
 _TENSOR_GLOBALS = re.compile(
     r"torch\._utils _rebuild_(tensor_v[23]|parameter)|torch (\w+Storage|Size|u?int\d+|b?float\w+|bool)"
     r"|collections OrderedDict"
 )
 
 
-def scan_npy(path: Path) -> list[Stored]:
+def scan_npy(path: Path) -> list[StoredTensor]:
     def read() -> torch.Tensor:
         with reading(path, ".npy"), path.open("rb") as file:
             return _npy_tensor(file)
 
     with reading(path, ".npy"), path.open("rb") as file:
-        return [Stored("", *_npy_header(file, path.stat().st_size, path), read)]
+        return [StoredTensor("", *_npy_header(file, path.stat().st_size, path), read)]
 
 
-def scan_npz(path: Path) -> list[Stored]:
+def scan_npz(path: Path) -> list[StoredTensor]:
     def read(member: zipfile.ZipInfo) -> torch.Tensor:
         with reading(path, ".npz"), zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return _npy_tensor(file)
@@ -59,14 +60,14 @@ def scan_npz(path: Path) -> list[Stored]:
         for member in _members(archive, path):
             with archive.open(member) as file:
                 header = _npy_header(file, member.file_size, path)
-            stored.append(Stored(member.filename.removesuffix(".npy"), *header, functools.partial(read, member)))
+            stored.append(StoredTensor(member.filename.removesuffix(".npy"), *header, functools.partial(read, member)))
     return stored
 
 
-def scan_safetensors(path: Path) -> list[Stored]:
+def scan_safetensors(path: Path) -> list[StoredTensor]:
     def read(name: str) -> torch.Tensor:
         with reading(path, "safetensors"), safe_open(path, "pt") as file:
-            return file.get_tensor(name).clone()  # Not a view of a file that may change.
+            return file.get_tensor(name).clone()  # A view would change if the file did.
 
     stored = []
     with reading(path, "safetensors"), safe_open(path, "pt") as file:
@@ -76,11 +77,13 @@ def scan_safetensors(path: Path) -> list[Stored]:
             part = file.get_slice(name)
             if (dtype := _SAFETENSORS_DTYPES.get(part.get_dtype())) is None:
                 raise InputError(f"{path.name} holds a tensor of {part.get_dtype()}. Save it as float32.")
-            stored.append(Stored(name, tuple(part.get_shape()), dtype, functools.partial(read, name), ordered=False))
+            stored.append(
+                StoredTensor(name, tuple(part.get_shape()), dtype, functools.partial(read, name), ordered=False)
+            )
     return stored
 
 
-def scan_pt(path: Path) -> list[Stored]:
+def scan_pt(path: Path) -> list[StoredTensor]:
     def read(index: int) -> torch.Tensor:
         with reading(path, "a PyTorch file"):
             return _pt_tensors(path)[index][1].detach().clone()
@@ -99,14 +102,14 @@ def scan_pt(path: Path) -> list[Stored]:
                     raise _more_than_tensors(path)
         tensors = _pt_tensors(path)
         return [
-            Stored(name, tuple(tensor.shape), tensor.dtype, functools.partial(read, index))
+            StoredTensor(name, tuple(tensor.shape), tensor.dtype, functools.partial(read, index))
             for index, (name, tensor) in enumerate(tensors)
         ]
 
 
 def _members(archive: zipfile.ZipFile, path: Path) -> list[zipfile.ZipInfo]:
-    # A member never gives more bytes than it declares, so this bounds a zip bomb. Other methods than these two
-    # unpack a whole block before that is checked.
+    # A stored or deflated member never gives more bytes than it declares, so the declared sizes bound a zip bomb.
+    # Other compression methods unpack a whole block before that is checked, so they are refused.
     members = archive.infolist()
     check_unpacked(path, len(members), sum(member.file_size for member in members))
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
@@ -118,7 +121,7 @@ def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...]
     version = np.lib.format.read_magic(file)
     if version != (1, 0):  # Later versions are for records, and may declare a header of 4 GB.
         start = file.tell()
-        if int.from_bytes(file.read(4), "little") > 10_000:
+        if int.from_bytes(file.read(4), "little") > _MAX_NPY_HEADER_BYTES:
             raise ValueError("its header is too long")
         file.seek(start)
     read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
@@ -155,7 +158,7 @@ def _more_than_tensors(path: Path) -> InputError:
 
 def _pt_tensors(path: Path) -> list[tuple[str, torch.Tensor]]:
     with zipfile.ZipFile(path) as archive:
-        # Mapping reads no values until they are wanted, but takes compressed bytes for values.
+        # A memory map reads no values until they are wanted, but it would mistake compressed bytes for values.
         mapped = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
     try:
         with warnings.catch_warnings():
@@ -173,7 +176,7 @@ def _pt_tensors(path: Path) -> list[tuple[str, torch.Tensor]]:
     return tensors
 
 
-def _walk(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _walk(value: object, name: str) -> Iterator[tuple[str, object]]:
     yield name, value
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

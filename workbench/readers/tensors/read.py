@@ -11,7 +11,7 @@ import torch
 
 from workbench.numerics.formats import dtype_name
 from workbench.readers.tensors.binary import scan_npy, scan_npz, scan_pt, scan_safetensors
-from workbench.readers.tensors.stored import DTYPES, Stored, check_contents, checked_size, reading
+from workbench.readers.tensors.stored import DTYPES, StoredTensor, check_contents, checked_size, reading
 from workbench.readers.tensors.text import scan_text
 from workbench.results.errors import InputError
 
@@ -25,7 +25,7 @@ def is_raw(path: Path) -> bool:
     return path.suffix.lower() in RAW_SUFFIXES
 
 
-def scan(path: Path) -> list[Stored]:
+def scan(path: Path) -> list[StoredTensor]:
     """The tensors in any file but a raw one."""
     suffix = path.suffix.lower()
     if suffix in TEXT_SUFFIXES:
@@ -38,7 +38,9 @@ def scan(path: Path) -> list[Stored]:
     return stored
 
 
-def scan_raw(path: Path, shape: Sequence[int] | None, dtype: torch.dtype, *, fix: str = "pass dtype={}") -> Stored:
+def scan_raw(
+    path: Path, shape: Sequence[int] | None, dtype: torch.dtype, *, fix: str = "pass dtype={}"
+) -> StoredTensor:
     """Little-endian values in row-major order. With no shape, they make a vector.
 
     `fix` says what to do when the size fits another dtype, whose name replaces {}.
@@ -67,7 +69,7 @@ def scan_raw(path: Path, shape: Sequence[int] | None, dtype: torch.dtype, *, fix
             values = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
             return (values != 0 if dtype == torch.bool else values.view(dtype)).reshape(sizes)
 
-    return Stored("", sizes, dtype, read, flat=True)
+    return StoredTensor("", sizes, dtype, read, flat=True)
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
@@ -81,7 +83,7 @@ def name_pattern(name: str) -> str:
     return re.sub(r"[0-9]+", "#", name.lower())
 
 
-def in_order(path: Path, stored: Sequence[Stored], names: Sequence[str] = ()) -> list[Stored]:
+def in_order(path: Path, stored: Sequence[StoredTensor], names: Sequence[str] = ()) -> list[StoredTensor]:
     """A file's tensors as arguments or outputs: by `names` if it uses them, else by their numbers or their places."""
     by_name = {item.name: item for item in stored}
     if len(by_name) == len(stored) and set(by_name) == set(names):

@@ -18,6 +18,7 @@ MAX_BYTES = 2 * 2**30  # of one file, and of the tensors in it once unpacked
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_TENSORS = 10_000  # in one file
 MAX_DIMENSIONS = 16
+_DIGITS_SAMPLE = 2000  # This many evenly spaced numbers are enough to tell how a file was printed.
 
 DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16, torch.float64),
@@ -27,7 +28,7 @@ DTYPES = (
 
 @dataclass(frozen=True)
 class Digits:
-    """How finely numbers were printed. Printers drop trailing zeros, so the finest number speaks for all."""
+    """How many digits were printed. Trailing zeros are often dropped, so the longest number in a file decides."""
 
     significant: int
     decimals: int
@@ -35,7 +36,7 @@ class Digits:
     @classmethod
     def of(cls, words: Sequence[str]) -> Digits:
         found = []
-        for word in words[:: len(words) // 2000 + 1]:
+        for word in words[:: len(words) // _DIGITS_SAMPLE + 1]:
             if match := re.match(r"[-+−]?([0-9]*)[.,]?([0-9]*)(?:[eE]([-+]?[0-9]{1,3}))?", word.replace("−", "-")):
                 significant = len((match[1] + match[2]).lstrip("0"))
                 found.append(cls(significant, len(match[2]) - (int(match[3] or 0) if significant else 0)))
@@ -56,7 +57,9 @@ class Digits:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
+    """What a file's header says of one tensor. `read` gets its values."""
+
     name: str  # empty in a file that can hold only one
     shape: tuple[int, ...]
     dtype: torch.dtype | None  # None for text, which is read as float64
@@ -84,7 +87,7 @@ def checked_size(path: Path, limit: int = MAX_BYTES, advice: str = "Save one run
     return size
 
 
-def check_contents(path: Path, stored: Sequence[Stored]) -> None:
+def check_contents(path: Path, stored: Sequence[StoredTensor]) -> None:
     if not stored:
         raise InputError(f"{path.name} holds no tensors. Save it again.")
     for item in stored:
@@ -105,7 +108,7 @@ def check_unpacked(path: Path, count: int, size: int) -> None:
 
 @contextmanager
 def reading(path: Path, form: str) -> Iterator[None]:
-    """Each library has its own errors for a damaged file; users get one."""
+    """Turn whatever a library raises for a damaged file into one InputError that names the file."""
     try:
         yield
     except InputError:

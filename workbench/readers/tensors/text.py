@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from workbench.readers.tensors.spelling import (
+from workbench.readers.tensors.parsing import (
+    MAX_TITLE_LINES,
     NUMBER,
     Lines,
     Rows,
@@ -18,16 +19,16 @@ from workbench.readers.tensors.spelling import (
     read_text,
     split_table,
 )
-from workbench.readers.tensors.stored import Digits, Stored
+from workbench.readers.tensors.stored import Digits, StoredTensor
 from workbench.results.errors import InputError
 
 _INDEX_COLUMNS = ("", "i", "#", "idx", "index", "row", "unnamed: 0")
 
 
-def scan_text(path: Path) -> Stored:
+def scan_text(path: Path) -> StoredTensor:
     """Text has no header to check, so it is parsed now, and again when its values are wanted."""
     values, digits = _parse(path)
-    return Stored("", tuple(values.shape), None, lambda: _parse(path)[0], flat=True, digits=digits)
+    return StoredTensor("", tuple(values.shape), None, lambda: _parse(path)[0], flat=True, digits=digits)
 
 
 def _parse(path: Path) -> tuple[torch.Tensor, Digits]:
@@ -36,7 +37,7 @@ def _parse(path: Path) -> tuple[torch.Tensor, Digits]:
         with contextlib.suppress(ValueError):  # One plain value a line is the usual form, and the slowest below.
             return torch.tensor(list(map(float, column)), dtype=torch.float64), Digits.of(column)
     lines = [(place, line) for place, line in lines_of(text) if not re.match(r"\s*(#(?![A-Z]+[/!?])|//)", line)]
-    printed = any("[" in line and re.match(r"\s*(\w+\()?\[", line) for _, line in lines[:50])
+    printed = any("[" in line and re.match(r"\s*(\w+\()?\[", line) for _, line in lines[:MAX_TITLE_LINES])
     rows = _printed_array(path, lines) if printed else _table(path, lines)
     words = [(place, cell) for place, cells in rows for cell in cells]
     if not words:
@@ -78,7 +79,7 @@ def _table(path: Path, lines: Lines) -> Rows:
 
 
 def _is_data(cells: list[str], width: int) -> bool:
-    """Titles and headers come before the data. A damaged first row is data, and so gets its error."""
+    """Titles and headers come before the data. A damaged first row counts as data, so that it is reported."""
     if cells[0] == "" and cells[1:] == [str(index) for index in range(len(cells) - 1)]:
         return False  # pandas numbers its columns
     numeric = [bool(re.fullmatch(NUMBER, cell) or re.match(r"[-+−(]?[.,]?\d", cell)) for cell in cells]
@@ -86,7 +87,7 @@ def _is_data(cells: list[str], width: int) -> bool:
 
 
 def _printed_array(path: Path, lines: Lines) -> Rows:
-    """As Python, NumPy, torch, JSON or Java print one."""
+    """The values of an array in brackets, as Python, NumPy, torch, JSON or Java print it."""
     text = "\n".join(line for _, line in lines)
     start, end = text.find("["), text.rfind("]")
     if end < start or text.count("[") != text.count("]"):

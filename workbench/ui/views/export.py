@@ -18,8 +18,8 @@ from workbench.results.sweep import Sweep
 from workbench.ui import render
 from workbench.ui.calls import Call
 from workbench.ui.controls import choice
-from workbench.ui.desk import Desk, Step
 from workbench.ui.pictures import Gallery
+from workbench.ui.state import PanelState, Statement
 
 HOME = Path("investigations", "exports")
 FORMATS = {".md": "Markdown", ".html": "HTML", ".zip": "Zip"}
@@ -28,74 +28,74 @@ MOST_BYTES = 100 << 20  # through the kernel's connection, in one message
 _MOST_SHOWN = 300_000  # characters
 
 
-def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
-    result, suffix, options = desk.result, _suffix(desk), _options(desk)
+def view(state: PanelState, gallery: Gallery) -> dict[str, Any]:
+    result, suffix, options = state.result, _suffix(state), _options(state)
     assert result is not None
-    context: dict[str, Any] = {"formats": FORMATS, "suffix": suffix, "templates": _FORMS, "issue": None}
+    context: dict[str, object] = {"formats": FORMATS, "suffix": suffix, "templates": _FORMS, "issue": None}
     context |= {"is_sweep": isinstance(result, Sweep), "problem": "", "files": []}
     if isinstance(result, Sweep):
-        files = desk.remembered("sweep files", lambda: _sweep_files(result))
+        files = state.cached("sweep files", lambda: _sweep_files(result))
     else:
         context["title"] = summarize(result).title
         try:
             context["issue"] = text = issue(result, **options)
             # The issue is in the key, since a template of the user's may have been edited.
             key = (suffix, text.markdown, *options.items())
-            files = desk.remembered(key, lambda: outgoing(result, suffix, **options))
+            files = state.cached(key, lambda: outgoing(result, suffix, **options))
         except InputError as error:
             return context | {"problem": str(error)}
     names = [file.name for file in files]
-    chosen = choice(desk, "export.file", "file", names, next(name for name in names if name.endswith(("md", "html"))))
+    chosen = choice(state, "export.file", "file", names, next(name for name in names if name.endswith(("md", "html"))))
     return context | {
         "files": files,
         "chosen": chosen,
-        **_preview(files[chosen.position], bool(desk.text("export.raw"))),
+        **_preview(files[chosen.position], bool(state.text("export.raw"))),
     }
 
 
-def download(desk: Desk, send: Callable[[str, bytes], None]) -> None:
-    shown = desk.inv or desk.sweep
+def download(state: PanelState, send: Callable[[str, bytes], None]) -> None:
+    shown = state.inv or state.sweep
     assert shown
     stem = re.sub(r"[^\w.-]+", "-", shown.value.folder.resolve().name).strip(".-") or "report"
-    if desk.inv:
-        path = HOME / f"{stem}{_suffix(desk)}"
-        call = Call("wb.export", export, shown, str(path), **_options(desk))
+    if state.inv:
+        path = HOME / f"{stem}{_suffix(state)}"
+        call = Call("wb.export", export, shown, str(path), **_options(state))
     else:
-        path = HOME / stem / view(desk, Gallery(desk))["chosen"].value
+        path = HOME / stem / view(state, Gallery(state))["chosen"].value
         call = Call("wb.export", export, shown, str(path))
 
     def work() -> None:
         call.run()
-        desk.steps.append(Step(call.source()))
+        state.statements.append(Statement(call.source()))
         fits = path.stat().st_size <= MOST_BYTES
-        desk.notice = f"Saved as {path}." + ("" if fits else " It is too large to download here: take it from there.")
+        state.notice = f"Saved as {path}." + ("" if fits else " It is too large to download here: take it from there.")
         if fits:
             send(path.name, path.read_bytes())
 
-    desk.chore("Writing the export", work)
+    state.in_background("Writing the export", work)
 
 
-def _suffix(desk: Desk) -> str:
-    return desk.text("export.format") or ".md"
+def _suffix(state: PanelState) -> str:
+    return state.text("export.format") or ".md"
 
 
-def _options(desk: Desk) -> dict[str, Any]:
-    template = desk.text("export.template")
+def _options(state: PanelState) -> dict[str, Any]:
+    template = state.text("export.template")
     options = {
-        "template": desk.text("export.own") if template == "own" else template,
-        "title": desk.text("export.title"),
-        "notes": desk.text("export.notes"),
-        "include_data": bool(desk.text("export.data")),
+        "template": state.text("export.own") if template == "own" else template,
+        "title": state.text("export.title"),
+        "notes": state.text("export.notes"),
+        "include_data": bool(state.text("export.data")),
     }
     return {name: value for name, value in options.items() if value}
 
 
 def _sweep_files(sweep: Sweep) -> list[Outgoing]:
-    """Written afresh: the copies in its folder may be old, or someone else's."""
+    """The files are written afresh, because the copies in the folder may be old, or someone else's."""
     return [Outgoing(name, text.encode(errors="replace")) for name, text in sorted(sweep_files(sweep))]
 
 
-def _preview(file: Outgoing, raw: bool) -> dict[str, Any]:
+def _preview(file: Outgoing, raw: bool) -> dict[str, object]:
     suffix = Path(file.name).suffix
     if suffix in (".png", ".safetensors"):
         return {"preview": "image" if suffix == ".png" else "tensor", "content": file.content, "can_render": False}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from workbench.api import again
 from workbench.plots import selection
@@ -14,11 +13,12 @@ from workbench.results.investigation import Investigation, opened, select
 from workbench.results.records import Finding, Hypothesis, Reproducer, Run
 from workbench.ui.calls import Call
 from workbench.ui.controls import choice
-from workbench.ui.desk import Desk
-from workbench.ui.job import Job
 from workbench.ui.pictures import Gallery
+from workbench.ui.state import PanelState
+from workbench.ui.task import BackgroundTask
 from workbench.ui.views import setup
 
+# The probes to suggest first for each kind of finding, and then those that suit any fault.
 _FIRST = {
     "unstable": ("sequence", "stale-memory", "races"),
     "all-zero": ("stale-memory",),
@@ -51,9 +51,9 @@ def target_of(inv: Investigation, backend: str, stage: str) -> int | None:
     return places.index((backend, stage)) if (backend, stage) in places else None
 
 
-def offers(desk: Desk) -> list[Offer]:
-    assert desk.inv
-    inv, found = desk.inv.value, []
+def offers(state: PanelState) -> list[Offer]:
+    assert state.inv
+    inv, found = state.inv.value, []
     for finding in inv.findings:
         asked = select(inv, Hypothesis, backend=finding.backend, stage=finding.stage)
         # A probe that could not run would fail again, unless all it lacked was time.
@@ -62,7 +62,7 @@ def offers(desk: Desk) -> list[Offer]:
         }
         suited = (*_FIRST.get(finding.kind, ()), *(() if finding.note else _THEN))
         kinds = {one.kind for one in select(inv, Finding, backend=finding.backend, stage=finding.stage)}
-        if not finding.note and not kinds & {"unstable", "state-leak"}:  # it needs no help to show itself
+        if not finding.note and not kinds & {"unstable", "state-leak"}:  # It shows on every run, so locate it first.
             suited = ("locate", *suited)
         target = target_of(inv, finding.backend, finding.stage)
         probe = next((name for name in suited if name not in done and target is not None), None)
@@ -70,18 +70,18 @@ def offers(desk: Desk) -> list[Offer]:
     return found
 
 
-def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
-    assert desk.inv
-    inv, case = desk.inv.value, opened(desk.inv.value)
+def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
+    assert state.inv
+    inv, case = state.inv.value, opened(state.inv.value)
     places, worst = targets(inv), selection.worst(inv, select(inv, Run))
     if worst is None:
         return {"target": None}
     names = [selection.place(inv, *place) for place in places]
-    target = choice(desk, "go.target", "on", names, selection.place(inv, worst.backend, worst.stage))
+    target = choice(state, "go.target", "on", names, selection.place(inv, worst.backend, worst.stage))
     backend, stage = places[target.position]
     return {
         "target": target,
-        "offers": offers(desk),
+        "offers": offers(state),
         "places": names,
         "probes": {
             name: (probe.title, probe.description, select(inv, Hypothesis, backend=backend, stage=stage, probe=name))
@@ -91,51 +91,51 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
         "case": case,
         "spec": _saved_spec(inv, backend),
         "has_reduced": any(record.graph for record in select(inv, Reproducer)),
-        **setup.offered(desk),
+        **setup.offered(state),
     }
 
 
-def probe(desk: Desk, name: str, target: int, **options: Any) -> None:
-    assert desk.inv
-    inv, stopped = desk.inv.value, list(desk.lingering)
+def probe(state: PanelState, name: str, target: int, **options: object) -> None:
+    assert state.inv
+    inv, stopped = state.inv.value, list(state.stopping)
     backend, stage = targets(inv)[target]
     several = len(opened(inv).backends) > 1
-    where: dict[str, Any] = {"backend": backend if several else None}
+    where: dict[str, object] = {"backend": backend if several else None}
     if not _is_live(inv, backend):
-        if desk.text("go.trust"):
-            where |= {"spec": desk.text("go.spec") or _saved_spec(inv, backend), "case": _trusted_case(desk, inv)}
+        if state.text("go.trust"):
+            where |= {"spec": state.text("go.spec") or _saved_spec(inv, backend), "case": _trusted_case(state, inv)}
         elif not (opened(inv).source or inv._live):
-            desk.values |= {"page": "go_on", "go.target": str(target)}
+            state.values |= {"page": "go_on", "go.target": str(target)}
             raise InputError(
                 "This result was opened from a folder. Say below what to run, then press the button again."
             )
     stage_name = stage if len(opened(inv).stages) > 1 else None
-    call = Call("wb.probe", again.probe, desk.inv, name, **where, stage=stage_name, **options)
+    call = Call("wb.probe", again.probe, state.inv, name, **where, stage=stage_name, **options)
 
-    def work(job: Job) -> None:
+    def work(task: BackgroundTask) -> None:
         for earlier in stopped:  # which may still be writing to this investigation
             while earlier.has_result and not earlier.wait(0.1):
-                job.control.progress("waiting for the stopped work to end")
+                task.control.progress("waiting for the stopped work to end")
         if not _is_live(inv, backend):
-            job.wait_to_load()
-        job.has_result = True
-        call.run(progress=job.control)
+            task.wait_to_load()
+        task.has_result = True
+        call.run(progress=task.control)
 
-    desk.start(call.source(), work)
-
-
-def pin(desk: Desk, target: int) -> None:
-    ops, modules = (re.findall(r"[^,\s]+", desk.text(f"go.{name}")) or None for name in ("ops", "modules"))
-    probe(desk, "pin", target, ops=ops, modules=modules, to=desk.text("go.to") or None)
+    state.start(call.source(), work)
 
 
-def rerun(desk: Desk) -> None:
-    assert desk.inv
-    inv, spec, reduced = desk.inv.value, desk.text("go.other"), bool(desk.text("go.reduced"))
+def pin(state: PanelState, target: int) -> None:
+    ops, modules = (re.findall(r"[^,\s]+", state.text(f"go.{name}")) or None for name in ("ops", "modules"))
+    probe(state, "pin", target, ops=ops, modules=modules, to=state.text("go.to") or None)
+
+
+def rerun(state: PanelState) -> None:
+    assert state.inv
+    inv, spec, reduced = state.inv.value, state.text("go.other"), bool(state.text("go.reduced"))
     if not spec:
         raise InputError("No backend is given. Type a SPEC, such as cpu or executorch-xnnpack.")
-    case = _trusted_case(desk, inv) if desk.text("go.trust") and not reduced else None
-    desk.investigate(Call("wb.rerun", again.rerun, desk.inv, spec, case=case, reduced=reduced))
+    case = _trusted_case(state, inv) if state.text("go.trust") and not reduced else None
+    state.investigate(Call("wb.rerun", again.rerun, state.inv, spec, case=case, reduced=reduced))
 
 
 def _is_live(inv: Investigation, backend: str) -> bool:
@@ -146,8 +146,8 @@ def _saved_spec(inv: Investigation, backend: str) -> str:
     return dict(zip(opened(inv).backends, opened(inv).specs, strict=False)).get(backend, backend)
 
 
-def _trusted_case(desk: Desk, inv: Investigation) -> Any:
-    if source := desk.text("go.case") or opened(inv).source:
+def _trusted_case(state: PanelState, inv: Investigation) -> object:
+    if source := state.text("go.case") or opened(inv).source:
         return source
-    names = setup.notebook_case(desk)
+    names = setup.notebook_case(state)
     return names if len(names) > 1 else names[0]

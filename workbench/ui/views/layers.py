@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -11,10 +10,11 @@ from workbench import plots
 from workbench.plots import selection
 from workbench.plots.canvas import floats
 from workbench.plots.depth import layer_tables
-from workbench.ui.calls import Call, Name
+from workbench.results.investigation import Investigation
+from workbench.ui.calls import Call, Variable
 from workbench.ui.controls import choice, slices
-from workbench.ui.desk import Desk
-from workbench.ui.pictures import Gallery, Spot, place, plot
+from workbench.ui.pictures import ClickArea, Gallery, place, plot
+from workbench.ui.state import PanelState
 from workbench.ui.views import go_on
 
 MOST_ROWS = 300
@@ -22,23 +22,23 @@ _MOST_SPOTS = 200
 _SEARCHED = ("index", "op", "module", "shape", "dtype", "source")
 
 
-def view(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
+def view(state: PanelState, gallery: Gallery, name: Variable[Investigation]) -> dict[str, object]:
     inv = name.value
     tables = {selection.place(inv, table.backend, table.stage): table for table in layer_tables(inv)}
     if not tables:
         return {"table": None}
-    which = choice(desk, "look.table", "of", tables)
+    which = choice(state, "look.table", "of", tables)
     table = tables[which.value]
     rows = table.rows
     suspects = [position for position, row in enumerate(rows) if row.get("suspect")]
-    layer = choice(desk, "look.layer", "layer", range(len(rows)), suspects[0] if suspects else len(rows) - 1)
+    layer = choice(state, "look.layer", "layer", range(len(rows)), suspects[0] if suspects else len(rows) - 1)
     row = rows[layer.position]
     index = row["index"] if type(row.get("index")) is int else layer.position
 
-    words = desk.text("look.search").lower().split()
+    words = state.text("look.search").lower().split()
     found = [
         position
-        for position in (suspects if desk.text("look.suspects") else range(len(rows)))
+        for position in (suspects if state.text("look.suspects") else range(len(rows)))
         if all(word in " ".join(str(rows[position].get(key, "")) for key in _SEARCHED).lower() for word in words)
     ]
     nearest = sorted(sorted(found, key=lambda position: abs(position - layer.position))[:MOST_ROWS])
@@ -58,7 +58,7 @@ def view(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
     }
     if (output := selection.tensor(inv, row.get("tensor"))) is None:
         return context
-    cuts = slices(desk, "look.tensor", output.shape)
+    cuts = slices(state, "look.tensor", output.shape)
     pair = [
         Call(f"{name.text}.tensor", inv.tensor, row[key]) if selection.tensor(inv, row.get(key)) is not None else None
         for key in ("expected", "tensor")
@@ -68,7 +68,7 @@ def view(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
     return context | {"cuts": cuts, "tensors": gallery.draw(call, "The layer's output")}
 
 
-def _spots(figure: Figure, rows: Sequence[dict[str, Any]]) -> Iterator[Spot]:
+def _spots(figure: Figure, rows: Sequence[dict[str, object]]) -> Iterator[ClickArea]:
     """A strip for each layer. Where they would be too thin to hit, a strip goes to the worst of several."""
     axes, step = figure.axes[-1], -(-len(rows) // _MOST_SPOTS)
     xs, ratios = floats(row.get("index") for row in rows), floats(row.get("own_ratio") for row in rows)
@@ -79,4 +79,4 @@ def _spots(figure: Figure, rows: Sequence[dict[str, Any]]) -> Iterator[Spot]:
         left = max(place(axes, xs[group[0]] - 0.5, 1)[0], 100 * box.x0)
         right = min(place(axes, xs[group[-1]] + 0.5, 1)[0], 100 * box.x1)
         title = " ".join(str(rows[worst].get(key, "")) for key in ("index", "op", "module"))
-        yield Spot(left, top, right - left, 100 * (1 - box.y0) - top, title.strip(), worst)
+        yield ClickArea(left, top, right - left, 100 * (1 - box.y0) - top, title.strip(), worst)

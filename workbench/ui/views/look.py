@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from workbench import plots
 from workbench.plots import selection
@@ -13,10 +12,10 @@ from workbench.report import tables
 from workbench.report.summary import summarize
 from workbench.results.investigation import Investigation, opened, select
 from workbench.results.records import FAILED, Closed, Conclusion, Engine, Run
-from workbench.ui.calls import Name
+from workbench.ui.calls import Variable
 from workbench.ui.controls import Choice, choice, slices
-from workbench.ui.desk import Desk
 from workbench.ui.pictures import Gallery, plot
+from workbench.ui.state import PanelState
 from workbench.ui.views import go_on, layers
 
 _FIGURES = {
@@ -26,17 +25,17 @@ _FIGURES = {
 _FIRST_FIGURES = 2
 
 
-def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
-    assert desk.inv
-    inv = desk.inv.value
+def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
+    assert state.inv
+    inv = state.inv.value
     parts = {"verdict": _verdict, "runs": _runs, "layers": layers.view, "backends": _backends}
-    part = desk.text("look.part") if desk.text("look.part") in parts else "verdict"
+    part = state.text("look.part") if state.text("look.part") in parts else "verdict"
     counts = {
         "runs": len({(run.backend, run.run) for run in select(inv, Run)}),
         "layers": sum(len(table.rows) for table in layer_tables(inv)),
         "backends": len(opened(inv).backends),
     }
-    unfinished = bool(desk.busy and desk.job and desk.job.has_result) and not select(inv, Closed)
+    unfinished = bool(state.busy and state.task and state.task.has_result) and not select(inv, Closed)
     return {
         "parts": {name: counts.get(name) for name in parts},
         "part": part,
@@ -46,17 +45,17 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
         "waiting": {name for name, verdict in inv.verdicts.items() if unfinished and verdict == "inconclusive"}
         - {conclusion.backend for conclusion in select(inv, Conclusion)},
         "simulated": [engine.backend for engine in select(inv, Engine, simulated=True)],
-        **parts[part](desk, gallery, desk.inv),
+        **parts[part](state, gallery, state.inv),
     }
 
 
-def _verdict(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
+def _verdict(state: PanelState, gallery: Gallery, name: Variable[Investigation]) -> dict[str, object]:
     inv = name.value
     offered = plots.figures(inv)
-    if desk.busy and len(select(inv, Conclusion)) < len(opened(inv).backends):  # those that grow with each run
+    if state.busy and len(select(inv, Conclusion)) < len(opened(inv).backends):  # those that grow with each run
         offered = [figure for figure in offered if not figure.shows_data]
     pictures = []
-    for figure in offered if desk.text("look.more") == "plots" else offered[:_FIRST_FIGURES]:
+    for figure in offered if state.text("look.more") == "plots" else offered[:_FIRST_FIGURES]:
         assert isinstance(figure.draw, partial)
         pictures.append(
             gallery.draw(plot(figure.draw.func, name, **figure.draw.keywords), figure.title, figure.caption)
@@ -67,12 +66,12 @@ def _verdict(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
         "has_more_plots": len(offered) > _FIRST_FIGURES,
         "worst": dict(_worst_figures(inv)),
         "observed": tables.observed(inv, 40),
-        "offers": go_on.offers(desk),
+        "offers": go_on.offers(state),
     }
 
 
-def _worst_figures(inv: Investigation) -> Iterator[tuple[str, dict[str, Any]]]:
-    """For each backend, those of its worst stage."""
+def _worst_figures(inv: Investigation) -> Iterator[tuple[str, dict[str, object]]]:
+    """For each backend, the figures of its worst stage."""
     for backend in opened(inv).backends:
         if worst := selection.worst(inv, selection.matching(inv, backend=backend)):
             runs = selection.matching(inv, backend=backend, stage=worst.stage)
@@ -82,18 +81,18 @@ def _worst_figures(inv: Investigation) -> Iterator[tuple[str, dict[str, Any]]]:
             yield backend, {f"{where}failed runs": f"{len(failed)} of {len({run.run for run in runs})}", **figures}
 
 
-def _runs(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
+def _runs(state: PanelState, gallery: Gallery, name: Variable[Investigation]) -> dict[str, object]:
     inv = name.value
-    choices, runs = _narrowed(desk, inv, "backend", "stage", "output", "sample")
+    choices, runs = _narrowed(state, inv, "backend", "stage", "output", "sample")
     worst = selection.worst(inv, runs)
     if worst is None:
         return {"run": None}
     by_number = {run.run: run for run in sorted(runs, key=selection.badness, reverse=True)}
-    scrubber = choice(desk, "look.run", "run", sorted(by_number), worst.run)
+    scrubber = choice(state, "look.run", "run", sorted(by_number), worst.run)
     run = by_number[scrubber.value]
     where = {one.label: one.value for one in choices if len(one.options) > 1}
     output = selection.tensor(inv, run.hash)
-    cuts = slices(desk, "look.output", output.shape) if output is not None else []
+    cuts = slices(state, "look.output", output.shape) if output is not None else []
     pictures = []
     if output is not None:
         cut = {one.label: one.value for one in cuts}
@@ -119,9 +118,9 @@ def _runs(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
     }
 
 
-def _backends(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
+def _backends(state: PanelState, gallery: Gallery, name: Variable[Investigation]) -> dict[str, object]:
     inv = name.value
-    choices, runs = _narrowed(desk, inv, "stage", "output", "sample")
+    choices, runs = _narrowed(state, inv, "stage", "output", "sample")
     where = {one.label: one.value for one in choices if len(one.options) > 1}
     columns = []
     for outcome in summarize(inv).outcomes:
@@ -140,14 +139,14 @@ def _backends(desk: Desk, gallery: Gallery, name: Name) -> dict[str, Any]:
     return {"choices": choices, "columns": columns, "labels": list(_FIGURES.values())}
 
 
-def _narrowed(desk: Desk, inv: Investigation, *fields: str) -> tuple[list[Choice], list[Run]]:
+def _narrowed(state: PanelState, inv: Investigation, *fields: str) -> tuple[list[Choice[str | int]], list[Run]]:
     """A choice for each field in turn, among the runs that the earlier choices leave. Defaults go to the worst run."""
-    choices: list[Choice] = []
+    choices: list[Choice[str | int]] = []
     runs = selection.matching(inv)
     for field in fields:
         if worst := selection.worst(inv, runs):
             options = (getattr(run, field) for run in runs)
-            choices.append(choice(desk, f"look.{field}", field, options, getattr(worst, field)))
+            choices.append(choice(state, f"look.{field}", field, options, getattr(worst, field)))
             runs = selection.matching(inv, **{one.label: one.value for one in choices})
     return choices, runs
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -11,18 +10,18 @@ from workbench.plots.sweep import sweep_map
 from workbench.plots.sweep_layout import layout
 from workbench.results.sweep import Sweep, label, points_of, random_weights_warning, size_of, swept
 from workbench.ui.calls import Call
-from workbench.ui.desk import Desk
-from workbench.ui.pictures import Gallery, Spot, place, plot
+from workbench.ui.pictures import ClickArea, Gallery, place, plot
+from workbench.ui.state import PanelState
 
 MOST_ROWS = 500
 _SPOT_PIXELS = {True: 16, False: 40}  # by whether the map is continuous
 
 
-def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
-    assert desk.sweep
-    sweep = desk.sweep.value
+def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
+    assert state.sweep
+    sweep = state.sweep.value
     points = points_of(sweep)
-    call = plot(sweep_map, desk.sweep)
+    call = plot(sweep_map, state.sweep)
     return {
         "sweep": sweep,
         "asked": swept(sweep),
@@ -35,21 +34,21 @@ def view(desk: Desk, gallery: Gallery) -> dict[str, Any]:
     }
 
 
-def open_point(desk: Desk, position: int) -> None:
-    assert desk.sweep
-    sweep = desk.sweep.value
-    call = Call(f"{desk.sweep.text}.open", sweep.open)
+def open_point(state: PanelState, position: int) -> None:
+    assert state.sweep
+    sweep = state.sweep.value
+    call = Call(f"{state.sweep.text}.open", sweep.open)
     call.keywords = dict(points_of(sweep)[position].values)  # here None is a value, and not a default
-    desk.open(call, within_sweep=True)
+    state.open(call, within_sweep=True)
 
 
-def back(desk: Desk) -> None:
-    assert desk.sweep
-    desk.check_free()
-    desk.show(desk.sweep)
+def back(state: PanelState) -> None:
+    assert state.sweep
+    state.check_free()
+    state.show(state.sweep)
 
 
-def _spots(figure: Figure, sweep: Sweep) -> Iterator[Spot]:
+def _spots(figure: Figure, sweep: Sweep) -> Iterator[ClickArea]:
     positions = {point.key: position for position, point in enumerate(points_of(sweep))}
     if not positions:
         return
@@ -59,4 +58,4 @@ def _spots(figure: Figure, sweep: Sweep) -> Iterator[Spot]:
         for point in sorted(points, key=lambda point: point.failed is True):  # where two coincide, the fault is on top
             x, y = place(axes, plan.x.place(point), plan.y.place(point))
             title = f"{label(point.values)}: {point.result}"
-            yield Spot(x - width / 2, y - height / 2, width, height, title, positions[point.key])
+            yield ClickArea(x - width / 2, y - height / 2, width, height, title, positions[point.key])

@@ -1,4 +1,4 @@
-"""How people and programs spell text: encodings, table delimiters and numbers."""
+"""Splits a text file into lines, table cells and numbers, in the many forms in which these are written."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from pathlib import Path
 from workbench.readers.tensors.stored import MAX_TEXT_BYTES, checked_size, reading
 from workbench.results.errors import InputError
 
-Lines = list[tuple[int, str]]  # Each with its number in the file.
+Lines = list[tuple[int, str]]  # Each line comes with its number in the file.
 Rows = list[tuple[int, list[str]]]
+MAX_TITLE_LINES = 50  # The header or the first value is looked for only this far down a file.
 
-# As C, Java, Python and Microsoft's C library print them.
-SPECIAL = r"(?ai:nan(?:\(\w{0,12}\))?|inf(?:inity)?|∞|1\.#(?:inf|ind|[qs]nan)0*)"
-NUMBER = rf"[-+−]?(?:{SPECIAL}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?)"
+# NaN and infinity, as C, Java, Python and Microsoft's C library print them.
+NON_FINITE = r"(?ai:nan(?:\(\w{0,12}\))?|inf(?:inity)?|∞|1\.#(?:inf|ind|[qs]nan)0*)"
+NUMBER = rf"[-+−]?(?:{NON_FINITE}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+−]?[0-9]+)?[fF]?)"
 _NUMBER = re.compile(NUMBER)
-# Terminal colours, stray byte-order and end-of-file marks, and the fences of text pasted from an issue.
+# Terminal colours, stray byte-order and end-of-file marks, and the fences of pasted Markdown are removed.
 _MARKUP = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\x1a]|^```\w*", re.MULTILINE)
 # A byte-order mark decides first, as for the UTF-16 that Windows PowerShell writes. Excel saves CSV as Windows-1252.
 _ENCODINGS = ("utf-8", "windows-1252", "latin-1")
@@ -72,7 +73,7 @@ def split_table(path: Path, lines: Lines) -> Rows:
 
 
 def decimal_mark(path: Path, words: Lines) -> str:
-    """A comma, if the numbers show that it cannot be separating thousands."""
+    """The file's decimal mark. It is a comma only if the numbers show that commas cannot be separating thousands."""
     commas = [(place, word) for place, word in words if "," in word and _NUMBER.fullmatch(word)]
     if not commas:
         return "."

@@ -15,9 +15,11 @@ from workbench.results.records import Progress
 _loading = threading.Lock()
 
 
-class Job:
-    def __init__(self, work: Callable[[Job], object], listener: Listener, ended: Callable[[Job], None]) -> None:
-        self.control = Control(self._note, listener)
+class BackgroundTask:
+    def __init__(
+        self, work: Callable[[BackgroundTask], object], listener: Listener, ended: Callable[[BackgroundTask], None]
+    ) -> None:
+        self.control = Control(self._track_progress, listener)
         self.progress = Progress("starting")
         self.error: BaseException | None = None
         self.has_result = False  # there is an investigation to keep
@@ -25,18 +27,18 @@ class Job:
         self.began = time.monotonic()
         self._step, self._step_began, self._seconds_each = ("", 0), (self.began, 0), 0.0
         self._updated = self.began
-        self._has_turn = False
+        self._holds_loading_lock = False
         self._over = threading.Event()
-        self.thread = threading.Thread(target=self._run, args=(work, ended), name="workbench-job", daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(work, ended), name="workbench-task", daemon=True)
 
     @property
     def busy(self) -> bool:
-        """A stopped job frees the panel at once: an import or a download cannot be interrupted, and may linger."""
+        """A stopped task frees the panel at once: an import or a download cannot be interrupted, and may linger."""
         return self.alive and not self.control.stopped
 
     @property
     def seconds_left(self) -> float | None:
-        """Of the present step, at its pace so far."""
+        """How long the present step will still take at its pace so far."""
         left = self._seconds_each * (self.progress.total - self.progress.done) - (time.monotonic() - self._updated)
         return max(left, 1.0) if self._seconds_each else None
 
@@ -44,19 +46,19 @@ class Job:
         return self._over.wait(seconds)
 
     def wait_to_load(self) -> None:
-        """The turn lasts until the work reports something other than loading, or ends."""
+        """Take the loading lock. It is held until the work reports something other than loading, or ends."""
         while not _loading.acquire(timeout=0.1):
             self.control.progress("waiting for an earlier case to finish loading")
-        self._has_turn = True
+        self._holds_loading_lock = True
 
-    def _end_turn(self) -> None:
-        if self._has_turn:
-            self._has_turn = False
+    def _release_loading_lock(self) -> None:
+        if self._holds_loading_lock:
+            self._holds_loading_lock = False
             _loading.release()
 
-    def _note(self, event: object) -> None:
+    def _track_progress(self, event: object) -> None:
         if not (isinstance(event, Progress) and event.message.startswith("loading")):
-            self._end_turn()
+            self._release_loading_lock()
         if not isinstance(event, Progress):
             return
         now, step = time.monotonic(), (re.sub(r"\d+", "", event.message), event.total)
@@ -67,7 +69,7 @@ class Job:
             self._seconds_each = (now - since) / (event.done - first)
         self.progress, self._updated = event, now
 
-    def _run(self, work: Callable[[Job], object], ended: Callable[[Job], None]) -> None:
+    def _run(self, work: Callable[[BackgroundTask], object], ended: Callable[[BackgroundTask], None]) -> None:
         try:
             work(self)
         except Cancelled:
@@ -75,7 +77,7 @@ class Job:
         except BaseException as error:  # a user's file may even call sys.exit
             self.error = error
         finally:
-            self._end_turn()
+            self._release_loading_lock()
             self.alive = False
             ended(self)
             self._over.set()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from workbench.report.summary import summarize
 from workbench.results.investigation import Investigation, not_checked, ruled_runs, select
@@ -12,7 +11,7 @@ from workbench.results.records import Table
 FORMAT = 1
 
 
-def report_data(inv: Investigation) -> dict[str, Any]:
+def report_data(inv: Investigation) -> dict[str, object]:
     summary = summarize(inv)
     runs = ruled_runs(inv)
     specs = dict(zip(summary.case.backends, summary.case.specs, strict=False))
@@ -48,7 +47,7 @@ def report_data(inv: Investigation) -> dict[str, Any]:
     }
 
 
-def layers_data(inv: Investigation) -> dict[str, Any] | None:
+def layers_data(inv: Investigation) -> dict[str, object] | None:
     tables = select(inv, Table, name="layers")
     rows = [{**row, "backend": table.backend, "stage": table.stage} for table in tables for row in table.rows]
     return {"format": FORMAT, "layers": rows} if tables else None

@@ -6,42 +6,42 @@ import time
 from weakref import WeakSet
 
 from workbench.execution.survey import Availability, survey
-from workbench.ui.desk import Desk
+from workbench.ui.state import PanelState
 
 
-class Machine:
+class BackendCheck:
     def __init__(self) -> None:
         self.backends: dict[str, Availability] = {}
         self.checking = False
         self._checked = False
-        self._desks: WeakSet[Desk] = WeakSet()
+        self._states: WeakSet[PanelState] = WeakSet()
 
-    def watch(self, desk: Desk) -> None:
-        self._desks.add(desk)
+    def watch(self, state: PanelState) -> None:
+        self._states.add(state)
         if not self._checked:
-            self.check(desk)
+            self.check(state)
 
-    def check(self, desk: Desk) -> None:
-        self._desks.add(desk)
+    def check(self, state: PanelState) -> None:
+        self._states.add(state)
         if not self.checking:
             self.checking, self._checked, self.backends = True, True, {}
-            desk.chore("", self._survey)
+            state.in_background("", self._survey)
 
     def _survey(self) -> None:
         try:
             for found in survey():
                 self.backends[found.name] = found
                 self._tell()
-                while any(desk.busy for desk in list(self._desks)):  # the user's run comes first
+                while any(state.busy for state in list(self._states)):  # the user's run comes first
                     time.sleep(0.2)
         finally:
             self.checking = False
             self._tell()
 
     def _tell(self) -> None:
-        for desk in list(self._desks):
-            if desk.text("page") == "setup":
-                desk.changed()
+        for state in list(self._states):
+            if state.text("page") == "setup":
+                state.changed()
 
 
-MACHINE = Machine()
+BACKEND_CHECK = BackendCheck()
