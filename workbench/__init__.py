@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+import workbench.api.display  # noqa: F401
+from workbench.version import __version__ as __version__
 
 # Names load on first use: importing the package must not load torch, and workers lack most of our dependencies.
 _HOMES = {
@@ -27,7 +28,6 @@ _HOMES = {
     "UnavailableError": "results.errors",
 }
 __all__ = sorted(_HOMES)
-import_module("workbench.api.display")
 
 
 def __getattr__(name: str) -> Any:

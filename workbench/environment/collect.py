@@ -17,10 +17,10 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Protocol
 
-from workbench import __version__
 from workbench.environment import vulkan
 from workbench.environment.redact import SECRET, is_secret_name, redact
 from workbench.results.records import Environment
+from workbench.version import __version__
 
 # What bears on every backend: torch, the models' libraries, and the machine's drivers. Each engine declares the rest.
 _PACKAGES = ("torch", "torchao", "*triton*", "transformers", "diffusers", "numpy", "flash-attn", "xformers")

@@ -8,7 +8,6 @@ from datetime import datetime, timezone
 
 import torch
 
-from workbench import __version__
 from workbench.backends.spec import labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.cases.stand_in import StandIn
@@ -17,6 +16,7 @@ from workbench.graph.flat import named_tensors
 from workbench.investigation.request import Request
 from workbench.numerics.layout import Layout, digest
 from workbench.results.records import Opened
+from workbench.version import __version__
 
 
 def first_inputs(case: Case | Prebuilt | None) -> list[torch.Tensor]:

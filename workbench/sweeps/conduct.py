@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 
-from workbench import __version__
 from workbench.environment.redact import redact
 from workbench.results import sweep as saved
 from workbench.results.control import Control
@@ -27,6 +26,7 @@ from workbench.sweeps.locks import folder_lock
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.point import PointResult, PointTask, run_point
 from workbench.sweeps.request import SweepRequest, param_text
+from workbench.version import __version__
 
 GIVE_UP_AFTER = 6  # points in a row that could not run for one and the same reason
 
