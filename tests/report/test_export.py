@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.plots import builders
-from workbench.report.export import export, outgoing
+from workbench.report.export import export, exported_files
 from workbench.results.errors import InputError
 from workbench.results.investigation import load, store_of
 
@@ -14,7 +14,7 @@ def test_a_zip_holds_what_was_listed_and_opens_again(tmp_path):
     inv = builders.located(tmp_path / "run")
     (inv.folder / "repro.py").write_text("open('/home/someone/secret')")
     (inv.folder / "private.txt").write_text("not ours")
-    listed = outgoing(inv, ".zip", include_data=True)
+    listed = exported_files(inv, ".zip", include_data=True)
 
     with zipfile.ZipFile(export(inv, tmp_path / "out.zip", include_data=True)) as archive:
         assert [(i.filename, i.file_size) for i in archive.infolist()] == [(f.name, f.size) for f in listed]
@@ -30,14 +30,14 @@ def test_a_zip_holds_what_was_listed_and_opens_again(tmp_path):
 def test_without_data_no_tensor_is_even_read(tmp_path):
     """Changing every stored tensor changes no byte of the export, so nothing in it comes from one."""
     inv = builders.located(tmp_path)
-    before = outgoing(inv, ".zip")
-    with_data = outgoing(inv, ".md", include_data=True)
+    before = exported_files(inv, ".zip")
+    with_data = exported_files(inv, ".md", include_data=True)
     for path in tmp_path.glob("tensors/*"):
         path.unlink()
         store_of(inv).put(path.stem, torch.zeros(1, 4, 8, 8))
 
-    assert outgoing(inv, ".zip") == before
-    assert outgoing(inv, ".md", include_data=True) != with_data
+    assert exported_files(inv, ".zip") == before
+    assert exported_files(inv, ".md", include_data=True) != with_data
     assert [file.name.removeprefix("investigation/") for file in before] == [
         "report.json", "issue.md", "repro.py", "layers.json", "report.html", "plots/depth.png", "plots/psnr.png",
         "investigation.jsonl",
@@ -57,7 +57,9 @@ def test_a_linked_tensor_stays_behind(builder, tmp_path):
     (builder.inv.folder / "tensors").mkdir()
     (builder.inv.folder / "tensors" / "abcdef12.safetensors").symlink_to(tmp_path / "secret")
 
-    assert [file.name for file in outgoing(builder.inv, ".zip", include_data=True) if "tensors" in file.name] == []
+    assert [
+        file.name for file in exported_files(builder.inv, ".zip", include_data=True) if "tensors" in file.name
+    ] == []
 
 
 def test_markdown_takes_the_title_notes_and_form(logged, tmp_path):

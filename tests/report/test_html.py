@@ -3,7 +3,8 @@ from bs4 import BeautifulSoup
 
 from tests.plots import builders
 from tests.plots.builders import HOSTILE
-from workbench.report.export import export, issue
+from workbench.report.export import export
+from workbench.report.issue import issue
 from workbench.report.notebook import static_html
 
 

@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 from tests.plots import builders
 from tests.plots.builders import BACKEND, HOSTILE
 from workbench.report import text
-from workbench.report.export import issue
+from workbench.report.issue import issue
 from workbench.results import records as r
 from workbench.results.errors import InputError
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench.results.errors import InputError
-from workbench.rules import find_rule
+from workbench.rules.search import find_rule
 
 GRID = {"M": range(1, 65), "K": range(1, 65)}
 DTYPES = ["float16", "float32"]

@@ -14,6 +14,9 @@ LOADER_VARIABLE = "WORKBENCH_VULKAN_LOADER"
 _LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 _VULKAN_1_1 = (1 << 22) | (1 << 12)
 _INCOMPATIBLE_DRIVER = -9
+# These are the VkStructureType values of the VkPhysicalDevice structures in the specification.
+_FEATURES_2, _PROPERTIES_2, _DRIVER_PROPERTIES = 1000059000, 1000059001, 1000196000
+_FLOAT16_INT8, _STORAGE_16BIT = 1000082000, 1000083000
 
 
 def _struct(kind: int, *fields: tuple, then: object = None) -> ctypes.Structure:
@@ -29,19 +32,18 @@ def _words(names: str) -> list:
 
 def _describe(vk: ctypes.CDLL, device: c_void_p) -> dict:
     # Drivers skip chained structures that they do not know, which then stay zero.
-    driver = _struct(
-        1000196000, *_words("driverID"), ("driverName", c_char * 256), ("driverInfo", c_char * 256), *_words("tested")
-    )
+    texts = ("driverName", c_char * 256), ("driverInfo", c_char * 256)
+    driver = _struct(_DRIVER_PROPERTIES, *_words("driverID"), *texts, *_words("conformanceVersion"))
     core = _struct(
-        1000059001,
+        _PROPERTIES_2,
         *_words("apiVersion driverVersion vendorID deviceID deviceType"),
         ("deviceName", c_char * 256),
         ("limits", c_uint64 * 128),  # more room than the rest of VkPhysicalDeviceProperties needs
         then=driver,
     )
-    storage = _struct(1000083000, *_words("storageBuffer16BitAccess uniformAndStorageBuffer16BitAccess push io"))
-    arithmetic = _struct(1000082000, *_words("shaderFloat16 shaderInt8"), then=storage)
-    features = _struct(1000059000, ("core", c_uint32 * 55), then=arithmetic)
+    storage = _struct(_STORAGE_16BIT, *_words("storageBuffer16BitAccess uniformAndStorageBuffer16BitAccess push io"))
+    arithmetic = _struct(_FLOAT16_INT8, *_words("shaderFloat16 shaderInt8"), then=storage)
+    features = _struct(_FEATURES_2, ("core", c_uint32 * 55), then=arithmetic)
     vk.vkGetPhysicalDeviceProperties2(device, byref(core))
     vk.vkGetPhysicalDeviceFeatures2(device, byref(features))
 

@@ -11,6 +11,7 @@ from workbench.environment.vulkan_query import LOADER_VARIABLE
 from workbench.results.errors import UnavailableError
 
 DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")  # the second is for loaders before 1.3.207
+_NVIDIA = 0x10DE  # its PCI vendor ID
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def advice() -> str:
 
 
 def gpu_advice() -> str:
-    if os.path.exists("/dev/nvidiactl") and not any(device.vendor_id == 0x10DE for device in vulkan.devices()):
+    if os.path.exists("/dev/nvidiactl") and not any(device.vendor_id == _NVIDIA for device in vulkan.devices()):
         return (
             "This machine has an NVIDIA GPU that Vulkan does not see: install the driver's graphics part "
             "(libnvidia-gl or nvidia-vulkan-icd), or start the container with NVIDIA_DRIVER_CAPABILITIES=all."
@@ -91,7 +92,7 @@ def _matching(wanted: str, devices: tuple[Device, ...]) -> tuple[Device, ...]:
 
 
 def _selecting(device: Device) -> dict[str, str]:
-    """Which of these is obeyed depends on the loader's age and on Mesa's layer, so the outcome must be checked."""
+    """Variables that select this device. Not every loader obeys them, so the caller must check what it got."""
     vendor, model = f"{device.vendor_id:#x}", f"{device.device_id:#x}"
     return {
         "VK_LOADER_VENDOR_ID_FILTER": vendor,

@@ -20,6 +20,7 @@ from workbench.results.records import Expected, Run
 NO_RUNS = "No runs yet."
 MAX_ROWS = 24
 MAX_RINGED = 30  # processes; more rings would hide the marks
+MAX_MARKED = 60  # cells across the health strip; narrower ones have no room for a mark or a border
 MAX_CELLS = 250  # across the health strip; with more runs, a cell shows the worst of several
 
 
@@ -111,10 +112,10 @@ def health_strip(inv: Investigation, *, backend: str | None = None, stage: str |
     cut = f" (worst {len(shown)} of {len(rows)} rows)" if len(shown) < len(rows) else ""
     canvas.heading(figure, f"Status by run{cut}: {', '.join(backend_name(inv, name) for name in backends)}")
     edges = np.arange(width + 1) - 0.5, np.arange(len(shown) + 1) - 0.5
-    axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.2 if width <= 60 else 0)
+    axes.pcolormesh(*edges, colours, edgecolors="white", linewidth=1.2 if width <= MAX_MARKED else 0)
     axes.hlines(edges[1], -0.5, width - 0.5, color="white", linewidth=1.5)
     for status, points in marks.items():
-        if status not in ("ok", "unjudged") and width <= 60:
+        if status not in ("ok", "unjudged") and width <= MAX_MARKED:
             axes.plot(*zip(*points, strict=True), MARKS[status].marker, color="white", markersize=5, markeredgewidth=0)
     axes.set_yticks(range(len(shown)), [_row_name(inv, key, len(backends) > 1) for key in shown])
     axes.set(xlim=(-0.5, width - 0.5), ylim=(len(shown) - 0.5, -0.5))

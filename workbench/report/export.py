@@ -13,24 +13,20 @@ from pathlib import Path
 
 from workbench.plots.selection import kept
 from workbench.report.files import report_files
-from workbench.report.issue import Issue, Template, issue
+from workbench.report.issue import Template, issue
 from workbench.report.page import drawings, page
 from workbench.report.sweep import sweep_files
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, store_of
-from workbench.results.issue_forms import FORMS
 from workbench.results.store import write_whole
 from workbench.results.sweep import Sweep
 
-__all__ = ["SUFFIXES", "TEMPLATES", "Issue", "Outgoing", "export", "issue", "outgoing"]
-
 SUFFIXES = (".md", ".html", ".zip")
-TEMPLATES = tuple(FORMS)
 ZIP_FOLDER = "investigation"
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class ExportedFile:
     """One file of an export."""
 
     name: str
@@ -76,12 +72,12 @@ def export(
             raise InputError("A sweep is exported as it is. Pass only a path that ends in .md, .html, .csv or .json.")
         write_whole(target, content)
         return target
-    files = outgoing(result, suffix, template=template, title=title, notes=notes, include_data=include_data)
+    files = exported_files(result, suffix, template=template, title=title, notes=notes, include_data=include_data)
     write_whole(target, _zipped(files) if suffix == ".zip" else files[0].content)
     return target
 
 
-def outgoing(
+def exported_files(
     inv: Investigation,
     suffix: str,
     *,
@@ -89,7 +85,7 @@ def outgoing(
     title: str | None = None,
     notes: str = "",
     include_data: bool = False,
-) -> list[Outgoing]:
+) -> list[ExportedFile]:
     """Exactly what `export` writes with these arguments: the one file, or each member of the zip."""
     if suffix not in SUFFIXES:
         raise InputError(
@@ -107,7 +103,7 @@ def outgoing(
         else:
             drawn = drawings(inv, include_data=include_data)
             files = {"report.html": page(inv, text, drawn, notes=notes, include_data=include_data)}
-    return [Outgoing(name, d.encode(errors="replace") if isinstance(d, str) else d) for name, d in files.items()]
+    return [ExportedFile(name, d.encode(errors="replace") if isinstance(d, str) else d) for name, d in files.items()]
 
 
 def _saved(inv: Investigation, include_data: bool) -> dict[str, bytes]:
@@ -121,7 +117,7 @@ def _saved(inv: Investigation, include_data: bool) -> dict[str, bytes]:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Export as .md or .html instead.") from None
 
 
-def _zipped(files: list[Outgoing]) -> bytes:
+def _zipped(files: list[ExportedFile]) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for file in files:

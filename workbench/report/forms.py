@@ -47,7 +47,9 @@ def _project_at_fault(summary: Summary) -> str | None:
     if worst.engine and worst.engine.simulated:
         return None
     blamed = next((origin.project for origin in summary.origins if origin.backend == worst.backend), None)
-    if blamed is None and "plugin=" not in _spec(summary):  # a plugin can change any engine
+    if blamed is None and "plugin=" not in summary.case.spec_of(
+        summary.outcomes[0].backend
+    ):  # a plugin can change any engine
         blamed = _engines_form(summary).project
     named = _REPOSITORY.match(blamed or "")
     return named[0] if named else None
@@ -57,9 +59,6 @@ def _engines_form(summary: Summary) -> IssueForm:
     engine = summary.outcomes[0].engine
     if engine and engine.issue_form:  # its labels become headings, and the folder may come from a stranger
         return replace(engine.issue_form, fields={escape(k): parts for k, parts in engine.issue_form.fields.items()})
-    return FORMS[_FORMS_OF_FIRST_RELEASE.get(re.split("[-:,]", _spec(summary))[0], "generic")]
-
-
-def _spec(summary: Summary) -> str:
-    backend = summary.outcomes[0].backend
-    return dict(zip(summary.case.backends, summary.case.specs, strict=False)).get(backend, backend)
+    return FORMS[
+        _FORMS_OF_FIRST_RELEASE.get(re.split("[-:,]", summary.case.spec_of(summary.outcomes[0].backend))[0], "generic")
+    ]

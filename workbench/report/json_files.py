@@ -14,7 +14,6 @@ FORMAT = 1
 def report_data(inv: Investigation) -> dict[str, object]:
     summary = summarize(inv)
     runs = ruled_runs(inv)
-    specs = dict(zip(summary.case.backends, summary.case.specs, strict=False))
     return {
         "format": FORMAT,
         "not_checked": not_checked(inv),
@@ -27,7 +26,7 @@ def report_data(inv: Investigation) -> dict[str, object]:
         "backends": [
             {
                 "backend": outcome.backend,
-                "spec": specs.get(outcome.backend),
+                "spec": summary.case.spec_of(outcome.backend),
                 "verdict": outcome.verdict,
                 "reason": outcome.reason,
                 "engine": outcome.engine,

@@ -29,7 +29,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def html(template: str, **context: object) -> str:
-    return _html_environment().get_template(template).render(context)
+    return html_environment().get_template(template).render(context)
 
 
 def markdown(template: str | jinja2.Template, **context: object) -> str:
@@ -74,7 +74,7 @@ def markdown_environment() -> jinja2.Environment:
 
 
 @functools.cache
-def _html_environment() -> jinja2.Environment:
+def html_environment() -> jinja2.Environment:
     environment = jinja2.Environment(autoescape=True, finalize=_printable, **_OPTIONS)
     environment.filters.update(counted=count, data_url=data_url, number=text.number, slug=_slug)
     environment.globals.update(asset=_asset, asset_hash=_asset_hash)

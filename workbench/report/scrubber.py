@@ -20,7 +20,8 @@ MAX_SERIES = 24
 MAX_CALLS = 6000  # over all series
 MAX_PICTURED = 60  # different outputs of one series
 PICTURE_BYTES = 1_600_000  # over all series
-PIXELS = 160
+HASH_DIGITS = 16  # enough to match a call with its picture
+PIXELS = 160  # along each side of a picture
 LEVELS = 63  # of a colour map: more would only make the files larger
 FIGURES = {
     "process": "process",
@@ -68,7 +69,7 @@ def scrubber_data(inv: Investigation, *, include_data: bool) -> dict[str, Any] |
 
 def _call(run: Run) -> list[object]:
     figures = [number(getattr(run, name)) for name in FIGURES]
-    return [str(run.run), run.status, run.hash[:16], clip(one_line(run.detail), 300), figures]
+    return [str(run.run), run.status, run.hash[:HASH_DIGITS], clip(one_line(run.detail), 300), figures]
 
 
 def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, budget: int) -> dict[str, object] | None:
@@ -110,7 +111,7 @@ def _pictures(inv: Investigation, runs: list[Run], expected: Expected | None, bu
         budget -= len(str(both))
         if budget < 0:
             break
-        shown[name[:16]] = both
+        shown[name[:HASH_DIGITS]] = both
     caption = f"Slice {planes.index_text(index)} of {list(first.shape)}."
     caption += "" if image_range else f" Values run from {number(low)} (blue) to {number(high)} (yellow)."
     caption += "" if base is None else f" Errors run from 0 (black) to {number(top)} (pale yellow)."

@@ -13,6 +13,7 @@ from workbench.results.records import Culprit, Engine, Finding, Hypothesis, Verd
 OfStage = TypeVar("OfStage", records.Origin, records.Trigger, records.Reproducer, records.Workaround)
 
 MAX_TITLE = 200  # GitHub allows 256 characters
+_SHORT_EVIDENCE = 60  # Evidence of up to this many characters is quicker to repeat than to point to.
 _VERDICTS = ("faulty", "inconclusive", "healthy")
 _SYMPTOMS = {
     "crash": "Crash",
@@ -77,7 +78,7 @@ class Summary:
             "See the reproducer.": [reproducer.summary for reproducer in self.reproducers],
         }
         for pointer, texts in parts.items():
-            if len(hypothesis.evidence) > 60 and any(hypothesis.evidence in text for text in texts):
+            if len(hypothesis.evidence) > _SHORT_EVIDENCE and any(hypothesis.evidence in text for text in texts):
                 return pointer
         return hypothesis.evidence
 

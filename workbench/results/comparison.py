@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from workbench.results import sweep as sweeps
@@ -97,14 +98,10 @@ class Comparison(NotebookDisplay):
             return {"verdict": state.verdict, "kinds": state.kinds, **vars(state.figures)}
 
         columns = [f"{name}_{side}" for name in cells(None) for side in ("before", "after")]
-        rows = [
-            [
-                row.subject,
-                row.change,
-                *(cells(state)[name] for name in cells(None) for state in (row.before, row.after)),
-            ]
-            for row in self.rows
-        ]
+        rows = []
+        for row in self.rows:
+            pairs = zip(cells(row.before).values(), cells(row.after).values(), strict=True)
+            rows.append([row.subject, row.change, *chain.from_iterable(pairs)])
         return pd.DataFrame(rows, columns=["subject", "change", *columns])
 
     def __repr__(self) -> str:
@@ -198,8 +195,7 @@ def _case_facts(investigation: Investigation) -> dict[str, str]:
 
 
 def _backend_facts(investigation: Investigation, backend: str) -> dict[str, str]:
-    asked = opened(investigation)
-    facts = {"Backend": dict(zip(asked.backends, asked.specs, strict=False)).get(backend, backend)}
+    facts = {"Backend": opened(investigation).spec_of(backend)}
     for engine in select(investigation, Engine, backend=backend):
         facts |= _engine_facts(engine) | {"Computes in": engine.dtype, "Placement": engine.placement}
     return facts

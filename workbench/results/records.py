@@ -52,6 +52,9 @@ class Opened:
     input_image: str | None = None  # tensor hash of the first sample's image
     random_weights: str = ""  # a warning that they stand in for a checkpoint, which every view must start with
 
+    def spec_of(self, backend: str) -> str:
+        return dict(zip(self.backends, self.specs, strict=False)).get(backend, backend)
+
 
 @dataclass(frozen=True)
 class Environment:

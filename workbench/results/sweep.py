@@ -119,7 +119,8 @@ class Sweep(NotebookDisplay):
     def reason(self) -> str:
         """The rule in words, and what it rests on."""
         end, points = stated(self), points_of(self)
-        failing, tests = (sum(point.failed is True for point in points), _confirmations(points))
+        failing = sum(point.failed is True for point in points)
+        tests = sum(point.role == "confirmation" and point.failed is not None for point in points)
         if end is None:
             sentences = [f"The sweep ended early, after {count(len(points), 'point')}, of which {failing} failed."]
         else:
@@ -132,9 +133,10 @@ class Sweep(NotebookDisplay):
                 sentences.append(f"The rule fits all {judged} points judged out of {end.space:,}{tested}.")
             if end.expression and not end.confirmed:
                 sentences.append("The points ran out before it was confirmed.")
-        for result, verb in (("inconclusive", "could not be judged"), ("could not run",) * 2, ("refused", "refused")):
+        for result in ("inconclusive", "could not run", "refused"):
             if some := [point for point in points if point.result == result]:
-                verb = f"{'was' if len(some) == 1 else 'were'} refused" if result == "refused" else verb
+                refused = "was refused" if len(some) == 1 else "were refused"
+                verb = {"inconclusive": "could not be judged", "refused": refused}.get(result, result)
                 sentences.append(
                     f"{count(len(some), 'point')} {verb}, such as {label(some[0].values)}: {some[0].reason}"
                 )
@@ -257,7 +259,3 @@ def _cells(point: Point) -> dict[str, object]:
         "folder": point.folder,
         "reason": point.reason,
     }
-
-
-def _confirmations(points: list[Point]) -> int:
-    return sum(point.role == "confirmation" and point.failed is not None for point in points)

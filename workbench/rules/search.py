@@ -33,17 +33,17 @@ LONG_RULE_BITS = 24  # A rule this long that explains the points no better than 
 
 
 @dataclass(frozen=True)
-class Tried:
+class TriedPoint:
     values: dict[str, Any]
     failed: bool | None  # None: it could not run or decide, and is no evidence either way
     role: Role
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     expression: str | None  # Python, true where the fault shows
     words: str  # a clause that starts in lower case
-    points: tuple[Tried, ...]
+    points: tuple[TriedPoint, ...]
     confirmed: bool  # the rule has no close rival and held on fresh points on both sides, or no point is left untried
 
 
@@ -56,7 +56,7 @@ def find_rule(
     seed: int = 0,
     batch: int = 2,
     on_batch: Callable[[Role], None] = lambda role: None,
-) -> Outcome:
+) -> SearchResult:
     """Find the simplest rule for where `fails` is true, asking it about at most `max_points` points.
 
     `fails` gets a list of points and gives one result for each. `batch` is how many it can usefully run at once, and
@@ -66,18 +66,18 @@ def find_rule(
         raise InputError(f"max_points={max_points} is negative. Pass how many points may run.")
     search = _Search(Space(space, [point for point, _ in known]), fails, seed, max(1, batch), on_batch)
     for point, failed in known:
-        search.tried[search.space.row(point)] = Tried(dict(point), failed, "known")
+        search.tried[search.space.row(point)] = TriedPoint(dict(point), failed, "known")
     return search.run(max_points)
 
 
 class _Search:
     def __init__(self, space: Space, fails: Fails, seed: int, batch: int, on_batch: Callable[[Role], None]) -> None:
         self.space, self.fails, self.batch, self.on_batch = space, fails, batch, on_batch
-        self.tried: dict[Row, Tried] = {}
+        self.tried: dict[Row, TriedPoint] = {}
         self.picker, self.vocabulary = Picker(space, self.tried, seed), Vocabulary(space)
         self.hints: list[Rule] = []
 
-    def run(self, limit: int | None) -> Outcome:
+    def run(self, limit: int | None) -> SearchResult:
         self.left = max(0, DEFAULT_POINTS - len(self.tried)) if limit is None else limit
         self.each_side = max(2, min(8, self.left // 8))  # Fresh points on each side that confirm a rule.
         # A rival that is at least this likely, against the best rule, is ruled out before that rule is tested.
@@ -100,10 +100,10 @@ class _Search:
                 continue
             supported = self._supported(rule, tested=held)
             if supported or self.left == before or self.left < 2:
-                return self._outcome(rule if supported else None, confirmed=held and not deciding)
+                return self._result(rule if supported else None, confirmed=held and not deciding)
         if fit is not None:  # No rule fits, so more points at least give the user a fuller map.
             self._ask(self._elsewhere(min(EXPLORED - len(self.tried), self.left)), "search")
-        return self._outcome(None, confirmed=False)
+        return self._result(None, confirmed=False)
 
     def _explore(self, patience: int) -> None:
         """Try points until one fails and one passes, or `patience` points have given the same result."""
@@ -147,7 +147,7 @@ class _Search:
         if any(failed is not None and failed != expected for failed, expected in results):
             # The next rule is fitted to these points, so they cannot count as tests of it.
             tests = {row: point for row, point in self.tried.items() if point.role == "confirmation"}
-            self.tried |= {row: Tried(point.values, point.failed, "search") for row, point in tests.items()}
+            self.tried |= {row: TriedPoint(point.values, point.failed, "search") for row, point in tests.items()}
             return None
         return True if {failed for failed, _ in results} >= set(predicted) else None
 
@@ -170,7 +170,7 @@ class _Search:
         self.on_batch(role)
         results = list(self.fails([self.space.point(row) for row in rows]))
         for row, failed in zip(rows, results, strict=True):
-            self.tried[row] = Tried(self.space.point(row), None if failed is None else bool(failed), role)
+            self.tried[row] = TriedPoint(self.space.point(row), None if failed is None else bool(failed), role)
         self.left -= len(rows)
         if None in results:
             self._learn_what_runs()
@@ -193,15 +193,15 @@ class _Search:
     def _fit(self) -> Fit | None:
         return Fit(self.vocabulary, *self._data(), self.hints) if self._rows(True) and self._rows(False) else None
 
-    def _outcome(self, rule: Rule | None, *, confirmed: bool) -> Outcome:
+    def _result(self, rule: Rule | None, *, confirmed: bool) -> SearchResult:
         points, failing, passing = tuple(self.tried.values()), len(self._rows(True)), len(self._rows(False))
         if rule is not None:
             words = f"{'fails' if confirmed else 'probably fails'} when {rule.text(words=True)}"
-            return Outcome(rule.text(), words, points, confirmed)
+            return SearchResult(rule.text(), words, points, confirmed)
         if failing and passing:
             words = f"no simple rule fits: {failing} of {failing + passing} points fail"
         elif failing or passing:
             words = f"{'every' if failing else 'no'} point fails ({failing + passing} judged)"
         else:
             words = "no point could be judged"
-        return Outcome(None, words, points, False)
+        return SearchResult(None, words, points, False)

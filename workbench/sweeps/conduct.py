@@ -18,8 +18,7 @@ from workbench.results.errors import Cancelled, InputError, UnavailableError
 from workbench.results.records import Closed, Progress
 from workbench.results.store import SWEEP_LOG, Store, check_unused, write_whole
 from workbench.results.sweep import Stated, Sweep, SweepRecord, Swept, Worker, key_of, points_of, saved_value
-from workbench.rules import Outcome, find_rule
-from workbench.rules.search import FILLED
+from workbench.rules.search import FILLED, SearchResult, find_rule
 from workbench.rules.space import Space
 from workbench.sweeps.executor import Dispatcher
 from workbench.sweeps.locks import folder_lock
@@ -94,11 +93,11 @@ class _SweepRunner:
         started, stopped = time.monotonic(), True
         try:
             self._run(first)
-            outcome = self._search()
+            found = self._search()
             self._check_something_ran()
-            self._correct_roles(outcome)
-            expression = outcome.expression and redact(outcome.expression)
-            self._add(Stated(expression, redact(outcome.words), outcome.confirmed, self.space.size, budget))
+            self._correct_roles(found)
+            expression = found.expression and redact(found.expression)
+            self._add(Stated(expression, redact(found.words), found.confirmed, self.space.size, budget))
             stopped = False
         except Cancelled:
             pass
@@ -126,7 +125,7 @@ class _SweepRunner:
         inside = [point for point in points if all(repr(point[name]) in real[name] for name in real)]
         return [{name: real[name][repr(point[name])] for name in real} for point in inside]
 
-    def _search(self) -> Outcome:
+    def _search(self) -> SearchResult:
         self._run(self._saved_points())
         known = [(point, self.done[_key(point)].failed) for point in self._saved_points()]
         limit = self.request.max_points
@@ -165,9 +164,9 @@ class _SweepRunner:
         if stuck or (done.never_started and not self.plan.options):
             self._check_something_ran()
 
-    def _correct_roles(self, outcome: Outcome) -> None:
+    def _correct_roles(self, found: SearchResult) -> None:
         """A point that tested an earlier, refuted rule is no test of the final one."""
-        for tried in outcome.points:
+        for tried in found.points:
             point = self.done[_key(tried.values)]
             if point.role == "confirmation" and tried.role != point.role:
                 self._add(dataclasses.replace(point, role="search"))

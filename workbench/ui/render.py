@@ -6,7 +6,7 @@ import functools
 
 import jinja2
 
-from workbench.report.render import _html_environment
+from workbench.report.render import html_environment
 
 
 def html(template: str, **context: object) -> str:
@@ -16,4 +16,4 @@ def html(template: str, **context: object) -> str:
 @functools.cache
 def _environment() -> jinja2.Environment:
     loaders = [jinja2.PackageLoader("workbench.ui"), jinja2.PackageLoader("workbench.report")]
-    return _html_environment().overlay(loader=jinja2.ChoiceLoader(loaders))
+    return html_environment().overlay(loader=jinja2.ChoiceLoader(loaders))

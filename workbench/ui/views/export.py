@@ -10,10 +10,12 @@ from typing import Any
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from workbench.report.export import TEMPLATES, Outgoing, export, issue, outgoing
+from workbench.report.export import ExportedFile, export, exported_files
+from workbench.report.issue import issue
 from workbench.report.summary import summarize
 from workbench.report.sweep import sweep_files
 from workbench.results.errors import InputError
+from workbench.results.issue_forms import FORMS
 from workbench.results.sweep import Sweep
 from workbench.ui import render
 from workbench.ui.calls import Call
@@ -23,7 +25,7 @@ from workbench.ui.state import PanelState, Statement
 
 HOME = Path("investigations", "exports")
 FORMATS = {".md": "Markdown", ".html": "HTML", ".zip": "Zip"}
-_FORMS = {"": "that of the project at fault", **{name: name for name in TEMPLATES}, "own": "my own template…"}
+_FORMS = {"": "that of the project at fault", **{name: name for name in FORMS}, "own": "my own template…"}
 MOST_BYTES = 100 << 20  # through the kernel's connection, in one message
 _MOST_SHOWN = 300_000  # characters
 
@@ -41,7 +43,7 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, Any]:
             context["issue"] = text = issue(result, **options)
             # The issue is in the key, since a template of the user's may have been edited.
             key = (suffix, text.markdown, *options.items())
-            files = state.cached(key, lambda: outgoing(result, suffix, **options))
+            files = state.cached(key, lambda: exported_files(result, suffix, **options))
         except InputError as error:
             return context | {"problem": str(error)}
     names = [file.name for file in files]
@@ -90,12 +92,12 @@ def _options(state: PanelState) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def _sweep_files(sweep: Sweep) -> list[Outgoing]:
+def _sweep_files(sweep: Sweep) -> list[ExportedFile]:
     """The files are written afresh, because the copies in the folder may be old, or someone else's."""
-    return [Outgoing(name, text.encode(errors="replace")) for name, text in sorted(sweep_files(sweep))]
+    return [ExportedFile(name, text.encode(errors="replace")) for name, text in sorted(sweep_files(sweep))]
 
 
-def _preview(file: Outgoing, raw: bool) -> dict[str, object]:
+def _preview(file: ExportedFile, raw: bool) -> dict[str, object]:
     suffix = Path(file.name).suffix
     if suffix in (".png", ".safetensors"):
         return {"preview": "image" if suffix == ".png" else "tensor", "content": file.content, "can_render": False}

@@ -89,7 +89,7 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
         },
         "saved": not _is_live(inv, backend),
         "case": case,
-        "spec": _saved_spec(inv, backend),
+        "spec": opened(inv).spec_of(backend),
         "has_reduced": any(record.graph for record in select(inv, Reproducer)),
         **setup.offered(state),
     }
@@ -103,7 +103,7 @@ def probe(state: PanelState, name: str, target: int, **options: object) -> None:
     where: dict[str, object] = {"backend": backend if several else None}
     if not _is_live(inv, backend):
         if state.text("go.trust"):
-            where |= {"spec": state.text("go.spec") or _saved_spec(inv, backend), "case": _trusted_case(state, inv)}
+            where |= {"spec": state.text("go.spec") or opened(inv).spec_of(backend), "case": _trusted_case(state, inv)}
         elif not (opened(inv).source or inv._live):
             state.values |= {"page": "go_on", "go.target": str(target)}
             raise InputError(
@@ -140,10 +140,6 @@ def rerun(state: PanelState) -> None:
 
 def _is_live(inv: Investigation, backend: str) -> bool:
     return inv._live is not None and backend in inv._live.specs
-
-
-def _saved_spec(inv: Investigation, backend: str) -> str:
-    return dict(zip(opened(inv).backends, opened(inv).specs, strict=False)).get(backend, backend)
 
 
 def _trusted_case(state: PanelState, inv: Investigation) -> object:

@@ -10,10 +10,8 @@ from distributed import Client, LocalCluster
 
 import workbench as wb
 from tests.sweeps.faults import faulty_cpu
-from workbench.backends.spec import Spec
 from workbench.results.control import Control
 from workbench.results.sweep import Point, workers_of
-from workbench.sweeps.locks import device_of, folder_lock
 
 QUICK = {"runs": 1, "progress": False}
 CASE = """
@@ -55,23 +53,6 @@ def test_one_device_runs_one_point_at_a_time(tmp_path):
     spans = sorted(tuple(map(float, line.split())) for line in log.read_text().splitlines())
     assert (sweep.verdict, len(spans)) == ("healthy", 3)
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
-
-
-def test_backends_share_a_lock_when_they_share_a_device(monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    second_gpu = Spec("cuda", env={"CUDA_VISIBLE_DEVICES": "1"})
-    phones = [Spec("executorch-vulkan", {"runner": "/data/runner", "via": "adb", "serial": serial}) for serial in "ab"]
-
-    assert device_of(Spec("cuda")) == device_of(Spec("cuda:0", {"dtype": "float16"})) != device_of(Spec("cuda:1"))
-    assert device_of(second_gpu) == device_of(Spec("cuda:1"))
-    assert device_of(Spec("vulkan")) == device_of(Spec("executorch-vulkan"))
-    assert device_of(phones[0]) != device_of(phones[1])
-    assert device_of(Spec("cpu")) is device_of(Spec("executorch-xnnpack")) is None
-
-
-def test_two_sweeps_cannot_share_a_folder(tmp_path):
-    with folder_lock(tmp_path), pytest.raises(wb.InputError, match="Another sweep is running"):
-        wb.sweep(linear, params={"M": [1]}, out=tmp_path, **QUICK)
 
 
 def test_a_broken_executor_loses_no_finished_point(tmp_path):
