@@ -255,6 +255,53 @@ def _narrow_inputs(output, call):
     return tree_leaves(call.op(*args, **call.kwargs))[0]
 
 
+def _in_float32(call, change=lambda args: args, **options):
+    """The call's first result before it is rounded, on arguments that `change` may alter."""
+    args = tree_map_only(torch.Tensor, lambda t: t.float().clone() if t.is_floating_point() else t, call.args)
+    return tree_leaves(call.op(*change(list(args)), **{**call.kwargs, **options}))[0]
+
+
+def _lost_terms(output, call):
+    """A product leaves out its last terms, and a convolution its last input channels."""
+    position, dim = {"addmm": (1, 1), "bmm": (0, 2)}.get(call.op.overloadpacket.__name__, (0, 1))
+
+    def change(args):
+        args[position].movedim(dim, 0)[-call.option("count", 1) :] = 0
+        return args
+
+    return _in_float32(call, change)
+
+
+def _narrow_accumulator(output, call):
+    """Sound, but each partial sum of a matrix product is rounded."""
+    *bias, left, right = call.args
+    total = torch.zeros_like(output)
+    for column, row in zip(left.float().unbind(-1), right.float().unbind(-2), strict=True):
+        total = (total + column.unsqueeze(-1) * row.unsqueeze(-2)).to(output.dtype)
+    return sum(bias, total)
+
+
+def _towards_zero(output, call):
+    """Sound, but the last bits are cut off."""
+    wide = _in_float32(call)
+    rounded = wide.to(output.dtype)
+    return torch.where(rounded.abs() > wide.abs(), rounded.nextafter(torch.zeros_like(rounded)), rounded)
+
+
+def _steeper(output, call):
+    """An activation whose gate has a wrong constant, as in x · sigmoid(1.03 x)."""
+    factor = call.option("factor", 1.03)
+    return _in_float32(call, lambda args: [args[0] * factor, *args[1:]]) / factor
+
+
+def _other_gelu(output, call):
+    return _in_float32(call, approximate="none" if call.kwargs.get("approximate") == "tanh" else "tanh")
+
+
+def _offset(output, call):
+    return output.float() + call.option("size", 0.01) * output.float().square().mean().sqrt()
+
+
 def _unwritten(output, call):
     """The last rows keep what the allocator's block held."""
     copy, view = _rows(output)
@@ -304,6 +351,12 @@ EFFECTS = {
     "last_bit": _last_bit,
     "narrow_output": lambda output, call: output.to(getattr(torch, call.option("dtype", "float16"))).to(output.dtype),
     "narrow_inputs": _narrow_inputs,
+    "narrow_accumulator": _narrow_accumulator,
+    "towards_zero": _towards_zero,
+    "lost_terms": _lost_terms,
+    "steeper": _steeper,
+    "other_gelu": _other_gelu,
+    "offset": _offset,
     "unwritten": _unwritten,
     "leak": _leak,
     "previous": _previous,

@@ -6,7 +6,7 @@ import pytest
 
 from workbench.judging.decision import Faulty, Healthy, Inconclusive, decide
 from workbench.judging.measurements import Measurements, Need, Obstacle, OperatorCheck, RunSummary
-from workbench.judging.reasons import reason_for
+from workbench.judging.reasons import left_out, reason_for
 
 
 def runs(*statuses, **more):
@@ -22,6 +22,8 @@ VANISHED = OperatorCheck(shown=False)
 WRONG = OperatorCheck(wrong="aten.gelu.default", only_lose_bits=False, shown=True)
 ROUNDS_LIKE_TF32 = dataclasses.replace(WRONG, only_lose_bits=True)
 EXCUSED = dataclasses.replace(SOUND, excuse="leaves its activations unquantized")
+OTHER_SIGNS = dataclasses.replace(SOUND, excuse="gives another of several right answers", free_choice=True)
+UNSURE = dataclasses.replace(SOUND, unsure="aten.layer_norm.default")
 NO_TAPS, OUT_OF_TIME = OperatorCheck(obstacle=Obstacle.NO_TAPS), OperatorCheck(obstacle=Obstacle.OUT_OF_TIME)
 
 TF32 = dict(setting="turning TF32 off")
@@ -53,6 +55,9 @@ TABLE = [
     (OK, dict(rounding_decides=True, operators=VANISHED), Healthy.ROUNDING_DECIDES),
     (OK, dict(rounding_decides=True, operators=NO_TAPS), Inconclusive.ROUNDING_DECIDES),
     (OK, dict(rounding_decides=True, operators=OperatorCheck(incomplete=True)), Inconclusive.ROUNDING_DECIDES),
+    (OK, dict(half_precision=True, thorough=False), Need.OPERATORS),
+    (OK, dict(half_precision=True, operators=WRONG), Faulty.HIDDEN_OPERATOR),
+    (OK, dict(half_precision=True, operators=NO_TAPS), Healthy.WITHIN_ROUNDING),
     # Beyond any doubt. No setting excuses a NaN.
     (runs("ok", "all-zero"), {}, Faulty.DEAD_OUTPUT),
     (runs("non-finite"), dict(TF32, with_setting="right", within_ten_bits=True), Faulty.DEAD_OUTPUT),
@@ -93,7 +98,14 @@ TABLE = [
     (FAR, dict(CLEARED, operators=EXCUSED), Healthy.EXCUSED_OPERATOR),
     (runs("ok", "wrong", come_and_go=True), dict(CLEARED, operators=EXCUSED), Faulty.FAR_OFF),
     (FAR, dict(CLEARED, reference="backend"), Inconclusive.REFERENCE_IN_DOUBT),
+    (ELEVATED, dict(CLEARED, operators=UNSURE), Inconclusive.TOO_NEAR),
+    (runs("ok", "wrong", come_and_go=True), dict(CLEARED, operators=OTHER_SIGNS), Healthy.EXCUSED_OPERATOR),
+    (runs("non-finite"), dict(CLEARED, decomposes=True, operators=OTHER_SIGNS), Healthy.EXCUSED_OPERATOR),
+    (runs("non-finite"), dict(CLEARED, decomposes=True, has_steps=True, operators=EXCUSED), Faulty.DEAD_OUTPUT),
+    (runs("crash"), dict(decomposes=True), Faulty.DEAD_OUTPUT),
     # Only the output is left.
+    (GROSS, dict(operators=NO_TAPS, decomposes=True), Inconclusive.POSSIBLE_OTHER_ANSWER),
+    (runs("wrong", spread_thin=True), dict(operators=UNSURE, half_precision=True), Inconclusive.TOO_NEAR),
     (ELEVATED, dict(operators=VANISHED), Inconclusive.TOO_NEAR),
     (FAR, dict(operators=VANISHED), Faulty.FAR_OFF),
     (FAR, dict(operators=NO_TAPS, has_steps=True), Need.WITHIN_A_STEP),
@@ -115,6 +127,21 @@ def test_decision(summary, measured, expected):
         assert getattr(measurements, expected.name.lower()) is None
     elif not isinstance(expected, Faulty):
         assert reason_for(expected, measurements).endswith(".") or expected is Healthy.WITHIN_ROUNDING
+
+
+@pytest.mark.parametrize(
+    ("measured", "words"),
+    [
+        (dict(half_precision=True, operators=NO_TAPS), "did not take the model with its operators tapped"),
+        (dict(half_precision=True, operators=UNSURE), "narrow accumulator from a small fault in aten.layer_norm"),
+        (dict(half_precision=True, operators=SOUND, other_shapes=2), "the shapes of 2 further samples"),
+        (dict(reference="backend", dtype="bfloat16"), "against another backend"),
+        (dict(half_precision=True, operators=SOUND), None),
+        (dict(operators=NO_TAPS), None),
+    ],
+)
+def test_a_healthy_verdict_in_half_precision_says_which_operators_it_leaves_out(measured, words):
+    assert [words in sentence for sentence in left_out(Measurements(OK, **measured))] == [True] * bool(words)
 
 
 def test_the_table_reaches_every_ground_and_every_need():

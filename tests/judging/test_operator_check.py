@@ -2,25 +2,9 @@
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional as F
 
-from workbench.graph.flat import Flat
-from workbench.graph.tap import Observation
-from workbench.graph.trace import trace
-from workbench.judging.operator_check import judge_operator
-
-
-def judged(function, engine, *inputs):
-    module = nn.Module()
-    module.forward = function
-    graph, _ = trace(Flat(module), inputs)
-    outputs = engine(*inputs)
-    return judge_operator(Observation(graph, inputs, outputs if isinstance(outputs, tuple) else (outputs,)))
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+from tests.judging.operators import judged, randn
 
 
 def one_pass_norm(x):
@@ -58,11 +42,12 @@ def test_a_sum_that_drops_its_last_terms_is_not():
     assert judged(lambda x: x.sum(-1), lambda x: x[:, :-3].sum(-1), randn(4, 4099).abs()).status == "wrong"
 
 
-def test_recognises_a_narrow_accumulator_but_no_fault_of_the_same_size():
+def test_the_size_of_an_error_does_not_excuse_it_as_a_narrow_accumulators():
     x, w = randn(32, 2048).bfloat16(), randn(24, 2048, seed=1).bfloat16()
     narrow = judged(F.linear, lambda x, w: running_sum(x[:, None] * w)[..., -1], x, w)
-    assert (narrow.status, narrow.excuse) == ("ok", "accumulates in its narrow dtype")
-    assert judged(F.linear, lambda x, w: F.linear(x, w) * (1 + narrow.error), x, w).status == "wrong"
+    scaled = judged(F.linear, lambda x, w: F.linear(x, w) * (1 + narrow.error), x, w)
+    assert (narrow.status, narrow.excuse, narrow.unsure) == ("wrong", "", True)
+    assert (scaled.status, scaled.unsure) == ("wrong", False)
 
 
 @pytest.mark.parametrize(

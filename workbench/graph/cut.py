@@ -74,6 +74,32 @@ def split(graph: Graph, groups: Sequence[Sequence[Node]]) -> list[Graph]:
     return [piece(graph, nodes, [name for name in own if name in wanted]) for own, nodes in parts]
 
 
+def side_by_side(graphs: Sequence[Graph]) -> Graph:
+    """Unrelated graphs as one, with their inputs and their outputs in order."""
+    parts = [_renamed(graph, f"g{number}_") for number, graph in enumerate(graphs)]
+    return Graph(
+        tuple(name for part in parts for name in part.inputs),
+        tuple(node for part in parts for node in part.nodes),
+        tuple(name for part in parts for name in part.outputs),
+        {name: layout for part in parts for name, layout in part.layouts.items()},
+        {name: tensor for part in parts for name, tensor in part.constants.items()},
+    )
+
+
+def _renamed(graph: Graph, prefix: str) -> Graph:
+    def each(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(prefix + name for name in names)
+
+    nodes = []
+    for node in graph.nodes:
+        args, kwargs = node.bind(lambda name: Ref(prefix + name))
+        names = {"outputs": each(node.outputs), "writes": each(node.writes), "after": each(node.after)}
+        nodes.append(Node(node.site, args, kwargs, source=node.source, is_view=node.is_view, **names))
+    layouts = {prefix + name: layout for name, layout in graph.layouts.items()}
+    constants = {prefix + name: tensor for name, tensor in graph.constants.items()}
+    return Graph(each(graph.inputs), tuple(nodes), each(graph.outputs), layouts, constants)
+
+
 def in_float32(graph: Graph) -> Graph:
     """With every narrower float widened."""
 

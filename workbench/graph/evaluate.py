@@ -74,10 +74,13 @@ class Arithmetic:
         for node in self.graph.nodes:
             with torch.no_grad():
                 outputs = self._view(node, values) if node.is_view else self.compute(node, values)
-                if node.writes:
+                if node.results_in_place:
                     outputs = [values[name].copy_(new) for name, new in zip(node.writes, outputs, strict=False)]
+                elif node.writes:
+                    for name, new in zip(node.writes, outputs[len(node.outputs) :], strict=True):
+                        values[name].copy_(new)
             for name, tensor in zip(node.outputs, outputs, strict=False):
-                if name in written and not node.is_view and not node.writes:
+                if name in written and not node.is_view and not node.results_in_place:
                     # Later views must alias it just as they did when it was traced.
                     tensor = _widen(tensor, torch.float64)
                     tensor = restride(tensor, self.graph.layouts[name].stride)
@@ -90,7 +93,7 @@ class Arithmetic:
         return self.call(node, {name: values[name] for name in node.inputs}, torch.float64)
 
     def call(self, node: Node, arguments: Values, work: torch.dtype) -> list[torch.Tensor]:
-        """One operator in the dtype `work`, on copies of whatever it would change."""
+        """One operator in the dtype `work`, on copies of whatever it would change. Those follow its own outputs."""
         if ops.is_quantization(node.site):
             work = torch.float32  # torchao refuses float64
         wide = {name: _widen(tensor, work) for name, tensor in arguments.items()}
@@ -99,7 +102,8 @@ class Arithmetic:
         op = resolve(node.site.op)
         args, kwargs = self._spell_out_defaults(node, (args, kwargs), work)
         results = list(leaves(op(*args, **kwargs), torch.Tensor)) or [wide[name] for name in node.writes]
-        return [_widen(tensor, work) for tensor in results]
+        changed = [] if node.results_in_place else [wide[name] for name in node.writes]
+        return [_widen(tensor, work) for tensor in (*results, *changed)]
 
     def _spell_out_defaults(self, node: Node, arguments: _Arguments, work: torch.dtype) -> _Arguments:
         """Some defaults depend on the dtype, and must not change with it."""
@@ -175,9 +179,8 @@ class Rounding(Arithmetic):
         results = self.call(node, arguments, work)
         if self.lenient and ops.saturates(node.site) and dtype.is_floating_point:
             results[0] = results[0] + self._tail_error(node, arguments[node.inputs[0]], results[0], dtype)
-        return [
-            self._round(tensor, self.claimed(name), drift) for name, tensor in zip(node.outputs, results, strict=False)
-        ]
+        names = (*node.outputs, *node.writes)
+        return [self._round(tensor, self.claimed(name), drift) for name, tensor in zip(names, results, strict=False)]
 
     def _disturb(self, node: Node, arguments: Values, sums: float, work: torch.dtype) -> None:
         """Noise on the inputs shows how much an operator's cancellation or conditioning magnifies its rounding."""

@@ -67,6 +67,10 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
             f"torch.randint({low}, {high + 1}, {{shape}})" if low < high else f"torch.full({{shape}}, {low})", edits
         )
 
+    if holds_only_signs(tensor) and (tensor < 0).any():  # Sums of these are exact, which the fault may need to show.
+        share = _two_digits((tensor != 0).float().mean().item())
+        return Fill(f"torch.randn({{sizes}}).sign() * (torch.rand({{sizes}}) < {share})")
+
     ordinary = tensor[tensor.abs() < torch.finfo(tensor.dtype).max / 2]
     figures = statistics(ordinary)
     if not ordinary.numel() or (likeness == "plain" and figures.min <= 0):
@@ -80,6 +84,12 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
         return Fill(f"torch.rand({{sizes}}) * {span}{_plus(start)}", edits)
     mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std * _NEGLIGIBLE_MEAN else 0.0
     return Fill(f"torch.randn({{sizes}}) * {_two_digits(figures.std)}{_plus(mean)}", edits)
+
+
+def holds_only_signs(tensor: torch.Tensor) -> bool:
+    """Whether every element is -1, 0 or 1. The first row settles it for nearly any other tensor."""
+    head = tensor[(0,) * (tensor.dim() - 1)] if tensor.numel() else tensor
+    return torch.equal(head, head.sign()) and torch.equal(tensor, tensor.sign())
 
 
 def make(fills: Mapping[str, Fill], layouts: Mapping[str, Layout], random: torch.Generator) -> dict[str, torch.Tensor]:

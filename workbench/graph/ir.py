@@ -67,6 +67,12 @@ class Node:
     def inputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(ref.name for ref in leaves((self.args, self.kwargs), Ref)))
 
+    @property
+    def results_in_place(self) -> tuple[str, ...]:
+        """The written arguments that its outputs stand for. A batch norm writes its statistics and returns others."""
+        returns = resolve(self.site.op)._schema.returns if self.writes else ()
+        return self.writes if all(result.alias_info for result in returns) else ()
+
     def bind(self, lookup: Callable[[str], object]) -> tuple[tuple[object, ...], dict[str, object]]:
         """The arguments, with what `lookup` gives in place of each tensor's name."""
         return replace((self.args, dict(self.kwargs)), Ref, lambda ref: lookup(ref.name))
@@ -100,7 +106,7 @@ class Graph:
         """The values whose memory some node changes in place, through whichever view of it."""
         owner = {name: name for name in (*self.inputs, *self.constants)}
         for node in self.nodes:
-            shared = node.writes or node.inputs[: node.is_view] * len(node.outputs)
+            shared = node.results_in_place or node.inputs[: node.is_view] * len(node.outputs)
             owner.update({name: name for name in node.outputs})
             owner.update({name: owner.get(base, base) for name, base in zip(node.outputs, shared, strict=False)})
         changed = {owner.get(name, name) for node in self.nodes for name in node.writes}

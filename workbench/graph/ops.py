@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from workbench.graph.ir import Graph, Node, Site, named_arguments
+from workbench.graph.ir import Graph, Node, Site, named_arguments, resolve
 
 _PRODUCT = re.compile(r"linear|_?(add|badd|addb)?b?m[mv]|matmul|v?dot|inner|tensordot|einsum|bilinear")
 _RESAMPLING = re.compile(r"_?upsample_(bi|tri)?(linear|cubic).*|grid_sampler.*")
@@ -26,7 +26,12 @@ _STEPS = re.compile(
     r"eq|ne|[gl][te]|sign|sgn|signbit|heaviside|threshold|hardshrink|round|floor|ceil|trunc|frac|fmod|remainder"
     r"|floor_divide|bucketize|searchsorted|histc|(fake_)?quantize.*|nonzero|_?unique.*"
 )
-_CHOICES = re.compile(r"arg(max|min|sort)|topk|sort|max|min|kthvalue|median|cumm(ax|in)|.*max_pool.*_with_indices")
+_CHOICES = re.compile(
+    r"arg(max|min|sort)|topk|sort|max|min|kthvalue|(nan)?median|mode|cumm(ax|in)|.*max_pool.*_with_indices"
+    r"|(adaptive|fractional)_max_pool.d"
+)
+_DECOMPOSITIONS = re.compile(r"_?linalg_(eigh?|eigvals|svd|qr|lu|lu_factor(_ex)?)|svd|qr|geqrf|_lu_with_info")
+_WRITES = re.compile(r"scatter|index_put|index_copy|put|max_unpool.d")
 _GATED = re.compile(r"gelu|silu|mish|hardswish")
 _SATURATING = re.compile(r"(hard|log_)?sigmoid|tanh|erf|softplus|[sc]?elu")
 _BASIC = re.compile(r"add|sub|rsub|mul|neg|abs|to|_to_copy|type_as|copy|square")
@@ -71,6 +76,32 @@ def is_quantization(site: Site) -> bool:
 def chooses(node: Node, graph: Graph) -> bool:
     """It gives the index of a best element, which a near tie can change."""
     return _matches(_CHOICES, node.site) and graph.layouts[node.outputs[-1]].dtype == torch.int64
+
+
+def decomposes(site: Site) -> bool:
+    """It gives factors of a matrix, whose signs or order are free."""
+    return _matches(_DECOMPOSITIONS, site)
+
+
+def may_write_twice(node: Node) -> bool:
+    """It writes values at indices. If an index repeats, any one of its values may stay."""
+    given = named_arguments(node) if _matches(_WRITES, node.site) else {"value": None}
+    return not ("value" in given or given.get("accumulate") or given.get("reduce"))
+
+
+def divides(node: Node) -> bool:
+    """It takes a mean, where other plain sums only add."""
+    name, given = node.site.short_op, named_arguments(node)
+    return "mean" in name or "avg" in name or given.get("reduce") == "mean" or "embedding_bag" in name
+
+
+def is_function_of_one_value(graph: Graph) -> bool:
+    """The graph is one operator such as exp or gelu, which maps each element of its one input by itself."""
+    node, shapes = graph.nodes[-1], {graph.layouts[name].shape for name in (*graph.inputs, *graph.outputs)}
+    if len(graph.nodes) > 1 or len(graph.inputs) != 1 or graph.constants or len(shapes) > 1:
+        return False
+    pointwise = saturates(node.site) or torch.Tag.pointwise in resolve(node.site.op).tags
+    return pointwise and approximates(node.site) and graph.layouts[graph.inputs[0]].dtype.is_floating_point
 
 
 def steps(node: Node, graph: Graph) -> bool:

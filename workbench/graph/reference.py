@@ -15,7 +15,7 @@ from workbench.numerics.formats import is_inexact, roundoff
 Floors = tuple[Floor, ...]
 
 # Trials cost time in proportion to the elements that a graph makes and holds. These sizes keep them to about a second.
-_SMALL_GRAPH, _LARGE_GRAPH = 1 << 20, 1 << 23
+_TINY_GRAPH, _SMALL_GRAPH = 1 << 20, 1 << 23
 _MOST_TRIALS, _USUAL_TRIALS, _FEWEST_TRIALS = 8, 4, 2
 # Two trials do not give a steady RMS for an output with fewer elements than this.
 _SMALL_OUTPUT = 64
@@ -23,12 +23,20 @@ _SMALL_OUTPUT = 64
 
 def trials_for(graph: Graph) -> int:
     """Few elements need more trials for a steady floor, and can afford them."""
-    elements = sum(graph.layouts[node.outputs[0]].numel for node in graph.nodes if not node.is_view)
-    elements += sum(tensor.numel() for tensor in graph.constants.values())
     smallest = min((graph.layouts[name].numel for name in graph.outputs), default=0)
-    if elements < _SMALL_GRAPH:
+    if _elements(graph) < _TINY_GRAPH:
         return _MOST_TRIALS
-    return _USUAL_TRIALS if elements < _LARGE_GRAPH or smallest < _SMALL_OUTPUT else _FEWEST_TRIALS
+    return _USUAL_TRIALS if is_small(graph) or smallest < _SMALL_OUTPUT else _FEWEST_TRIALS
+
+
+def is_small(graph: Graph) -> bool:
+    """Whether one more pass over it costs little."""
+    return _elements(graph) < _SMALL_GRAPH
+
+
+def _elements(graph: Graph) -> int:
+    made = sum(graph.layouts[node.outputs[0]].numel for node in graph.nodes if not node.is_view)
+    return made + sum(tensor.numel() for tensor in graph.constants.values())
 
 
 def measure_floors(

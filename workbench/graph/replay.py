@@ -31,7 +31,7 @@ def replay(graph: Graph, inputs: Tensors, taps: Iterator[torch.Tensor]) -> Itera
 
         # A write through a view must reach the tensor behind it, as it did in the engine.
         kept = outputs
-        if node.writes and all(name in values for name in node.writes):
+        if node.results_in_place and all(name in values for name in node.writes):
             kept = tuple(values[name].copy_(new) for name, new in zip(node.writes, outputs, strict=False))
         elif node.is_view and not written.isdisjoint(node.outputs) and len(unit.nodes) == 1:
             views = Arithmetic(dataclasses.replace(unit, nodes=(node,)))

@@ -162,6 +162,7 @@ class Investigator:
         replays = [self._replay_of_failure(prepared, meter, stage) for stage in stages]
         deadline = time.monotonic() + self.request.budget
         verdicts = {replay.conditions.stage: self._judge(replay, meter, deadline) for replay in replays}
+        self.record(notes.record())  # Judging adds to what was not checked.
         self.record(conclude(self.investigation, meter, verdicts, problem or notes.ran_elsewhere()))
 
         for stage, ruled in verdicts.items():

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from workbench.execution.clock import OutOfTime
 from workbench.investigation.journal import Journal
+from workbench.judging.findings import with_relatives
 from workbench.probes.registry import PROBES
 from workbench.probes.tools.experiment import FaultGone, confirm_it_shows
 from workbench.probes.tools.fault import Diagnosis, Fault, Probe, Question
@@ -95,6 +96,7 @@ class FollowUp:
             findings = [Finding("wrong", *self.fault.place, summary)]
         for finding in findings:
             if finding.culprits != culprits:
+                finding = with_relatives(finding, self.fault.diagnosis.suspects)
                 self.record(dataclasses.replace(finding, culprits=culprits))
 
     def _culprits(self) -> tuple[Culprit, ...]:

@@ -12,7 +12,7 @@ from workbench.judging import findings
 from workbench.judging.decision import Faulty, Healthy, Inconclusive, verdict_of
 from workbench.judging.evidence import Evidence
 from workbench.judging.measurements import Need
-from workbench.judging.reasons import reason_for
+from workbench.judging.reasons import left_out, reason_for
 from workbench.numerics.chance import rate_ruled_out
 from workbench.probes import locate, precision, sequence
 from workbench.probes.tools.fault import Diagnosis, Fault
@@ -39,12 +39,15 @@ def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdic
 
     if isinstance(decision, Faulty):
         found = _findings(decision, evidence, fault, meter.disagreement[stage])
+        suspects = evidence.taps.suspects.values() if evidence.taps else ()
+        found = [findings.with_relatives(each, suspects) if isinstance(each, Finding) else each for each in found]
         for each in found:  # They are saved at once, so that a stop in what follows does not lose them.
             record(each)
         reason = next(each.summary for each in found if isinstance(each, Finding))
         _prepare_for_probes(evidence)
     else:
         reason = reason_for(decision, measured)
+        evidence.prepared.not_checked += left_out(measured) if isinstance(decision, Healthy) else []
         for each in _remarks(decision, evidence, fault):
             record(each)
 
@@ -66,8 +69,8 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
     if decision is Faulty.RUNS_DISAGREE:
         return [findings.unstable(fault.runs)]
     if decision is Faulty.HIDDEN_OPERATOR:
-        assert measured.operators
-        return [findings.hidden(fault.runs, measured.operators.wrong)]
+        assert evidence.taps
+        return [findings.hidden(fault.runs, evidence.taps.suspects, fault.replay.call.floors or ())]
     overwrites = sequence.overwrite_records(fault, measured.overwritten) if decision is Faulty.OVERWRITES else []
     return [*findings.faults(fault.runs, disagreement), *overwrites]
 
@@ -96,6 +99,7 @@ def _remarks(decision: Healthy | Inconclusive, evidence: Evidence, fault: Fault)
     elif isinstance(decision, Healthy):
         if evidence.taps and evidence.taps.layers and decision is not Healthy.WITHIN_A_STEP:
             yield locate.nothing_found(fault, evidence.taps)
+        yield from findings.ways_of_rounding(fault.runs, evidence.excused())
         if evidence.measurements.runs.vary:
             yield findings.jitter(fault.runs)
 

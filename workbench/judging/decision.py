@@ -39,6 +39,7 @@ class Inconclusive(Enum):
     UNCHECKED_WITH_SETTING = auto()
     REFERENCE_IN_DOUBT = auto()
     POSSIBLE_STEP = auto()
+    POSSIBLE_OTHER_ANSWER = auto()
     TOO_NEAR = auto()
 
 
@@ -71,11 +72,11 @@ def decide(m: Measurements) -> Decision | Need:
     if runs.statuses <= {"inherited", "unjudged"}:
         return Inconclusive.ONLY_STATISTICS if "unjudged" in runs.statuses else Inconclusive.ONLY_WRONG_INPUTS
 
-    # 3. An output near the floor is healthy, unless a fault could hide there.
+    # 3. An output near the floor is healthy, unless a fault could hide there, as a small one does in half precision.
     if not runs.above_floor:
         if m.overflows:
             return Inconclusive.MODEL_OVERFLOWS
-        if not (m.rounding_decides or (runs.vary and m.thorough)):
+        if not (m.half_precision or m.rounding_decides or (runs.vary and m.thorough)):
             return Healthy.WITHIN_ROUNDING
         if operators is None:
             return Need.OPERATORS
@@ -86,7 +87,7 @@ def decide(m: Measurements) -> Decision | Need:
         return Inconclusive.ROUNDING_DECIDES if operators.obstacle or operators.incomplete else Healthy.ROUNDING_DECIDES
 
     # 4. Nothing that a sound engine does explains these.
-    if runs.dead:
+    if runs.died or (runs.dead and not m.decomposes):
         return Faulty.DEAD_OUTPUT
     if m.gross and not m.thorough:
         return Faulty.FAR_OFF
@@ -129,6 +130,10 @@ def decide(m: Measurements) -> Decision | Need:
         return Inconclusive.REFERENCE_IN_DOUBT
 
     # 7. The operators could not be checked, or the error went away when they were. Only the output is left.
+    if m.decomposes and (operators.obstacle or operators.incomplete):
+        return Inconclusive.POSSIBLE_OTHER_ANSWER
+    if runs.dead:
+        return Faulty.DEAD_OUTPUT
     if m.reference == "float64" and m.has_steps and not m.gross:
         if m.within_a_step is None:
             return Need.WITHIN_A_STEP
@@ -137,7 +142,7 @@ def decide(m: Measurements) -> Decision | Need:
         if operators.obstacle is Obstacle.OUT_OF_TIME:
             return Inconclusive.POSSIBLE_STEP
     # A narrow accumulator is recognised only operator by operator, and can be some 30 times the floor.
-    if m.reference == "float64" and m.half_precision and operators.obstacle and runs.spread_thin:
+    if m.reference == "float64" and m.half_precision and operators.hindrance and runs.spread_thin:
         return Inconclusive.TOO_NEAR
     return Faulty.FAR_OFF if runs.far else Inconclusive.TOO_NEAR
 
@@ -154,8 +159,11 @@ def _setting_explains(m: Measurements, operators: OperatorCheck) -> bool:
 def _why_sound_operators_add_up(m: Measurements, operators: OperatorCheck) -> Healthy | None:
     if not operators.shown or operators.incomplete:
         return None
-    if operators.excuse and not m.runs.come_and_go:  # An engine's way of computing is the same in every run.
+    # An engine's way of computing is the same in every run, but its pick among right answers need not be.
+    if operators.free_choice or (operators.excuse and not m.runs.come_and_go and not m.runs.dead):
         return Healthy.EXCUSED_OPERATOR
+    if m.runs.dead:
+        return None
     if m.has_steps:
         return Healthy.STEP_WAS_CROSSED
-    return None if m.runs.far else Healthy.ROUNDING_ADDS_UP
+    return None if m.runs.far or operators.unsure else Healthy.ROUNDING_ADDS_UP

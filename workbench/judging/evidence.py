@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
@@ -11,21 +12,25 @@ from workbench.backends.protocol import Switch, Watchable
 from workbench.execution.clock import OutOfTime
 from workbench.execution.meter import RunMeter
 from workbench.graph import ops
-from workbench.graph.ir import name_sites
-from workbench.graph.reference import working_dtype
+from workbench.graph.ir import Site, name_sites
+from workbench.graph.reference import is_small, working_dtype
 from workbench.judging import screen
 from workbench.judging.conditions import far_limit, observe, where_runs_differ
 from workbench.judging.decision import Decision, decide
 from workbench.judging.measurements import Measurements, Need, Obstacle, OperatorCheck
+from workbench.judging.operator_check import OTHER_ANSWER
 from workbench.judging.replay import Replay, switches
 from workbench.judging.taps import TapResult, read_taps
 from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_name, is_inexact, is_narrow
+from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 from workbench.results.records import SUSPICIOUS, Conditions, Run, Table
 
 # Taps change a run a little, so a tapped run stands for plain ones that are up to this many times further off.
 _ALIKE = 5
+# Each shape can cost a build, and three cover a prefill, a decoding step and one other size.
+_MOST_SHAPES = 3
 
 
 class Evidence:
@@ -77,6 +82,10 @@ class Evidence:
         if self.measurements.survives_setting:
             self.replay = self._strict()
 
+    def excused(self) -> dict[Site, str]:
+        """What the engine does to each operator, of the things that it may do, over every tapped run."""
+        return {site: how for _, taps in self._checks.values() if taps for site, how in taps.excused.items()}
+
     def _free_measurements(self, meter: RunMeter, thorough: bool) -> Measurements:
         prepared, call, calls = self.prepared, self.replay.call, self.replay.calls.values()
         # Against another backend, the model is traced only once its operators must be checked, since that is costly.
@@ -93,6 +102,8 @@ class Evidence:
             rounding_decides=any(screen.tells_little(floor) for each in calls for floor in each.floors or ()),
             has_steps=graph is not None and ops.has_steps(graph),
             has_large_steps=graph is not None and screen.has_large_steps(graph),
+            decomposes=graph is not None and any(ops.decomposes(node.site) for node in graph.nodes),
+            other_shapes=len(self._one_of_each_shape()[_MOST_SHAPES:]),
             setting=self.switch.title if self.switch and in_fp32 else "",
         )
 
@@ -127,14 +138,35 @@ class Evidence:
         return prepared.packed.repeats_itself([*(self.replay.earlier[-1:] or [call]), call])
 
     def _operators(self) -> OperatorCheck:
-        attempts = None
-        if not self.measurements.runs.above_floor:
-            attempts = self._aim_under_the_floor()
-        check, self.taps = self._check(self.replay, attempts)
+        if self.measurements.runs.above_floor:
+            check, self.taps = self._check(self.replay)
+        else:
+            check = self._operators_under_the_floor()
         if self.taps:
             has_steps = ops.has_steps(self.replay.call.graph)
             self.measurements = dataclasses.replace(self.measurements, has_steps=has_steps)
         return check
+
+    def _operators_under_the_floor(self) -> OperatorCheck:
+        """In half precision each shape is checked, since it may get kernels of its own. The replay moves to a fault."""
+        attempts = self._aim_under_the_floor()
+        check, self.taps = self._check(self.replay, attempts)
+        first = self.replay.conditions
+        for sample in self._one_of_each_shape()[1:_MOST_SHAPES] if self.measurements.half_precision else ():
+            if check.wrong or check.obstacle:
+                break
+            replay = self.replay.under(dataclasses.replace(first, sample=sample, earlier=tuple(range(sample))))
+            own, taps = self._check(replay, 1)
+            if own.wrong or own.hindrance or own.incomplete:
+                self.replay, check, self.taps = replay, own, taps
+        return check
+
+    def _one_of_each_shape(self) -> list[int]:
+        """Samples, beginning with the replay's own."""
+        shapes: dict[tuple[Layout, ...], int] = {}
+        for call in (self.replay.call, *self.replay.calls.values()):
+            shapes.setdefault(tuple(map(Layout.of, call.job.inputs)), call.sample)
+        return list(shapes.values())
 
     def _aim_under_the_floor(self) -> int:
         """No run failed, so look where runs differ or where the output tells nothing. Returns the attempts to make."""
@@ -164,7 +196,9 @@ class Evidence:
     def _tap(self, replay: Replay, attempts: int | None) -> tuple[OperatorCheck, TapResult | None]:
         if not self.prepared.executes or not replay.call.trace:
             return OperatorCheck(obstacle=Obstacle.CANNOT_RUN), None
-        follow, taps = self.measurements.thorough, None
+        # Following the error from layer to layer triples the work, and shows nothing in a run that looks right.
+        m = self.measurements
+        follow, taps = m.thorough and (m.runs.above_floor or m.runs.vary or m.rounding_decides), None
         try:
             with self.prepared.clock.until(self.deadline):
                 taps = read_taps(replay, follow=follow, attempts=attempts)
@@ -172,6 +206,10 @@ class Evidence:
                 vanished = replay.conditions.status != "ok" and not taps.suspects and not taps.shown
                 if vanished and replay.target.can(Watchable) and not replay.dies:
                     taps = read_taps(replay, follow=follow, deferred=True)
+                elif taps.suspects and m.thorough and not follow and is_small(replay.call.graph):
+                    with contextlib.suppress(OutOfTime, UnavailableError):  # The verdict does not need the plots.
+                        followed = read_taps(replay, attempts=attempts)
+                        taps = followed if followed.suspects else taps
         except UnavailableError as error:
             return OperatorCheck(obstacle=Obstacle.NO_TAPS, detail=str(error)), taps or TapResult()
         except OutOfTime:
@@ -187,11 +225,14 @@ class Evidence:
         excuses = " and ".join(dict.fromkeys(taps.excused.values()))
         return OperatorCheck(
             wrong=name_sites(taps.suspects),
-            only_lose_bits=all(suspect.judgement.behaves_like for suspect in taps.suspects.values()),
+            # The size of an error will do here, since the run with the setting is the experiment.
+            only_lose_bits=all(s.judgement.behaves_like or s.judgement.as_large_as for s in taps.suspects.values()),
             shown=taps.shown,
             as_bad_as_runs=taps.ratio * _ALIKE >= worst,
             excuse=excuses and f"{excuses} ({name_sites(taps.excused)})",
+            free_choice=OTHER_ANSWER in taps.excused.values(),
             incomplete=bool(taps.unjudged),
+            unsure=name_sites(taps.unsure),
         )
 
 

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from workbench.graph.ir import Site, name_sites
+from workbench.graph.reference import Floors
+from workbench.judging.experiments import NARROW_ACCUMULATOR
+from workbench.judging.operator_check import TOWARDS_ZERO
+from workbench.judging.taps import Suspect
 from workbench.numerics.floor import NEAR
 from workbench.results.records import DIED, FAILED, SUSPICIOUS, Finding, Kind, Run
 from workbench.results.words import count
 
 _KINDS: tuple[Kind, ...] = ("crash", "hang", "non-finite", "all-zero", "wrong")
+_SHOWN_BY = {
+    NARROW_ACCUMULATOR: "its sums are exact until a partial sum needs more bits",
+    TOWARDS_ZERO: "its results are the exact ones with their last bits cut off",
+}
 
 
 def faults(runs: Sequence[Run], disagreement: float) -> Iterator[Finding]:
@@ -41,12 +51,36 @@ def jitter(runs: Sequence[Run]) -> Finding:
     return Finding("jitter", runs[0].backend, runs[0].stage, text, note=True)
 
 
-def hidden(runs: Sequence[Run], operators: str) -> Finding:
+def hidden(runs: Sequence[Run], suspects: Mapping[Site, Suspect], floors: Floors) -> Finding:
+    """Operators are wrong, though the output is near its `floors`."""
+    own = max((s.judgement.error for s in suspects.values() if math.isfinite(s.judgement.error)), default=0.0)
+    error = max((run.error for run in runs if math.isfinite(run.error)), default=0.0)
+    floor = max((floor.relative for floor in floors), default=0.0)
+    size = f", by up to {_share(own)} its RMS" if own else ""
     text = (
-        f"Wrong on the inputs that it really got: {operators}. In the output, that hides under the model's own "
-        "rounding error."
+        f"Wrong on the inputs that it really got{size}: {name_sites(suspects)}. That moves the model's output too "
+        f"little to show there: it is off by {_share(error)} its RMS, and rounding alone gives {_share(floor)} it."
     )
     return Finding("unstable" if distinct(runs) > 1 else "wrong", runs[0].backend, runs[0].stage, text)
+
+
+def with_relatives(finding: Finding, suspects: Iterable[Suspect]) -> Finding:
+    """Adds what each guilty operator computes instead, where a near relative matches."""
+    said = (f"{s.site.short_op} behaves {s.judgement.relative}." for s in suspects if s.judgement.relative)
+    new = [f"Its {sentence}" for sentence in dict.fromkeys(said) if sentence not in finding.summary]
+    return dataclasses.replace(finding, summary=" ".join([finding.summary, *new]))
+
+
+def ways_of_rounding(runs: Sequence[Run], excused: Mapping[Site, str]) -> Iterator[Finding]:
+    """A note on the ways of losing bits that an engine may have, and that this one was shown to have."""
+    clauses = [
+        f"{how} in {name_sites(sites)}, as {shown}"
+        for how, shown in _SHOWN_BY.items()
+        if (sites := [site for site in excused if excused[site] == how])
+    ]
+    if clauses:
+        text = f"The engine {', and '.join(clauses)}. That costs accuracy, but is no fault."
+        yield Finding("lower-precision", runs[0].backend, runs[0].stage, text, note=True)
 
 
 def documented_setting(runs: Sequence[Run], title: str, code: str) -> Finding:

@@ -59,13 +59,17 @@ class OperatorCheck:
     shown: bool = False  # The model's output was still off with the taps in place.
     as_bad_as_runs: bool = False  # It was about as far off as in the worst plain run, so it stands for that one.
     excuse: str = ""  # something that the engine does, and may do, which puts it above the usual floor
+    free_choice: bool = False  # Some operator gave another of its several right answers.
     incomplete: bool = False  # Some operators have no reference.
+    unsure: str = ""  # names those that are as far off as a narrow accumulator would be, for no cause that was shown
     obstacle: Obstacle | None = None
     detail: str = ""  # the engine's own words on the obstacle
 
     @property
     def hindrance(self) -> str:
         """The obstacle as a clause, or nothing."""
+        if self.unsure and not self.obstacle:
+            return f"no experiment could tell a narrow accumulator from a small fault in {self.unsure}"
         return f"{self.obstacle.value}{f' ({self.detail})' if self.detail else ''}" if self.obstacle else ""
 
 
@@ -94,6 +98,10 @@ class Measurements:
     rounding_decides: bool = False  # The floor is so high that the output tells nothing.
     has_steps: bool = False  # The model has ties, comparisons, roundings or quantization.
     has_large_steps: bool = False  # Some of those are not quantization.
+    decomposes: bool = (
+        False  # It factorises a matrix, which a sound engine may do with other signs or in another order.
+    )
+    other_shapes: int = 0  # how many samples have shapes on which the operators are not checked under the floor
     setting: str = ""  # a documented one that would make fp32 stricter, such as "turning TF32 off"
 
     # These are None until they have been measured.

@@ -11,28 +11,50 @@ import torch
 
 from workbench.graph import cut, ops
 from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ir import Tensors, named_arguments
+from workbench.graph.ir import Graph, Tensors, named_arguments
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.tap import Observation
+from workbench.judging import exact_sums, many_answers, narrower_format
+from workbench.judging.relatives import closest_relative
+from workbench.numerics import rounding
 from workbench.numerics.assessment import assess
+from workbench.numerics.blocks import blocks
 from workbench.numerics.floor import Floor, error_of
-from workbench.numerics.formats import is_inexact, is_narrow, keep_bits, roundoff
+from workbench.numerics.formats import is_inexact, is_narrow, roundoff
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference, rms
 from workbench.numerics.patterns import describe_error
 from workbench.results.records import Status
 
+TOWARDS_ZERO = "rounds towards zero"
+OTHER_ANSWER = "gives another of several right answers, such as a tie's other index or a vector's other sign"
+
 # An operator is wrong above this multiple of its own floor. The healthy set of the detection benchmark stays under it.
 LIMIT = 6.0
+# Phones compute in fp16 from end to end, with functions that are a few ulps off. This is still under 0.5% of an output.
+_FLOAT16_LIMIT = 10.0
+# Hardware widens bfloat16 to compute, so only rounding is left. Rounding after each step gives under 1.5 floors.
+# This limit is for figures that are steadier than the worst element: the RMS, and the mean over a band of inputs.
+_STEADY_LIMITS = {torch.bfloat16: 2.0, torch.float16: _FLOAT16_LIMIT}
+# An operator whose floor is over this many roundings magnifies the rounding of its inner steps too.
+_WELL_CONDITIONED = 3
+# Under this multiple of the floor, a replay or a script cannot find the fault by its worst element.
+_PLAIN_TO_SEE = 20.0
 # An accumulator that loses more than this share of the result is a fault, whatever its dtype.
 _MOST_EXCUSED = 0.15
+# An fp16 norm or attention may lose this share to a narrow accumulator, which no experiment of ours can show there.
+MOST_UNEXPLAINED = 0.01
 # An output whose every element is within so many roundings needs no floor. Libraries of fp32 functions promise a few
-# ulps, and in half precision those vanish in the last rounding.
-_FEW_ROUNDINGS, _FEW_NARROW_ROUNDINGS = 32, 2
+# ulps, and in half precision those vanish in the last rounding. A sum may also have had its inputs rounded.
+_FEW_ROUNDINGS, _FEW_NARROW_ROUNDINGS, _FEW_ROUNDINGS_OF_A_SUM = 32, 2, 4
+# No floor is under 0.6 roundings RMS, so an error under this many cannot reach the steady limit.
+_SMALL_RMS_ROUNDINGS = 1.2
+# Work in fp32 lands on the other side of a half-precision tie in well under this share of the elements.
+_STRAYS = 0.01
+# Rounding twice, as for a bias that is added afterwards, gives √2 times the error of rounding once.
+_TWICE_ROUNDED = 1.6
 # The median of this many elements is steady enough for a scale.
 _MEDIAN_SAMPLE = 1 << 14
-# Two values tie when they are within two ulps, since each may have been rounded on the way out.
-_TIE_ROUNDINGS = 4
 # Another order of the same running sum may drift this many times as far as ours.
 _OTHER_ORDER = 2
 # The floor of a narrow accumulator is a model of that very thing, so it needs less margin than LIMIT.
@@ -41,14 +63,14 @@ _ACCUMULATOR_LIMIT = 2.0
 _EVENLY_SPREAD = 0.4
 # An error with a larger cosine to the output is a change of scale. A running sum of positive terms does come out low.
 _FOLLOWS_OUTPUT, _BIASED_FOLLOWS_OUTPUT = 0.5, 0.98
-# With fewer elements, a cosine is large by chance, and low bits are zero by chance.
-_FEWEST_FOR_COSINE, _FEWEST_FOR_BITS = 16, 8
-# An explanation must leave less than this share of the error, which is under a tenth of its square.
-_LEFT_UNEXPLAINED = 0.3
+# With fewer elements, a cosine is large by chance.
+_FEWEST_FOR_COSINE = 16
+# A relative matches when it leaves this share of the squared error. An activation in fp16 adds noise of its own.
+_LEFT_BY_A_RELATIVE, _LEFT_BY_ANOTHER_ACTIVATION = 0.1, 0.4
+# A match convicts by itself only if it rests on so many different values.
+_FEWEST_TO_CONVICT = 12
 # An error under this multiple of a format's floor is too small to come from that format.
 _TOO_SMALL_FOR_FORMAT = 0.1
-# Each format's name, its stored bits of mantissa, and a dtype that has as many.
-_FORMATS = (("bfloat16", 7, torch.bfloat16), ("TF32", 10, torch.float16))
 
 
 @dataclass(frozen=True)
@@ -56,88 +78,180 @@ class Judgement:
     status: Status
     ratio: float = math.inf
     error: float = math.nan  # relative RMS
-    behaves_like: str = ""  # the narrower format whose rounding explains the error
-    excuse: str = ""  # for being above the usual floor: something that an engine may do
+    behaves_like: str = ""  # the narrower format that a test has shown it to work in
+    excuse: str = ""  # for being above the usual floor: something that an engine may do, and that a test has shown
     pattern: str = ""
+    relative: str = ""  # completes "It behaves ...", as in "as if `bias` were not given"
+    subtle: bool = False  # Its distance from the floor does not show the fault, so a replay must judge it in full.
+    unsure: bool = False  # A narrow accumulator would give an error like this one, but none has been shown.
+    # These say what an experiment on the engine could add.
+    excess: float = 0.0  # In half precision, its error ÷ one rounding's. It is 0 when the bits leave no question.
+    as_large_as: str = ""  # a narrower format whose error would be of this size, which proves nothing yet
 
 
 def judge_operator(seen: Observation, narrow: torch.dtype | None = None) -> Judgement:
-    graph, arithmetic = seen.graph, Arithmetic(seen.graph, narrow)
+    """The first rule that applies settles it. The costly ones come last, and most operators never reach them."""
+    arithmetic = Arithmetic(seen.graph, narrow)
     exact = arithmetic.run(seen.inputs)
     if [tensor.shape for tensor in exact] != [tensor.shape for tensor in seen.outputs]:
         return Judgement("wrong", pattern="its output has the wrong shape")
     error = max(difference(got, want).error for got, want in zip(seen.outputs, exact, strict=True))
-    dtypes = [arithmetic.claimed(name) for name in graph.outputs]
-    closeness = max(map(_within_a_few_roundings, seen.outputs, exact, dtypes))
-    if closeness <= 1 or _ties(seen, exact):
-        return Judgement("ok", min(1.0, closeness), error)
+    dtypes = [arithmetic.claimed(name) for name in seen.graph.outputs]
+    is_sum, half = ops.accumulates(seen.node.site), dtypes[0] in rounding.HALF
+    closeness = max(_closeness(*each, is_sum) for each in zip(seen.outputs, exact, dtypes, strict=True))
+    fine = Judgement("ok", min(1.0, closeness), error)
 
-    floors, _ = measure_floors(graph, seen.inputs, narrow, lenient=True)
+    # 1. Where several answers are right, the reference's is only one of them.
+    if closeness > 1 and many_answers.is_another_right_answer(seen, exact, narrow):
+        return dataclasses.replace(fine, excuse=OTHER_ANSWER)
+    if closeness > 1 and (broken := many_answers.broken_property(seen, narrow)) is not None:
+        if broken:
+            return Judgement("wrong", math.inf, error, pattern=broken, subtle=True)
+        return dataclasses.replace(fine, excuse=OTHER_ANSWER)
+
+    # 2. In half precision, rounding is large enough to hide a fault, but the bits tell them apart.
+    if half:
+        if wrong := exact_sums.miscounted(seen, exact[0], dtypes[0]):
+            pattern = f"{wrong:,} of {exact[0].numel():,} sums of -1, 0 and 1 are wrong, which no rounding can cause"
+            return Judgement("wrong", math.inf, error, pattern=pattern, subtle=True)
+        # Small inputs hardly tell one activation's formula from another's, so there a single stray bit counts.
+        strays = 0.0 if ops.saturates(seen.node.site) else _STRAYS
+        if closeness <= 1 and rounding.misrounded_share(seen.outputs[0], exact[0], dtypes[0]) <= strays:
+            return fine
+        if closeness <= 1 and rounding.rounds_towards_zero(seen.outputs[0], exact[0], dtypes[0]):
+            return dataclasses.replace(fine, excuse=TOWARDS_ZERO)
+        excess = rounding.excess(seen.outputs[0], exact[0], dtypes[0])
+        if not (is_sum and closeness <= 1 and excess <= _TWICE_ROUNDED):
+            fine = dataclasses.replace(fine, excess=excess)
+
+    # 3. The floor decides, unless the output is too close to need one.
+    if closeness > 1 or (half and error > _SMALL_RMS_ROUNDINGS * roundoff(dtypes[0])):
+        judgement = _against_the_floor(seen, exact, narrow, fine)
+    else:
+        judgement = fine
+
+    # 4. A near relative that matches is the diagnosis. In half precision it can also be the only sign of the fault.
+    if judgement.status != "ok" or (half and not ops.is_product(seen.node.site)):
+        return _with_relative(seen, exact[0], narrow, judgement)
+    return judgement
+
+
+def clearest_contrast(seen: Observation, narrow: torch.dtype | None) -> tuple[int, rounding.Contrast]:
+    """Which output shows a subtle fault best to a script that compares it with float64, and by what measure."""
+    arithmetic, found = Arithmetic(seen.graph, narrow), []
+    outputs = zip(seen.outputs, arithmetic.run(seen.inputs), Arithmetic(seen.graph).run(seen.inputs), strict=True)
+    for index, (output, exact, expected) in enumerate(outputs):
+        sound, by_size = exact.to(arithmetic.claimed(seen.graph.outputs[index])), is_judged_by_size(seen.graph, index)
+        tensors = output if output.shape == expected.shape else expected + math.inf, sound, expected
+        found.append(rounding.contrast(*(tensor.abs() if by_size else tensor for tensor in tensors)))
+    return max(enumerate(found), key=lambda pair: pair[1].ratio)
+
+
+def is_judged_by_size(graph: Graph, index: int) -> bool:
+    """Whether a script compares that output's absolute values, since the signs of a matrix's factors are free."""
+    return ops.decomposes(graph.nodes[-1].site) or graph.layouts[graph.outputs[index]].dtype.is_complex
+
+
+def _against_the_floor(seen: Observation, exact: Tensors, narrow: torch.dtype | None, fine: Judgement) -> Judgement:
+    floors, _ = measure_floors(seen.graph, seen.inputs, narrow, lenient=True)
     worst, output, floor = max(
         ((assess(output, floor), output, floor) for output, floor in zip(seen.outputs, floors, strict=True)),
         key=lambda judged: judged[0].ratio,
     )
-    if worst.ratio <= LIMIT or _is_a_plain_running_sum(seen, exact):
-        return Judgement("ok", min(worst.ratio, LIMIT), error)
-    if finer := cut.with_exact_activations(graph):
+    limit = _FLOAT16_LIMIT if floor.dtype == torch.float16 else LIMIT
+    sign = _steady_error(seen, floors[0])
+    if (worst.ratio <= limit and sign is None) or _is_a_plain_running_sum(seen, exact):
+        return dataclasses.replace(fine, ratio=min(worst.ratio, LIMIT))
+    if finer := cut.with_exact_activations(seen.graph):
         ratio = _ratio(seen.outputs, measure_floors(finer, seen.inputs, narrow, lenient=True)[0])
-        if ratio <= LIMIT:
-            return Judgement("ok", ratio, error, excuse="leaves its activations unquantized, which is more exact")
-    rough = worst.status in ("wrong", "elevated") and math.isfinite(worst.ratio)
-    if rough and is_narrow(floor.dtype) and ops.only_sums(seen.node.site) and error < _MOST_EXCUSED:
-        wide_floors, _ = measure_floors(graph, seen.inputs, narrow, lenient=True, narrow_sums=True)
-        if _is_rounding(seen, wide_floors, biased=not ops.is_product(seen.node.site)):
-            return Judgement("ok", _ratio(seen.outputs, wide_floors), error, excuse="accumulates in its narrow dtype")
-    return Judgement(
-        "wrong" if worst.status == "elevated" else worst.status,
-        worst.ratio,
-        error,
-        behaves_like=_narrower_format(seen, exact, floor) if rough and floor.dtype == torch.float32 else "",
-        pattern=describe_error(output, floor) or "",
+        if ratio <= limit:
+            return Judgement("ok", ratio, fine.error, excuse="leaves its activations unquantized, which is more exact")
+
+    rough = worst.status in ("ok", "elevated", "wrong") and math.isfinite(worst.ratio)
+    wrong = dataclasses.replace(
+        fine,
+        status="wrong" if rough else worst.status,
+        ratio=worst.ratio,
+        pattern=describe_error(output, floor) or sign or "",
+        subtle=is_narrow(floor.dtype) and worst.ratio < _PLAIN_TO_SEE,
     )
+    if rough and floor.dtype == torch.float32:
+        return _with_format(seen, exact, floor, wrong)
+    if rough and is_narrow(floor.dtype) and _could_be_a_narrow_accumulator(seen, narrow, floor.dtype, fine.error):
+        # An experiment can settle it for a plain sum, which stays wrong until one has.
+        status: Status = "wrong" if exact_sums.is_plain_sum(seen.graph) else "ok"
+        return dataclasses.replace(wrong, status=status, unsure=True)
+    return wrong
 
 
-def _within_a_few_roundings(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> float:
-    """At most 1 for an output so close that its floor need not be measured, which most are."""
-    got, want = as_real(output), as_real(exact)
-    if not is_inexact(dtype) or not want.numel():
-        return 0.0 if torch.equal(got.to(want.dtype), want) else math.inf
-    got, want = got.double(), want.double()
-    error = (got - want).abs_().masked_fill_((got == want) | (got.isnan() & want.isnan()), 0.0)
-    size = want.abs().nan_to_num_(0.0, 0.0, 0.0)
+def _steady_error(seen: Observation, floor: Floor) -> str | None:
+    """None unless it errs too much over many elements together. Then what is known of where, which may be nothing."""
+    limit, output = _STEADY_LIMITS.get(floor.dtype), seen.outputs[0]
+    if limit is None or ops.has_steps(seen.graph) or floor.relative > _WELL_CONDITIONED * roundoff(floor.dtype):
+        return None
+    if ops.is_function_of_one_value(seen.graph):
+        drift, where = rounding.drift_with_input(seen.inputs[0], output, floor)
+        if drift > limit:
+            return f"for inputs near {where:.2g} it errs in one direction, by {drift:.2g} times what rounding allows"
+    return "" if rounding.rms_ratio(output, floor) > limit else None
+
+
+def _with_relative(
+    seen: Observation, exact: torch.Tensor, narrow: torch.dtype | None, judgement: Judgement
+) -> Judgement:
+    match = closest_relative(seen, exact, narrow)
+    if match is None or match.left > (
+        _LEFT_BY_ANOTHER_ACTIVATION if ops.saturates(seen.node.site) else _LEFT_BY_A_RELATIVE
+    ):
+        return judgement
+    if judgement.status == "ok" and match.support < _FEWEST_TO_CONVICT:
+        return judgement
+    # Being nearer is not enough. The output must be right for the relative.
+    floor = measure_floors(match.relative.graph, seen.inputs, narrow, lenient=True)[0][0]
+    if assess(seen.outputs[0], floor).ratio > LIMIT:
+        return judgement
+    if judgement.status == "ok":
+        judgement = dataclasses.replace(judgement, status="wrong", subtle=True)
+    return dataclasses.replace(judgement, relative=match.relative.clause, unsure=False, behaves_like="", as_large_as="")
+
+
+def _with_format(seen: Observation, exact: Tensors, floor: Floor, wrong: Judgement) -> Judgement:
+    """A wrong formula can be off by as much as fp16 is, so the size of the error alone names no format."""
+    got, site = seen.outputs[0], seen.node.site
+    if got.dtype != torch.float32:
+        return wrong
+    error = rms(error_of(got, floor)) if got.shape == floor.expected.shape else math.inf
+    too_close_for_bfloat16 = error < roundoff(torch.float16) * floor.signal
+    for name, bits, dtype in narrower_format.FORMATS[too_close_for_bfloat16:]:
+        if narrower_format.has_only(got, bits) and _ratio(seen.outputs, _floors_in(seen, dtype)) <= LIMIT:
+            return dataclasses.replace(wrong, behaves_like="float16" if dtype == torch.float16 else name)
+        if math.isfinite(error) and narrower_format.follows_rounded_inputs(seen, error, bits):
+            return dataclasses.replace(wrong, behaves_like=name)
+    if ops.is_product(site) or "attention" in site.op or site.short_op in ("lstm", "gru"):
+        for name, _, dtype in reversed(narrower_format.FORMATS):
+            pairs = zip(_floors_in(seen, dtype), exact, strict=True)
+            unrounded = tuple(dataclasses.replace(each, expected=value.double()) for each, value in pairs)
+            if _ratio(seen.outputs, unrounded) > _TOO_SMALL_FOR_FORMAT and _looks_like_rounding(seen, unrounded):
+                return dataclasses.replace(wrong, as_large_as=name)
+    return wrong
+
+
+def _closeness(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype, is_sum: bool) -> float:
+    """At most 1 for an output whose every element is within a few roundings, which most are."""
+    output, exact = as_real(output), as_real(exact)
+    if not is_inexact(dtype) or not exact.numel():
+        return 0.0 if torch.equal(output.to(exact.dtype), exact) else math.inf
     # The scale uses the median, so that a mask of huge values does not raise it for the rest.
-    scale = (
-        size + size.flatten()[:: max(1, size.numel() // _MEDIAN_SAMPLE) | 1].median() + torch.finfo(torch.float32).tiny
-    )
-    few = _FEW_NARROW_ROUNDINGS if is_narrow(dtype) else _FEW_ROUNDINGS
-    worst = error.div_(scale).max().item() / (few * roundoff(dtype))
-    return math.inf if math.isnan(worst) else worst
-
-
-def _ties(seen: Observation, exact: Tensors) -> bool:
-    """Other indices are as good when they point at the same values."""
-    node = seen.node
-    if not ops.chooses(node, seen.graph) or len(seen.graph.nodes) > 1 or not seen.inputs:
-        return False
-    values, dim = seen.inputs[0], named_arguments(node).get("dim", None if "argm" in node.site.op else -1)
-    if "pool" in node.site.op:
-        spatial = 3 if "3d" in node.site.op else 2 if "2d" in node.site.op else 1
-        values, dim = values.flatten(-spatial), -1
-    elif dim is None:
-        values, dim = values.flatten(), 0
-    shape = list(values.shape)
-    shape[dim] = -1
-    try:
-        ours, theirs = (values.gather(dim, out[-1].long().reshape(shape)).double() for out in (exact, seen.outputs))
-    except (RuntimeError, IndexError):
-        return False
-    given = [out.reshape(shape).double() for out in seen.outputs[:-1]]
-    if named_arguments(node).get("sorted") is False:
-        ours, theirs, *given = (tensor.sort(dim).values for tensor in (ours, theirs, *given))
-    chosen = seen.outputs[-1].reshape(shape).sort(dim).values
-    repeats = node.site.short_op in ("topk", "sort", "argsort") and bool((chosen.diff(dim=dim) == 0).any())
-    close = _TIE_ROUNDINGS * roundoff(values.dtype)
-    return not repeats and all(torch.allclose(t, ours, rtol=close, atol=0, equal_nan=True) for t in (theirs, *given))
+    some = exact.flatten()[:: max(1, exact.numel() // _MEDIAN_SAMPLE) | 1].double()
+    typical = some.abs().nan_to_num_(0.0, 0.0, 0.0).median().item() + torch.finfo(torch.float32).tiny
+    worst = 0.0
+    for block in blocks(exact.shape):
+        got, want = output[block].double(), exact[block].double()
+        error = (got - want).abs_().masked_fill_((got == want) | (got.isnan() & want.isnan()), 0.0)
+        error /= want.abs().nan_to_num_(0.0, 0.0, 0.0).add_(typical)
+        worst = max(worst, error.max().nan_to_num_(math.inf, math.inf).item())
+    few = _FEW_ROUNDINGS if not is_narrow(dtype) else _FEW_ROUNDINGS_OF_A_SUM if is_sum else _FEW_NARROW_ROUNDINGS
+    return worst / (few * roundoff(dtype))
 
 
 def _is_a_plain_running_sum(seen: Observation, exact: Tensors) -> bool:
@@ -145,28 +259,33 @@ def _is_a_plain_running_sum(seen: Observation, exact: Tensors) -> bool:
     node = seen.node
     if node.site.short_op not in ("sum", "mean", "cumsum") or len(seen.graph.nodes) > 1 or not seen.inputs:
         return False
-    if not seen.inputs[0].dtype == seen.outputs[0].dtype == torch.float32:
+    if not seen.inputs[0].dtype == seen.outputs[0].dtype == torch.float32 or not seen.inputs[0].dim():
         return False
     terms, dim = seen.inputs[0], named_arguments(node).get("dim")
     dims = [dim] if isinstance(dim, int) else list(dim or range(terms.dim()))
     rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims)).numpy()
-    drift = np.abs(np.cumsum(rows, -1, dtype=np.float32) - np.cumsum(rows, -1, dtype=np.float64)).max()
+    drift = np.abs(np.cumsum(rows, -1, dtype=np.float32) - np.cumsum(rows, -1, dtype=np.float64)).max(initial=0.0)
     drift /= rows.shape[-1] if node.site.short_op == "mean" else 1
     return bool((seen.outputs[0] - exact[0]).abs().max() <= _OTHER_ORDER * drift)
 
 
-def _ratio(outputs: Tensors, floors: Floors) -> float:
-    return max(assess(output, floor).ratio for output, floor in zip(outputs, floors, strict=True))
+def _could_be_a_narrow_accumulator(
+    seen: Observation, narrow: torch.dtype | None, dtype: torch.dtype, error: float
+) -> bool:
+    site = seen.node.site
+    most = _MOST_EXCUSED if ops.only_sums(site) else MOST_UNEXPLAINED if dtype == torch.float16 else 0.0
+    if not ops.accumulates(site) or not error < most:
+        return False
+    floors, _ = measure_floors(seen.graph, seen.inputs, narrow, lenient=True, narrow_sums=True)
+    return _looks_like_rounding(seen, floors, biased=not ops.is_product(site))
 
 
-def _is_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> bool:
-    """Within this wider floor, and like rounding: spread over the whole output, and no change of scale."""
+def _looks_like_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> bool:
+    """Within this wider floor, spread over the whole output, and no change of scale."""
     if _ratio(seen.outputs, floors) > (LIMIT if biased else _ACCUMULATOR_LIMIT):
         return False
-    error, expected = (
-        error_of(seen.outputs[0], floors[0]).flatten(),
-        floors[0].expected.nan_to_num(0.0, 0.0, 0.0).flatten(),
-    )
+    error = error_of(seen.outputs[0], floors[0]).flatten()
+    expected = floors[0].expected.nan_to_num(0.0, 0.0, 0.0).flatten()
     scaled = (error / floors[0].allowance().flatten())[expected != 0]
     if not scaled.numel() or scaled.abs().mean() < _EVENLY_SPREAD * rms(scaled):
         return False
@@ -175,35 +294,9 @@ def _is_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> 
     return follows_output < most or error.numel() < _FEWEST_FOR_COSINE
 
 
-def _narrower_format(seen: Observation, exact: Tensors, floor: Floor) -> str:
-    """A wrong formula can be off by as much as fp16 is, so the size of the error alone proves nothing."""
-    got = seen.outputs[0]
-    if got.dtype != torch.float32:
-        return ""
-    error = rms(error_of(got, floor)) if got.shape == floor.expected.shape else math.inf
-    too_close_for_bfloat16 = error < roundoff(torch.float16) * floor.signal
-    for name, bits, dtype in _FORMATS[too_close_for_bfloat16:]:
-        fits = got.numel() >= _FEWEST_FOR_BITS and torch.equal(keep_bits(got, bits), got)
-        if fits and _ratio(seen.outputs, measure_floors(seen.graph, seen.inputs, dtype, lenient=True)[0]) <= LIMIT:
-            return "float16" if bits == 10 else name
-        for truncate in (False, True):
-            for least_rank in (2, 0):  # TF32 leaves a bias alone
-                left = got - _on_rounded_inputs(seen, bits, truncate, least_rank)
-                if rms(left.nan_to_num()) < _LEFT_UNEXPLAINED * error:
-                    return name
-    if ops.is_product(seen.node.site) or "attention" in seen.node.site.op or seen.node.site.short_op in ("lstm", "gru"):
-        for name, _, dtype in reversed(_FORMATS):
-            floors, _ = measure_floors(seen.graph, seen.inputs, dtype, lenient=True)
-            unrounded = tuple(dataclasses.replace(f, expected=e.double()) for f, e in zip(floors, exact, strict=True))
-            if _ratio(seen.outputs, unrounded) > _TOO_SMALL_FOR_FORMAT and _is_rounding(seen, unrounded):
-                return name
-    return ""
+def _floors_in(seen: Observation, dtype: torch.dtype) -> Floors:
+    return measure_floors(seen.graph, seen.inputs, dtype, lenient=True)[0]
 
 
-def _on_rounded_inputs(seen: Observation, bits: int, truncate: bool, least_rank: int) -> torch.Tensor:
-    def rounded(tensor: torch.Tensor) -> torch.Tensor:
-        affected = tensor.dtype == torch.float32 and tensor.dim() >= least_rank
-        return keep_bits(tensor, bits, truncate=truncate) if affected else tensor
-
-    graph = dataclasses.replace(seen.graph, constants={name: rounded(t) for name, t in seen.graph.constants.items()})
-    return Arithmetic(graph).run(tuple(map(rounded, seen.inputs)))[0]
+def _ratio(outputs: Tensors, floors: Floors) -> float:
+    return max(assess(output, floor).ratio for output, floor in zip(outputs, floors, strict=True))

@@ -63,9 +63,28 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
             "The output differs from the reference, as it may when a tie or a rounding step falls the other way, and "
             f"{Obstacle.OUT_OF_TIME.value}. Raise the budget."
         ),
+        Inconclusive.POSSIBLE_OTHER_ANSWER: (
+            "The output differs from the reference, as it may when a matrix's factors come with other signs or in "
+            f"another order, and {hindrance or 'some of its operators have no reference'}."
+        ),
         Inconclusive.TOO_NEAR: (
             f"The output is {m.runs.ratio:.2g} times the noise floor: too far for plain rounding, too near to prove a "
             f"fault, and {hindrance or 'the difference went away when each operator was tapped'}."
         ),
     }
     return reasons[decision]
+
+
+def left_out(m: Measurements) -> list[str]:
+    """Sentences on the small faults that a healthy verdict in half precision does not rule out."""
+    operators = m.operators_of_every_sample or m.operators
+    if operators is None and m.reference == "backend" and m.dtype in ("float16", "bfloat16"):
+        why = "operators are checked against another backend only when the outputs differ"
+    elif operators is None or not m.half_precision:
+        return []
+    else:
+        why = operators.hindrance or ("some of its operators have no reference" if operators.incomplete else "")
+    gaps = [why] if why else []
+    if m.other_shapes:
+        gaps.append(f"operators were not checked on the shapes of {count(m.other_shapes, 'further sample')}")
+    return [f"A small fault can hide under the rounding of half precision, and {gap}." for gap in gaps]

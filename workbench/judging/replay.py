@@ -18,6 +18,8 @@ from workbench.execution.session import Session
 from workbench.execution.target import Target
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.reference import Floors
+from workbench.graph.tap import Observation
+from workbench.judging.operator_check import clearest_contrast, judge_operator
 from workbench.numerics.assessment import assess
 from workbench.numerics.chance import runs_needed
 from workbench.numerics.layout import Layout
@@ -61,6 +63,7 @@ class Replay:
     instruments: Instruments | None = None  # for a watchable backend
     change_backend: Callable[[Target], Target] | None = None
     make_call: CallMaker | None = None  # in place of a plain call
+    subtle: bool = False  # The call is one operator, whose fault does not stand out from its floor.
 
     @classmethod
     def of(cls, prepared: PreparedCase, conditions: Conditions) -> Replay:
@@ -118,10 +121,18 @@ class Replay:
         """Whether the fault shows, in so many attempts that a clean series means something."""
         count = 0
         for count, result in enumerate(self.attempts(), start=1):
-            status, ratio = judge_call(result, self.call.floors, self.conditions.threshold)
+            status, ratio = self.judge(result)
             if status:
                 return ReplayResult(count, status, ratio)
         return ReplayResult(count)
+
+    def judge(self, result: CallResult) -> tuple[Status | None, float]:
+        """How the call failed, if it did, and by how much. For a subtle fault, that is in correct roundings."""
+        if not self.subtle or result.failure or len(result.outputs) != len(self.call.graph.outputs):
+            return judge_call(result, self.call.floors, self.conditions.threshold)
+        seen = Observation(self.call.graph, self.call.job.inputs, result.outputs)
+        status = judge_operator(seen, self.prepared.narrow).status
+        return (None, 0.0) if status == "ok" else (status, clearest_contrast(seen, self.prepared.narrow)[1].ratio)
 
     def attempts(self, count: int | None = None) -> Iterator[CallResult]:
         """The failing call's result, again and again, each time after the calls that must come before it."""

@@ -59,7 +59,11 @@ def summarise(runs: Sequence[Run], sample: int, disagreement: float) -> RunSumma
 
 def has_large_steps(graph: Graph) -> bool:
     """Whether a tie or a rounding can move the output by any amount. One level of quantization cannot."""
-    return any((ops.steps(n, graph) or ops.chooses(n, graph)) and not ops.is_quantization(n.site) for n in graph.nodes)
+    return any(
+        (ops.steps(node, graph) or ops.chooses(node, graph) or ops.decomposes(node.site) or ops.may_write_twice(node))
+        for node in graph.nodes
+        if not ops.is_quantization(node.site)
+    )
 
 
 def tells_little(floor: Floor) -> bool:

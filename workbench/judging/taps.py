@@ -5,22 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from workbench.backends.protocol import Watchable
 from workbench.execution.call import StageCall
+from workbench.execution.clock import OutOfTime
 from workbench.execution.job import CallResult
 from workbench.execution.session import Session
 from workbench.graph import cut
 from workbench.graph import replay as whole_graph
-from workbench.graph.ir import Site
+from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.tap import Observation
+from workbench.judging import experiments
 from workbench.judging.layers import LayerRows, Row
 from workbench.judging.operator_check import Judgement, judge_operator
 from workbench.judging.replay import Replay, judge_call
+from workbench.numerics.floor import NEAR
 from workbench.numerics.layout import digest
 from workbench.numerics.metrics import statistics
 from workbench.results.errors import UnavailableError
@@ -49,6 +52,7 @@ class TapResult:
     sites: Sequence[Site] = ()  # of those layers
     excused: Mapping[Site, str] = field(default_factory=dict)  # above their floor in a way that an engine may be
     unjudged: Collection[str] = ()  # operators that have no reference
+    unsure: Collection[Site] = ()  # as far off as a narrow accumulator would be, which no experiment could settle
     died_in: Site | None = None
 
 
@@ -76,6 +80,7 @@ def read_taps(
         status, ratio = judge_call(result, replay.call.floors, replay.conditions.threshold)
         if status or (tapper.suspects and replay.conditions.status == "ok"):
             break
+    tapper.settle()
     return TapResult(
         runs=runs,
         shown=status is not None,
@@ -85,6 +90,7 @@ def read_taps(
         sites=tapper.sites,
         excused=tapper.excused,
         unjudged=tapper.unjudged,
+        unsure=tapper.unsure,
         died_in=tapper.started if died else None,
     )
 
@@ -99,6 +105,9 @@ class _Tapper:
         self.suspects: dict[Site, Suspect] = {}
         self.excused: dict[Site, str] = {}
         self.unjudged: set[str] = set()
+        self.unsure: set[Site] = set()
+        self.open: dict[Site, tuple[Hashable, Judgement]] = {}  # calls that an experiment can tell more of, by kind
+        self.kinds: dict[Hashable, Observation] = {}  # one call of each of those kinds
         self.layers: list[Row] = []
         self.sites: list[Site] = []
 
@@ -127,6 +136,41 @@ class _Tapper:
             self.known_rows[site, contents] = self.table.row(seen, judgement, always_save=is_held)
         self.sites.append(site)
         self.layers.append({"index": len(self.layers), **self.known_rows[site, contents]})
+
+    def settle(self) -> None:
+        """Experiment once on each kind of open call, and judge all the calls of that kind by it."""
+        outcomes = experiments.run_experiments(self.kinds, self.prepared.narrow, self._run_on_the_engine)
+        for site, (kind, before) in self.open.items():
+            judgement, failure = experiments.settle(before, outcomes[kind]), outcomes[kind].failure
+            self._note(site, judgement)
+            if judgement.status == "ok":
+                self.suspects.pop(site, None)
+            elif failure:
+                seen, found = failure
+                own = next((n for n in self.replay.call.graph.nodes if n.site == site), seen.node)
+                node = dataclasses.replace(seen.node, site=site, source=own.source)
+                seen = dataclasses.replace(seen, graph=dataclasses.replace(seen.graph, nodes=(node,)))
+                self.suspects[site] = Suspect(site, seen, judgement, _why_by_experiment(before, found))
+            else:
+                self.suspects[site] = dataclasses.replace(self.suspects[site], judgement=judgement)
+        for site, row in zip(self.sites, self.layers, strict=True):
+            if site in self.open:
+                row["suspect"] = site in self.suspects
+        order = {site: index for index, site in enumerate(self.sites)}
+        self.suspects = dict(sorted(self.suspects.items(), key=lambda item: order.get(item[0], len(order))))
+
+    def _run_on_the_engine(self, graph: Graph, feeds: Sequence[Tensors]) -> list[Tensors]:
+        try:
+            self.prepared.progress("running some operators on inputs that tell a fault from rounding")
+            job, outputs = self.replay.job_for(graph, feeds[0]), []
+            with self.replay.session() as session:
+                for inputs in feeds:
+                    if (result := session.run(job, inputs)).failure:
+                        raise UnavailableError(result.detail)
+                    outputs.append(result.outputs)
+        except OutOfTime:  # What the taps found by themselves still stands.
+            raise UnavailableError("the time budget ran out") from None
+        return outputs
 
     def _with_every_value_as_an_output(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
         graph = self.replay.call.graph
@@ -159,13 +203,33 @@ class _Tapper:
                 self.unjudged.add(site.op)
                 return Judgement("unjudged", math.nan)
             why = _why_suspected(judgement)
-        if judgement.excuse:
-            self.excused[site] = judgement.excuse
+        self._note(site, judgement)
+        # A call may be judged in several runs. One in which it is wrong beyond doubt settles it.
+        is_settled = site in self.suspects and site not in self.open
+        if not is_settled and experiments.is_open(seen, judgement):
+            if site not in self.suspects:
+                self.kinds.setdefault(kind := experiments.signature(seen), seen)
+                self.open[site] = kind, judgement
+        elif judgement.status != "ok" and self.open.pop(site, None):
+            self.suspects.pop(site, None)
         if judgement.status != "ok" and site not in self.suspects:
             held = Counter(suspect.site.op for suspect in self.suspects.values() if suspect.seen)
             hold = held[site.op] < _HELD_OF_EACH_OPERATOR and (held.total() < _HELD_IN_ALL or not held[site.op])
             self.suspects[site] = Suspect(site, seen if hold else None, judgement, why)
         return judgement
+
+    def _note(self, site: Site, judgement: Judgement) -> None:
+        if judgement.excuse:
+            self.excused[site] = judgement.excuse
+        if judgement.unsure and judgement.status == "ok":
+            self.unsure.add(site)
+
+
+def _why_by_experiment(real: Judgement, chosen: Judgement) -> str:
+    return (
+        f"Its output is off by {real.error:.2g} of its RMS on the inputs that it really got, and by {chosen.error:.2g} "
+        "on inputs chosen to tell a fault from rounding"
+    )
 
 
 def _is_garbage(tensor: torch.Tensor) -> bool:
@@ -177,6 +241,7 @@ def _is_garbage(tensor: torch.Tensor) -> bool:
 def _why_suspected(judgement: Judgement) -> str:
     if judgement.status == "non-finite":
         return "Given the inputs that it really got, it gives NaN or infinity where the exact result is finite"
-    size = f" ({judgement.ratio:,.0f} times what rounding allows)" if math.isfinite(judgement.ratio) else ""
+    above_floor = NEAR < judgement.ratio < math.inf
+    size = f" ({judgement.ratio:,.0f} times what rounding allows)" if above_floor else ""
     amount = f"off by {judgement.error:.2g} of its RMS{size}" if math.isfinite(judgement.error) else "wrong"
     return f"Given the inputs that it really got, its output is {amount}"

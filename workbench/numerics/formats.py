@@ -9,7 +9,7 @@ import torch
 from workbench.results.errors import InputError
 
 _ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_FLOAT32_MANTISSA = 23
+FLOAT32_MANTISSA = 23
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -46,7 +46,7 @@ def surviving_bits(relative_error: float, dtype: torch.dtype) -> float:
 
 def keep_bits(tensor: torch.Tensor, bits: int, *, truncate: bool = False) -> torch.Tensor:
     """float32 with only `bits` of stored mantissa, as TF32 (10) keeps them: the exponent's range is unchanged."""
-    dropped = _FLOAT32_MANTISSA - bits
+    dropped = FLOAT32_MANTISSA - bits
     raw = tensor.float().contiguous().view(torch.int32)
     rounded = raw if truncate else raw + (1 << (dropped - 1))
     return torch.where(tensor.isfinite(), (rounded >> dropped << dropped).view(torch.float32), tensor.float())

@@ -2,7 +2,8 @@
 
 1. Tap the model, and suspect each operator that is wrong given the inputs that it really got.
 2. If the taps make the fault vanish, bisect the untouched graph, or search for the fewest pins that heal it.
-3. Run each suspect away from the model, and pin all of them to the CPU.
+3. Run each suspect away from the model, and pin all of them to the CPU. Where the output never showed the fault, it is
+   the taps that must then be clean.
 4. If the model does not heal, look for a further fault behind those that are pinned.
 """
 
@@ -57,9 +58,12 @@ def locate(fault: Fault) -> ProbeResults:
         yield fault.answer(QUESTION, "undecided", f"Suspected: {name_sites(search.suspects)}.")
         search.run_alone()
         yield search.diagnosis()
-        if not fault.shows_in_output or not search.pin_and_still_fails():
+        if fault.shows_in_output and not search.pin_and_still_fails():
             break
         taps = search.tap(pinned=set(search.suspects))
+        if not fault.shows_in_output and not taps.suspects:
+            search.note_clean(taps)
+            break
     search.acquit()
     yield search.diagnosis()
     yield from search.report()
@@ -131,8 +135,16 @@ class _Search:
         self.healing = frozenset(sites if self.pinning.healed else ())
         return self.pinning.result.failed
 
+    def note_clean(self, taps: TapResult) -> None:
+        """`taps` were read with every suspect pinned. The taps that found the suspects are their control."""
+        nothing_is_left = all(node.site in self.suspects for node in cut.observable(self.graph))
+        self.pins_refused = not (taps.runs or nothing_is_left)
+        self.healing = frozenset(() if self.pins_refused else self.suspects)
+
     def acquit(self) -> None:
         """An operator can look wrong for what another did to memory. If the model heals without it, it is innocent."""
+        if not self.fault.shows_in_output:
+            return
         for op in reversed(list(dict.fromkeys(site.op for site in self.suspects))[: _MOST_OPERATOR_TYPES + 1]):
             rest = frozenset(site for site in self.healing if site.op != op)
             if op not in self._failing_alone() and rest and self.pins.trial(rest, cuts_may_heal=True).healed:
@@ -161,7 +173,8 @@ class _Search:
             yield fault.answer(QUESTION, "undecided", "Neither taps nor bisection led to an operator.")
         elif self.healing and self._failing_alone():
             pinned = "only that" if self.healing == self.suspects.keys() else name_sites(self.healing)
-            yield fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, the model is right.")
+            right = "the model" if fault.shows_in_output else "every operator"
+            yield fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, {right} is right.")
         else:
             yield fault.answer(QUESTION, "undecided", f"Suspected, but not proven both ways: {names}.")
 
@@ -218,15 +231,18 @@ class _Search:
         graph = suspect.seen.graph if suspect.seen else self.graph
         node = isolation.node_at(graph, site)
         sentences = [suspect.why + (f": {suspect.judgement.pattern}" if suspect.judgement.pattern else "")]
+        if suspect.judgement.relative:
+            sentences.append(f"It behaves {suspect.judgement.relative}")
         if site in self.alone:
             company = f"with {name_sites(others)}" if (others := self._company(site)) else "alone"
             sentences.append(f"It fails {company}, away from the model" if subgraph else "It does not fail alone")
         if self.pinning and self.pinning.tells_nothing:
             sentences.append("Pinning it shows nothing, since our graph of the model is right without the pin too")
-        elif self.pinning:
+        elif self.pinning or self.healing:
             more = len(self.healing or self.suspects) - 1
             what = f"it and {count(more, 'other call')} are" if more else "it is"
-            sentences.append(f"The model {'heals' if self.healing else 'is still wrong'} when {what} pinned to the CPU")
+            result = f"The model {'heals' if self.healing else 'is still wrong'}"
+            sentences.append(f"{result if self.pinning else 'Every operator is right'} when {what} pinned to the CPU")
         elif self.pins_refused:
             sentences.append("The engine does not take the model with it pinned")
         return Culprit(

@@ -16,8 +16,9 @@ QUESTION = Question("origin", "Can the fault be traced to one step on the way to
 
 
 def origin(fault: Fault) -> ProbeResults:
-    if not fault.shows_in_output or not fault.replay.target.can(Layered):
-        reason = "This backend names no steps." if fault.shows_in_output else "There is no fault to trace."
+    shows = fault.shows_in_output or fault.diagnosis.subgraph is not None
+    if not shows or not fault.replay.target.can(Layered):
+        reason = "This backend names no steps." if shows else "There is no fault to trace."
         yield fault.answer(QUESTION, "not tested", reason)
         return
     steps = fault.replay.target.backend.steps()

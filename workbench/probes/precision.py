@@ -62,6 +62,9 @@ def _narrower(fault: Fault) -> ProbeResults:
     elif good := [run.bits for run in fault.runs if run.status == "ok" and run.bits > _BEYOND_HALF_PRECISION]:
         evidence = f"{min(good):.0f} bits of mantissa survive in the runs that are right; fp16 and TF32 keep 10."
         yield fault.answer(NARROWER, "ruled out", evidence)
+    elif sized := next(filter(None, (suspect.judgement.as_large_as for suspect in suspects)), ""):
+        evidence = f"The error is as large as {sized}'s, but no experiment showed that the engine works in that format."
+        yield fault.answer(NARROWER, "undecided", evidence)
     elif suspects:
         evidence = "The wrong operators' errors match the rounding of no narrower format, and the rest keep fp32's."
         yield fault.answer(NARROWER, "ruled out", evidence)

@@ -12,12 +12,14 @@ from workbench.backends.protocol import Scripted
 from workbench.graph import cut
 from workbench.graph.serial import graph_to_json
 from workbench.graph.source import variable_names
+from workbench.graph.tap import Observation
+from workbench.judging.operator_check import clearest_contrast, is_judged_by_size
 from workbench.judging.replay import Replay, judge_call
 from workbench.numerics.floor import error_of
 from workbench.numerics.formats import is_inexact
 from workbench.numerics.layout import digest
 from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.script import DATA_FILE, secret_variables, write_script
+from workbench.probes.tools.script import DATA_FILE, check_of_rms, check_of_worst, secret_variables, write_script
 from workbench.probes.tools.shrinking import Synthetic, shrink
 from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
 from workbench.results.records import Reproducer
@@ -70,7 +72,7 @@ def reduce(fault: Fault, *, real_values: bool = False) -> ProbeResults:
 
 def _run_both_ways(small: Replay, subgraph: FailingSubgraph, case: Synthetic | None) -> tuple[str, tuple[int, int]]:
     """The script, and its exit statuses on the engine and with --cpu."""
-    tolerance, target = _tolerance(small), small.target
+    check, target = _subtle_check(small) or check_of_worst(_tolerance(small)), small.target
     with tempfile.TemporaryDirectory(dir=target.blobs.folder) as folder:
         path = Path(folder, "repro.py")
         if case is None:
@@ -78,12 +80,22 @@ def _run_both_ways(small: Replay, subgraph: FailingSubgraph, case: Synthetic | N
         # A public function may take other arguments than its operator. If so, the script calls torch.ops instead.
         for plain in (False, True):
             small.prepared.progress("running the reproducer on the engine and on the CPU")
-            code = write_script(small, subgraph, case, tolerance, plain=plain)
+            code = write_script(small, subgraph, case, check, plain=plain)
             path.write_text(code, encoding="utf-8")
             statuses = target.run_script(path, secret_variables(target.spec.env))
             if _SCRIPT_ERROR not in statuses:
                 break
     return code, statuses
+
+
+def _subtle_check(small: Replay) -> list[str]:
+    """For a fault that no single element gives away. Empty for any other."""
+    for result in small.attempts() if small.subtle else ():
+        if not result.failure and small.judge(result)[0]:
+            seen = Observation(small.call.graph, small.call.job.inputs, result.outputs)
+            index, contrast = clearest_contrast(seen, small.prepared.narrow)
+            return check_of_rms(index, contrast, by_size=is_judged_by_size(seen.graph, index))
+    return []
 
 
 def _tolerance(small: Replay) -> float:

@@ -25,7 +25,8 @@ def fails_alone(replay: Replay, suspect: Suspect) -> FailingSubgraph | None:
     if suspect.seen:
         graph = suspect.seen.graph
         inputs = tuple(map(restride, suspect.seen.inputs, (graph.layouts[name].stride for name in graph.inputs)))
-        found = _if_it_fails(replay, FailingSubgraph(graph, inputs, replay.conditions.status))
+        subgraph = FailingSubgraph(graph, inputs, replay.conditions.status, subtle=suspect.judgement.subtle)
+        found = _if_it_fails(replay, subgraph)
         if found or not replay.earlier:
             return found
     node = node_at(replay.call.graph, suspect.site)

@@ -16,6 +16,7 @@ from workbench.graph import ops
 from workbench.graph.ir import Graph
 from workbench.graph.source import forward_lines, variable_names
 from workbench.judging.replay import Replay
+from workbench.numerics.rounding import Contrast
 from workbench.probes.tools.shrinking import Synthetic
 from workbench.probes.tools.subgraph import FailingSubgraph
 
@@ -40,14 +41,31 @@ if "--child" not in sys.argv:  # {why}
             sys.exit(3 if status == 3 else 1)
     sys.exit(0)
 """
-_CHECK = """\
-wrong = y.shape != e.shape or ~torch.isclose(y.double(), e.double(), rtol=0, atol={tolerance}, equal_nan=True)
-if wrong is True or wrong.any():
-    sys.exit(f"Wrong: got {{y[wrong].flatten()[:4].tolist()}}, expected {{e[wrong].flatten()[:4].tolist()}}")"""
+_CHECK_OF_WORST = """\
+for y, e in zip(run(*inputs), expected):
+    wrong = y.shape != e.shape or ~torch.isclose(y.double(), e.double(), rtol=0, atol={tolerance}, equal_nan=True)
+    if wrong is True or wrong.any():
+        sys.exit(f"Wrong: got {{y[wrong].flatten()[:4].tolist()}}, expected {{e[wrong].flatten()[:4].tolist()}}")"""
+_CHECK_OF_RMS = """\
+y, e = run(*inputs)[{index}]{size}.double(), expected[{index}]{size}.double()
+error = ((y - e) / (e.abs() + {offset}))[e.isfinite()].square().mean().sqrt().item()
+if not error <= {tolerance:.3g}:
+    sys.exit(f"Wrong: the relative RMS error is {{error:.2g}}, where rounding gives {sound:.2g}")"""
+
+
+def check_of_worst(tolerance: float) -> list[str]:
+    """The script's lines that fail if any element is further off than this."""
+    return _CHECK_OF_WORST.format(tolerance=f"{min(tolerance, 1e30):.1g}").splitlines()
+
+
+def check_of_rms(index: int, contrast: Contrast, *, by_size: bool) -> list[str]:
+    """The script's lines that fail if that output is nearer to what the engine gave than to a sound one."""
+    tolerance, size = (contrast.observed + contrast.sound) / 2, ".abs()" * by_size
+    return _CHECK_OF_RMS.format(index=index, size=size, tolerance=tolerance, **vars(contrast)).splitlines()
 
 
 def write_script(
-    replay: Replay, subgraph: FailingSubgraph, case: Synthetic | None, tolerance: float, *, plain: bool
+    replay: Replay, subgraph: FailingSubgraph, case: Synthetic | None, check: Sequence[str], *, plain: bool
 ) -> str:
     """`replay` is the subgraph's. With no `case`, the script loads the subgraph's real tensors from DATA_FILE."""
     graph, target = subgraph.graph, replay.target
@@ -83,7 +101,7 @@ def write_script(
         timeout = round(_SECONDS_TO_START + min(_LONGEST_CALL, target.timeout(replay.call.job, True)))
         parts.append(_IN_CHILDREN.format(why=why, launches=launches, timeout=timeout))
     parts.append(f"{recipe}\n\n{_model(graph, names, case, forward)}\n\n")
-    parts.append("\n".join(_main(replay, subgraph, names, case, tolerance, quantized)) + "\n")
+    parts.append("\n".join(_main(replay, subgraph, names, case, check, quantized)) + "\n")
     return _with_home_as_tilde("".join(parts))
 
 
@@ -127,7 +145,7 @@ def _main(
     subgraph: FailingSubgraph,
     names: dict[str, str],
     case: Synthetic | None,
-    tolerance: float,
+    check: Sequence[str],
     quantized: bool,
 ) -> list[str]:
     graph = subgraph.graph
@@ -173,10 +191,7 @@ def _main(
             f'junk = [torch.full(e.shape, float("nan"), dtype={dtype}, device=device) for e in expected * 8]',
             "del junk  # the allocator hands these blocks out again",
         ]
-    body += [
-        "for y, e in zip(run(*inputs), expected):",
-        *textwrap.indent(_CHECK.format(tolerance=f"{min(tolerance, 1e30):.1g}"), "    ").splitlines(),
-    ]
+    body += check
     if (repeats := replay.conditions.attempts_per_process) > 1:
         body = [f"for repeat in range({repeats}):  # it does not fail every time", *_indented(body, 1).splitlines()]
     return [*lines, *body, 'print("The fault did not show.")']

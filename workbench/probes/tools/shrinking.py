@@ -23,6 +23,7 @@ _LEAST_SIZE = 2  # A dimension of 1 has no layout, and engines treat it apart.
 # Every dimension is first cut to these at once: a tiny size, and one more than the usual vector widths and tiles.
 _BOLD_SIZES = (4, 9, 33)
 _CLEAR_RATIO = 8  # A fault that is fewer floors off than this makes a poor reproducer.
+_CLEAR_CONTRAST = 2.5  # The same for a subtle fault, in correct roundings. Rounding twice gives 1.4.
 _HIGHEST_FLOOR = 0.05  # as a share of the signal; above it, random values have made the subgraph ill-conditioned
 
 
@@ -96,7 +97,8 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
         nonlocal trials
         trials += 1
         result = run_synthetic(replay, subgraph, case)
-        return result is not None and result.failure == subgraph.status and result.ratio > _CLEAR_RATIO
+        clear = _CLEAR_CONTRAST if subgraph.subtle else _CLEAR_RATIO
+        return result is not None and result.failure == subgraph.status and result.ratio > clear
 
     for likeness in LIKENESS:
         replay.prepared.progress(f"replacing the tensors with random ones ({likeness})")

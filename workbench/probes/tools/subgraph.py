@@ -27,6 +27,7 @@ class FailingSubgraph:
     status: Status
     earlier: tuple[Tensors, ...] = ()  # the inputs of calls that must come first
     attempts: int = 0  # that it took to show; 0 until it has
+    subtle: bool = False  # It is one operator, whose fault does not stand out from its floor.
 
 
 def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
@@ -41,7 +42,8 @@ def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
         floors, _ = measure_floors(graph, subgraph.inputs, prepared.narrow, lenient=True, check=prepared.clock.check)
         calls[last] = dataclasses.replace(calls[last], floors=floors)
     may_be_counted = subgraph.attempts != 1 and model.target.can(NeedsNoBuild)
-    return dataclasses.replace(model, conditions=alone(model.conditions, last, may_be_counted), calls=calls)
+    conditions = alone(model.conditions, last, may_be_counted)
+    return dataclasses.replace(model, conditions=conditions, calls=calls, subtle=subgraph.subtle)
 
 
 def alone(conditions: Conditions, earlier: int, may_be_counted: bool) -> Conditions:

@@ -1,0 +1,54 @@
+"""Whole models whose operators have several right answers, or write to more than they return."""
+
+import pytest
+import torch
+from torch import nn
+
+
+class Whitens(nn.Module):
+    def forward(self, x):
+        values, vectors = torch.linalg.eigh(x.T @ x)
+        return (x @ vectors / values.sqrt()).tanh()
+
+
+def eigenvectors_times(tmp_path, planted_device, factor):
+    plugin = tmp_path / f"times_{factor}.py"
+    sound = planted_device().partition("plugin=")[2]
+    plugin.write_text(
+        f"exec(open({sound!r}).read())\n"
+        "compute = planted._compute\n"
+        "def changed(op, args, kwargs):\n"
+        "    result = compute(op, args, kwargs)\n"
+        f"    return (result[0], result[1] * {factor}) if 'eigh' in str(op) else result\n"
+        "planted._compute = changed\n"
+    )
+    return f"planted:0,plugin={plugin}"
+
+
+def test_other_signs_are_healthy_though_later_operators_carry_them_on(investigate, planted_device, tmp_path):
+    inputs = (torch.randn(40, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor([1.0, 2, 4]),)
+    flipped = investigate(Whitens(), inputs, eigenvectors_times(tmp_path, planted_device, -1), runs=1, probes=())
+    scaled = investigate(
+        Whitens(), inputs, eigenvectors_times(tmp_path, planted_device, -1.01), runs=1, probes=["locate"]
+    )
+
+    assert (flipped.verdict, flipped.findings) == ("healthy", [])
+    assert (scaled.verdict, scaled.culprit.op) == ("faulty", "aten.linalg_eigh.default")
+    assert "not orthonormal" in scaled.culprit.evidence
+
+
+class Eig(nn.Module):
+    def forward(self, x):
+        return torch.linalg.eig(x)
+
+
+class KeepsStatistics(nn.Module):
+    def forward(self, x):
+        mean, variance = torch.zeros(4), torch.ones(4)
+        return torch._native_batch_norm_legit(x, None, None, mean, variance, True, 0.1, 1e-5)[0] + mean
+
+
+@pytest.mark.parametrize("model", [Eig(), KeepsStatistics()])
+def test_reaches_a_verdict(investigate, model):
+    inv = investigate(model, (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),), runs=1)
+    assert inv.verdict == "healthy"
