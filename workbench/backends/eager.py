@@ -5,20 +5,27 @@ from __future__ import annotations
 import contextlib
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Switch, Tensors
+from workbench.backends.exported import short_names
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.recipe import print_recipe
 from workbench.results.errors import UnavailableError
 from workbench.results.issue_forms import FORMS
 from workbench.worker.device import DeviceProgram
 
-_TF32 = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = {}"
+Function = Callable[..., object]
+Arguments = Sequence[torch.Tensor]
+
+_TF32_OFF = "torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False"
 _IN_TORCH = ("cpu", "cuda", "mps", "xpu")  # any other device is a vendor's
 _VENDORS_PACKAGES = (
     "torch-fl", "torch-npu", "torch-musa", "torch-mlu", "torch-gcu", "torch-xla", "torch-directml", "torch-neuronx",
@@ -29,52 +36,6 @@ _VENDORS_VARIABLES = (
     "FLAGOS_*", "FLAGGEMS_*", "GEMS_*", "ASCEND_*", "ACL_*", "NPU_*", "MUSA_*", "MLU_*", "CNNL_*", "XLA_*", "PJRT_*",
     "TASK_QUEUE_ENABLE",
 )  # fmt: skip
-
-_RECIPE = """\
-import torch
-{settings}
-
-def load(model, inputs):
-    model = model.to({device!r})
-    return lambda *inputs: [y.cpu() for y in model(*[x.to({device!r}) for x in inputs])]
-"""
-
-_INTERCEPT = """\
-import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
-{settings}
-
-class {name}(TorchFunctionMode):
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-{body}
-
-
-def load(model, inputs):
-    model = model.to({device!r})
-
-    def run(*inputs):
-        inputs = [x.to({device!r}) for x in inputs]
-        with {name}():
-            outputs = model(*inputs)
-        return [y.cpu() for y in outputs]
-
-    return run
-"""
-
-_MOVE = """\
-        if getattr(func, "__name__", "").strip("_") not in {names}:
-            return func(*args, **(kwargs or {{}}))
-        moved, options = tree_map_only(torch.Tensor, lambda x: x.cpu(), (args, kwargs or {{}}))
-        result = func(*moved, **options)
-        if result is moved[0]:  # it worked in place
-            return args[0].copy_(result)
-        return tree_map_only(torch.Tensor, lambda y: y.to({device!r}), result)"""
-
-_WAIT = """\
-        result = func(*args, **(kwargs or {{}}))
-        torch.{kind}.synchronize()
-        return result"""
 
 # What the Python function is called, where that is not the operator's name.
 _FUNCTIONS = {"upsample": "interpolate", "silu_": "silu", "add_": "iadd", "mul_": "imul", "log_sigmoid": "logsigmoid"}
@@ -129,29 +90,69 @@ class TorchDevice:
 
     def configure(self) -> None:
         if self.tf32 is not None:
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = bool(self.tf32)
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32 != 0
 
     def load(self, model: nn.Module, inputs: Tensors) -> DeviceProgram:
+        """The worker moves the tensors itself, so that it can watch them. `_load_plainly` does it for a script."""
         self.configure()
         return DeviceProgram(model, self.device)
 
     def recipe(self) -> str:
-        return _RECIPE.format(device=self.device, settings=self.settings())
+        return print_recipe(self._load_plainly)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         if self._kind == "cpu":
             return []
-        short = [op.split(".")[1] for op in ops]
+        short = short_names(ops)
         spelled = {_FUNCTIONS.get(re.sub("^upsample.*", "upsample", name), name) for name in short}
         names = tuple(sorted(spelled | {name.strip("_") for name in short}))
-        options = [(f"Run {', '.join(short)} on the CPU", "OnCpu", _MOVE.format(names=names, device=self.device))]
-        return [
-            (title, _INTERCEPT.format(name=name, body=body, device=self.device, settings=self.settings()))
-            for title, name, body in [
-                *options[: bool(ops)],
-                ("Synchronise after every operator", "Synchronised", _WAIT.format(kind=self._kind)),
-            ]
-        ]
+        moving = [(f"Run {', '.join(short)} on the CPU", print_recipe(self._load_on_cpu, names=names))] if ops else []
+        return [*moving, ("Synchronise after every operator", print_recipe(self._load_synchronised))]
+
+    def _load_plainly(self, model: nn.Module, inputs: Tensors) -> Program:
+        self.configure()
+        model = model.to(self.device)
+        return self.on_host(model)
+
+    def on_host(self, model: Program) -> Program:
+        return lambda *inputs: [y.cpu() for y in model(*[x.to(self.device) for x in inputs])]
+
+    def _load_on_cpu(self, model: nn.Module, inputs: Tensors, *, names: Sequence[str]) -> Program:
+        class Mode(TorchFunctionMode):
+            def __torch_function__(_, func: Function, types: object, args: Arguments = (), kwargs: Any = None) -> Any:
+                if getattr(func, "__name__", "").strip("_") not in names:
+                    return func(*args, **(kwargs or {}))
+                moved, options = tree_map_only(torch.Tensor, lambda x: x.cpu(), (args, kwargs or {}))
+                result = func(*moved, **options)
+                # An operator that works in place returns its first argument.
+                if result is moved[0]:
+                    return args[0].copy_(result)
+                return tree_map_only(torch.Tensor, lambda y: y.to(self.device), result)
+
+        mode = Mode()
+        return self._load_under(model, mode)
+
+    def _load_synchronised(self, model: nn.Module, inputs: Tensors) -> Program:
+        class Mode(TorchFunctionMode):
+            def __torch_function__(_, func: Function, types: object, args: Arguments = (), kwargs: Any = None) -> Any:
+                result = func(*args, **(kwargs or {}))
+                getattr(torch, self._kind).synchronize()
+                return result
+
+        mode = Mode()
+        return self._load_under(model, mode)
+
+    def _load_under(self, model: nn.Module, mode: TorchFunctionMode) -> Program:
+        self.configure()
+        model.to(self.device)
+
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            on_device = [x.to(self.device) for x in tensors]
+            with mode:
+                outputs = model(*on_device)
+            return [y.cpu() for y in outputs]
+
+        return run
 
     def steps(self) -> Sequence[LoweringStep]:
         if self._kind == "cpu":
@@ -165,7 +166,7 @@ class TorchDevice:
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         found = [ONE_THREAD]
         if facts.get("tf32") == "allowed":
-            found.append(Switch("precision", "turning TF32 off", {"tf32": False}, code=_TF32.format(False)))
+            found.append(Switch("precision", "turning TF32 off", {"tf32": False}, code=_TF32_OFF))
         if self._kind == "cuda":
             found.append(Switch("memory", "turning off memory pooling", env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}))
             found.append(Switch("race", "blocking kernel launches", env={"CUDA_LAUNCH_BLOCKING": "1"}))
@@ -173,9 +174,6 @@ class TorchDevice:
             variable = f"PYTORCH_NO_{self._kind.upper()}_MEMORY_CACHING"
             found.append(Switch("memory", "turning off memory pooling", env={variable: "1"}))
         return found
-
-    def settings(self) -> str:
-        return "" if self.tf32 is None else f"\n{_TF32.format(bool(self.tf32))}\n"
 
 
 class Accelerator(TorchDevice):

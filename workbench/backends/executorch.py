@@ -10,17 +10,17 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import nn
 
 from workbench.audit import audit, read_signature
 from workbench.backends.eager import processor
-from workbench.backends.exported import EXPORT, Exported, export_steps, installed, rewrites
+from workbench.backends.exported import Decomposition, Exported, decomposing, export, export_steps, installed
 from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.recipe import print_recipe
 from workbench.backends.remote.logs import BUILD_GUIDE
 from workbench.backends.remote.runner import Runner
 from workbench.numerics.formats import parse_dtype
@@ -28,36 +28,14 @@ from workbench.numerics.layout import Layout, restride
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 
+if TYPE_CHECKING:
+    from executorch.exir import ExecutorchProgramManager
+    from executorch.exir.backend.partitioner import Partitioner
+
 PROJECT = "pytorch/executorch"
 _TRANSPORT = ("serial", "host", "port", "identity", "config", "folder")
 
-_RECIPE = """\
-{head}import torch
-{imports}from executorch.exir import to_edge_transform_and_lower
-{tail}
-
-def load(model, inputs):
-{export}    pte = to_edge_transform_and_lower(program{partitioner}).to_executorch().buffer
-{run}"""
-_IN_PYTHON = """\
-    loaded = Runtime.get().load_program(pte)
-    return lambda *inputs: loaded.load_method("forward").execute(inputs)
-"""
-_LOCAL_RUNNER = """\
-    folder, like = pathlib.Path(tempfile.mkdtemp()), model(*inputs)
-    (folder / "model.pte").write_bytes(pte)
-
-    def run(*inputs):
-        for i, x in enumerate(inputs):
-            x.permute(x.dim_order()).numpy().tofile(folder / f"in{i}")
-        files = ",".join(f"in{i}" for i in range(len(inputs)))
-        command = [RUNNER, "--model_path=model.pte", f"--inputs={files}", "--output_file=out"]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        raw = [bytearray((folder / f"out-{i}.bin").read_bytes()) for i in range(len(like))]
-        return [torch.frombuffer(b, dtype=y.dtype).reshape(y.shape) for b, y in zip(raw, like)]
-
-    return run
-"""
+_UNTIMED = 86400  # seconds for a runner's call: the process that asked for it keeps the time
 
 
 @dataclass(frozen=True)
@@ -72,12 +50,13 @@ class ExecuTorch:
     folder: str | None = None
 
     name: ClassVar = "executorch"
+    kernels: ClassVar = "CPU kernels"  # as reports name what computes
     delegate: ClassVar[str | None] = None  # the backend id that the runtime must have
     build_imports: ClassVar[Sequence[str]] = ("executorch.exir", "torchao.quantization")
 
     def __post_init__(self) -> None:
         if self.runner:
-            self._runner()
+            _ = self._runner  # which checks its options
         elif given := [key for key in ("via", *_TRANSPORT) if getattr(self, key)]:
             raise InputError(f"{given[0]}= needs runner=PATH, an executor_runner built for that machine.")
 
@@ -94,37 +73,55 @@ class ExecuTorch:
         )
 
     @property
-    def build_settings(self) -> Mapping[str, Any]:
+    def build_settings(self) -> Mapping[str, object]:
         return {key: value for key, value in vars(self).items() if key not in ("runner", "via", *_TRANSPORT)}
 
-    def partitioners(self) -> list[Any]:
+    def partitioners(self) -> list[Partitioner]:
         return []
 
-    def partitioner_source(self) -> tuple[str, str]:
-        """Import lines, and the expression that `partitioners` stands for."""
-        return "", ""
-
     def describe(self) -> Mapping[str, str]:
-        kernels = (
-            self.delegate.removesuffix("Backend").replace("Xnnpack", "XNNPACK") if self.delegate else "CPU kernels"
-        )
-        engine = f"ExecuTorch {installed('executorch', self.name)}, {kernels}"
+        engine = f"ExecuTorch {installed('executorch', self.name)}, {self.kernels}"
         if self.runner:
-            return {"engine": f"{engine}, through {Path(self.runner).name}", **self._runner().describe()}
-        if self.delegate and not _runtime().backend_registry.is_available(self.delegate):
+            return {"engine": f"{engine}, through {Path(self.runner).name}", **self._runner.describe()}
+        from executorch.runtime import Runtime
+
+        if self.delegate and not Runtime.get().backend_registry.is_available(self.delegate):
             raise UnavailableError(
-                f"This executorch has no {kernels} runtime; the published wheels have none for Vulkan. Build an "
+                f"This executorch has no {self.kernels} runtime; the published wheels have none for Vulkan. Build an "
                 f"executor_runner with it ({BUILD_GUIDE}) and pass {self.name},runner=PATH."
             )
         return {"engine": engine, "device": processor()}
 
+    def load(self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> Program:
+        """`build` and `open` in one, as a script does it."""
+        from executorch.exir.tensor import get_scalar_type
+
+        inputs = tuple(map(_dense, inputs))
+        lowered = self._lower(model, inputs, decompose=decompose)
+        pte = lowered.buffer
+        if not self.runner:
+            return _load_in_python(pte)
+        plan = lowered.executorch_program.execution_plan[0]
+        sides = [[plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs)]
+        takes, gives = [[(t.sizes, get_scalar_type(t.scalar_type), t.dim_order) for t in side] for side in sides]
+        return self._runner.standalone.load(pte, takes, gives)
+
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
         logging.disable(logging.WARNING)
-        program = torch.export.export(model, tuple(map(_as_executorch_takes_it, inputs)))
-        edge = import_module("executorch.exir").to_edge_transform_and_lower(program, partitioner=self.partitioners())
         with (folder / "model.pte").open("wb") as file:
-            edge.to_executorch().write_to_file(file)
+            self._lower(model, tuple(map(_dense, inputs))).write_to_file(file)
         self._note_placement(folder)
+
+    def _lower(
+        self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None
+    ) -> ExecutorchProgramManager:
+        from executorch.exir import to_edge_transform_and_lower
+
+        program = export(model, inputs, decompose=decompose)
+        if not self.delegate:
+            return to_edge_transform_and_lower(program).to_executorch()
+        partitioners = self.partitioners()
+        return to_edge_transform_and_lower(program, partitioner=partitioners).to_executorch()
 
     def adopt(self, path: Path, folder: Path) -> None:
         needed = set(read_signature(path).backends)
@@ -141,42 +138,32 @@ class ExecuTorch:
             [(spec.shape, parse_dtype(spec.dtype), spec.dim_order) for spec in side if spec.is_tensor]
             for side in (signature.inputs, signature.outputs)
         )
-        program: Any = (
-            self._runner().open(path, inputs, outputs, timeout=86400, method=signature.method)  # the caller times it
+        program = (
+            self._runner.open(path, inputs, outputs, timeout=_UNTIMED, method=signature.method)
             if self.runner
             else _InPython(path, signature.method, [order for _, _, order in inputs])
         )
-        program.placement = lambda: placement
+        vars(program).update(placement=lambda: placement)
         return program
 
-    def recipe(self, export: str = EXPORT) -> str:
-        imports, partitioner = self.partitioner_source()
-        head, tail, run = "", "from executorch.runtime import Runtime\n", _IN_PYTHON
-        if self.runner and self.via:
-            head = "\n".join(self._runner().recipe_lines()) + "\n\n\n"
-            tail, run = "", "    return load_pte(pte, inputs, model(*inputs))\n"
-        elif self.runner:
-            head, run = "import os\nimport pathlib\nimport subprocess\nimport tempfile\n\n", _LOCAL_RUNNER
-            path = os.path.abspath(shutil.which(self.runner) or self.runner)
-            tail = f'\nRUNNER = os.environ.get("EXECUTOR_RUNNER", os.path.expanduser({path!r}))\n'
-        partitioner = f", partitioner=[{partitioner}]" if partitioner else ""
-        return _RECIPE.format(head=head, imports=imports, tail=tail, export=export, partitioner=partitioner, run=run)
+    def recipe(self) -> str:
+        return print_recipe(self.load)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        return [(title, self.recipe(lines)) for title, lines in rewrites(ops)]
+        return decomposing(self.load, ops)
 
     def steps(self) -> Sequence[LoweringStep]:
         steps = [*export_steps(), LoweringStep("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"})]
         if self.delegate or self.runner:
             steps.append(LoweringStep("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
-        label = f"the {self.name.partition('-')[2]} delegate" if self.delegate else "ExecuTorch's CPU kernels"
-        label = label.replace("xnnpack", "XNNPACK").replace("vulkan", "Vulkan")
+        label = f"the {self.kernels} delegate" if self.delegate else "ExecuTorch's CPU kernels"
         return [*steps, LoweringStep(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         code = "executorch.extension.pybindings.portable_lib._unsafe_reset_threadpool(1)"
         return [] if self.runner else [dataclasses.replace(ONE_THREAD, code=code)]
 
+    @property
     def _runner(self) -> Runner:
         assert self.runner
         options = {key: getattr(self, key) for key in _TRANSPORT if getattr(self, key) is not None}
@@ -196,10 +183,11 @@ class ExecuTorch:
 
 class _InPython:
     def __init__(self, path: Path, method: str, orders: Sequence[Sequence[int]]) -> None:
+        from executorch.extension.pybindings import portable_lib
+
         if torch.get_num_threads() == 1:
-            import_module("executorch.extension.pybindings.portable_lib")._unsafe_reset_threadpool(1)
-        self._program = _runtime().load_program(path)
-        self._method, self._orders = self._program.load_method(method), orders
+            portable_lib._unsafe_reset_threadpool(1)
+        self._run, self._orders = _load_in_python(path, method=method), orders
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         # The runtime accepts another layout than was exported, and misreads it: pytorch/executorch#21837.
@@ -207,16 +195,19 @@ class _InPython:
             restride(tensor, Layout.dense(tensor.shape, tensor.dtype, order).stride)
             for tensor, order in zip(inputs, self._orders, strict=True)
         ]
-        return [value for value in self._method.execute(laid_out) if isinstance(value, torch.Tensor)]
+        return [value for value in self._run(*laid_out) if isinstance(value, torch.Tensor)]
 
 
-def _runtime() -> Any:
-    runtime = import_module("executorch.runtime").Runtime.get()
-    import_module("executorch.kernels.quantized")
-    return runtime
+def _load_in_python(pte: Path | bytes, *, method: str = "forward") -> Program:
+    from executorch.runtime import Runtime  # noqa: I001 (the kernels register with the runtime)
+    import executorch.kernels.quantized  # noqa: F401
+
+    loaded = Runtime.get().load_program(pte)
+    loaded.load_method(method)  # a model that does not load must fail here, and not in a call
+    return lambda *inputs: loaded.load_method(method).execute([_dense(x) for x in inputs])
 
 
-def _as_executorch_takes_it(tensor: torch.Tensor) -> torch.Tensor:
-    channels_last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
-    order = (0, 2, 3, 1) if channels_last else None
-    return restride(tensor, Layout.dense(tensor.shape, tensor.dtype, order).stride)
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """ExecuTorch takes only these two orders. It reads them from the strides, even of a dimension of size 1."""
+    channels_last = x.dim_order() == (0, 2, 3, 1)
+    return x.contiguous(memory_format=torch.channels_last) if channels_last else x.flatten().contiguous().view(x.shape)

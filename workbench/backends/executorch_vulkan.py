@@ -9,30 +9,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from torch import nn
 
 from workbench.backends.executorch import ExecuTorch
 from workbench.backends.exported import edge_names, name_list
-from workbench.backends.protocol import EngineInfo, Program, Switch
+from workbench.backends.protocol import EngineInfo, Program, Switch, Tensors
 from workbench.environment import software_vulkan, vulkan
 from workbench.results.errors import InputError, UnavailableError
 
+if TYPE_CHECKING:
+    from executorch.exir.backend.partitioner import Partitioner
+
 _PARTITIONER = "executorch.backends.vulkan.partitioner.vulkan_partitioner"
-_SCHEMA = "executorch.backends.vulkan.serialization.vulkan_graph_schema"
-_ENUMS = {
-    "storage": (
-        "storage_type_override",
-        "VkStorageType",
-        {n: n.upper() for n in ("buffer", "texture_3d", "texture_2d")},
-    ),
-    "layout": (
-        "memory_layout_override",
-        "VkMemoryLayout",
-        {n: f"TENSOR_{n.upper()}_PACKED" for n in ("width", "height", "channels")},
-    ),
-}
+_CHOICES = {"storage": ("buffer", "texture_3d", "texture_2d"), "layout": ("width", "height", "channels")}
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "software")  # the runtime's own order
 
 
@@ -44,12 +36,13 @@ class ExecuTorchVulkan(ExecuTorch):
     blocklist: str | Sequence[str] = ()
 
     name: ClassVar = "executorch-vulkan"
+    kernels: ClassVar = "Vulkan"
     delegate: ClassVar = "VulkanBackend"
     build_imports: ClassVar = (*ExecuTorch.build_imports, _PARTITIONER)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for option, (_, _, members) in _ENUMS.items():
+        for option, members in _CHOICES.items():
             if getattr(self, option) not in (None, *members):
                 raise InputError(f"{option}={getattr(self, option)} is unknown. Use one of: {', '.join(members)}.")
         if self.force_fp16 not in (True, False):
@@ -88,24 +81,27 @@ class ExecuTorchVulkan(ExecuTorch):
             _devices_here()
         return super().open(folder)
 
-    def partitioners(self) -> list[Any]:
+    def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
         _cache_patterns()
-        schema, edge = import_module(_SCHEMA), import_module("executorch.exir.dialects._ops").ops.edge.aten
-        options = {**self._plain_options(), **{k: getattr(getattr(schema, e), m) for k, e, m in self._enum_options()}}
-        blocked = [getattr(getattr(edge, name), overload) for name, overload in self._blocked()]
-        return [import_module(_PARTITIONER).VulkanPartitioner(options, operator_blocklist=blocked)]
+        super().build(model, inputs, folder)
 
-    def partitioner_source(self) -> tuple[str, str]:
-        imports = f"from {_PARTITIONER} import VulkanPartitioner\n"
-        options = [f"{key!r}: {value}" for key, value in self._plain_options().items()]
-        for key, enum, member in self._enum_options():
-            imports += f"from {_SCHEMA} import {enum}\n"
-            options.append(f"{key!r}: {enum}.{member}")
-        arguments = [f"{{{', '.join(options)}}}"] if options else []
-        if self.blocklist:
-            imports += "from executorch.exir.dialects._ops import ops\n"
-            arguments.append(f"operator_blocklist=[{', '.join(f'ops.edge.aten.{n}.{o}' for n, o in self._blocked())}]")
-        return imports, f"VulkanPartitioner({', '.join(arguments)})"
+    def partitioners(self) -> list[Partitioner]:
+        from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+        from executorch.backends.vulkan.serialization.vulkan_graph_schema import VkMemoryLayout, VkStorageType
+        from executorch.exir.dialects._ops import ops
+
+        options: dict[str, object] = {"force_fp16": True} if self.force_fp16 else {}
+        if self.storage:
+            options["storage_type_override"] = getattr(VkStorageType, self._storage_member)
+        if self.storage == "buffer":
+            # The override alone moves no tensor in 1.4; limits that no texture fits do.
+            options["texture_limits"] = (1, 1, 1)
+        if self.layout:
+            options["memory_layout_override"] = getattr(VkMemoryLayout, self._layout_member)
+        if not self.blocklist:
+            return [VulkanPartitioner(options)]
+        blocked = [getattr(getattr(ops.edge.aten, name), overload) for name, overload in self._blocked]
+        return [VulkanPartitioner(options, operator_blocklist=blocked)]
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         names = edge_names(ops)
@@ -120,17 +116,15 @@ class ExecuTorchVulkan(ExecuTorch):
         off = Switch("precision", "turning force_fp16 off", {"force_fp16": False}, code='options["force_fp16"] = False')
         return [off] if self.force_fp16 else []
 
-    def _plain_options(self) -> dict[str, Any]:
-        # The override alone moves no tensor in 1.4; limits that no texture fits do.
-        limits = {"texture_limits": (1, 1, 1)} if self.storage == "buffer" else {}
-        return {**({"force_fp16": True} if self.force_fp16 else {}), **limits}
+    @property
+    def _storage_member(self) -> str:
+        return str(self.storage).upper()
 
-    def _enum_options(self) -> list[tuple[str, str, str]]:
-        chosen = {option: getattr(self, option) for option in _ENUMS}
-        return [
-            (key, enum, members[chosen[option]]) for option, (key, enum, members) in _ENUMS.items() if chosen[option]
-        ]
+    @property
+    def _layout_member(self) -> str:
+        return f"TENSOR_{self.layout}_PACKED".upper()
 
+    @property
     def _blocked(self) -> list[tuple[str, str]]:
         found = []
         for name in name_list(self.blocklist):

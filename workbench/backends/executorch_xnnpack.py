@@ -6,8 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import nn
@@ -15,8 +14,10 @@ from torch import nn
 from workbench.backends.executorch import ExecuTorch
 from workbench.backends.exported import edge_names, name_list
 
+if TYPE_CHECKING:
+    from executorch.exir.backend.partitioner import Partitioner
+
 _PARTITIONER = "executorch.backends.xnnpack.partition.xnnpack_partitioner"
-_CONFIGS = "executorch.backends.xnnpack.partition.config"
 
 
 @dataclass(frozen=True)
@@ -24,31 +25,26 @@ class Xnnpack(ExecuTorch):
     blocklist: str | Sequence[str] = ()  # operators to leave to ExecuTorch's own kernels: "gelu+avg_pool2d"
 
     name: ClassVar = "executorch-xnnpack"
+    kernels: ClassVar = "XNNPACK"
     delegate: ClassVar = "XnnpackBackend"
     build_imports: ClassVar = (*ExecuTorch.build_imports, _PARTITIONER)
 
-    def partitioners(self) -> list[Any]:
-        blocked = name_list(self.blocklist)
-        configs = [
-            c for c in import_module(_CONFIGS).ALL_PARTITIONER_CONFIGS if c.target_name.split(".")[0] not in blocked
-        ]
-        return [import_module(_PARTITIONER).XnnpackPartitioner(configs)]
+    def partitioners(self) -> list[Partitioner]:
+        from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-    def partitioner_source(self) -> tuple[str, str]:
-        imports = f"from {_PARTITIONER} import XnnpackPartitioner\n"
         if not self.blocklist:
-            return imports, "XnnpackPartitioner()"
-        configs = (
-            f'[c for c in ALL_PARTITIONER_CONFIGS if c.target_name.split(".")[0] not in {name_list(self.blocklist)!r}]'
-        )
-        return (
-            f"from {_CONFIGS} import ALL_PARTITIONER_CONFIGS\n{imports}",
-            f"XnnpackPartitioner(\n        {configs}\n    )",
-        )
+            return [XnnpackPartitioner()]
+        configs = [c for c in ALL_PARTITIONER_CONFIGS if c.target_name.split(".")[0] not in self._blocked]
+        return [XnnpackPartitioner(configs)]
+
+    @property
+    def _blocked(self) -> list[str]:
+        return name_list(self.blocklist)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         names = edge_names(ops)
-        blocked = dataclasses.replace(self, blocklist=[*name_list(self.blocklist), *names])
+        blocked = dataclasses.replace(self, blocklist=[*self._blocked, *names])
         first = [(f"Keep {', '.join(names)} out of XNNPACK", blocked.recipe())] if ops else []
         return [*first, *super().workarounds(ops)]
 

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from workbench.backends.protocol import LoweringStep, Program, Tensors
+from workbench.backends.recipe import Operator, print_recipe
 from workbench.results.errors import UnavailableError
 
-EXPORT = "    program = torch.export.export(model, inputs)\n"
-_DECOMPOSE = """\
-    ops = [{ops}]
-    table = {{op: how for op, how in torch.export.default_decompositions().items() if op in ops}}
-    program = program.run_decompositions({{**table, **torch._decomp.get_decompositions(ops)}})
-"""
-# Norms decompose to var_mean, which is not in the core set that engines take.
-_SPLIT_VAR_MEAN = """\
-    split = lambda x, dim, unbiased=True, keepdim=False: (x.var(dim, unbiased, keepdim), x.mean(dim, keepdim))
-    program = program.run_decompositions({torch.ops.aten.var_mean.dim: split})
-"""
 # The kernels that these composite operators turn into, which must be decomposed in turn.
 _INNER = {
     "group_norm": ["native_group_norm"],
@@ -45,11 +36,13 @@ class Exported:
 
     def load(self, model: nn.Module, inputs: Tensors) -> Program:
         with torch.no_grad():
-            program = torch.export.export(model, inputs)
+            program = export(model, inputs)
             if self.upto == "decomposed":
                 program = program.run_decompositions()
             elif self.upto == "edge":
-                program = import_module("executorch.exir").to_edge_transform_and_lower(program).exported_program()
+                from executorch.exir import to_edge_transform_and_lower
+
+                program = to_edge_transform_and_lower(program).exported_program()
         return program.module()
 
 
@@ -60,15 +53,51 @@ def export_steps() -> list[LoweringStep]:
     ]
 
 
-def rewrites(ops: Sequence[str]) -> list[tuple[str, str]]:
-    """Titles, and lines to stand in place of EXPORT."""
-    if not ops:
-        return []
-    short = [op.split(".")[1] for op in ops]
-    inner = [f"aten.{name}.default" for op in short for name in _INNER.get(op, ())]
-    lines = EXPORT + _DECOMPOSE.format(ops=", ".join(f"torch.ops.{op}" for op in (*ops, *inner)))
-    lines += _SPLIT_VAR_MEAN * any("norm" in name for name in short)
-    return [(f"Decompose {', '.join(short)} into simpler operators", lines)]
+@dataclass(frozen=True)
+class Decomposition:
+    """Splits operators into simpler ones, so that the engine never meets them."""
+
+    ops: Sequence[str]
+
+    def apply(self, program: ExportedProgram) -> ExportedProgram:
+        split = self._with_kernels
+        table = {op: how for op, how in torch.export.default_decompositions().items() if op in split}
+        program = program.run_decompositions({**table, **torch._decomp.get_decompositions(split)})
+        if self._has_norm:
+            # Norms decompose to var_mean, which is not in the core set that engines take.
+            program = program.run_decompositions({torch.ops.aten.var_mean.dim: _var_and_mean})
+        return program
+
+    @property
+    def _with_kernels(self) -> list[Any]:
+        inner = [f"aten.{name}.default" for op in short_names(self.ops) for name in _INNER.get(op, ())]
+        return [Operator(op) for op in (*self.ops, *inner)]
+
+    @property
+    def _has_norm(self) -> bool:
+        return any("norm" in name for name in short_names(self.ops))
+
+
+def export(model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> ExportedProgram:
+    program = torch.export.export(model, inputs)
+    if decompose:
+        program = decompose.apply(program)
+    return program
+
+
+def _var_and_mean(x: torch.Tensor, dim: Sequence[int], unbiased: bool = True, keepdim: bool = False) -> Tensors:
+    return x.var(dim, unbiased, keepdim), x.mean(dim, keepdim)
+
+
+def decomposing(load: Callable[..., Program], ops: Sequence[str]) -> list[tuple[str, str]]:
+    """The workaround that decomposes these operators, for a `load` that passes `decompose` on to `export`."""
+    title = f"Decompose {', '.join(short_names(ops))} into simpler operators"
+    return [(title, print_recipe(load, decompose=Decomposition(ops)))] if ops else []
+
+
+def short_names(ops: Sequence[str]) -> list[str]:
+    """Without namespace and overload: gelu for aten.gelu.default."""
+    return [op.split(".")[1] for op in ops]
 
 
 def installed(package: str, backend: str) -> str:
@@ -81,7 +110,7 @@ def installed(package: str, backend: str) -> str:
 
 def edge_names(ops: Sequence[str]) -> list[str]:
     """What these operators are called once ExecuTorch has lowered them, without namespace or overload."""
-    short = [op.split(".")[1].rstrip("_") for op in ops]
+    short = [name.rstrip("_") for name in short_names(ops)]
     lowered = ["convolution" if name.startswith("conv") else _INNER.get(name, [name])[0] for name in short]
     return list(dict.fromkeys("scaled_dot_product_attention" if name == "_safe_softmax" else name for name in lowered))
 

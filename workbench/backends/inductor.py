@@ -10,9 +10,12 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch._ops import OpOverload
 
 from workbench.backends.eager import TorchDevice
-from workbench.backends.protocol import EngineInfo, LoweringStep, Switch, Tensors
+from workbench.backends.exported import short_names
+from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.recipe import Operator, print_recipe
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 from workbench.worker.device import DeviceProgram
@@ -25,29 +28,15 @@ _STEPS = {
     "inductor": "Inductor's generated code",
 }
 
-_RECIPE = """\
-import torch
-{extra}
-
-def load(model, inputs):
-    compiled = torch.compile(model.to({on!r}), dynamic=False{arguments})
-    return lambda *inputs: [y.cpu() for y in compiled(*[x.to({on!r}) for x in inputs])]
-"""
-_FALL_BACK = """\
-from torch._inductor import decomposition, lowering
-
-torch._inductor.config.force_disable_caches = True  # or code compiled earlier would be reused
-for op in [{ops}]:
-    decomposition.decompositions.pop(op, None)
-    lowering.make_fallback(op, warn=False, override_decomp=True)
-"""
+# Far more than any investigation needs. Past its limit, torch.compile runs eagerly without a word.
+_RECOMPILE_LIMIT = 4096
 
 
 @dataclass(frozen=True)
 class Inductor:
     on: str = "cpu"  # the torch device
     mode: str = "default"
-    options: Mapping[str, Any] | None = None  # torch._inductor.config entries
+    options: Mapping[str, object] | None = None  # torch._inductor.config entries
     compiler: str = "inductor"  # torch.compile's `backend`
     tf32: bool | None = None
 
@@ -78,22 +67,37 @@ class Inductor:
         return {**self._eager.describe(), "engine": f"torch {torch.__version__}, torch.compile ({self.compiler})"}
 
     def load(self, model: nn.Module, inputs: Tensors) -> _Compiled:
-        self._eager.configure()
-        config: Any = import_module("torch._dynamo.config")
-        # Each of these would otherwise end in running eagerly, without a word.
-        config.suppress_errors, config.recompile_limit, config.accumulated_recompile_limit = False, 4096, 4096
+        from torch._dynamo import config
+
+        config.suppress_errors = False
+        config.recompile_limit = config.accumulated_recompile_limit = _RECOMPILE_LIMIT
         program = DeviceProgram(model, self.on)
-        program.model = torch.compile(program.model, dynamic=False, **self._arguments)  # type: ignore[assignment]
+        program.model = self._compile(program.model)
         return _Compiled(program)
 
-    def recipe(self, extra: str = "") -> str:
-        arguments = "".join(f", {key}={value!r}" for key, value in self._arguments.items())
-        return _RECIPE.format(on=self.on, arguments=arguments, extra=extra + self._eager.settings())
+    def _compile(self, model: nn.Module) -> nn.Module:
+        self._eager.configure()
+        return torch.compile(model, dynamic=False, **self._arguments)  # type: ignore[return-value]
+
+    def _load_plainly(self, model: nn.Module, inputs: Tensors, *, fall_back: Sequence[OpOverload] = ()) -> Program:
+        from torch._inductor import config, decomposition, lowering
+
+        if fall_back:
+            # Without this, code that was compiled earlier would be reused.
+            config.force_disable_caches = True
+            for op in fall_back:
+                decomposition.decompositions.pop(op, None)
+                lowering.make_fallback(op, warn=False, override_decomp=True)
+        model.to(self.on)
+        model = self._compile(model)
+        return self._eager.on_host(model)
+
+    def recipe(self) -> str:
+        return print_recipe(self._load_plainly)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        lines = _FALL_BACK.format(ops=", ".join(f"torch.ops.{op}" for op in ops))
-        title = f"Make Inductor call torch's own {', '.join(op.split('.')[1] for op in ops)}"
-        return [(title, self.recipe(lines))] if ops else []
+        title = f"Make Inductor call torch's own {', '.join(short_names(ops))}"
+        return [(title, print_recipe(self._load_plainly, fall_back=[Operator(op) for op in ops]))] if ops else []
 
     def steps(self) -> Sequence[LoweringStep]:
         plain = dataclasses.replace(self, mode="default", options=None)

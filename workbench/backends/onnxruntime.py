@@ -8,18 +8,22 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import nn
 
 from workbench.backends.eager import processor
-from workbench.backends.exported import EXPORT, export_steps, installed, rewrites
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Switch, Tensors
+from workbench.backends.exported import Decomposition, decomposing, export, export_steps, installed
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.recipe import print_recipe
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, OrtValue, SessionOptions
+    from torch.onnx import ONNXProgram
 
 CPU = "CPUExecutionProvider"
 LEVELS = {
@@ -29,26 +33,17 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 
-_RECIPE = """\
-import os
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-{imports}import torch
-
-
-def load(model, inputs):
-{export}    onnx_model = torch.onnx.export(program, verbose=False).model_proto
-{session}    names = [x.name for x in session.get_inputs()]
-    return lambda *inputs: [torch.tensor(y) for y in session.run(None, dict(zip(names, (x.numpy() for x in inputs))))]
-"""
+_NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+_ERRORS_ONLY = 3  # a log severity
+_BFLOAT16 = 16  # ONNX's number for it
 
 
 @dataclass(frozen=True)
 class OnnxRuntime:
-    """A subclass for another way to reach a provider overrides `describe`, `session` and the two `_lines` methods."""
+    """A subclass for another way to reach a provider overrides `describe` and `start`."""
 
     provider: str = CPU
-    provider_options: Mapping[str, Any] | None = None
+    provider_options: Mapping[str, object] | None = None
     optimization: str = "all"
     arena: bool = True
 
@@ -65,75 +60,95 @@ class OnnxRuntime:
 
     @property
     def engine_info(self) -> EngineInfo:
-        kind = self.provider.lower().removesuffix("executionprovider")
+        index = (self.provider_options or {}).get("device_id")
         return EngineInfo(
             FORMS["onnxruntime"],
             packages=("onnxruntime", "onnx", "onnxscript"),
             related_packages=("onnxruntime-*",),
             variables=("ORT_*",),
-            device=f"{kind}:{index}" if (index := (self.provider_options or {}).get("device_id")) else kind,
-            no_telemetry={"ORT_DISABLE_TELEMETRY": "1"},
+            device=f"{self._kind}:{index}" if index else self._kind,
+            no_telemetry=_NO_TELEMETRY,
             safe_options=("provider", "optimization"),
             safe_to_preload=("onnxscript",),
             built_against_torch=False,
         )
 
     def describe(self) -> Mapping[str, str]:
-        installed("onnxscript", "onnxruntime")
-        provider = self._provider()
+        engine = f"ONNX Runtime {self.version()}"
+        import onnxruntime
+
+        available = {name.lower(): name for name in onnxruntime.get_available_providers()}
+        if (provider := available.get(self._lower_name)) is None:
+            raise UnavailableError(
+                f"This ONNX Runtime has no provider {self.provider}; it has {', '.join(available.values())}. "
+                "Install the vendor's build of onnxruntime, or pass python=PATH for an environment that has it."
+            )
         device = processor() if provider == CPU else f"the device of {provider}"
-        return {"engine": f"ONNX Runtime {runtime().__version__}, {provider}", "device": device}
+        return {"engine": f"{engine}, {provider}", "device": device}
+
+    def version(self) -> str:
+        installed("onnxscript", "onnxruntime")
+        os.environ.update(_NO_TELEMETRY)
+        try:
+            import onnxruntime  # vendors publish it under other names, so its metadata cannot be asked
+        except ImportError:
+            raise UnavailableError("This backend needs ONNX Runtime. Install it: pip install onnxruntime") from None
+        onnxruntime.disable_telemetry_events()
+        return str(onnxruntime.__version__)
+
+    def load(self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> Program:
+        """`build` and `open` in one, as a script does it."""
+        converted = convert(model, inputs, decompose=decompose)
+        onnx_model = converted.model_proto.SerializeToString()
+        options = self.make_options()
+        session = self.start(onnx_model, options)
+        return caller(session)
 
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
-        program = torch.export.export(model, tuple(tensor.contiguous() for tensor in inputs))
-        converted = torch.onnx.export(program, verbose=False)
-        assert converted is not None
-        converted.save(folder / "model.onnx", external_data=True)
+        convert(model, inputs).save(folder / "model.onnx", external_data=True)
 
-    def open(self, folder: Path) -> OnnxProgram:
-        return OnnxProgram(*self.session(folder / "model.onnx", self.session_options()))
-
-    def session_options(self) -> Any:
-        ort = runtime()
-        options = ort.SessionOptions()
-        options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[self.optimization])
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = bool(self.arena)
+    def open(self, folder: Path) -> Program:
+        self.describe()
+        options = self.make_options()
         options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
+        options.log_severity_level = _ERRORS_ONLY
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return _OnnxProgram(self.start(folder / "model.onnx", options))
+
+    def make_options(self) -> SessionOptions:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        if self.optimization != "all":
+            options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, self._level)
+        if not self.arena:
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
         return options
 
-    def session(self, path: Path, options: Any) -> tuple[Any, str]:
-        """The session, and the provider that is under test."""
-        provider = self._provider()
-        return runtime().InferenceSession(path, options, [(provider, dict(self.provider_options or {}))]), provider
+    def start(self, onnx_model: Path | bytes, options: SessionOptions) -> InferenceSession:
+        """A session whose first provider is the one under test."""
+        import onnxruntime
 
-    def recipe(self, export: str = EXPORT, session: str | None = None) -> str:
-        return _RECIPE.format(imports=self.import_lines(), export=export, session=session or self.session_lines())
+        if self._kind == "cpu" and not self.provider_options:
+            return onnxruntime.InferenceSession(onnx_model, options, [CPU])
+        provider = {name.lower(): name for name in onnxruntime.get_available_providers()}[self._lower_name]
+        providers = [(provider, self.provider_options or {})]
+        session = onnxruntime.InferenceSession(onnx_model, options, providers, enable_fallback=False)
+        if provider not in session.get_providers():
+            raise UnavailableError(f"ONNX Runtime could not start {provider}, and took the CPU. Check its driver.")
+        return session
 
-    def import_lines(self) -> str:
-        return "import onnxruntime\n"
-
-    def session_lines(self) -> str:
-        provider = self.provider if self.provider.endswith("Provider") else f"{self.provider}ExecutionProvider"
-        providers = [(provider, dict(self.provider_options))] if self.provider_options else [provider]
-        if self.optimization == "all":
-            return (
-                f"    session = onnxruntime.InferenceSession(onnx_model.SerializeToString(), providers={providers!r})\n"
-            )
-        return (
-            "    options = onnxruntime.SessionOptions()\n"
-            f"    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{LEVELS[self.optimization]}\n"
-            f"    session = onnxruntime.InferenceSession(onnx_model.SerializeToString(), options, {providers!r})\n"
-        )
+    def recipe(self) -> str:
+        return print_recipe(self.load)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        found = [(title, self.recipe(lines)) for title, lines in rewrites(ops)]
+        found = decomposing(self.load, ops)
         if self.optimization != "none":
-            found.append(
-                ("Turn off graph optimizations", type(self)(**{**vars(self), "optimization": "none"}).recipe())
-            )
+            found.append(("Turn off graph optimizations", self.unoptimized().recipe()))
         return found
+
+    def unoptimized(self) -> OnnxRuntime:
+        return dataclasses.replace(self, optimization="none")
 
     def steps(self) -> Sequence[LoweringStep]:
         ours = "microsoft/onnxruntime"
@@ -143,7 +158,7 @@ class OnnxRuntime:
             LoweringStep("ONNX Runtime's CPU kernels", ours, OnnxRuntime, {"optimization": "none"}),
             LoweringStep("ONNX Runtime's graph optimizations", ours, OnnxRuntime),
         ]
-        if type(self) is not OnnxRuntime or not self.provider.startswith("CPU"):
+        if type(self) is not OnnxRuntime or self._kind != "cpu":
             steps.append(LoweringStep("the execution provider", ours, type(self), vars(self)))
         return steps
 
@@ -153,51 +168,67 @@ class OnnxRuntime:
             code = "options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False"
             found.append(Switch("memory", "turning off memory pooling", {"arena": False}, code=code))
         given = dict(self.provider_options or {})
-        if self.provider.startswith("CUDA") and str(given.get("use_tf32", 1)) != "0":
+        if self._kind == "cuda" and str(given.get("use_tf32", 1)) != "0":
             options = {"provider_options": {**given, "use_tf32": 0}}
             code = 'providers = [("CUDAExecutionProvider", {"use_tf32": 0})]'
             found.append(Switch("precision", "turning TF32 off", options, code=code))
         return found
 
-    def _provider(self) -> str:
-        available = runtime().get_available_providers()
-        for name in available:
-            if self.provider.lower() in (name.lower(), name.lower().removesuffix("executionprovider")):
-                return name
-        raise UnavailableError(
-            f"This ONNX Runtime has no provider {self.provider}; it has {', '.join(available)}. "
-            "Install the vendor's build of onnxruntime, or pass python=PATH for an environment that has it."
-        )
+    @property
+    def _kind(self) -> str:
+        return self.provider.lower().removesuffix("executionprovider")
+
+    @property
+    def _lower_name(self) -> str:
+        """Only the installed runtime knows how it spells the provider's name."""
+        return f"{self._kind}executionprovider"
+
+    @property
+    def _level(self) -> str:
+        return LEVELS[self.optimization]
 
 
-class OnnxProgram:
-    def __init__(self, session: Any, provider: str) -> None:
-        if provider not in session.get_providers():
-            raise UnavailableError(
-                f"ONNX Runtime could not start {provider} and fell back to the CPU. Check its driver."
-            )
-        session.disable_fallback()
-        self.session, self.provider = session, provider
+def convert(model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> ONNXProgram:
+    program = export(model, inputs, decompose=decompose)
+    return torch.onnx.export(program, verbose=False)  # type: ignore[return-value]
 
-    def __call__(self, *inputs: torch.Tensor) -> Tensors:
-        names = [argument.name for argument in self.session.get_inputs()]
-        dense = [tensor.contiguous() for tensor in inputs]
-        values = self.session.run_with_ort_values(None, dict(zip(names, map(_to_ort, dense), strict=True)))
-        return tuple(map(_from_ort, values))
+
+def caller(session: InferenceSession) -> Program:
+    names = [x.name for x in session.get_inputs()]
+    return lambda *xs: [torch.tensor(y) for y in session.run(None, {n: xs[i].numpy() for i, n in enumerate(names)})]
+
+
+class _OnnxProgram:
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+        types = {value.type for value in (*session.get_inputs(), *session.get_outputs())}
+        self._run = self._run_with_bfloat16 if "tensor(bfloat16)" in types else caller(session)
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self._run(*inputs)
 
     def placement(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         on_engine, fell_back = Counter[str](), Counter[str]()
-        for part in self.session.get_provider_graph_assignment_info():
+        for part in self._session.get_provider_graph_assignment_info():
             names = (node.op_type for node in part.get_nodes() if not node.op_type.startswith("Memcpy"))
-            (on_engine if part.ep_name == self.provider else fell_back).update(names)
+            (on_engine if part.ep_name == self._session.get_providers()[0] else fell_back).update(names)
         return on_engine, fell_back
+
+    def _run_with_bfloat16(self, *inputs: torch.Tensor) -> Tensors:
+        """NumPy has no such type, so its bits go in and out as they are."""
+        names = [argument.name for argument in self._session.get_inputs()]
+        dense = [tensor.contiguous() for tensor in inputs]
+        values = self._session.run_with_ort_values(None, dict(zip(names, map(_to_ort, dense), strict=True)))
+        return tuple(map(_from_ort, values))
 
 
 class OnnxEvaluator(OnnxRuntime):
     """The converted graph in ONNX's own reference evaluator. It tells the converter's faults from the runtime's."""
 
-    def open(self, folder: Path) -> Any:
-        evaluator = import_module("onnx.reference").ReferenceEvaluator(str(folder / "model.onnx"))
+    def open(self, folder: Path) -> Program:
+        from onnx.reference import ReferenceEvaluator
+
+        evaluator = ReferenceEvaluator(str(folder / "model.onnx"))
 
         def run(*inputs: torch.Tensor) -> Tensors:
             arrays = dict(zip(evaluator.input_names, (tensor.numpy() for tensor in inputs), strict=False))
@@ -206,29 +237,15 @@ class OnnxEvaluator(OnnxRuntime):
         return run
 
 
-def runtime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    try:
-        ort = import_module("onnxruntime")
-    except ImportError:
-        raise UnavailableError(
-            "This backend needs ONNX Runtime. Install it: pip install onnxruntime onnxscript"
-        ) from None
-    ort.disable_telemetry_events()
-    return ort
+def _to_ort(tensor: torch.Tensor) -> OrtValue:
+    from onnxruntime import OrtValue
 
-
-_BFLOAT16 = 16  # ONNX's number for it; NumPy has no such type
-
-
-def _to_ort(tensor: torch.Tensor) -> Any:
-    make = import_module("onnxruntime").OrtValue
     if tensor.dtype == torch.bfloat16:
-        return make.ortvalue_from_numpy_with_onnx_type(tensor.view(torch.uint16).numpy(), _BFLOAT16)
-    return make.ortvalue_from_numpy(tensor.numpy())
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(tensor.view(torch.uint16).numpy(), _BFLOAT16)
+    return OrtValue.ortvalue_from_numpy(tensor.numpy())
 
 
-def _from_ort(value: Any) -> torch.Tensor:
+def _from_ort(value: OrtValue) -> torch.Tensor:
     if value.element_type() != _BFLOAT16:
         return torch.from_numpy(value.numpy().copy())
     tensor = torch.empty(value.shape(), dtype=torch.bfloat16)

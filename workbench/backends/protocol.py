@@ -155,10 +155,10 @@ class OpensFiles(Protocol):
 
 @runtime_checkable
 class Scripted(Protocol):
-    """Can be written out as Python, for reproducers and workarounds.
+    """Chooses what its reproducers hold, and offers workarounds.
 
     A recipe is source that imports what it needs (never the workbench) and defines `load(model, inputs)`, which returns
-    a function from input tensors to a sequence of CPU tensors.
+    a function from input tensors to a sequence of CPU tensors. `print_recipe` makes one from a method.
     """
 
     def recipe(self) -> str: ...

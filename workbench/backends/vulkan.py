@@ -14,53 +14,28 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from workbench.backends.exported import installed, rewrites
-from workbench.backends.onnxruntime import LEVELS, OnnxRuntime, runtime
-from workbench.backends.protocol import EngineInfo, LoweringStep, Switch
+from torch import nn
+
+from workbench.backends.exported import installed, short_names
+from workbench.backends.onnxruntime import OnnxRuntime, caller, convert
+from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.recipe import print_recipe
 from workbench.environment import software_vulkan
+from workbench.environment.software_vulkan import FOLDER_IN_CACHE
 from workbench.environment.vulkan import Device
 from workbench.environment.vulkan_routes import DRIVER_VARIABLES, Route, advice, gpu_advice, routes
 from workbench.results.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, SessionOptions
 
 PROVIDER = "WebGpuExecutionProvider"
 # Despite its name, this is also what lets the plugin start in a container whose GPU is missing from sysfs.
 _ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _SMALLEST_MODEL = '<ir_version: 9, opset_import: ["": 18]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-
-_IMPORTS = """\
-{steering}import onnxruntime
-import onnxruntime_ep_webgpu
-"""
-_OWN_FILES = """\
-mesa = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache") + "/{folder}"
-if os.path.isdir(mesa):  # {what}; without it, the system's is used
-    import ctypes
-
-    ctypes.CDLL(mesa + "/lib/libvulkan.so.1")
-"""
-_OWN_DRIVER = """\
-    if "VK_ICD_FILENAMES" not in os.environ:
-        os.environ.setdefault("VK_DRIVER_FILES", mesa + "/lavapipe.json")
-"""
-_SESSION = """\
-    if all(device.ep_name != "{provider}" for device in onnxruntime.get_ep_devices()):
-        onnxruntime.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == "{provider}"]
-    settings = {settings!r}
-{pinning}    options = onnxruntime.SessionOptions()
-{level}    options.add_provider_for_devices(devices[:1], settings)
-    session = onnxruntime.InferenceSession(onnx_model.SerializeToString(), options, enable_fallback=False)
-"""
-_PIN = """\
-    ops = {ops!r}  # the exporter notes on each node which operator it came from
-    on_cpu = [node.name for node in onnx_model.graph.node if any(op in str(node.metadata_props) for op in ops)]
-    assert on_cpu, "the exporter decomposed these operators"
-    settings["forceCpuNodeNames"] = "\\n".join(on_cpu)
-"""
 
 
 class Vulkan(OnnxRuntime):
@@ -69,11 +44,11 @@ class Vulkan(OnnxRuntime):
     def __init__(
         self,
         device: str | int | None = None,
-        provider_options: Mapping[str, Any] | None = None,
+        provider_options: Mapping[str, object] | None = None,
         optimization: str = "all",
     ) -> None:
         super().__init__(PROVIDER, provider_options, optimization)
-        self.wanted = None if device is None else str(device)  # an attribute named `device` would mean eager torch
+        self.wanted = None if device is None else str(device)
 
     @property
     def engine_info(self) -> EngineInfo:
@@ -82,12 +57,12 @@ class Vulkan(OnnxRuntime):
         return dataclasses.replace(info, packages=packages, device="vulkan", safe_options=("device", "optimization"))
 
     def describe(self) -> Mapping[str, str]:
-        installed("onnxscript", "vulkan")
+        version = self.version()
         plugin = installed("onnxruntime-ep-webgpu", "vulkan")
         adapter = self._adapter()
         device = adapter.device
         facts = {
-            "engine": f"ONNX Runtime {runtime().__version__}, WebGPU plugin {plugin}, on Vulkan",
+            "engine": f"ONNX Runtime {version}, WebGPU plugin {plugin}, on Vulkan",
             "device": f"{device.name}, a software driver on the CPU" if device.software else device.name,
             **device.facts(),
         }
@@ -96,49 +71,39 @@ class Vulkan(OnnxRuntime):
             facts["Software driver"] = f"{why} A verdict here says nothing of a GPU's driver. {gpu_advice()}".strip()
         return facts
 
-    def session(self, path: Path, options: Any) -> tuple[Any, str]:
-        return _session(path, options, self._settings(self._adapter().route)), PROVIDER
+    def start(self, onnx_model: Path | bytes, options: SessionOptions) -> InferenceSession:
+        settings = self._plugin.settings
+        return self._plugin.start(onnx_model, options, settings)
 
-    def import_lines(self) -> str:
-        route = self._route()
-        lines = [f'os.environ["{_ALLOW_SOFTWARE}"] = "1"\n']
-        lines += [f'os.environ.setdefault("{name}", "{value}")\n' for name, value in route.variables.items()]
-        if route.own_loader:
-            what = "Mesa's lavapipe from conda-forge" if route.own_driver else "a Vulkan loader from conda-forge"
-            lines += [
-                _OWN_FILES.format(folder=software_vulkan.FOLDER_IN_CACHE, what=what),
-                _OWN_DRIVER * route.own_driver,
-            ]
-        return _IMPORTS.format(steering="".join(lines))
-
-    def session_lines(self, on_cpu: Sequence[str] = ()) -> str:
-        level = (
-            f"    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{LEVELS[self.optimization]}\n"
-        )
-        return _SESSION.format(
-            provider=PROVIDER,
-            settings=self._settings(self._route()),
-            pinning=_PIN.format(ops=list(on_cpu)) if on_cpu else "",
-            level="" if self.optimization == "all" else level,
-        )
+    def _load_pinned(self, model: nn.Module, inputs: Tensors, *, ops: Sequence[str]) -> Program:
+        converted = convert(model, inputs)
+        proto = converted.model_proto
+        # The exporter notes on each node which operator it came from.
+        on_cpu = [node.name for node in proto.graph.node if any(op in str(node.metadata_props) for op in ops)]
+        assert on_cpu, "the exporter decomposed these operators"
+        onnx_model = proto.SerializeToString()
+        settings = self._plugin.settings
+        settings["forceCpuNodeNames"] = "\n".join(on_cpu)
+        options = self.make_options()
+        session = self._plugin.start(onnx_model, options, settings)
+        return caller(session)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        found = []
-        plain = Vulkan(self.wanted, self.provider_options, "none")
-        pinned = f"Run {', '.join(op.split('.')[1] for op in ops)} on the CPU, with forceCpuNodeNames"
-        if ops:
-            found.append((pinned, self.recipe(session=self.session_lines(ops))))
-        found += [(title, self.recipe(lines)) for title, lines in rewrites(ops)]
-        if self.optimization != "none":
-            found.append(("Turn off graph optimizations", plain.recipe()))
-            if ops:  # a fused node has a new name, which the plugin does not find in the list
-                found.append((f"{pinned} and no fusion", plain.recipe(session=plain.session_lines(ops))))
+        if not ops:
+            return super().workarounds(ops)
+        title = f"Run {', '.join(short_names(ops))} on the CPU, with forceCpuNodeNames"
+        found = [(title, print_recipe(self._load_pinned, ops=ops)), *super().workarounds(ops)]
+        if self.optimization != "none":  # a fused node has a new name, which the plugin does not find in the list
+            found.append((f"{title} and no fusion", print_recipe(self.unoptimized()._load_pinned, ops=ops)))
         return found
+
+    def unoptimized(self) -> Vulkan:
+        return Vulkan(self.wanted, self.provider_options, "none")
 
     def steps(self) -> Sequence[LoweringStep]:
         options = {"device": self.wanted, "provider_options": self.provider_options, "optimization": self.optimization}
         steps, project = list(OnnxRuntime().steps()), "microsoft/onnxruntime"
-        if software_vulkan.installed() and not all(device.software for device in self._route().devices):
+        if software_vulkan.installed() and not all(device.software for device in self._plugin.route.devices):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
             steps.append(
                 LoweringStep(
@@ -159,29 +124,24 @@ class Vulkan(OnnxRuntime):
         code = 'options.add_provider_for_devices(devices, {"storageBufferCacheMode": "disabled"})'
         return [Switch("memory", "turning off the reuse of device buffers", options, code=code)]
 
-    def _settings(self, route: Route) -> dict[str, str]:
-        settings = {name: str(value) for name, value in (self.provider_options or {}).items()}
-        if route.variables and route.devices[0].type == "integrated GPU":
-            settings.setdefault("powerPreference", "low-power")
-        return {**settings, "dawnBackendType": "Vulkan"}
-
-    def _route(self) -> Route:
-        """The route that a worker tries first, found without starting a device."""
+    @property
+    def _plugin(self) -> _Plugin:
+        """On the route that this worker took, or else the one that a worker tries first."""
         try:
-            return _started[0].route if _started else routes(self.wanted)[0]
+            route = _started[0].route if _started else routes(self.wanted)[0]
         except UnavailableError:  # a worker's own variables may lead to a driver that this process cannot see
-            return Route(())
+            route = Route(())
+        return _Plugin(route, self.provider_options or {})
 
     def _adapter(self) -> _Adapter:
         if _started:
             return _started[0]
         if sys.platform == "darwin":
             raise UnavailableError("On macOS the WebGPU plugin runs on Metal, never on Vulkan. Use the backend mps.")
-        installed("onnxruntime-ep-webgpu", "vulkan")
         refusal = ""
         for route in routes(self.wanted):
             try:
-                _started.append(_start(route, self._settings(route), refusal))
+                _started.append(_start(_Plugin(route, self.provider_options or {}), refusal))
                 return _started[0]
             except _Refused as error:
                 refusal = refusal or f"{'; '.join(device.name for device in route.devices)}: {error}"
@@ -189,11 +149,49 @@ class Vulkan(OnnxRuntime):
 
 
 @dataclass(frozen=True)
+class _Plugin:
+    """The WebGPU plugin, steered to the devices of one route."""
+
+    route: Route
+    provider_options: Mapping[str, object]
+
+    @property
+    def settings(self) -> dict[str, str]:
+        settings = {name: str(value) for name, value in self.provider_options.items()}
+        if self.route.variables and self.route.devices[0].type == "integrated GPU":
+            settings.setdefault("powerPreference", "low-power")
+        return {**settings, "dawnBackendType": "Vulkan"}
+
+    def start(self, onnx_model: Path | bytes, options: SessionOptions, settings: dict[str, str]) -> InferenceSession:
+        import onnxruntime
+        import onnxruntime_ep_webgpu
+
+        if all(device.ep_name != PROVIDER for device in onnxruntime.get_ep_devices()):
+            self._steer()
+            onnxruntime.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
+        devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == PROVIDER]
+        options.add_provider_for_devices([devices[0]], settings)
+        return onnxruntime.InferenceSession(onnx_model, options, enable_fallback=False)
+
+    def _steer(self) -> None:
+        os.environ[_ALLOW_SOFTWARE] = "1"
+        if self.route.variables:
+            os.environ.update(self.route.variables)
+        if self.route.own_loader:
+            # A Vulkan loader and Mesa's lavapipe from conda-forge. Without them, the system's are used.
+            mesa = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache") + "/" + FOLDER_IN_CACHE
+            if os.path.isdir(mesa):
+                if self.route.own_driver:
+                    os.environ.update(dict.fromkeys(DRIVER_VARIABLES, mesa + "/lavapipe.json"))
+                ctypes.CDLL(mesa + "/lib/libvulkan.so.1")  # the plugin asks for it by name, and so gets this copy
+
+
+@dataclass(frozen=True)
 class _Adapter:
     device: Device
     route: Route
     refusal: str  # why a better route was not taken
-    session: Any  # while one lives, the plugin keeps this device for all
+    session: InferenceSession  # while one lives, the plugin keeps this device for all
 
 
 class _Refused(Exception):
@@ -203,23 +201,20 @@ class _Refused(Exception):
 _started: list[_Adapter] = []  # at most one: the plugin's device belongs to the process
 
 
-def _start(route: Route, settings: dict[str, str], refusal: str) -> _Adapter:
-    os.environ.update({**route.variables, _ALLOW_SOFTWARE: "1"})
-    ours = software_vulkan.installed()
-    ort, model = runtime(), import_module("onnx.parser").parse_model(_SMALLEST_MODEL).SerializeToString()
+def _start(plugin: _Plugin, refusal: str) -> _Adapter:
+    """Start the plugin on a model of one node, and find out which device it took."""
+    import onnx.parser
+    import onnxruntime
+
+    route, model = plugin.route, onnx.parser.parse_model(_SMALLEST_MODEL).SerializeToString()
     session, failure = None, ""
     with _loader_log() as log:
-        if ours and route.own_driver:
-            os.environ.update(dict.fromkeys(DRIVER_VARIABLES, str(ours.manifest)))
-        if ours and route.own_loader:
-            ctypes.CDLL(str(ours.loader))  # the plugin asks for it by name, and so gets this copy
-        ort.register_execution_provider_library("webgpu", import_module("onnxruntime_ep_webgpu").get_library_path())
         try:
-            session = _session(model, ort.SessionOptions(), settings)
+            session = plugin.start(model, onnxruntime.SessionOptions(), plugin.settings)
         except Exception as error:  # ONNX Runtime's errors share no narrower class
             failure = str(error).strip().rpartition(" was false. ")[2]
     if session is None:
-        ort.unregister_execution_provider_library("webgpu")  # or it would remember the drivers that it saw
+        onnxruntime.unregister_execution_provider_library("webgpu")  # or it would remember the drivers that it saw
         reason = re.search(r"^Warning: (.+)\n - While initializing adapter|^ERROR.*?: +(.+: .+)", log[0], re.MULTILINE)
         raise _Refused((reason[1] or reason[2] if reason else failure).rstrip("."))
 
@@ -237,14 +232,6 @@ def _start(route: Route, settings: dict[str, str], refusal: str) -> _Adapter:
     if device.software and not refusal:
         refusal = "; ".join(other.name for other in route.devices if not other.software)
     return _Adapter(device, route, refusal, session)
-
-
-def _session(model: Path | bytes, options: Any, settings: dict[str, str]) -> Any:
-    ort = runtime()
-    options.add_provider_for_devices(
-        [device for device in ort.get_ep_devices() if device.ep_name == PROVIDER][:1], settings
-    )
-    return ort.InferenceSession(model, options, enable_fallback=False)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from workbench.backends.recipe import print_recipe
 from workbench.backends.remote.runner import Runner
 from workbench.results.errors import Crashed, Hung, InputError, UnavailableError
 
@@ -143,10 +145,12 @@ def test_a_killed_caller_leaves_no_process_and_no_file(route, runner_path, make_
 
 
 def test_the_recipe_runs_a_model_without_the_workbench(route, runner_path, make_pte, eventually):
-    lines = Runner(runner_path, env={"STAND_IN_NUMBER": 7}, **route.options).recipe_lines()
-    lines += [
-        "x = torch.arange(24.0).reshape(1, 2, 3, 4).contiguous(memory_format=torch.channels_last)",
-        f"run = load_pte({make_pte(do='crash', at=3).read_bytes()!r}, [x], [x, torch.zeros(3, dtype=torch.int64)])",
+    image = ((1, 2, 3, 4), torch.bfloat16, (0, 2, 3, 1))
+    lines = [
+        print_recipe(Runner(runner_path, env={"STAND_IN_NUMBER": 7}, **route.options).standalone.load),
+        "import sys",
+        "x = torch.arange(24.0).reshape(1, 2, 3, 4).bfloat16()",
+        f"run = load({make_pte(do='crash', at=3).read_bytes()!r}, [{image}], [{image}, {TRACE}])",
         "for _ in range(3):",
         "    y, trace = run(x)",
         "    print(y.equal(x), trace[1:].tolist(), 'workbench' in sys.modules, flush=True)",
@@ -154,7 +158,8 @@ def test_the_recipe_runs_a_model_without_the_workbench(route, runner_path, make_
     script = subprocess.run([sys.executable, "-c", "\n".join(lines)], capture_output=True, text=True)
 
     assert script.stdout == "True [1, 7] False\nTrue [2, 7] False\n", script.stderr
-    assert script.returncode == -signal.SIGSEGV
+    assert "vkQueueSubmit returned -4" in script.stderr
+    assert re.search("SIGSEGV|exit status 139", script.stderr.splitlines()[-1])
     eventually(lambda: not list(route.scratch.iterdir()))
 
 

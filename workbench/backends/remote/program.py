@@ -7,7 +7,6 @@ cannot: there, call k of a process is a new process with `--num_executions=k`, a
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import re
 import time
@@ -19,10 +18,10 @@ import torch
 from workbench.backends.remote import logs
 from workbench.backends.remote.launch import Launch, ticks
 from workbench.backends.remote.shell import Shell
+from workbench.backends.remote.tensor_files import Layout, from_bytes, to_bytes
 from workbench.backends.remote.transports import Adb
 from workbench.results.errors import Hung, InputError, UnavailableError, WorkbenchError
 
-Layout = tuple[Sequence[int], torch.dtype, Sequence[int]]  # shape, dtype and dim order
 Signature = Sequence[Layout]
 
 _LOAD_SECONDS = 120  # at least; a phone's driver can take a minute to compile shaders
@@ -119,8 +118,7 @@ class RunnerProgram:
         if given != wanted:
             raise InputError(f"The .pte takes ({', '.join(wanted)}), but the inputs are ({', '.join(given)}).")
         for index, (tensor, (_, _, order)) in enumerate(zip(inputs, self._inputs, strict=True)):
-            laid_out = tensor.detach().cpu().permute(tuple(order)).resolve_conj().resolve_neg().contiguous()
-            content = ctypes.string_at(laid_out.data_ptr(), laid_out.nbytes)
+            content = to_bytes(tensor, order)
             if self._pushed.get(index) != content:
                 self._shell.write(f"in-{index}.bin", content)
                 self._pushed[index] = content
@@ -173,14 +171,10 @@ class RunnerProgram:
         raise self._wrong_sizes([sizes[index] for index in sorted(sizes)])
 
     def _pull(self, launch: Launch, index: int) -> torch.Tensor:
-        shape, dtype, order = self._outputs[index]
         content = self._shell.read(f"{launch.folder}/out-{index}.bin")
         if len(content) != self._sizes[index]:
             raise self._wrong_sizes([*self._sizes[:index], len(content), *self._sizes[index + 1 :]])
-        flat = torch.frombuffer(bytearray(content), dtype=dtype) if content else torch.empty(0, dtype=dtype)
-        return flat.reshape([shape[dim] for dim in order]).permute(
-            [list(order).index(dim) for dim in range(len(shape))]
-        )
+        return from_bytes(content, *self._outputs[index])
 
     def _wrong_sizes(self, sizes: list[int]) -> UnavailableError:
         return UnavailableError(

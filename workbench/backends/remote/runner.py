@@ -9,12 +9,12 @@ import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from workbench.backends.remote import logs, machine, recipe, transports
+from workbench.backends.remote import logs, machine, transports
 from workbench.backends.remote.launch import Launch
 from workbench.backends.remote.program import RunnerProgram, Signature
 from workbench.backends.remote.shell import Shell, quote_path
+from workbench.backends.remote.standalone import Standalone
 from workbench.results.errors import InputError, UnavailableError
 
 _HELP_SECONDS = 30
@@ -28,7 +28,7 @@ class Runner:
     """
 
     def __init__(
-        self, runner: str, via: str | None = None, *, env: Mapping[str, str] | None = None, **options: Any
+        self, runner: str, via: str | None = None, *, env: Mapping[str, str] | None = None, **options: object
     ) -> None:
         self._transport = transports.choose(via, options)
         self._env = {name: str(value) for name, value in (env or {}).items()}
@@ -72,12 +72,9 @@ class Runner:
             on_failure.pop_all()
         return program
 
-    def recipe_lines(self) -> list[str]:
-        """Source that defines `load_pte(buffer, inputs, outputs)`, which returns a function from tensors to tensors.
-
-        `inputs` and `outputs` are examples, whose shapes, dtypes and dim orders are those that were exported.
-        """
-        return recipe.lines(self._transport, self._path, self._copied, self._env)
+    @property
+    def standalone(self) -> Standalone:
+        return Standalone(self._transport, self._path, self._copied, self._env)
 
     def _copy(self, shell: Shell) -> str:
         shell.write("runner", Path(self._path))

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from workbench.backends.remote.transports import Adb, Transport
+from workbench.backends.remote.transports import COPY_SECONDS, Adb, Transport
 
 # `halt DIR` kills the process that was launched in DIR, with its children, unless it has ended.
 _SCRIPT = (
@@ -31,7 +31,7 @@ _SCRIPT = (
     'while IFS= read -r line; do eval "$line"; done'
 )
 _COMMAND_SECONDS = 60
-_COPY_SECONDS = 1800
+_CLOSE_SECONDS = 10
 
 
 class Connection:
@@ -58,7 +58,7 @@ class Connection:
             with contextlib.suppress(OSError):
                 stream.close()
         try:
-            self.process.wait(10)
+            self.process.wait(_CLOSE_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -96,7 +96,7 @@ class Shell:
             return
         size = content.stat().st_size if isinstance(content, Path) else len(content)
         stream: IO[bytes] = content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
-        with stream, self._exchange(_COPY_SECONDS):
+        with stream, self._exchange(COPY_SECONDS):
             # On failure the shell must exit, or it would read the rest of the file as commands.
             self._send(f"{f'head -c {size}' if size else 'true'} >{shlex.quote(name)} || exit")
             shutil.copyfileobj(stream, self._connection.input)
@@ -107,7 +107,7 @@ class Shell:
             with tempfile.TemporaryDirectory() as staging:
                 self.transport.copy("pull", f"{self.folder}/{name}", str(Path(staging, "content")))
                 return Path(staging, "content").read_bytes()
-        with self._exchange(_COPY_SECONDS):
+        with self._exchange(COPY_SECONDS):
             self._send(f"cat {shlex.quote(name)} || exit")
             return self._reply()
 

@@ -7,9 +7,12 @@ import os
 import shlex
 import shutil
 import subprocess
-from typing import Any
+from collections.abc import Mapping
 
 from workbench.results.errors import InputError, UnavailableError
+
+_LISTING_SECONDS = 60  # the first adb command starts its server
+COPY_SECONDS = 1800  # a model of some gigabytes over USB 2
 
 
 def last_lines(text: str, count: int = 2) -> str:
@@ -96,7 +99,7 @@ class Adb(Transport):
     def connect(self) -> None:
         if not shutil.which("adb"):
             raise UnavailableError("via=adb needs the adb command on PATH. Install Android's platform tools (adb).")
-        listing = self._run(["adb", "devices"], 60)
+        listing = self._run(["adb", "devices"], _LISTING_SECONDS)
         if listing.returncode:
             raise UnavailableError(f"`adb devices` failed: {last_lines(listing.stderr)}")
         states = dict(line.strip().split("\t", 1) for line in listing.stdout.splitlines() if "\t" in line.strip())
@@ -127,7 +130,7 @@ class Adb(Transport):
 
     def copy(self, direction: str, source: str, target: str) -> None:
         """`direction` is "push" or "pull"."""
-        copied = self._run([*self.adb(), direction, source, target], 1800)
+        copied = self._run([*self.adb(), direction, source, target], COPY_SECONDS)
         if copied.returncode:
             raise self.loss(copied.stdout + copied.stderr)
 
@@ -151,7 +154,7 @@ class Adb(Transport):
             raise UnavailableError(f"adb gave no answer in {seconds} s. Try `adb kill-server`.") from error
 
 
-def choose(via: str | None, options: dict[str, Any]) -> Transport:
+def choose(via: str | None, options: Mapping[str, object]) -> Transport:
     kinds: dict[str | None, type[Transport]] = {None: Transport, "ssh": Ssh, "adb": Adb}
     if via not in kinds:
         raise InputError(f"via={via!r} is not known. Use via=adb or via=ssh, or leave it out for this machine.")
