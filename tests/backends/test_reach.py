@@ -1,5 +1,6 @@
 """Backends from elsewhere: another interpreter, another package, a lone .pte, a recording."""
 
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.backends.spec import labels, parse_spec
+from workbench.report.issue import issue
 from workbench.results.bundled import bundled
 from workbench.results.investigation import select
 from workbench.results.records import Engine
@@ -62,6 +64,71 @@ def test_the_backend_in_the_docs_plugs_in_through_its_entry_point(investigate, t
 
     inv = investigate(*mlp, "torchscript,freeze=true", runs=2)
     assert (inv.verdict, select(inv, Engine)[0].engine.split()[0]) == ("healthy", "TorchScript")
+
+
+ACME_ENGINE = """
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+def compile(model, inputs, fast_math):
+    graph = make_fx(model)(*inputs)
+    for node in graph.graph.nodes:
+        if fast_math and node.target is torch.ops.aten.gelu.default:
+            node.target = torch.ops.aten.relu.default
+    graph.recompile()
+    return graph
+"""
+ACME_BACKEND = """
+import os
+from workbench.backends.protocol import EngineInfo, IssueForm
+
+class Acme:
+    engine_info = EngineInfo(
+        IssueForm("acme/engine", "wrong.yml", {"What happened": ("conclusion", "reproduce"), "Setup": ("versions",)}),
+        packages=("acme-engine",),
+        variables=("ACME_*",),
+        no_telemetry={"ACME_PHONE_HOME": "no"},
+    )
+
+    def __init__(self, fast_math=False):
+        self.fast_math = fast_math
+
+    def describe(self):
+        return {"engine": "Acme", "device": "CPU", "phones home": os.environ["ACME_PHONE_HOME"]}
+
+    def load(self, model, inputs):
+        import acme_engine
+
+        return acme_engine.compile(model, inputs, self.fast_math)
+"""
+
+
+def test_a_backend_from_outside_gets_a_culprit_a_reproducer_and_its_own_issue(investigate, tmp_path, monkeypatch, mlp):
+    site = tmp_path / "site"
+    for name, version, source in (("acme_engine", "7.1", ACME_ENGINE), ("acme_backend", "0.2", ACME_BACKEND)):
+        (info := site / f"{name}-{version}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (site / f"{name}.py").write_text(source)
+    (info / "entry_points.txt").write_text("[workbench.backends]\nacme = acme_backend:Acme\n")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.setenv("ACME_LEVEL", "3")
+
+    assert investigate(*mlp, "acme", runs=1).verdict == "healthy"
+    inv = investigate(*mlp, "acme,fast_math=true", runs=2, probes=["locate", "reduce"])
+
+    assert (inv.verdict, inv.culprit.op, inv.culprit.proven) == ("faulty", "aten.gelu.default", True)
+    script = (inv.folder / "repro.py").read_text()
+    assert "return acme_engine.compile(model, inputs, True)" in script
+    assert not re.search("workbench|acme_backend", script)
+    assert len(script.splitlines()) <= 40
+    assert subprocess.run([sys.executable, inv.folder / "repro.py"], capture_output=True).returncode == 1
+
+    report = issue(wb.load(inv.folder))
+    assert report.link.startswith("https://github.com/acme/engine/issues/new?template=wrong.yml&")
+    assert list(report.fields) == ["What happened", "Setup"]
+    for fact in ("acme-engine `7.1`", "acme-backend `0.2`", "ACME_LEVEL `3`", "phones home `no`"):
+        assert fact in report.fields["Setup"]
 
 
 def test_a_lone_pte_is_never_healthy_but_can_be_with_a_reference(investigate, tmp_path):

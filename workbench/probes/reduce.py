@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 
-from workbench.backends.protocol import Scripted
 from workbench.graph import cut
 from workbench.graph.serial import graph_to_json
 from workbench.graph.source import variable_names
@@ -35,9 +34,8 @@ _SCRIPT_ERROR = 3  # its exit status
 def reduce(fault: Fault, *, real_values: bool = False) -> ProbeResults:
     """`real_values` allows saving the operator's real inputs and weights, for a fault that needs them."""
     subgraph = fault.diagnosis.subgraph
-    if subgraph is None or not fault.replay.target.can(Scripted):
-        reason = "This backend has no recipe." if subgraph else "No small part of the model was found to fail alone."
-        yield fault.answer(QUESTION, "not tested", reason)
+    if subgraph is None:
+        yield fault.answer(QUESTION, "not tested", "No small part of the model was found to fail alone.")
         return
     case = None
     for reduced in shrink(fault.replay, subgraph):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from workbench.backends.outside import recipe_for
 from workbench.backends.protocol import OwnDevice
 from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
@@ -76,7 +77,7 @@ def write_script(
     in_children = replay.dies or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
     quantized = any(ops.is_quantization(node.site) for node in graph.nodes)
 
-    recipe = target.backend.recipe()
+    recipe = recipe_for(target.kind, target.options)
     extra = "import torch.nn.functional as F\n" * any("F." in line for line in forward)
     recipe = re.sub(
         "^import torch\n",
