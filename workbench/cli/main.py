@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import gc
 import os
 import signal
 import sys
@@ -54,6 +53,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def script() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is finished gets its reports
-    status = main()
-    gc.freeze()  # or Python spends over a second on torch's objects as it exits
-    return status
+    return main()
