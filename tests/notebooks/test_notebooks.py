@@ -13,6 +13,7 @@ NOTEBOOKS = sorted(path.stem for path in bundled("notebooks").glob("*.ipynb"))
 
 # Each runs as a last cell, in the notebook's own kernel.
 CLAIMS = {
+    # executorch 1.6.0 has this bug.
     "start": """
 assert (inv.verdict, inv.culprit.op, inv.culprit.module) == ("faulty", "aten.avg_pool2d.default", "blur")
 assert (inv.folder / "repro.py").exists()
@@ -52,6 +53,7 @@ assert all(row.status == ("non-finite" if row.call else "ok") for row in leak.ta
 assert (before.verdict, after.verdict) == ("faulty", "healthy")
 assert (sweep.trigger, len(sweep.points)) == ("2 * M > K", 32)
 assert [(hazard.kind, hazard.method) for hazard in audit.hazards] == [("scratch-overflow", "rows_65")]
+assert wb.audit_pte("two-lengths.pte", release="1.6.0").hazards == ()
 """,
     "scales-in-the-wrong-dtype": """
 assert (before.verdict, after.verdict) == ("faulty", "healthy")
