@@ -189,6 +189,25 @@ def test_recordings_of_executorch_vulkan_before_and_after_its_fixes(investigate,
     assert investigate("linear-8da4w", backend=f"recorded,path={path}", settings=settings, probes=()).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("onnxruntime,optimization=none", {"optimization": "none"}),
+        ("vulkan,optimization=None", {"optimization": "none"}),
+        ("onnxruntime,arena=none", {"arena": False}),
+        ("inductor,mode=none,tf32=none,dtype=none", {}),
+        ("executorch-xnnpack,blocklist=none", {}),
+    ],
+)
+def test_none_turns_an_option_off_where_it_can_and_else_leaves_the_default(text, options):
+    assert parse_spec(text).options == parse_spec(str(parse_spec(text))).options == options
+
+
+def test_optimization_none_reaches_the_session():
+    kind, options = parse_spec("onnxruntime,optimization=none").backend()
+    assert kind(**options).make_options().graph_optimization_level.name == "ORT_DISABLE_ALL"
+
+
 def test_specs():
     spec = parse_spec("flagos:0, plugin=torch_fl,dtype=bf16,env.A=1,2", {"env": {"B": 3}, "timeout": 5})
     assert str(spec) == "flagos:0,plugin=torch_fl,dtype=bfloat16,timeout=5,env.A=1,2,env.B=3"
@@ -208,6 +227,9 @@ def test_specs():
         ("cpu,bfloat16", "such as cpu,dtype=bfloat16"),
         ("cpu,python=/nowhere", "is not a program"),
         ("executorch,via=adb", "needs runner=PATH"),
+        ("cuda,tf32=off", "neither true nor false"),
+        ("onnxruntime,arena=no", "neither true nor false"),
+        ("onnxruntime,optimisation=none", "no option 'optimisation'"),
     ],
 )
 def test_a_wrong_spec_names_its_fix(text, words):

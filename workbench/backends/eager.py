@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from workbench.backends.exported import short_names
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
 from workbench.backends.recipe import print_recipe
 from workbench.results.errors import UnavailableError
 from workbench.results.issue_forms import FORMS
@@ -47,6 +47,9 @@ class TorchDevice:
     tf32: bool | None = None  # None leaves torch's defaults, which allow it for cuDNN's convolutions
 
     needs_no_build: ClassVar = True
+
+    def __post_init__(self) -> None:
+        check_switch("tf32", self.tf32)
 
     @property
     def engine_info(self) -> EngineInfo:

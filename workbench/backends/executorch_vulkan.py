@@ -16,7 +16,7 @@ from torch import nn
 
 from workbench.backends.executorch import ExecuTorch
 from workbench.backends.exported import edge_names, name_list
-from workbench.backends.protocol import EngineInfo, Program, Switch, Tensors
+from workbench.backends.protocol import EngineInfo, Program, Switch, Tensors, check_switch
 from workbench.environment import software_vulkan, vulkan
 from workbench.results.errors import InputError, UnavailableError
 
@@ -45,8 +45,7 @@ class ExecuTorchVulkan(ExecuTorch):
         for option, members in _CHOICES.items():
             if getattr(self, option) not in (None, *members):
                 raise InputError(f"{option}={getattr(self, option)} is unknown. Use one of: {', '.join(members)}.")
-        if self.force_fp16 not in (True, False):
-            raise InputError(f"force_fp16={self.force_fp16} is neither true nor false.")
+        check_switch("force_fp16", self.force_fp16)
 
     @property
     def engine_info(self) -> EngineInfo:

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from workbench.backends.eager import TorchDevice
 from workbench.backends.exported import short_names
-from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
 from workbench.backends.recipe import Operator, print_recipe
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
@@ -44,6 +44,7 @@ class Inductor:
     first_call_seconds: ClassVar = 1800.0  # it compiles then
 
     def __post_init__(self) -> None:
+        check_switch("tf32", self.tf32)
         if self.mode not in _MODES:
             raise InputError(f"mode={self.mode} is unknown. Use one of: {', '.join(_MODES)}.")
         if self.options is not None and (self.mode != "default" or not isinstance(self.options, Mapping)):

@@ -16,7 +16,7 @@ from torch import nn
 
 from workbench.backends.eager import processor
 from workbench.backends.exported import Decomposition, decomposing, export, export_steps, installed
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
 from workbench.backends.recipe import print_recipe
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
@@ -51,8 +51,7 @@ class OnnxRuntime:
     build_settings: ClassVar = ()  # no option changes the exported file
 
     def __post_init__(self) -> None:
-        if self.optimization is None:  # "none" in a SPEC
-            object.__setattr__(self, "optimization", "none")
+        check_switch("arena", self.arena)
         if self.optimization not in LEVELS:
             raise InputError(f"optimization={self.optimization} is unknown. Use one of: {', '.join(LEVELS)}.")
         if self.provider_options is not None and not isinstance(self.provider_options, Mapping):

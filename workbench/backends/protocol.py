@@ -17,6 +17,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import torch
 from torch import nn
 
+from workbench.results.errors import InputError
 from workbench.results.issue_forms import IssueForm
 
 Tensors = tuple[torch.Tensor, ...]
@@ -52,6 +53,12 @@ class EngineInfo:
     not_checked: tuple[str, ...] = ()
     # Whether a release of it may work with one torch only. If not, `release=` gives it the torch that is installed.
     built_against_torch: bool = True
+
+
+def check_switch(option: str, value: object) -> None:
+    """Any other word, such as "off", would count as true."""
+    if value not in (None, True, False):
+        raise InputError(f"{option}={value} is neither true nor false.")
 
 
 def info_of(backend: object) -> EngineInfo:

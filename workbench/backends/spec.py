@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import inspect
 import os
@@ -27,7 +28,7 @@ COMMON = (
 )  # fmt: skip
 _HARMLESS = ("dtype", "timeout", "threads", "quantize", "group_size", "scale_dtype")
 _PATHS = ("plugin", "python", "runner", "path", "identity")
-_TEXT = (*_PATHS, "switches", "serial", "host", "stage", "release")
+_TEXT = (*_PATHS, "switches", "serial", "host", "folder", "config", "stage", "release")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -92,6 +93,7 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     for pair in pairs:
         key, value = (side.strip() for side in pair.split("=", 1))
         given[key] = value if key in _TEXT or key.startswith("env.") else literal(value)
+    nones = [key for key, value in given.items() if value is None]
     for key, value in (extra or {}).items():
         given.update({f"env.{k}": v for k, v in value.items()} if key == "env" else {key: value})
 
@@ -101,7 +103,27 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     spec = Spec(name, {key: value for key, value in options.items() if value is not None}, env)
     kind, arguments = spec.backend()
     kind(**arguments)
+    for key in nones:
+        spec = spec if key in (extra or {}) else _with_none(spec, key)
     return spec if release is None else spec.changed({"release": release_number(release, spec.info, spec.options)}, {})
+
+
+def _with_none(spec: Spec, key: str) -> Spec:
+    """The text `key=none`. It turns off a switch, and is the word itself where the backend takes that word.
+
+    Otherwise it leaves the option at its default.
+    """
+    kind, arguments = spec.backend()
+    parameter = inspect.signature(kind).parameters.get(key)
+    if parameter is None and key not in COMMON:
+        spec.changed({key: None}, {}).backend()  # raises if there is no such option
+    if parameter is None or not (parameter.default is True or isinstance(parameter.default, str)):
+        return spec
+    value = False if parameter.default is True else "none"
+    with contextlib.suppress(InputError):
+        kind(**{**arguments, key: value})
+        return spec.changed({key: value}, {})
+    return spec
 
 
 def is_harmless(text: str) -> bool:

@@ -54,7 +54,11 @@ class Plan:
         return plan
 
     def spec(self, values: Mapping[str, object]) -> Spec:
-        return parse_spec(self.request.backend, {**self.request.options, **{key: values[key] for key in self.options}})
+        options = {**self.request.options, **{key: values[key] for key in self.options}}
+        nones = [key for key in self.options if values[key] is None]
+        # A swept None was typed as "none", which the SPEC's text gives its meaning for that option.
+        text = ",".join([self.request.backend, *(f"{key}=none" for key in nones)])
+        return parse_spec(text, {key: value for key, value in options.items() if key not in nones})
 
     def localized(self) -> Plan:
         """The plan with paths that are good on this machine."""
