@@ -75,6 +75,20 @@ def test_the_onnx_exporter_of_torch_2_13_makes_log_sigmoid_infinite(investigate)
     assert select(inv, Workaround)[0].title == "Decompose log_sigmoid into simpler operators"
 
 
+class RoundsItsLength(nn.Module):
+    def forward(self, x):
+        return x.sum(0) / round(x.shape[0], -1)
+
+
+@pytest.mark.parametrize(("option", "wrong_samples"), [("", [1]), (",dynamic=false", [])])
+def test_torch_2_15_stops_rounding_a_length_once_a_second_size_makes_it_symbolic(investigate, option, wrong_samples):
+    samples = [(torch.ones(length, 4),) for length in (14, 26)]
+    inv = investigate(RoundsItsLength(), samples, f"inductor{option}", runs=1, probes=())
+
+    assert inv.verdict == ("faulty" if wrong_samples else "healthy")
+    assert inv.runs.query("status == 'wrong'")["sample"].tolist() == wrong_samples
+
+
 def test_a_quantized_model_is_judged_as_quantized_and_its_loss_is_told_apart(investigate, mlp):
     inv = investigate(mlp[0].blocks[1], mlp[1], "executorch-xnnpack,quantize=8da4w", runs=2, probes=["locate"])
 

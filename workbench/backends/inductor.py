@@ -16,6 +16,7 @@ from workbench.backends.eager import TorchDevice
 from workbench.backends.exported import short_names
 from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
 from workbench.backends.recipe import Operator, print_recipe
+from workbench.graph.flat import Flat
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 from workbench.worker.device import DeviceProgram
@@ -39,12 +40,14 @@ class Inductor:
     options: Mapping[str, object] | None = None  # torch._inductor.config entries
     compiler: str = "inductor"  # torch.compile's `backend`
     tf32: bool | None = None
+    dynamic: bool | None = None  # None makes a size symbolic once it has changed, as torch.compile does by default
 
     build_imports: ClassVar = ("torch._dynamo", "torch._inductor.compile_fx")
     first_call_seconds: ClassVar = 1800.0  # it compiles then
 
     def __post_init__(self) -> None:
         check_switch("tf32", self.tf32)
+        check_switch("dynamic", self.dynamic)
         if self.mode not in _MODES:
             raise InputError(f"mode={self.mode} is unknown. Use one of: {', '.join(_MODES)}.")
         if self.options is not None and (self.mode != "default" or not isinstance(self.options, Mapping)):
@@ -52,7 +55,7 @@ class Inductor:
 
     @property
     def engine_info(self) -> EngineInfo:
-        safe = ("on", "mode", "tf32")
+        safe = ("on", "mode", "tf32", "dynamic")
         return dataclasses.replace(self._eager.engine_info, issue_form=FORMS["torch-compile"], safe_options=safe)
 
     @property
@@ -61,7 +64,8 @@ class Inductor:
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        given = {"mode": self.mode, "options": self.options, "backend": self.compiler}
+        given: dict[str, object] = {"mode": self.mode, "options": self.options, "backend": self.compiler}
+        given["dynamic"] = None if self.dynamic is None else bool(self.dynamic)
         return {key: value for key, value in given.items() if value not in (None, "default", "inductor")}
 
     def describe(self) -> Mapping[str, str]:
@@ -73,12 +77,15 @@ class Inductor:
         config.suppress_errors = False
         config.recompile_limit = config.accumulated_recompile_limit = _RECOMPILE_LIMIT
         program = DeviceProgram(model, self.on)
-        program.model = self._compile(program.model)
+        # torch.compile keeps the sizes that it has seen with the code of `forward`. So the user's own module is
+        # compiled: all its samples then share that memory, and another stage's do not.
+        holder = program.model if isinstance(program.model, Flat) else program
+        holder.model = self._compile(holder.model)
         return _Compiled(program)
 
     def _compile(self, model: nn.Module) -> nn.Module:
         self._eager.configure()
-        return torch.compile(model, dynamic=False, **self._arguments)  # type: ignore[return-value]
+        return torch.compile(model, **self._arguments)  # type: ignore[return-value]
 
     def _load_plainly(self, model: nn.Module, inputs: Tensors, *, fall_back: Sequence[OpOverload] = ()) -> Program:
         from torch._inductor import config, decomposition, lowering
