@@ -1,5 +1,7 @@
 """What every backend must do. The real engine bugs here are those of the releases in constraints.txt."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -87,6 +89,20 @@ def test_torch_2_15_stops_rounding_a_length_once_a_second_size_makes_it_symbolic
 
     assert inv.verdict == ("faulty" if wrong_samples else "healthy")
     assert inv.runs.query("status == 'wrong'")["sample"].tolist() == wrong_samples
+
+
+@pytest.mark.parametrize(("name", "copied"), [("onnxruntime", ["1", "2"]), ("executorch", ["2"])])
+def test_an_input_that_is_copied_into_another_layout_is_said_not_to_be_checked(investigate, name, copied):
+    class Each(nn.Module):
+        def forward(self, *inputs):
+            return tuple(x.tanh() for x in inputs)
+
+    image = torch.randn(1, 3, 4, 5)
+    inputs = (image, image.contiguous(memory_format=torch.channels_last), torch.randn(6, 8)[:, ::2])
+    inv = investigate(Each(), inputs, name, runs=1)
+
+    assert inv.verdict == "healthy", inv.reason
+    assert re.findall(r"The layout of input (\d)", " ".join(select(inv, Engine)[0].not_checked)) == copied
 
 
 def test_a_quantized_model_is_judged_as_quantized_and_its_loss_is_told_apart(investigate, mlp):

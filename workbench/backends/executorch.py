@@ -19,12 +19,13 @@ from torch import nn
 from workbench.audit import audit, read_signature
 from workbench.backends.eager import processor
 from workbench.backends.exported import Decomposition, Exported, decomposing, export, export_steps, installed
+from workbench.backends.layouts import InputLayouts
 from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
 from workbench.backends.recipe import print_recipe
 from workbench.backends.remote.logs import BUILD_GUIDE
+from workbench.backends.remote.program import RunnerProgram
 from workbench.backends.remote.runner import Runner
 from workbench.numerics.formats import parse_dtype
-from workbench.numerics.layout import Layout, restride
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 
@@ -138,13 +139,17 @@ class ExecuTorch:
             [(spec.shape, parse_dtype(spec.dtype), spec.dim_order) for spec in side if spec.is_tensor]
             for side in (signature.inputs, signature.outputs)
         )
-        program = (
-            self._runner.open(path, inputs, outputs, timeout=_UNTIMED, method=signature.method)
-            if self.runner
-            else _InPython(path, signature.method, [order for _, _, order in inputs])
+        layouts = InputLayouts(
+            [order for _, _, order in inputs], "the .pte takes only the one that it was exported with"
         )
-        vars(program).update(placement=lambda: placement)
-        return program
+        if self.runner:
+            program = self._runner.open(path, inputs, outputs, timeout=_UNTIMED, method=signature.method)
+            return _InRunner(program, layouts, placement)
+        from executorch.extension.pybindings import portable_lib
+
+        if torch.get_num_threads() == 1:
+            portable_lib._unsafe_reset_threadpool(1)
+        return _PteProgram(_load_in_python(path, method=signature.method), layouts, placement)
 
     def recipe(self) -> str:
         return print_recipe(self.load)
@@ -181,21 +186,20 @@ class ExecuTorch:
         (folder / "placement.json").write_text(json.dumps([on_engine, fell_back]))
 
 
-class _InPython:
-    def __init__(self, path: Path, method: str, orders: Sequence[Sequence[int]]) -> None:
-        from executorch.extension.pybindings import portable_lib
-
-        if torch.get_num_threads() == 1:
-            portable_lib._unsafe_reset_threadpool(1)
-        self._run, self._orders = _load_in_python(path, method=method), orders
+class _PteProgram:
+    def __init__(self, run: Program, layouts: InputLayouts, placement: object) -> None:
+        self._run, self._layouts = run, layouts
+        self.placement, self.not_checked = lambda: placement, layouts.not_checked
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         # The runtime accepts another layout than was exported, and misreads it: pytorch/executorch#21837.
-        laid_out = [
-            restride(tensor, Layout.dense(tensor.shape, tensor.dtype, order).stride)
-            for tensor, order in zip(inputs, self._orders, strict=True)
-        ]
-        return [value for value in self._run(*laid_out) if isinstance(value, torch.Tensor)]
+        return [value for value in self._run(*self._layouts.fit(inputs)) if isinstance(value, torch.Tensor)]
+
+
+class _InRunner(_PteProgram):
+    def __init__(self, run: RunnerProgram, layouts: InputLayouts, placement: object) -> None:
+        super().__init__(run, layouts, placement)
+        self.relaunch, self.close, self.facts = run.relaunch, run.close, run.facts
 
 
 def _load_in_python(pte: Path | bytes, *, method: str = "forward") -> Program:

@@ -16,6 +16,7 @@ from torch import nn
 
 from workbench.backends.eager import processor
 from workbench.backends.exported import Decomposition, decomposing, export, export_steps, installed
+from workbench.backends.layouts import InputLayouts
 from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
 from workbench.backends.recipe import print_recipe
 from workbench.results.errors import InputError, UnavailableError
@@ -200,11 +201,13 @@ def caller(session: InferenceSession) -> Program:
 class _OnnxProgram:
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
+        self._layouts = InputLayouts([None] * len(session.get_inputs()), "ONNX has only contiguous tensors")
+        self.not_checked = self._layouts.not_checked
         types = {value.type for value in (*session.get_inputs(), *session.get_outputs())}
         self._run = self._run_with_bfloat16 if "tensor(bfloat16)" in types else caller(session)
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        return self._run(*inputs)
+        return self._run(*self._layouts.fit(inputs))
 
     def placement(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         on_engine, fell_back = Counter[str](), Counter[str]()
@@ -216,8 +219,7 @@ class _OnnxProgram:
     def _run_with_bfloat16(self, *inputs: torch.Tensor) -> Tensors:
         """NumPy has no such type, so its bits go in and out as they are."""
         names = [argument.name for argument in self._session.get_inputs()]
-        dense = [tensor.contiguous() for tensor in inputs]
-        values = self._session.run_with_ort_values(None, dict(zip(names, map(_to_ort, dense), strict=True)))
+        values = self._session.run_with_ort_values(None, dict(zip(names, map(_to_ort, inputs), strict=True)))
         return tuple(map(_from_ort, values))
 
 
