@@ -59,6 +59,7 @@ class TorchDevice:
             related_packages=_VENDORS_PACKAGES,
             variables=_VENDORS_VARIABLES,
             device=self.device,
+            refusals=None,
             safe_options=("tf32",),
         )
 

@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 PROJECT = "pytorch/executorch"
 _TRANSPORT = ("serial", "host", "port", "identity", "config", "folder")
 
+# From Python, and from a runner. The codes left out are those of runtime/core/error.h for what is not supported or
+# not implemented, for a missing operator, and for memory or resources that could not be had.
+_REFUSALS = r"(execute\(\) failed with error|Execution of method \S+ failed with status) 0x(?!(10|11|14|21|25|31)\b)"
 _UNTIMED = 86400  # seconds for a runner's call: the process that asked for it keeps the time
 
 
@@ -69,6 +72,7 @@ class ExecuTorch:
             variables=("ET_*", "ETVK_*", "EXECUTORCH_*", "XNNPACK_*"),
             device=f"{self.via}:{self.host or self.serial or 0}" if self.via else "cpu",
             device_variables=("ANDROID_SERIAL",) if self.via == "adb" else (),
+            refusals=_REFUSALS,
             safe_options=(),
             safe_to_preload=("executorch.exir", "executorch.backends"),
         )

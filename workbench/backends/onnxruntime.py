@@ -67,6 +67,7 @@ class OnnxRuntime:
             related_packages=("onnxruntime-*",),
             variables=("ORT_*",),
             device=f"{self._kind}:{index}" if index else self._kind,
+            refusals="Non-zero status code returned while running",  # others are about the inputs that we passed
             no_telemetry=_NO_TELEMETRY,
             safe_options=("provider", "optimization"),
             safe_to_preload=("onnxscript",),

@@ -42,6 +42,9 @@ class EngineInfo:
     computes_in: str | None = None
     # The dtypes that it documents returning in place of others, such as {"int64": "int32"}.
     dtype_changes: Mapping[str, str] = field(default_factory=dict)
+    # A regular expression for the errors from a call that are the finding "refused". None for an engine that first
+    # meets the model in a call, and so has not accepted it.
+    refusals: str | None = "."
     # The variables that turn its telemetry off. They are set before it is imported.
     no_telemetry: Mapping[str, str] = field(default_factory=dict)
     # The options that may be taken from a stranger's saved SPEC, since they name no program, file or machine.
@@ -67,7 +70,7 @@ def info_of(backend: object) -> EngineInfo:
 
 class Program(Protocol):
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Worker. Raise Crashed or Hung for an engine in another process, and UnavailableError for a lost device."""
+        """Worker. Raise Crashed, Hung or Refused for an engine in another process, UnavailableError if it is lost."""
 
 
 class Described(Protocol):

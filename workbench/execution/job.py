@@ -38,7 +38,7 @@ class Job:
 class CallResult:
     outputs: Tensors = ()
     seconds: float = math.nan
-    failure: Literal["crash", "hang"] | None = None
+    failure: Literal["crash", "hang", "refused"] | None = None
     detail: str = ""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 
@@ -21,8 +21,17 @@ from workbench.worker.messages import Command, Result, command
 from workbench.worker.process import Raised, Worker
 
 _LOAD_SECONDS = 3600.0  # some engines compile the whole model as they load it
-# Most exceptions mean that the engine does not support the model. These mean that the device has failed.
-_DEVICE_FAILURE = re.compile(r"illegal (memory|instr)|misaligned addr|device.?lost|launch fail|AcceleratorError", re.I)
+# Errors which mean that the device has failed, or that a process which the engine started was killed by a signal.
+_CRASH = re.compile(
+    r"illegal (memory|instr)|misaligned addr|device.?lost|launch fail|AcceleratorError"
+    r"|died with <Signals.SIG(?!KILL)|exit status 1(34|39)",
+    re.IGNORECASE,
+)
+# Errors which mean that an operator, a feature or memory is lacking. That is no fault.
+_LACKING = re.compile(
+    r"not.?(yet.)?(implemented|support)|n't support|unimplemented|unsupported|unhandled dtype|memory|alloc",
+    re.IGNORECASE,
+)
 
 
 class Owner(Protocol):
@@ -82,15 +91,22 @@ class Session:
             self.dead = True
             return CallResult(failure="hang" if isinstance(error, Hung) else "crash", detail=str(error))
         except Raised as error:
-            worked_before = job.key in history.succeeded and is_plain and "memory" not in str(error).lower()
-            if not worked_before and not _DEVICE_FAILURE.search(str(error)):
-                raise UnavailableError(f"{self.target.spec.name} cannot run the model ({error}).") from None
+            failure = self._failure(str(error), worked_before=job.key in history.succeeded and is_plain)
             self.dead = True
-            return CallResult(failure="crash", detail=f"it raised {error}")
+            return CallResult(failure=failure, detail=f"it raised {error}" if failure == "crash" else str(error))
         if is_plain:
             history.succeeded.add(job.key)
             history.slowest = max(history.slowest, ran.seconds)
         return CallResult(ran.outputs, ran.seconds)
+
+    def _failure(self, error: str, *, worked_before: bool) -> Literal["crash", "refused"]:
+        """Which finding an exception from a call is. Raises UnavailableError if it is none."""
+        if _CRASH.search(error):
+            return "crash"
+        refusals = self.target.spec.info.refusals
+        if not _LACKING.search(error) and (worked_before or (refusals and re.search(refusals, error))):
+            return "refused"
+        raise UnavailableError(f"{self.target.spec.name} cannot run the model ({error}).") from None
 
     def kept_outputs(self, count: int) -> Iterator[torch.Tensor]:
         """One at a time, after a run with keep=True."""

@@ -16,7 +16,7 @@ from workbench.numerics.floor import NEAR
 from workbench.results.records import DIED, FAILED, SUSPICIOUS, Finding, Kind, Run
 from workbench.results.words import count
 
-_KINDS: tuple[Kind, ...] = ("crash", "hang", "non-finite", "all-zero", "wrong")
+_KINDS: tuple[Kind, ...] = ("crash", "hang", "refused", "non-finite", "all-zero", "wrong")
 _SHOWN_BY = {
     NARROW_ACCUMULATOR: "its sums are exact until a partial sum needs more bits",
     TOWARDS_ZERO: "its results are the exact ones with their last bits cut off",
@@ -114,6 +114,8 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
         often += f" (sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples[:8]))}{', ...' * (len(samples) > 8)})"
     worst = max(bad, key=lambda run: -1.0 if math.isnan(run.error) else run.error)
     what = "The output" if len({run.output for run in runs}) == 1 else f"Output {worst.output}"
+    if kind == "refused":
+        return f"The engine accepts the model, and then returns an error {often}: {worst.detail.rstrip('.')}."
     if kind in ("crash", "hang"):
         return f"The engine {'crashes' if kind == 'crash' else 'hangs'} {often}: {worst.detail.rstrip('.')}."
     if kind == "all-zero":

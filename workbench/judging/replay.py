@@ -23,6 +23,7 @@ from workbench.judging.operator_check import clearest_contrast, judge_operator
 from workbench.numerics.assessment import assess
 from workbench.numerics.chance import runs_needed
 from workbench.numerics.layout import Layout
+from workbench.results.errors import UnavailableError
 from workbench.results.records import DIED, Conditions, Status
 from workbench.worker.instruments import Instruments, Poison, TapListener
 
@@ -168,6 +169,9 @@ class Replay:
         for number, call in enumerate(calls, start=1):
             is_last = number == len(calls)
             result = self.make_call(session, call, is_last) if self.make_call else self.plain_call(session, call)
+            if result.failure == "refused" and self.conditions.status != "refused":
+                # A part or a variant of the model that the engine refuses says nothing of another kind of fault.
+                raise UnavailableError(f"{session.target.spec.name} cannot run that ({result.detail}).")
             if result.failure:
                 break
         return result

@@ -39,6 +39,7 @@ class Mark(NamedTuple):
 MARKS = {
     "crash": Mark(INK, "X"),
     "hang": Mark(INK, "P"),
+    "refused": Mark(INK, "*"),
     "non-finite": Mark(PINK, "D"),
     "all-zero": Mark("#7a2e00", "v"),
     "wrong": Mark(RED, "s"),

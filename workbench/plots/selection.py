@@ -13,8 +13,8 @@ from workbench.results.records import Engine, Expected, Run
 if TYPE_CHECKING:
     import torch
 
-WORST_FIRST = ("crash", "hang", "non-finite", "all-zero", "wrong", "elevated", "inherited", "unjudged", "ok")
-NO_OUTPUT = ("crash", "hang")
+WORST_FIRST = ("crash", "hang", "refused", "non-finite", "all-zero", "wrong", "elevated", "inherited", "unjudged", "ok")
+NO_OUTPUT = ("crash", "hang", "refused")
 DEAD = (*NO_OUTPUT, "non-finite", "all-zero")
 MAX_ELEMENTS = 1 << 24  # drawing takes several float64 copies
 

@@ -18,6 +18,7 @@ _VERDICTS = ("faulty", "inconclusive", "healthy")
 _SYMPTOMS = {
     "crash": "Crash",
     "hang": "Hang",
+    "refused": "Error at run time",
     "state-leak": "Output that depends on earlier calls",
     "stale-memory": "Output that depends on stale memory",
     "non-finite": "NaN or infinite output",

@@ -27,3 +27,7 @@ class Crashed(WorkbenchError):
 
 class Hung(WorkbenchError):
     """An engine did not finish a call in time. Probes turn this into a finding."""
+
+
+class Refused(WorkbenchError):
+    """An engine in another process returned an error from a call. Its text decides whether that is a finding."""

@@ -14,17 +14,19 @@ from workbench.results.issue_forms import IssueForm
 
 Verdict = Literal["healthy", "faulty", "inconclusive"]
 Kind = Literal[
-    "crash", "hang", "state-leak", "stale-memory", "non-finite", "all-zero", "wrong", "unstable", "lower-precision",
-    "jitter",
+    "crash", "hang", "refused", "state-leak", "stale-memory", "non-finite", "all-zero", "wrong", "unstable",
+    "lower-precision", "jitter",
 ]  # fmt: skip
 Answer = Literal["confirmed", "ruled out", "undecided", "not tested"]
 
 # "elevated": above the floor, but too near it to call a fault without checking each operator.
 # "inherited": wrong, but fed a wrong input by the stage before. "unjudged": there was nothing to compare with.
-Status = Literal["ok", "elevated", "wrong", "all-zero", "non-finite", "crash", "hang", "inherited", "unjudged"]
-FAILED: tuple[Status, ...] = ("wrong", "all-zero", "non-finite", "crash", "hang")
+Status = Literal[
+    "ok", "elevated", "wrong", "all-zero", "non-finite", "crash", "hang", "refused", "inherited", "unjudged"
+]  # fmt: skip
+FAILED: tuple[Status, ...] = ("wrong", "all-zero", "non-finite", "crash", "hang", "refused")
 SUSPICIOUS: tuple[Status, ...] = (*FAILED, "elevated")
-DIED: tuple[Status, ...] = ("crash", "hang")  # The call gave no output.
+DIED: tuple[Status, ...] = ("crash", "hang", "refused")  # The call gave no output.
 MemoryFill = Literal["poison", "zeros"]
 NAN = float("nan")
 

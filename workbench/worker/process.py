@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import signal
 import socket
 import sys
@@ -22,6 +23,8 @@ from workbench.worker.launch import Launcher, scratch_root
 from workbench.worker.messages import Command, Reply, Result
 
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
+_BARE_CODE = re.compile(r"\b0x[0-9a-fA-F]+\W*$")
+_LONGEST_ERROR = 600  # characters
 _POLL_SECONDS = 0.1  # between looks at whether the user has stopped the work
 _GRACE_SECONDS = 1.0  # for a busy worker to end when it is told to
 _CLEAN_UP_SECONDS = 15.0  # for an idle one, which may have files to remove on another machine
@@ -99,6 +102,7 @@ class Worker:
     ) -> Result:
         """The command's result. `listener` hears of taps meanwhile, and each of those restarts the timeout."""
         self._busy = True
+        logged = self._log.stat().st_size if self._log.exists() else 0
         try:
             self._deadline = math.inf
             wire.write(command, self._send)
@@ -118,7 +122,7 @@ class Worker:
         if self._forked:
             self._launcher.worth_preloading += [m for m in reply.imported if m.startswith(self._safe_to_preload)]
         if reply.error is not None:
-            raise _OUR_ERRORS.get(reply.error_class, Raised)(reply.error)
+            raise _OUR_ERRORS.get(reply.error_class, Raised)(self._explained(reply, logged))
         return cast(Result, reply.result)
 
     def close(self) -> None:
@@ -133,6 +137,14 @@ class Worker:
             self._wait(_GRACE_SECONDS)
         self._launcher.release()
         self._log.unlink(missing_ok=True)
+
+    def _explained(self, reply: Reply, logged: int) -> str:
+        """An error that is only a code gets what the engine printed meanwhile, from byte `logged` of the log."""
+        error = str(reply.error)
+        if not _BARE_CODE.search(error) or reply.error_class:
+            return error
+        lines = self._log.read_bytes()[logged:].decode(errors="replace").splitlines()
+        return " | ".join([error, *filter(None, map(str.strip, lines))])[:_LONGEST_ERROR]
 
     def _death(self) -> WorkbenchError:
         status = self._wait(_DYING_SECONDS)

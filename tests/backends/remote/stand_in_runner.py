@@ -32,8 +32,14 @@ def execute(call):
             log("E", "vkQueueSubmit returned -4")
             os.kill(os.getpid(), signal.SIGSEGV)
         if model["do"] == "refuse":
-            log("F", "Execution of method forward failed with status 0x10")
+            log("E", "KernelCall failed at instruction 0:2 in operator aten::cat.out: 0x12")
+            log("F", "Execution of method forward failed with status 0x12")
             os.abort()
+        if model["do"] == "lack a feature":
+            print("  what():  Shader add_half not compatible with device.", file=sys.stderr, flush=True)
+            os.abort()
+        if model["do"] == "run out of memory":
+            os.kill(os.getpid(), signal.SIGKILL)
         if model["do"] == "hang":
             Path(model["pid_file"]).write_text(str(os.getpid()))
             time.sleep(60)

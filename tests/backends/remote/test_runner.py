@@ -12,7 +12,7 @@ import torch
 
 from workbench.backends.recipe import print_recipe
 from workbench.backends.remote.runner import Runner
-from workbench.results.errors import Crashed, Hung, InputError, UnavailableError
+from workbench.results.errors import Crashed, Hung, InputError, Refused, UnavailableError
 
 TRACE = ((3,), torch.int64, (0,))  # the stand-in's last output: process id, call, $STAND_IN_NUMBER
 X = torch.arange(4.0)
@@ -109,9 +109,16 @@ def test_an_abort_while_loading_is_not_a_crash(runner_path, make_pte, tmp_path, 
     assert list(tmp_path.glob("workbench.*")) == []
 
 
-def test_a_runtime_that_refuses_the_model_has_not_crashed(runner_path, make_pte):
-    refusal = pytest.raises(UnavailableError, match=r"refused to execute.*status 0x10")
-    with opened(Runner(runner_path), make_pte(do="refuse", at=1)) as program, refusal:
+@pytest.mark.parametrize(
+    ("do", "error", "words"),
+    [
+        ("refuse", Refused, r"failed with status 0x12 \| KernelCall failed .* aten::cat.out"),
+        ("lack a feature", UnavailableError, "lacks a feature.*add_half"),
+        ("run out of memory", UnavailableError, "lack of memory"),
+    ],
+)
+def test_a_runner_that_ends_for_these_reasons_has_not_crashed(runner_path, make_pte, do, error, words):
+    with opened(Runner(runner_path), make_pte(do=do, at=1)) as program, pytest.raises(error, match=words):
         program(X)
 
 

@@ -48,7 +48,7 @@ class RunnerProgram:
         self._pushed: dict[int, bytes] = {}
         self._launch: Launch | None = None
         self._calls = 0  # in the current process
-        self._has_worked = self._logs_loading = False
+        self._logs_loading = False
         self._load_seconds = 0.0
         self._facts: dict[str, str] = {}
         self._lines: list[str] = []
@@ -93,7 +93,6 @@ class RunnerProgram:
         except BaseException:
             self.close()
             raise
-        self._has_worked = True
         return outputs
 
     def relaunch(self) -> None:
@@ -160,9 +159,7 @@ class RunnerProgram:
             ):
                 break
             if status is not None:
-                raise logs.call_failure(
-                    status, launch.log(), logs_loading=self._logs_loading, has_worked=self._has_worked
-                )
+                raise logs.call_failure(status, launch.log(), logs_loading=self._logs_loading)
         else:
             if not sizes:
                 if self._calls == 1 and self._logs_loading and logs.LOADED not in launch.log():

@@ -74,7 +74,8 @@ def write_script(
     forward = forward_lines(graph, names, plain=plain)
     repeats = replay.conditions.attempts_per_process
     launches = math.ceil(replay.attempts_needed / repeats) if replay.conditions.rate < _RELIABLE_RATE else 1
-    in_children = replay.dies or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
+    ends_process = subgraph.status in ("crash", "hang")
+    in_children = ends_process or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
     quantized = any(ops.is_quantization(node.site) for node in graph.nodes)
 
     recipe = recipe_for(target.kind, target.options)
@@ -98,7 +99,7 @@ def write_script(
     parts = [_HEAD.format(modules=", ".join(modules))]
     parts += [_setting(name, value) for name, value in {**target.spec.env, **target.extra_env}.items()]
     if in_children:
-        why = f"a {subgraph.status} must not take this script with it" if replay.dies else "it needs fresh processes"
+        why = f"a {subgraph.status} must not take this script with it" if ends_process else "it needs fresh processes"
         timeout = round(_SECONDS_TO_START + min(_LONGEST_CALL, target.timeout(replay.call.job, True)))
         parts.append(_IN_CHILDREN.format(why=why, launches=launches, timeout=timeout))
     parts.append(f"{recipe}\n\n{_model(graph, names, case, forward)}\n\n")

@@ -69,7 +69,7 @@ function startScrubber(section) {
   function show() {
     const series = data.series[menu.selectedIndex];
     const [run, status, hash, detail, figures] = series.calls[slider.value];
-    const failed = ["wrong", "all-zero", "non-finite", "crash", "hang"].includes(status);
+    const failed = ["wrong", "all-zero", "non-finite", "crash", "hang", "refused"].includes(status);
     const look = failed ? "wb-faulty" : status === "ok" ? "wb-healthy" : "";
     line.replaceChildren(element("b", {}, `Run ${run} `), element("b", { className: `wb-badge ${look}` }, status), ` ${detail}`);
     list.replaceChildren(...figures.flatMap((value, i) =>
