@@ -10,7 +10,7 @@ import workbench as wb
 from workbench.backends.spec import parse_spec
 from workbench.execution.session import Session
 from workbench.results.investigation import select
-from workbench.results.records import Reproducer
+from workbench.results.records import Reproducer, Workaround
 
 IN_PYTHON = "RuntimeError: method->execute() failed with error"
 IN_ORT = "Fail: [ONNXRuntimeError] : 1 : FAIL : Non-zero status code returned while running Conv node. Status Message:"
@@ -57,3 +57,12 @@ def test_executorch_1_6_refuses_to_join_channels_last_tensors(investigate):
     assert (inv.verdict, [finding.kind for finding in inv.findings]) == ("faulty", ["refused"])
     assert "in operator aten::cat.out: 0x12" in inv.findings[0].summary
     assert (inv.culprit.op, select(inv, Reproducer)[0].operators) == ("aten.cat.default", 1)
+
+
+def test_xnnpack_1_6_refuses_an_image_whose_strides_alone_make_it_channels_last(investigate):
+    image = torch.randn(1, 1, 3, 4).to(memory_format=torch.channels_last)
+    inv = investigate(nn.Conv2d(1, 2, 1), (image,), "executorch-xnnpack", runs=1, probes=["reduce", "workaround"])
+
+    assert [finding.kind for finding in inv.findings] == ["refused"]
+    assert ".to(memory_format=torch.channels_last)" in select(inv, Reproducer)[0].code
+    assert select(inv, Workaround)[0].title == "Make the inputs contiguous"

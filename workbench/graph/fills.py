@@ -43,7 +43,7 @@ class Fill:
         if layout.is_contiguous or 0 in layout.stride:
             laid_out = []
         elif layout.is_dense and layout.order == (0, 2, 3, 1):
-            laid_out = [f"{name} = {name}.contiguous(memory_format=torch.channels_last)"]
+            laid_out = [f"{name} = {name}.to(memory_format=torch.channels_last)"]
         elif layout.is_dense and layout.order == (1, 0):
             laid_out = [f"{name} = {name}.t().contiguous().t()"]
         else:

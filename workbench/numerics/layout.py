@@ -15,6 +15,7 @@ from workbench.numerics.formats import dtype_name, parse_dtype
 
 # 128 bits of a hash make a collision unthinkable, and keep file names short.
 _DIGEST_CHARACTERS = 32
+_CHANNELS_LAST = (0, 2, 3, 1)
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Layout:
     @property
     def order(self) -> tuple[int, ...]:
         """Dimensions from outermost to innermost. Those of size 1, and broadcast ones, keep their place."""
+        if self._is_channels_last:
+            return _CHANNELS_LAST
         real = [dim for dim, size in enumerate(self.shape) if size > 1 and self.stride[dim] > 0]
         ranked = iter(sorted(real, key=lambda dim: -self.stride[dim]))
         return tuple(next(ranked) if dim in real else dim for dim in range(len(self.shape)))
@@ -64,7 +67,14 @@ class Layout:
 
     @property
     def is_contiguous(self) -> bool:
-        return self._steps_like(Layout.dense(self.shape, self.dtype))
+        return self._steps_like(Layout.dense(self.shape, self.dtype)) and not self._is_channels_last
+
+    @property
+    def _is_channels_last(self) -> bool:
+        """An image with one channel has the same bytes both ways, but engines choose their kernels by its strides."""
+        if len(self.shape) != len(_CHANNELS_LAST) or not self.numel:
+            return False
+        return self == Layout.dense(self.shape, self.dtype, _CHANNELS_LAST) != Layout.dense(self.shape, self.dtype)
 
     def _steps_like(self, other: Layout) -> bool:
         steps = zip(self.shape, self.stride, other.stride, strict=True)

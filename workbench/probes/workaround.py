@@ -6,10 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from workbench.backends.protocol import OwnDevice, Scripted
 from workbench.backends.script import Script
 from workbench.execution.call import StageCall
 from workbench.judging.replay import Replay
+from workbench.numerics.layout import Layout
 from workbench.probes.tools.experiment import experiment
 from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
 from workbench.results.errors import UnavailableError
@@ -53,8 +56,9 @@ def workaround(fault: Fault) -> ProbeResults:
 
 def _candidates(fault: Fault) -> Iterator[_Candidate]:
     replay, backend = fault.replay, fault.replay.target.backend
-    if not all(tensor.is_contiguous() for tensor in replay.call.job.inputs):
-        code = "inputs = tuple(x.contiguous() for x in inputs)  # before any export, and before every call"
+    if not all(Layout.of(tensor).is_contiguous for tensor in replay.call.job.inputs):
+        code = "# Before any export, and before every call:\n"
+        code += "inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)"
         yield _Candidate("Make the inputs contiguous", code, replay.with_each_call(_contiguous))
     if replay.target.can(Scripted):
         ops = list(dict.fromkeys(suspect.site.op for suspect in fault.diagnosis.suspects))
@@ -74,7 +78,7 @@ def _through(recipe: str, replay: Replay) -> Replay:
 
 
 def _contiguous(call: StageCall) -> StageCall:
-    inputs = tuple(tensor.contiguous() for tensor in call.job.inputs)
+    inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in call.job.inputs)
     return dataclasses.replace(call, job=dataclasses.replace(call.job, key=f"{call.job.key}-contiguous", inputs=inputs))
 
 

@@ -23,7 +23,7 @@ from workbench.worker.launch import Launcher, scratch_root
 from workbench.worker.messages import Command, Reply, Result
 
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
-_BARE_CODE = re.compile(r"\b0x[0-9a-fA-F]+\W*$")
+_BARE_CODE = re.compile(r".{,80}\b0x[0-9a-fA-F]+\W*")  # a short error that ends in a code
 _LONGEST_ERROR = 600  # characters
 _POLL_SECONDS = 0.1  # between looks at whether the user has stopped the work
 _GRACE_SECONDS = 1.0  # for a busy worker to end when it is told to
@@ -141,7 +141,7 @@ class Worker:
     def _explained(self, reply: Reply, logged: int) -> str:
         """An error that is only a code gets what the engine printed meanwhile, from byte `logged` of the log."""
         error = str(reply.error)
-        if not _BARE_CODE.search(error) or reply.error_class:
+        if not _BARE_CODE.fullmatch(error) or reply.error_class:
             return error
         lines = self._log.read_bytes()[logged:].decode(errors="replace").splitlines()
         return " | ".join([error, *filter(None, map(str.strip, lines))])[:_LONGEST_ERROR]
