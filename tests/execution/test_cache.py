@@ -1,10 +1,16 @@
 """Exports and references are found again by their content, and never when any of that has changed."""
 
+import errno
+import os
+import time
+
 import pytest
 import torch
 from torch import nn
 
+from workbench.execution.cache import cached
 from workbench.execution.target import Target
+from workbench.results.errors import UnavailableError
 
 
 @pytest.fixture
@@ -41,3 +47,51 @@ def test_an_option_that_changes_the_export_is_not_served_the_old_one(added):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()), torch.randn(4, 8)
     assert added(model, x, "executorch-xnnpack") == 2
     assert added(model, x, "executorch-xnnpack,blocklist=sigmoid") == 1
+
+
+class OtherUnderExport(nn.Module):
+    def forward(self, x):
+        return x.tanh() * float(os.environ["GAIN"]) if torch.compiler.is_exporting() else x.tanh()
+
+
+def test_what_only_the_export_reads_is_part_of_the_key(investigate, monkeypatch):
+    x, verdicts = torch.randn(4, 8), []
+    for gain in ("1", "3"):
+        monkeypatch.setenv("GAIN", gain)
+        verdicts.append(investigate(OtherUnderExport(), (x,), "onnxruntime", runs=1, probes=[]).verdict)
+    assert verdicts == ["healthy", "faulty"]
+
+
+DAMAGE = {
+    "cut": lambda file: file.write_bytes(b"who"),
+    "empty": lambda file: file.write_bytes(b""),
+    "zeroed": lambda file: file.write_bytes(bytes(file.stat().st_size)),
+    "gone": lambda file: file.unlink(),
+}
+
+
+@pytest.mark.parametrize("name", ["model", "checksums.json"])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_built_again(tmp_path, damage, name):
+    builds = []
+
+    def entry():
+        return cached("key", lambda folder: builds.append((folder / "model").write_bytes(b"whole")), tmp_path)
+
+    assert entry() == entry() and len(builds) == 1
+    time.sleep(0.02)  # so that the file's time of change moves on
+    DAMAGE[damage](entry() / name)
+    assert (entry() / "model").read_bytes() == b"whole" and len(builds) == 2
+
+
+@pytest.mark.parametrize(
+    "error", [OSError(errno.ENOSPC, "No space left on device"), UnavailableError("(OSError: No space left on device)")]
+)
+def test_a_full_disk_names_the_cache(tmp_path, monkeypatch, error):
+    def make(folder):
+        raise error
+
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    with pytest.raises(UnavailableError, match=f"cache in {tmp_path}: No space.*WORKBENCH_CACHE"):
+        cached("key", make)
+    assert not list(tmp_path.iterdir())

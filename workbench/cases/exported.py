@@ -1,4 +1,4 @@
-"""Models that are already exported: a .pt2 program, or a .pte file."""
+"""Models that are already exported: a .pt2 program, the module of such a program, or a .pte file."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx, nn
 from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case, Prebuilt
 from workbench.cases.inputs import read_samples, with_inputs
-from workbench.cases.replay import replayed
+from workbench.cases.replay import Replay, replayed
+from workbench.graph.ir import DEFINED_IN
 from workbench.numerics.formats import parse_dtype
 from workbench.readers.checks import first_line, require
 from workbench.results.errors import InputError, UnavailableError
@@ -47,6 +49,27 @@ def exported_program(path: Path, paths: Sequence[Path], /) -> Case:
     return case
 
 
+class _ReplayWithSignature(Replay):
+    """Takes and returns what the exported module does, where a plain replay has flat lists."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__()
+        vars(self).update(vars(replayed(module)))
+        self.keywords, self.returns = vars(module)["_in_spec"].child(1).context, vars(module)["_out_spec"]
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        inputs = pytree.tree_leaves((args, [kwargs[key] for key in self.keywords]))
+        return pytree.tree_unflatten(pytree.tree_leaves(super().forward(*inputs)), self.returns)
+
+
+def portable(module: fx.GraphModule) -> nn.Module | None:
+    """A copy of `torch.export.export(...).module()` that can be pickled. None for any other graph module."""
+    calls_layers = any(
+        node.op in ("call_module", "call_method") and node.target != "_guards_fn" for node in module.graph.nodes
+    )
+    return None if calls_layers or not vars(module).get("_in_spec") else _ReplayWithSignature(module)
+
+
 def prebuilt(path: Path, signature: Any, paths: Sequence[Path], /) -> Prebuilt:
     if signature is None:
         raise TypeError("A .pte needs signature=workbench.audit.read_signature(path).")
@@ -74,10 +97,12 @@ def _check_dynamic_shapes(program: torch.export.ExportedProgram, sample: tuple[o
 
 
 def _import_operators(path: Path) -> None:
-    """A quantized program loads only once torchao has registered its operators."""
+    """A quantized program loads only once its operators are registered."""
     with zipfile.ZipFile(path) as archive:
-        if any(b"torch.ops.torchao." in archive.read(name) for name in archive.namelist() if name.endswith(".json")):
-            require("torchao.quantization", path.name)
+        text = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".json"))
+    for namespace, module in DEFINED_IN.items():
+        if f"torch.ops.{namespace}.".encode() in text:
+            require(module, path.name)
 
 
 def _blank(fake: object) -> object:

@@ -10,6 +10,7 @@ import hashlib
 import importlib
 import inspect
 import random
+import re
 import sys
 import sysconfig
 import traceback
@@ -26,6 +27,9 @@ from workbench.results.errors import InputError, WorkbenchError
 from workbench.results.words import near
 
 MODULE_PREFIX = "_workbench_case_"
+_DEFINED_TWICE = re.compile(r"Only a single TORCH_LIBRARY|overload name multiple times|already a kernel registered")
+REGISTERED_BY: dict[str, str] = {}  # for each operator that a file added to torch as it was run, that file
+_earlier_runs: dict[Path, tuple[bytes, ModuleType]] = {}  # of each file: its text, and the module that came of it
 # Modules that a user's file imported from its own folder: that folder, their file, and its state at the time.
 _neighbours: dict[str, tuple[Path, Path, tuple[int, int] | None]] = {}
 
@@ -54,20 +58,40 @@ def split_source(source: str) -> tuple[Path, str]:
     return Path(file).expanduser().absolute(), function
 
 
-def import_function(source: str) -> Callable[..., object]:
-    path, name = split_source(source)
+def import_file(path: Path) -> ModuleType:
     try:
         text = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Give the case as FILE.py:FUNC.") from None
 
+    # Torch refuses to define an operator twice. If the file has changed, its earlier definitions go. If it has not,
+    # and torch does refuse, its earlier module serves again.
+    earlier_text, earlier = _earlier_runs.get(path, (None, None))
+    for library in vars(earlier).values() if earlier and text != earlier_text else ():
+        if isinstance(library, torch.library.Library):
+            library._destroy()
+    known = set(torch._C._dispatch_get_all_op_names())
+
     # Compiled from the text, since cached bytecode misses an edit made within the same second.
     module = ModuleType(MODULE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12])
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
-    with _beside(path), seeded(0), _users_code(path.name):
-        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    try:
+        with _beside(path), seeded(0), _users_code(path.name):
+            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    except InputError as error:
+        if not (earlier and text == earlier_text and _DEFINED_TWICE.search(str(error.__cause__))):
+            raise
+        module = sys.modules[module.__name__] = earlier
+    _earlier_runs[path] = (text, module)
+    added = set(torch._C._dispatch_get_all_op_names()) - known
+    REGISTERED_BY.update({name.partition(".")[0]: str(path) for name in added})
+    return module
 
+
+def import_function(source: str) -> Callable[..., object]:
+    path, name = split_source(source)
+    module = import_file(path)
     function = getattr(module, name, None)
     if not callable(function):
         own = [

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 
+from workbench.results.errors import UnavailableError
 from workbench.worker.launch import scratch_root
 
 MAX_BYTES = 8 << 30  # room for a few exports of the catalogue's largest models
+_CHECKSUMS = "checksums.json"  # of an entry's other files
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_NEARLY_FULL = 1 << 20  # bytes free; some exporters report a failed write in words of their own
+_known_checksums: dict[tuple[int, int, int], int] = {}  # so that a file that has not changed is read only once
 
 
 def content_key(*parts: object) -> str:
@@ -24,21 +31,63 @@ def content_key(*parts: object) -> str:
 
 
 def cached(key: str, make: Callable[[Path], object], elsewhere: Path | None = None) -> Path:
-    """The folder for `key`, which `make` fills if there is none. `elsewhere` keeps it out of the lasting cache."""
+    """The folder for `key`, which `make` fills unless it is whole. `elsewhere` keeps it out of the lasting cache."""
     root = elsewhere or _root()
-    folder = root / key
-    if not folder.is_dir():
-        partial = Path(tempfile.mkdtemp(dir=root, prefix="partial-"))
-        try:
+    folder, partial = root / key, None
+    try:
+        if not _is_whole(folder):
+            partial = Path(tempfile.mkdtemp(dir=root, prefix="partial-"))
             make(partial)
-            with contextlib.suppress(OSError):  # another process may have been quicker
-                partial.rename(folder)
-        finally:
+            files = (file for file in partial.rglob("*") if file.is_file())
+            checksums = {str(file.relative_to(partial)): _checksum(file) for file in files}
+            (partial / _CHECKSUMS).write_text(json.dumps(checksums))
+            _move_into_place(partial, folder)
+            if not elsewhere:
+                _trim(root, keep=folder)
+        os.utime(folder)
+    except (OSError, UnavailableError) as error:
+        problem = next((words for words in _NO_ROOM if words in str(error)), None)
+        if not problem and not (root.is_dir() and shutil.disk_usage(root).free < _NEARLY_FULL):
+            raise
+        raise UnavailableError(
+            f"Cannot write to the cache in {root}: {problem or _NO_ROOM[0]}. Free some space there, or point "
+            f"{'TMPDIR' if root.is_relative_to(scratch_root()) else 'WORKBENCH_CACHE'} at another disk."
+        ) from None
+    finally:
+        if partial:
             shutil.rmtree(partial, ignore_errors=True)
-        if not elsewhere:
-            _trim(root, keep=folder)
-    os.utime(folder)
     return folder
+
+
+def _move_into_place(partial: Path, folder: Path) -> None:
+    if _is_whole(folder):  # another process was quicker
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        partial.rename(folder)
+    except OSError:
+        if not _is_whole(folder):
+            raise
+
+
+def _is_whole(folder: Path) -> bool:
+    """A damaged export would be blamed on the engine, so every file is checked."""
+    try:
+        checksums = dict(json.loads((folder / _CHECKSUMS).read_bytes()))
+        return all(_checksum(folder / name) == known for name, known in checksums.items())
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _checksum(file: Path) -> int:
+    status = file.stat()
+    if (state := (status.st_ino, status.st_size, status.st_ctime_ns)) not in _known_checksums:
+        checksum = 0
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+        _known_checksums[state] = checksum
+    return _known_checksums[state]
 
 
 def _root() -> Path:

@@ -30,7 +30,7 @@ class Job:
     model: ModelForm | FileForm
     inputs: Tensors
     cpu_seconds: float = 0.0
-    lasting: bool = True  # the key covers all of the content, so a build may be kept for later investigations
+    lasting: bool = True  # a build may be kept for later investigations
     size: int = 0  # operators
 
 
@@ -49,6 +49,7 @@ class History:
     slowest: float = 0.0  # seconds of one call
     succeeded: set[str] = field(default_factory=set)  # keys of jobs
     operators_built: int = 0
+    fingerprints: dict[str, str | None] = field(default_factory=dict)  # of what each job's model exports to
 
     def timeout(self, job: Job) -> float:
         usual = _TIMES_THE_SLOWEST_CALL * self.slowest

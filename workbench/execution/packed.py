@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,13 +15,14 @@ from workbench.execution.cache import content_key
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
 from workbench.execution.job import UNTIMED_CPU_SECONDS, Job, not_a_finding
-from workbench.execution.packing import code_digest, libraries_of, pack
+from workbench.execution.operators import how_to_register, mentioned_in
+from workbench.execution.packing import libraries_of, pack_case, users_sources
 from workbench.graph.flat import named_tensors, structure
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.serial import GraphJson, graph_from_json
 from workbench.numerics.formats import parse_dtype
 from workbench.numerics.layout import Layout, restride
-from workbench.results.errors import Crashed, InputError, UnavailableError
+from workbench.results.errors import Crashed, Hung, InputError, UnavailableError
 from workbench.worker.blobs import Blobs
 from workbench.worker.forms import CaseFile, StageForm
 from workbench.worker.messages import command
@@ -31,6 +33,9 @@ from workbench.worker.serve import Server
 
 Script = tuple[str, Mapping[str, object]]  # FILE.py:FUNC and its settings
 
+# The SPEC's `timeout` is meant for the backend. The CPU may be slower, and must also load and trace the model.
+_CPU_SLOWDOWN, _CPU_LOAD_SECONDS = 3, 15.0
+
 
 class PackedModel:
     def __init__(self, case: Case, blobs: Blobs, clock: Clock, dtype: str | None) -> None:
@@ -38,8 +43,9 @@ class PackedModel:
         self.stages, self.samples = stages_of(case.model), samples_of(case.inputs)
         self.casts = (dtype,) if dtype else ()
         self.libraries = libraries_of(self.stages)
-        self.pickled = pack(self.stages, self.samples, blobs)
-        self.code = code_digest(self.stages)
+        self.pickled = pack_case(self.stages, self.samples, blobs)
+        self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes() + users_sources())
+        self.operators = how_to_register(self._operator_names, blobs)
 
     def form(self, stage: str, sample: int) -> StageForm:
         is_first = stage == next(iter(self.stages))
@@ -51,32 +57,52 @@ class PackedModel:
             tensors = [restride(t.to(dtype), t.stride()) if t.is_floating_point() else t for t in tensors]
         return tuple(tensor.clone() if Layout.of(tensor).is_dense else tensor for tensor in tensors)
 
+    def arguments(self, stage: str, sample: int) -> str:
+        """Equal for two calls of a stage that differ only in their tensors."""
+        return "" if self.form(stage, sample).sample is None else structure(self.samples[sample])
+
     def job(self, stage: str, sample: int, inputs: Tensors) -> Job:
         """The key does not cover the code that the model imports, so a build for this job must not last."""
-        form = self.form(stage, sample)
-        arguments = "" if form.sample is None else structure(self.samples[sample])
-        key = content_key(self.pickled, self.casts, stage, arguments, [Layout.of(tensor) for tensor in inputs])
-        return Job(key, form, inputs, UNTIMED_CPU_SECONDS, lasting=False)
+        layouts = [Layout.of(tensor) for tensor in inputs]
+        key = content_key(self.pickled, self.casts, stage, self.arguments(stage, sample), layouts)
+        return Job(key, self.form(stage, sample), inputs, UNTIMED_CPU_SECONDS, lasting=False)
 
     @contextmanager
     def on_cpu(self) -> Iterator[Worker]:
         """A worker for the commands of `Reference`, in which torch loads no vendor's plugin."""
         with Worker(self.clock.check, late_env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=self.libraries) as cpu:
             with not_a_finding("The worker for the reference does not start"):
-                cpu.ask(command(Server.start, str(self.blobs.folder), [os.fspath(entry) for entry in sys.path]))
+                path = [os.fspath(entry) for entry in sys.path]
+                cpu.ask(command(Server.start, str(self.blobs.folder), path, self.operators))
             yield cpu
 
-    def trace(self, worker: Worker, stage: str, sample: int, inputs: Tensors) -> Traced:
+    def trace(self, worker: Worker, stage: str, sample: int, inputs: Tensors, timeout: float | None = None) -> Traced:
+        limit = _CPU_LOAD_SECONDS + _CPU_SLOWDOWN * timeout if timeout else math.inf
         what = "The model" if len(self.stages) == 1 else f"The stage {stage}"
         what += f" does not run on the CPU{f' in {self.casts[0]}' if self.casts else ''}"
         try:
-            traced = worker.ask(command(Reference.trace, self.form(stage, sample), inputs))
+            traced = worker.ask(command(Reference.trace, self.form(stage, sample), inputs), timeout=limit)
         except Raised as error:
+            if "'_OpNamespace'" in str(error):
+                raise InputError(
+                    f"{what} ({error}): a worker cannot find where this operator is defined. Define it with "
+                    "torch.library.custom_op, or at the top of a module or of the case's file."
+                ) from None
             raise InputError(f"{what} ({error}). Check its inputs: it must work there to be a reference.") from None
+        except Hung as error:
+            raise UnavailableError(
+                f"{what}, so there is no reference: {error}. If it is only slow there, raise timeout, or judge against "
+                "a backend: --reference SPEC."
+            ) from None
         except Crashed as error:
             raise UnavailableError(f"{what}, so there is no reference: {error}.") from None
         if not traced.names:
             raise InputError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
+        # A library's function may have called operators that the user's code does not mention.
+        called = {"::".join(node.site.op.split(".")[:2]) for node in self.graph(traced.graph).nodes}
+        if not called <= self._operator_names:
+            self._operator_names |= called
+            self.operators = how_to_register(self._operator_names, self.blobs)
         return traced
 
     def repeats_itself(self, calls: Sequence[StageCall]) -> bool:

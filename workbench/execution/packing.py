@@ -2,38 +2,56 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import importlib
 import importlib.machinery
 import io
 import marshal
+import operator
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, ModuleType
 
 import cloudpickle
 import torch
-from torch import nn
+from torch import fx, nn
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _OpNamespace
 
 from workbench.cases.case import Sample
+from workbench.cases.exported import portable
+from workbench.cases.script import MODULE_PREFIX
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.blobs import Blob, Blobs
 from workbench.worker.forms import Pickled
 
 # Importing these takes seconds and opens no device, so the launcher does it once.
 _LIBRARIES = ("diffusers", "transformers", "torchao", "timm")
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
+_EVERYWHERE = ("builtins", "workbench", "torch")  # every worker has these
 _registry_lock = threading.Lock()
 
 
-def pack(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -> Pickled:
-    """The pickle is named by its hash. It refers to tensors by theirs, so its name covers them too."""
+def pack_case(stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs) -> Pickled:
+    return pack((dict(stages), samples), blobs, _defining_modules(stages))
+
+
+def pack(value: object, blobs: Blobs, modules: Collection[str] = ()) -> Pickled:
+    """The code of those `modules` that a worker cannot import goes into the pickle.
+
+    The pickle is named by its hash. It refers to tensors by theirs, so its name covers them too.
+    """
     buffer = io.BytesIO()
+    case_files = [name for name in list(sys.modules) if name.startswith(MODULE_PREFIX)]
+    unimportable = [sys.modules[name] for name in {*modules, *case_files} if not is_importable(name)]
     try:
-        with _by_value(_unimportable(stages)):
-            _Pickler(buffer, blobs).dump((dict(stages), samples))
+        with _by_value(unimportable):
+            _Pickler(buffer, blobs).dump(value)
         name = hashlib.sha256(buffer.getbuffer()).hexdigest()[:32]
         (blobs.folder / name).write_bytes(buffer.getbuffer())
     except OSError as error:
@@ -52,17 +70,27 @@ def libraries_of(stages: Mapping[str, nn.Module]) -> list[str]:
     return sorted(name for name in _defining_modules(stages) if name.partition(".")[0] in _LIBRARIES)
 
 
-def code_digest(stages: Mapping[str, nn.Module]) -> str:
-    """Covers code that runs only under export, which a trace does not see."""
-    hasher = hashlib.sha256()
-    for name in sorted(_defining_modules(stages)):
-        file = Path(getattr(sys.modules.get(name), "__file__", None) or "")
-        hasher.update(file.read_bytes() if file.is_file() else b"")
-    for kind in dict.fromkeys(type(module) for stage in stages.values() for module in stage.modules()):
-        code = getattr(kind.forward, "__code__", None)
-        if code and kind.__module__ == "__main__":
-            hasher.update(code.co_code + repr([c for c in code.co_consts if not hasattr(c, "co_code")]).encode())
-    return hasher.hexdigest()
+def users_sources() -> bytes:
+    """The text of every imported module that is not part of an installed package."""
+    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in _EVERYWHERE)
+    files = {vars(module).get("__file__") or "" for module in modules if isinstance(module, ModuleType)}
+    own = (Path(file) for file in files if file.endswith(".py") and not _is_installed(file))
+    return b"".join(file.read_bytes() for file in own if file.is_file())
+
+
+def is_importable(name: str) -> bool:
+    """False for a module that a worker would not find by its name, such as a file that was loaded by its path."""
+    module, top = sys.modules.get(name), name.partition(".")[0]
+    file = getattr(module, "__file__", None) or ""
+    if module is None or top in ("__main__", *_EVERYWHERE) or _is_installed(file):
+        return True  # cloudpickle sees to `__main__` by itself
+    spec = importlib.machinery.PathFinder.find_spec(top)
+    is_package = spec is not None and spec.origin is not None and spec.submodule_search_locations is not None
+    return is_package or (spec is not None and spec.origin == file)
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or "site-packages" in file
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -72,8 +100,16 @@ class _Pickler(cloudpickle.Pickler):
         self.seen: dict[int, tuple[torch.Tensor, tuple[int, Blob]]] = {}
 
     def reducer_override(self, item: object) -> object:
-        # cloudpickle drops a function's file name, which a culprit's source line needs.
-        return (marshal.loads, (marshal.dumps(item),)) if isinstance(item, CodeType) else super().reducer_override(item)
+        if isinstance(item, CodeType):  # cloudpickle drops its file name, which a culprit's source line needs
+            return marshal.loads, (marshal.dumps(item),)
+        if path := _path_in_torch(item):
+            return functools.reduce, (getattr, path.split("."), torch)
+        # Some of torch's modules, such as its configurations, are of classes that cloudpickle takes for plain objects.
+        if isinstance(item, ModuleType) and type(item) is not ModuleType and sys.modules.get(item.__name__) is item:
+            return importlib.import_module, (item.__name__,)
+        if isinstance(item, fx.GraphModule) and (copy := portable(item)):
+            return operator.getitem, ([copy], 0)  # unpickles as the copy itself
+        return super().reducer_override(item)
 
     def persistent_id(self, item: object) -> tuple[int, Blob] | None:
         if type(item) is not torch.Tensor or item.layout != torch.strided or item.is_quantized:
@@ -88,20 +124,17 @@ def _defining_modules(stages: Mapping[str, nn.Module]) -> set[str]:
     return {kind.__module__ for part in parts for kind in type(part).__mro__}
 
 
-def _unimportable(stages: Mapping[str, nn.Module]) -> list[ModuleType]:
-    """Modules that a worker would not find by their name, such as a file that was loaded by its path."""
-    installed = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), sysconfig.get_path("stdlib"))
-    found = []
-    for name in _defining_modules(stages):
-        module, top = sys.modules.get(name), name.partition(".")[0]
-        file = getattr(module, "__file__", None) or ""
-        if module is None or top in ("__main__", "builtins", "workbench", "torch") or file.startswith(installed):
-            continue
-        spec = importlib.machinery.PathFinder.find_spec(top)
-        is_package = spec is not None and spec.origin is not None and spec.submodule_search_locations is not None
-        if not is_package and "site-packages" not in file and (spec is None or spec.origin != file):
-            found.append(module)
-    return found
+def _path_in_torch(item: object) -> str:
+    """Where a worker finds this operator or namespace of operators; empty for anything else."""
+    if isinstance(item, CustomOpDef):
+        item = item._opoverload
+    if isinstance(item, OpOverload | OpOverloadPacket):
+        return f"ops.{item}"
+    if isinstance(item, HigherOrderOperator):
+        return f"ops.higher_order.{item.name()}"
+    if isinstance(item, _OpNamespace):
+        return f"ops.{item.name}"
+    return "ops" if item is torch.ops else ""
 
 
 @contextmanager

@@ -107,9 +107,11 @@ class Preparer:
         if self.reference:
             prepared.progress(f"running the reference on {self.reference.name}")
             with self.target(self.reference) as reference:
+                reference.operators = packed.operators
                 calls = borrowed_calls(packed, reference, prepared.narrow, script)
         else:
             calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress)
+        prepared.target.operators = packed.operators
         if prepared.target.spec.get("python"):
             prepared.facts["model in that environment"] = for_another_python(calls, packed, prepared.target, script)
         prepared.calls = calls

@@ -41,9 +41,9 @@ def measured_calls(
             inputs, trials = packed.inputs(sample), list[Tensors]()
             for stage in packed.stages:
                 progress(f"computing the reference of {stage}", len(calls), total)
-                traced = packed.trace(worker, stage, sample, inputs)
+                traced = packed.trace(worker, stage, sample, inputs, target.spec.get("timeout"))
                 graph = packed.graph(traced.graph)
-                floors, trials = _floors(worker, traced.graph, inputs, narrow, trials)
+                floors, trials = _floors(packed, worker, traced.graph, inputs, narrow, trials)
 
                 job = packed.job(stage, sample, inputs)
                 if packed.case.freeze and target.can(Compiler):
@@ -51,7 +51,9 @@ def measured_calls(
                         graph = packed.graph(worker.ask(command(Reference.fold, traced.graph, traced.parameters)))
                     job = target.graph_job(graph, inputs)
                 elif target.can(Compiler):
-                    job = dataclasses.replace(job, key=content_key(traced.graph, packed.code), lasting=True)
+                    # Samples share a build only if they take the same path through the model.
+                    key = content_key(stage, packed.arguments(stage, sample), traced.graph)
+                    job = dataclasses.replace(job, key=key, lasting=True)
                 call = StageCall(
                     stage,
                     sample,
@@ -94,7 +96,12 @@ def _itself(graph: Graph) -> Graph:
 
 
 def _floors(
-    worker: Worker, graph: GraphJson, inputs: Tensors, narrow: torch.dtype | None, trial_inputs: Sequence[Tensors]
+    packed: PackedModel,
+    worker: Worker,
+    graph: GraphJson,
+    inputs: Tensors,
+    narrow: torch.dtype | None,
+    trial_inputs: Sequence[Tensors],
 ) -> tuple[Floors, list[Tensors]]:
     """What `measure_floors` gives, through the cache."""
 
@@ -105,5 +112,8 @@ def _floors(
             wire.write(reply, file.write)
 
     values = [digest(tensor) for group in (inputs, *trial_inputs) for tensor in group]
-    with (cached(content_key(graph, values, narrow, torch.__version__), compute) / "reference").open("rb") as file:
+    # The graph names the user's own operators, but does not hold their code.
+    elsewhere = packed.blobs.folder if packed.operators.files or packed.operators.copies else None
+    key = content_key(graph, values, narrow, torch.__version__)
+    with (cached(key, compute, elsewhere) / "reference").open("rb") as file:
         return cast(tuple[Floors, list[Tensors]], wire.read(file.readinto))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,12 +17,12 @@ from workbench.execution.session import Session
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.serial import graph_to_json
 from workbench.numerics.layout import Layout
-from workbench.results.errors import InputError
+from workbench.results.errors import Crashed, InputError
 from workbench.worker.blobs import Blobs
 from workbench.worker.engine import Engine, EngineSettings
-from workbench.worker.forms import FileForm, GraphForm, StageForm
+from workbench.worker.forms import FileForm, GraphForm, Operators, StageForm
 from workbench.worker.messages import command
-from workbench.worker.process import Worker
+from workbench.worker.process import Raised, Worker
 from workbench.worker.serve import Server
 
 _START_SECONDS = 600.0  # a vendor's plugin can take minutes to import and to reach its device
@@ -34,7 +35,7 @@ class Target:
         self.backend = self.kind(**self.options)
         self.family: Sequence[str] = getattr(self.backend, "build_imports", ())
         self.extra_env: dict[str, str] = {}
-        self.history = History()
+        self.history, self.operators = History(), Operators()
         self._facts: dict[str, str] | None = None
         self._builder: Worker | None = None  # kept, since an exporter's first use is by far its slowest
         self._parked: Session | None = None  # one that can be relaunched
@@ -51,7 +52,7 @@ class Target:
     def switched(self, options: Mapping[str, object], env: Mapping[str, str]) -> Target:
         """The same backend with other settings."""
         other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries)
-        other.history, other.extra_env = self.history, self.extra_env
+        other.history, other.extra_env, other.operators = self.history, self.extra_env, self.operators
         return other
 
     def replaced(self, kind: type, options: Mapping[str, object]) -> Target:
@@ -110,7 +111,9 @@ class Target:
         engine = EngineSettings(
             kind.__module__, kind.__qualname__, self.options, spec.get("plugin"), spec.get("threads")
         )
-        start = command(Server.start, str(self.blobs.folder), self._import_path(), engine)
+        # A pickle would crash another Python.
+        operators = dataclasses.replace(self.operators, copies=None) if spec.get("python") else self.operators
+        start = command(Server.start, str(self.blobs.folder), self._import_path(), operators, engine)
         try:
             with not_a_finding(f"The worker for {spec.name} does not start", "It needs torch 2.10 or later."):
                 worker.ask(start, timeout=_START_SECONDS)
@@ -138,21 +141,38 @@ class Target:
                     raise InputError(f"{self.spec.name} cannot run {file.name}. Use an executorch backend.")
                 self.backend.adopt(file, folder)
                 return
-            if self._builder is None or not self._builder.usable:
-                self._builder = self.start()
             advice = "Change that part of the model, or run it on an eager backend such as cpu."
             if self.spec.name != "cpu" and isinstance(job.model, StageForm):
                 advice += " If its shapes depend on its inputs' values, wrap it in Case(..., freeze=True)."
             with not_a_finding(f"The model does not export for {self.spec.name}", advice):
-                self._builder.ask(command(Engine.build, job.model, job.inputs, str(folder)))
+                self._exporter().ask(command(Engine.build, job.model, job.inputs, str(folder)))
             self.history.operators_built += job.size
 
         settings = getattr(self.backend, "build_settings", self.options)
         versions = {key: value for key, value in self.facts.items() if key not in ("device", "MALLOC_PERTURB_")}
-        key = content_key(job.key, self.kind, settings, self.spec.get("python"), dict(self.spec.env), versions)
-        # A third party's backend, or a plugin, can change without its version doing so.
+        # A third party's backend, a plugin or the user's own operator can change without any version doing so.
         lasting = job.lasting and self.kind.__module__.startswith("workbench.") and not self.spec.get("plugin")
-        return cached(key, build, None if lasting else self.blobs.folder)
+        lasting = lasting and not self.operators.files and not self.operators.copies
+        content = self._fingerprint(job) if lasting else None
+        key = content_key(job.key, content, self.kind, settings, self.spec.get("python"), dict(self.spec.env), versions)
+        return cached(key, build, None if content else self.blobs.folder)
+
+    def _fingerprint(self, job: Job) -> str | None:
+        """A name for all that an exporter will get from this job's model, or None if that cannot be told."""
+        if not isinstance(job.model, StageForm):
+            return job.key
+        known = self.history.fingerprints
+        if job.key not in known:
+            try:
+                known[job.key] = self._exporter().ask(command(Engine.fingerprint, job.model, job.inputs))
+            except (Raised, Crashed):
+                known[job.key] = None
+        return known[job.key]
+
+    def _exporter(self) -> Worker:
+        if self._builder is None or not self._builder.usable:
+            self._builder = self.start()
+        return self._builder
 
     @contextmanager
     def session(self) -> Iterator[Session]:

@@ -18,6 +18,8 @@ from workbench.results.words import count
 Tensors = tuple[torch.Tensor, ...]
 Leaf = TypeVar("Leaf")
 Tree = TypeVar("Tree")  # lists, tuples and dicts, nested to any depth
+# The modules that register the quantized operators, by namespace.
+DEFINED_IN = {"torchao": "torchao.quantization", "quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,8 @@ class Graph:
 def resolve(op: str) -> torch._ops.OpOverload:
     namespace, name, overload = op.split(".")
     try:
-        if namespace == "torchao":
-            import_module("torchao.quantization")
+        if namespace in DEFINED_IN:
+            import_module(DEFINED_IN[namespace])
         return getattr(getattr(getattr(torch.ops, namespace), name), overload)
     except (AttributeError, ImportError):
         raise UnavailableError(

@@ -25,6 +25,7 @@ from workbench.numerics.layout import Layout, digest
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.blobs import Blobs
 from workbench.worker.device import DeviceProgram
+from workbench.worker.fingerprint import export_fingerprint
 from workbench.worker.forms import ModelForm
 from workbench.worker.instruments import Instruments, TapNotice
 from workbench.worker.models import Models
@@ -88,6 +89,9 @@ class Engine:
     def build(self, model: ModelForm, inputs: Tensors, folder: str) -> None:
         with torch.no_grad():
             self.backend.build(self.models.get(model), inputs, Path(folder))
+
+    def fingerprint(self, model: ModelForm, inputs: Tensors) -> str:
+        return export_fingerprint(Models(self.models.blobs).get(model), inputs)  # a copy, since a call may change it
 
     def rebuild(self, model: ModelForm) -> None:
         """Raises if the model cannot be made in this environment."""

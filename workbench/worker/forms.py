@@ -11,7 +11,7 @@ from workbench.worker.blobs import Blob
 
 @dataclass(frozen=True)
 class Pickled:
-    """A case's stages and samples, for a worker in the same Python environment."""
+    """Python objects, such as a case's stages and samples, for a worker in the same Python environment."""
 
     name: str  # of a file in the blobs' folder
 
@@ -50,3 +50,12 @@ class FileForm:
 
 
 ModelForm = StageForm | GraphForm
+
+
+@dataclass(frozen=True)
+class Operators:
+    """What a worker must do to have the operators that the user's code added to torch."""
+
+    modules: tuple[str, ...] = ()  # to import
+    files: tuple[str, ...] = ()  # to run, such as the case's own
+    copies: Pickled | None = None  # calls that define those of a notebook again

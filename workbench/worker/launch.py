@@ -83,7 +83,7 @@ class Launcher:
         key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), unusual)
         with _lock:
             launcher = _launchers.pop(key, None)
-            if launcher is None or launcher._process.poll() is not None:
+            if launcher is None or not launcher.is_alive:
                 launcher = cls(env, no_telemetry, python or sys.executable)
             launcher.workers += 1
             # A search can try dozens of settings, so end the oldest idle launchers that were made for one.
@@ -91,6 +91,10 @@ class Launcher:
                 _launchers.pop(old)._end()
             _launchers[key] = launcher
             return launcher
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def release(self) -> None:
         with _lock:

@@ -133,12 +133,16 @@ class _Launcher:
         return not any(path.startswith("/dev/") and not path.startswith(_HARMLESS_DEVICES) for path in opened)
 
     def _status(self, pid: int) -> int | None:
-        ended, status = os.waitpid(pid, os.WNOHANG)
+        """None while it runs. A worker that a signal has suspended is ended, and counts as killed by that signal."""
+        ended, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
         if not ended:
             return None
         self.children.discard(pid)
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)  # whatever it had started
+        if os.WIFSTOPPED(status):
+            os.waitpid(pid, 0)
+            return -os.WSTOPSIG(status)
         return os.waitstatus_to_exitcode(status)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import pickle
 import sys
+import typing
 
 import torch
 from torch import nn
@@ -37,7 +38,9 @@ class Models:
         case = form.case
         key = (case.name if isinstance(case, Pickled) else repr((case.source, case.settings)), form.casts)
         if key not in self._bundles:
-            stages, _ = self._bundles[key] = self._unpickle(case) if isinstance(case, Pickled) else self._rerun(case)
+            stages, _ = self._bundles[key] = (
+                typing.cast(Bundle, unpickle(case, self.blobs)) if isinstance(case, Pickled) else self._rerun(case)
+            )
             for stage in stages.values():
                 _keep_padding(stage)
                 _forget_lost_modules(stage)
@@ -45,21 +48,6 @@ class Models:
                     cast(stage, parse_dtype(dtype))
         stages, samples = self._bundles[key]
         return Flat(stages[form.stage], None if form.sample is None else samples[form.sample])
-
-    def _unpickle(self, pickled: Pickled) -> Bundle:
-        """This is safe: the process that started this one wrote the file, in a folder that only its user can read."""
-        tensors: dict[int, torch.Tensor] = {}
-        blobs = self.blobs
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: tuple[int, Blob]) -> torch.Tensor:
-                number, blob = key  # two tensors of equal values share a blob, but not a number
-                if number not in tensors:
-                    tensors[number] = blobs.get(blob)
-                return tensors[number]
-
-        with (blobs.folder / pickled.name).open("rb") as file:
-            return Unpickler(file).load()
 
     def _rerun(self, file: CaseFile) -> Bundle:
         """Another torch may draw other random weights from the same seed, so ours replace them."""
@@ -72,6 +60,21 @@ class Models:
             for path, blob in tensors.items():
                 own[path].data = self.blobs.get(blob)
         return stages, samples_of(case.inputs)
+
+
+def unpickle(pickled: Pickled, blobs: Blobs) -> object:
+    """This is safe: the process that started this one wrote the file, in a folder that only its user can read."""
+    tensors: dict[int, torch.Tensor] = {}
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: tuple[int, Blob]) -> torch.Tensor:
+            number, blob = key  # two tensors of equal values share a blob, but not a number
+            if number not in tensors:
+                tensors[number] = blobs.get(blob)
+            return tensors[number]
+
+    with (blobs.folder / pickled.name).open("rb") as file:
+        return Unpickler(file).load()
 
 
 def held_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

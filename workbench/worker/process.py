@@ -29,6 +29,8 @@ _POLL_SECONDS = 0.1  # between looks at whether the user has stopped the work
 _GRACE_SECONDS = 1.0  # for a busy worker to end when it is told to
 _CLEAN_UP_SECONDS = 15.0  # for an idle one, which may have files to remove on another machine
 _DYING_SECONDS = 5.0  # between a worker's closing its connection and its exit
+# A process raises these by its own doing. Any other signal was sent to it.
+_CRASHES = {"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS"}
 # Libraries import much of themselves on first use. The launcher does that ahead for later workers.
 _SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "workbench.")
 
@@ -116,6 +118,8 @@ class Worker:
         except (EOFError, ConnectionError):
             raise self._death() from None
         except TimeoutError:
+            if self._wait(_POLL_SECONDS) is not None:  # it was suspended, or its children hold the connection open
+                raise self._death() from None
             self.close()
             raise Hung(f"no result after {timeout:.0f} s") from None
         self._busy = False
@@ -151,11 +155,16 @@ class Worker:
         lines = self._log.read_bytes()[-4000:].decode(errors="replace").splitlines() if self._log.exists() else []
         last_words = " | ".join([line.strip() for line in lines if line.strip()][-3:])[-400:]
         self.close()
-        if status == -signal.SIGKILL:
+        if status is None and not self._launcher.is_alive:
+            return UnavailableError("The worker was killed from outside, along with the process that starts workers.")
+        name = _signal_name(-status) if status and status < 0 else ""
+        if name == "SIGKILL":
             return UnavailableError(
                 "The worker was killed from outside, most likely for lack of memory. Try a smaller size."
             )
-        how = f"died of {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
+        if name and name not in _CRASHES:
+            return UnavailableError(f"The worker was stopped from outside, by {name}. Run it again.")
+        how = f"died of {name}" if name else f"exited with status {status}"
         return Crashed(f"the process {how}" + (f" after printing: {last_words}" if last_words else ""))
 
     def _wait(self, seconds: float) -> int | None:
@@ -187,6 +196,10 @@ class Worker:
             except TimeoutError:
                 if time.monotonic() > self._deadline:
                     raise
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 @functools.cache

@@ -18,27 +18,35 @@ from workbench.results.errors import WorkbenchError
 from workbench.worker import wire
 from workbench.worker.blobs import Blobs
 from workbench.worker.engine import Engine, EngineSettings
+from workbench.worker.forms import Operators
 from workbench.worker.instruments import TapNotice
 from workbench.worker.messages import Command, Reply
+from workbench.worker.operators import register
 from workbench.worker.reference import Reference
 
 
 class _Terminated(BaseException):
-    pass
+    """Its argument is the signal."""
 
 
 def serve(link: socket.socket, forked_threads: int) -> None:
     if forked_threads:
         _finish_starting(forked_threads)
-    signal.signal(signal.SIGTERM, _terminate)
-    server = Server(link)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _terminate)
+    server, ended_by = Server(link), 0
     try:
-        with contextlib.suppress(EOFError, ConnectionError, _Terminated):
+        with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 server.answer(wire.read(link.recv_into))
+    except _Terminated as terminated:
+        (ended_by,) = terminated.args
     finally:
         if server.engine:
             server.engine.close()
+    if ended_by:  # die of the signal after all, so that the other side does not take this for a crash
+        signal.signal(ended_by, signal.SIG_DFL)
+        signal.raise_signal(ended_by)
 
 
 class Server:
@@ -52,13 +60,14 @@ class Server:
         self.modules = set(sys.modules)
         self.sending = threading.Lock()
 
-    def start(self, scratch: str, path: list[str], engine: EngineSettings | None = None) -> None:
+    def start(self, scratch: str, path: list[str], operators: Operators, engine: EngineSettings | None = None) -> None:
         """`scratch` is the folder of the blobs, and `path` is added to `sys.path`."""
         sys.path[:0] = [entry for entry in path if entry not in sys.path]
         blobs = Blobs(Path(scratch))
         self.reference = Reference(blobs)
         if engine:
             self.engine = Engine(blobs, self._send, engine)
+        register(operators, blobs)
 
     def run_script(self, path: str) -> tuple[int, int]:
         """A reproducer's exit statuses, on the engine and with --cpu.
@@ -104,8 +113,8 @@ def _finish_starting(threads: int) -> None:
         torch._import_device_backends()
 
 
-def _terminate(*_: object) -> None:
-    raise _Terminated
+def _terminate(number: int, _: object) -> None:
+    raise _Terminated(number)
 
 
 def _explain(error: BaseException) -> str:

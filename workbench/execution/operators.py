@@ -1,0 +1,67 @@
+"""Finds out how a worker can get the operators that were added to torch in the user's process.
+
+A pickle names an operator but does not define it, and torch does not record who did. So we look for its definition.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator
+from types import ModuleType
+
+import torch
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+
+from workbench.cases.script import REGISTERED_BY
+from workbench.execution.packing import is_importable, pack
+from workbench.worker.blobs import Blobs
+from workbench.worker.forms import Operators
+from workbench.worker.operators import define_custom_op
+
+_BUILT_IN = ("aten", "prim", "prims")
+
+
+def mentioned_in(code: bytes) -> set[str]:
+    """The added operators, as "namespace::name", both parts of whose name occur in this source or pickle."""
+    occurs = functools.cache(lambda word: word.encode() in code)
+    names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    return {name for name in names if name.partition("::")[0] not in _BUILT_IN and all(map(occurs, name.split("::")))}
+
+
+def how_to_register(names: Collection[str], blobs: Blobs) -> Operators:
+    added = sorted(name for name in names if name.partition("::")[0] not in _BUILT_IN)
+    defined_in = dict(_library_definitions()) if added else {}
+    modules, files, copies = [], [], []
+    for name in added:
+        namespace, custom = name.partition("::")[0], OPDEFS.get(name)
+        home = sys.modules.get(custom._init_fn.__module__) if custom else defined_in.get(name)
+        if custom and (home is None or home.__name__ == "__main__" or "<locals>" in custom._init_fn.__qualname__):
+            copies.append(_copy_of(custom))
+        elif home and is_importable(home.__name__):
+            modules.append(home.__name__)
+        elif file := (home and home.__file__) or REGISTERED_BY.get(name):
+            files.append(file)
+        elif namespace in sys.modules:  # an extension, such as torchvision, that defines its operators in C++
+            modules.append(namespace)
+    return Operators(
+        tuple(dict.fromkeys(modules)), tuple(dict.fromkeys(files)), pack(copies, blobs) if copies else None
+    )
+
+
+def _library_definitions() -> Iterator[tuple[str, ModuleType]]:
+    """Each operator that a module's own `torch.library.Library` defines. A notebook cannot be run again."""
+    for name, module in list(sys.modules.items()):
+        for value in list(vars(module).values()) if isinstance(module, ModuleType) and name != "__main__" else ():
+            if type(value) is torch.library.Library:
+                yield from ((operator.partition(".")[0], module) for operator in value._op_defs)
+
+
+def _copy_of(custom: CustomOpDef) -> Callable[[], object]:
+    """A call that defines the operator again, from its own functions."""
+    kernels = {
+        device: inspect.getclosurevars(inspect.unwrap(wrapped)).nonlocals["fn"]
+        for device, wrapped in custom._backend_fns.items()
+    }
+    return functools.partial(define_custom_op, custom._qualname, custom._schema, kernels, custom._abstract_fn)
