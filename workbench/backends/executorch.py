@@ -20,7 +20,7 @@ from workbench.audit import audit, read_signature
 from workbench.backends.eager import processor
 from workbench.backends.exported import Decomposition, Exported, decomposing, export, export_steps, installed
 from workbench.backends.layouts import InputLayouts
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import GIVEN_VARIABLES, ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors
 from workbench.backends.recipe import print_recipe
 from workbench.backends.remote.logs import BUILD_GUIDE
 from workbench.backends.remote.program import RunnerProgram
@@ -177,7 +177,7 @@ class ExecuTorch:
         assert self.runner
         options = {key: getattr(self, key) for key in _TRANSPORT if getattr(self, key) is not None}
         # A local runner inherits this process's variables. Another machine gets those that were given for the backend.
-        given = os.environ.get("WORKBENCH_GIVEN_VARIABLES", "").split() if self.via else []
+        given = os.environ.get(GIVEN_VARIABLES, "").split() if self.via else []
         return Runner(self.runner, self.via, env={name: os.environ[name] for name in given}, **options)
 
     def _note_placement(self, folder: Path) -> None:

@@ -85,7 +85,7 @@ def export(model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None
     return program
 
 
-def _var_and_mean(x: torch.Tensor, dim: Sequence[int], unbiased: bool = True, keepdim: bool = False) -> Tensors:
+def _var_and_mean(x: torch.Tensor, dim: list[int], unbiased: bool = True, keepdim: bool = False) -> Tensors:
     return x.var(dim, unbiased, keepdim), x.mean(dim, keepdim)
 
 

@@ -21,6 +21,8 @@ from workbench.results.errors import InputError
 from workbench.results.issue_forms import IssueForm
 
 Tensors = tuple[torch.Tensor, ...]
+# Lists the names of the variables that the SPEC sets, for a backend that passes them on to another machine.
+GIVEN_VARIABLES = "WORKBENCH_GIVEN_VARIABLES"
 
 
 @dataclass(frozen=True)

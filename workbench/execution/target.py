@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from workbench.backends.protocol import OpensFiles
+from workbench.backends.protocol import GIVEN_VARIABLES, OpensFiles
 from workbench.backends.spec import Spec
 from workbench.execution.cache import cached, content_key
 from workbench.execution.job import History, Job, not_a_finding
@@ -101,7 +101,7 @@ class Target:
             python=spec.get("python"),
             forkable=spec.release is not None,
             env=spec.env,
-            late_env={**self.extra_env, "WORKBENCH_GIVEN_VARIABLES": given},
+            late_env={**self.extra_env, GIVEN_VARIABLES: given},
             family=self.family,
             libraries=self.libraries,
             no_telemetry=spec.info.no_telemetry,

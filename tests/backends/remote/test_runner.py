@@ -154,8 +154,9 @@ def test_a_killed_caller_leaves_no_process_and_no_file(route, runner_path, make_
 def test_the_recipe_runs_a_model_without_the_workbench(route, runner_path, make_pte, eventually):
     image = ((1, 2, 3, 4), torch.bfloat16, (0, 2, 3, 1))
     lines = [
-        print_recipe(Runner(runner_path, env={"STAND_IN_NUMBER": 7}, **route.options).standalone.load),
+        print_recipe(Runner(runner_path, **route.options).standalone.load),
         "import sys",
+        "os.environ.update(STAND_IN_NUMBER='7', WORKBENCH_GIVEN_VARIABLES='STAND_IN_NUMBER')",
         "x = torch.arange(24.0).reshape(1, 2, 3, 4).bfloat16()",
         f"run = load({make_pte(do='crash', at=3).read_bytes()!r}, [{image}], [{image}, {TRACE}])",
         "for _ in range(3):",

@@ -74,7 +74,7 @@ class Runner:
 
     @property
     def standalone(self) -> Standalone:
-        return Standalone(self._transport, self._path, self._copied, self._env)
+        return Standalone(self._transport, self._path, self._copied)
 
     def _copy(self, shell: Shell) -> str:
         shell.write("runner", Path(self._path))

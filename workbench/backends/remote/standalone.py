@@ -11,13 +11,13 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from workbench.backends.protocol import Program
+from workbench.backends.protocol import GIVEN_VARIABLES, Program
 from workbench.backends.remote.shell import quote_path
 from workbench.backends.remote.tensor_files import Layout, from_bytes, to_bytes
 from workbench.backends.remote.transports import Adb, Ssh, Transport
@@ -28,7 +28,6 @@ class Standalone:
     transport: Transport
     path: str
     copied: bool  # from this machine to the other
-    env: Mapping[str, str]
 
     def load(self, pte: bytes, takes: Sequence[Layout], gives: Sequence[Layout]) -> Program:
         folder = self._make_folder()
@@ -71,11 +70,12 @@ class Standalone:
         return self._shell(f"if [ -f {word} ]; then realpath {word}; else command -v {word}; fi").decode().strip()
 
     def _execute(self, runner: str, folder: str, flags: list[str]) -> None:
-        words = [*self._env_words, runner, *flags] if self.env else [runner, *flags]
+        words = [runner, "--model_path=model.pte", *flags]
         if self._is_local:
-            subprocess.run([*words, "--model_path=model.pte"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(words, cwd=folder, check=True, stdout=subprocess.DEVNULL)
         else:
-            start = shlex.join([*words, "--model_path=model.pte"]) + " >/dev/null & echo $! >pid"
+            given = [f"{name}={os.environ.get(name, '')}" for name in os.environ.get(GIVEN_VARIABLES, "").split()]
+            start = shlex.join(["env", *given, *words]) + " >/dev/null & echo $! >pid"
             self._shell(f"cd {shlex.quote(folder)} || exit; rm -f out-*; {start}; wait $!; s=$?; rm pid; exit $s")
 
     def _put(self, data: bytes, path: str) -> None:
@@ -124,10 +124,6 @@ class Standalone:
     @property
     def _ssh(self) -> list[str]:
         return self.transport.prefix()
-
-    @property
-    def _env_words(self) -> list[str]:
-        return ["env", *(f"{name}={value}" for name, value in self.env.items())]
 
     @property
     def _keeper(self) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from workbench.backends.outside import recipe_for
-from workbench.backends.protocol import OwnDevice
+from workbench.backends.protocol import GIVEN_VARIABLES, OwnDevice
 from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
 from workbench.graph.ir import Graph
@@ -97,7 +97,10 @@ def write_script(
     ]
     recipe = re.sub(rf"^import ({'|'.join(modules)})\n+", "", recipe, flags=re.M)
     parts = [_HEAD.format(modules=", ".join(modules))]
-    parts += [_setting(name, value) for name, value in {**target.spec.env, **target.extra_env}.items()]
+    variables = {**target.spec.env, **target.extra_env}
+    if variables and target.spec.get("via"):
+        variables[GIVEN_VARIABLES] = " ".join(variables)
+    parts += [_setting(name, value) for name, value in variables.items()]
     if in_children:
         why = f"a {subgraph.status} must not take this script with it" if ends_process else "it needs fresh processes"
         timeout = round(_SECONDS_TO_START + min(_LONGEST_CALL, target.timeout(replay.call.job, True)))
