@@ -7,6 +7,7 @@ enough, and installs without root or conda. Nothing outside the cache folder cha
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -14,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from platformdirs import user_cache_path
 
 from workbench.environment import vulkan
 from workbench.environment.vulkan_query import LOADER_VARIABLE
@@ -71,7 +71,9 @@ def install() -> Installation:
 
 
 def _location() -> Installation:
-    return Installation(user_cache_path() / FOLDER_IN_CACHE)
+    """Workers ask too, in environments that have only torch and the engine, so no library finds the cache folder."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Installation(Path(cache, FOLDER_IN_CACHE).absolute())
 
 
 def _replace(here: Installation) -> None:
