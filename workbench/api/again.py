@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -17,12 +16,11 @@ from workbench.backends.spec import is_harmless, parse_spec
 from workbench.cases.case import Case
 from workbench.cases.load import CATALOGUE
 from workbench.graph.module import to_module
-from workbench.graph.serial import graph_from_json
 from workbench.investigation.conduct import Investigator
 from workbench.investigation.replaying import conditions_of_faults, conditions_of_reduced
 from workbench.investigation.request import BUDGET, Request
-from workbench.numerics.layout import restride
 from workbench.probes.registry import options_of
+from workbench.probes.tools.saved_case import DAMAGE, read_reduced, unusable
 from workbench.report.files import write_reports
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError
@@ -30,9 +28,6 @@ from workbench.results.investigation import Investigation, load, opened, select
 from workbench.results.records import Reproducer, Run
 
 Saved = Investigation | str | os.PathLike[str]
-
-# A folder may come from a stranger, so only these operators are taken from it.
-_HARMLESS_OP = re.compile(r"(aten|torchao)\.(?!.*(file|save|load|print|set_|warn|assert))\w+\.\w+")
 
 
 def probe(
@@ -202,15 +197,9 @@ def _case_arguments(found: Investigation, case: Any) -> dict[str, Any]:
 
 
 def _reduced_case(found: Investigation, saved: Reproducer) -> Case:
-    assert saved.graph is not None
+    graph, samples = read_reduced(found, saved)
     try:
-        graph = graph_from_json(saved.graph, found.tensor)
-        if refused := [node.site.op for node in graph.nodes if not _HARMLESS_OP.fullmatch(node.site.op)]:
-            raise ValueError(f"it calls {refused[0][:60]}, which is no plain arithmetic")
-        strides = [graph.layouts[name].stride for name in graph.inputs]
-        *earlier, last = ([found.tensor(name) for name in call] for call in saved.graph["calls"])
-        samples = [*map(tuple, earlier), tuple(map(restride, last, strides))]
         model = to_module(graph)
-    except (ValueError, KeyError, TypeError, IndexError, AttributeError, RuntimeError) as error:
-        raise InputError(f"The reduced case in {found.folder} cannot be used: {error}.") from None
+    except DAMAGE as error:
+        raise unusable(found, error) from None
     return Case(model, samples, name=f"{opened(found).name}, reduced", notes=("The tensors are seeded random values.",))
