@@ -4,6 +4,7 @@ import pytest
 from packaging.version import Version
 
 import workbench as wb
+from workbench.backends.release import without_latest
 from workbench.backends.spec import labels, parse_spec
 
 
@@ -33,6 +34,7 @@ def test_latest_becomes_the_number_that_it_means(monkeypatch):
     monkeypatch.setattr("workbench.environment.releases.index.newest", lambda package, check: Version("7.1.0"))
 
     assert labels([parse_spec("vulkan,release=latest")]) == ["vulkan,release=7.1.0"]
+    assert without_latest("inductor, release = latest,on=cpu") == "inductor,release=7.1.0,on=cpu"
 
 
 @pytest.mark.parametrize(

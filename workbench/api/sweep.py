@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from workbench.api.progress import watched
+from workbench.backends.release import LATEST, without_latest
 from workbench.cases.load import Source
 from workbench.investigation.request import new_folder
 from workbench.report.sweep import write_sweep_reports
@@ -59,6 +60,10 @@ def sweep(
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
     if not isinstance(paths, list | tuple) or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError("inputs takes the paths of files. For tensors, make them in the case's function.")
+    if isinstance(backend, str):  # A new release must not come between two points of one sweep.
+        if backend_options.get("release") == LATEST:
+            backend += f",release={backend_options.pop('release')}"
+        backend, reference = without_latest(backend), reference and without_latest(reference)
     request = SweepRequest(
         os.fspath(case) if isinstance(case, os.PathLike) else case,
         backend,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from packaging.version import InvalidVersion, Version
 
 from workbench.backends.protocol import EngineInfo
+from workbench.backends.registry import default_info
 from workbench.environment.releases import index
 from workbench.environment.releases.resolving import Release
 from workbench.results.errors import InputError
 
 LATEST = "latest"
+_LATEST_IN_SPEC = re.compile(r",\s*release\s*=\s*latest\s*(?=,|$)", re.IGNORECASE)
 # Each of these names the very program that runs, so its release is not ours to choose.
 _OWN_PROGRAM = {
     "python": "python= names an environment, which holds its own release",
@@ -48,3 +51,11 @@ def release_number(value: object, info: EngineInfo, options: Mapping[str, object
         ) from None
     index.check_supported(package, version)
     return f"{version}.0" if str(version) == f"{version.major}.{version.minor}" else str(version)
+
+
+def without_latest(spec: str) -> str:
+    """SPEC text with release=latest as its number, for work that parses the text many times and may be resumed."""
+    packages = default_info(spec.partition(",")[0].strip()).packages
+    if not packages:
+        return spec
+    return _LATEST_IN_SPEC.sub(lambda _: f",release={index.newest(packages[0], lambda: None)}", spec)
