@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def test_a_saved_release_is_not_downloaded_unasked(investigate, mlp, no_installe
         wb.probe(folder, "locate", case=mlp)
 
 
-def test_the_tanh_gelu_of_xnnpack_is_wrong_on_executorch_1_4_1(investigate):
+def test_the_tanh_gelu_of_xnnpack_is_wrong_on_executorch_1_4_1_and_fixed_in_1_6_0(investigate, monkeypatch):
     """The one test that downloads a real release. Later runs find it in the user's cache."""
     inputs = (torch.linspace(-4, 4, 256).reshape(8, 32),)
 
@@ -41,3 +42,10 @@ def test_the_tanh_gelu_of_xnnpack_is_wrong_on_executorch_1_4_1(investigate):
     assert (backend["backend"], backend["verdict"]) == ("executorch-xnnpack,release=1.4.1", "faulty")
     assert backend["engine"]["engine"].startswith("ExecuTorch 1.4.1")
     assert backend["engine"]["facts"]["torch"].startswith("2.13.")
+
+    # The installed release stands for the newest, so that one which is published later is not downloaded.
+    installed = Version(Version(version("executorch")).public)
+    monkeypatch.setattr("workbench.environment.releases.index.newest", lambda *_: installed)
+    wb.probe(found, "releases", progress=False)
+    fixed = installed >= Version("1.6.0")
+    assert found.reason.endswith(f"Fixed in {installed}: upgrade." if fixed else f"in {installed}, the newest.")

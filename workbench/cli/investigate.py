@@ -10,7 +10,9 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import textwrap
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from workbench.cli.arguments import EXIT_STATUS, add_case_options, pairs
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runs", type=int, metavar="N", help="by default 6 to 30, as many as are quick")
     add("--out", metavar="DIR", help="by default a new folder under ./investigations")
     add_case_options(parser)
-    add("--probes", metavar="NAME,...", help="those that may follow up a fault; 'none' stops at the verdict")
+    add("--probes", metavar="NAME,...", help="those to follow up a fault (by default not releases), or 'none'")
     add("--budget", type=float, default=600.0, metavar="SECONDS", help="for that follow-up, on each backend (600)")
 
 
@@ -54,7 +56,25 @@ def run(args: argparse.Namespace) -> int:
         budget=args.budget,
     )
     print(summary(found))
+    for line in _offers(found, args.case, args.backend):
+        print(line)
     return EXIT_STATUS[found.verdict]
+
+
+def _offers(found: Investigation, case: str | None, typed_specs: list[str]) -> Iterator[str]:
+    """The commands that try each fault on the newest release."""
+    from workbench.backends.spec import is_harmless
+    from workbench.results.investigation import opened, untried_on_newest
+
+    specs = dict(zip(opened(found).backends, typed_specs, strict=True))  # The saved ones are redacted.
+    for number, finding in enumerate(untried_on_newest(found)):
+        if not number:
+            yield "\nDoes it still happen on the newest release? This downloads it and tries:"
+        words, spec = ["workbench", "probe", str(found.folder), "releases"], specs[finding.backend]
+        words += ["--case", case] if case else []
+        words += ["--backend", finding.backend] if len(specs) > 1 else []
+        words += [] if is_harmless(spec) else ["--spec", spec]
+        yield f"  {shlex.join(words)}"
 
 
 def summary(found: Investigation) -> str:

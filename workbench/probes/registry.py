@@ -12,6 +12,7 @@ from workbench.probes import (
     precision,
     races,
     reduce,
+    releases,
     sequence,
     stale_memory,
     switches,
@@ -35,6 +36,7 @@ _IN_ORDER = (
     races,
     switches,
     pin,
+    releases,
 )
 PROBES: dict[str, Probe] = {module.PROBE.name: module.PROBE for module in _IN_ORDER}
 

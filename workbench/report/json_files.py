@@ -38,6 +38,11 @@ def report_data(inv: Investigation) -> dict[str, object]:
         "origins": summary.origins,
         "trigger": summary.triggers[0].expression if summary.triggers else None,  # an expression, as in a sweep's file
         "triggers": summary.triggers,
+        "releases": [
+            {**vars(result), "package": history.package, "backend": history.backend, "stage": history.stage}
+            for history in summary.release_histories
+            for result in history.releases
+        ],
         "workarounds": summary.workarounds,
         "reproducers": [{k: v for k, v in vars(record).items() if k != "graph"} for record in summary.reproducers],
         "case": summary.case,

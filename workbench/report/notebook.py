@@ -11,7 +11,7 @@ from workbench.report.pictures import draw
 from workbench.report.summary import summarize
 from workbench.report.sweep import sweep_cell
 from workbench.results.comparison import Comparison
-from workbench.results.investigation import Investigation
+from workbench.results.investigation import Investigation, untried_on_newest
 from workbench.results.records import Finding
 from workbench.results.sweep import Sweep
 
@@ -24,6 +24,7 @@ def static_html(result: object) -> str:
             return render.html(
                 "investigation_cell.html.j2",
                 report=summarize(result),
+                untried=untried_on_newest(result),
                 observed=tables.observed(result, MAX_ROWS),
                 figures=draw(figures(result)[:MAX_FIGURES]),
             )

@@ -59,6 +59,7 @@ class Summary:
     culprits: tuple[Located, ...]
     origins: tuple[records.Origin, ...]
     triggers: tuple[records.Trigger, ...]
+    release_histories: tuple[records.ReleaseHistory, ...]  # each one's line is in its backend's reason too
     reproducers: tuple[records.Reproducer, ...]
     workarounds: tuple[records.Workaround, ...]
     hypotheses: tuple[Hypothesis, ...]  # confirmed first
@@ -114,6 +115,7 @@ def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> 
         culprits=_culprits(findings),
         origins=worst_first(inv, records.Origin),
         triggers=worst_first(inv, records.Trigger),
+        release_histories=worst_first(inv, records.ReleaseHistory),
         reproducers=worst_first(inv, records.Reproducer),
         workarounds=worst_first(inv, records.Workaround),
         hypotheses=tuple(sorted(inv.hypotheses, key=lambda h: get_args(records.Answer).index(h.answer))),

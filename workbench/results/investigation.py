@@ -33,6 +33,7 @@ _IDENTITY: dict[type, tuple[str, ...]] = {
     records.Workaround: ("backend", "stage", "title"),
     records.Reproducer: ("backend", "stage"),
     records.Trigger: ("backend", "stage"),
+    records.ReleaseHistory: ("backend", "stage"),
     Conclusion: ("backend",),
 }
 
@@ -159,6 +160,10 @@ def conclusions(investigation: Investigation) -> list[Conclusion]:
         if engine.not_checked and (known := reached.get(engine.backend)) and known.verdict == "healthy":
             reason = f"{known.reason} Not checked: {' '.join(engine.not_checked)}"
             reached[engine.backend] = dataclasses.replace(known, reason=reason)
+    for history in select(investigation, records.ReleaseHistory):
+        if known := reached.get(history.backend):
+            stage = f"In {history.stage}: " * (len(opened(investigation).stages) > 1)
+            reached[history.backend] = dataclasses.replace(known, reason=f"{known.reason} {stage}{history.summary}")
     return [
         reached.get(name) or Conclusion(name, "inconclusive", f"The work on {name} ended before it reached a verdict.")
         for name in opened(investigation).backends
@@ -169,6 +174,13 @@ def not_checked(investigation: Investigation) -> list[str]:
     """Sentences on what the verdicts leave out. With several backends, each begins with the one that it is about."""
     engines, several = select(investigation, records.Engine), len(opened(investigation).backends) > 1
     return [f"{engine.backend}: {text}" if several else text for engine in engines for text in engine.not_checked]
+
+
+def untried_on_newest(investigation: Investigation) -> list[Finding]:
+    """For each faulty backend, its worst finding, unless that was tried on the newest release. Views offer to."""
+    worst = {finding.backend: finding for finding in reversed(investigation.findings) if not finding.note}
+    tried = {history.backend for history in select(investigation, records.ReleaseHistory)}
+    return [worst[name] for name in opened(investigation).backends if name in worst and name not in tried]
 
 
 def ruled_runs(investigation: Investigation) -> list[Run]:

@@ -260,6 +260,25 @@ class Trigger:
 
 
 @dataclass(frozen=True)
+class ReleaseVerdict:
+    release: str
+    verdict: Verdict  # of this one fault; "inconclusive" for a release that could not be built or run
+    detail: str
+
+
+@dataclass(frozen=True)
+class ReleaseHistory:
+    """A fault on other releases of its engine. A later one for the same backend and stage replaces an earlier one."""
+
+    backend: str
+    stage: str
+    package: str
+    summary: str  # the line for the verdict, such as "Fixed in 1.6.0: upgrade."
+    releases: tuple[ReleaseVerdict, ...]  # oldest first, with the one that was investigated
+    bisected: bool = False  # to the end
+
+
+@dataclass(frozen=True)
 class Conclusion:
     """One backend's verdict. A later one replaces an earlier one."""
 
@@ -285,6 +304,6 @@ class Progress:
 
 Record = (
     Opened | Environment | Engine | Expected | Run | Ruling | Finding | Hypothesis | Table | Origin | Workaround
-    | Reproducer | Conditions | Trigger | Conclusion | Closed
+    | Reproducer | Conditions | Trigger | ReleaseHistory | Conclusion | Closed
 )  # fmt: skip
 Event = Record | Progress

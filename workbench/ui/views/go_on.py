@@ -9,8 +9,8 @@ from workbench.api import again
 from workbench.plots import selection
 from workbench.probes.registry import PROBES
 from workbench.results.errors import InputError
-from workbench.results.investigation import Investigation, opened, select
-from workbench.results.records import Finding, Hypothesis, Reproducer, Run
+from workbench.results.investigation import Investigation, opened, select, untried_on_newest
+from workbench.results.records import Finding, Hypothesis, ReleaseHistory, Reproducer, Run
 from workbench.ui.calls import Call
 from workbench.ui.controls import choice
 from workbench.ui.pictures import Gallery
@@ -42,6 +42,13 @@ class Offer:
         return PROBES[self.probe].title if self.probe else ""
 
 
+@dataclass(frozen=True)
+class ReleaseOffer:
+    backend: str
+    label: str
+    arguments: dict[str, object]  # for `probe`
+
+
 def targets(inv: Investigation) -> list[tuple[str, str]]:
     return list(dict.fromkeys((run.backend, run.stage) for run in select(inv, Run)))
 
@@ -68,6 +75,19 @@ def offers(state: PanelState) -> list[Offer]:
         probe = next((name for name in suited if name not in done and target is not None), None)
         found.append(Offer(finding, target, probe))
     return found
+
+
+def release_offers(inv: Investigation) -> list[ReleaseOffer]:
+    """The newest release for each faulty backend, and once that has been tried, a bisection."""
+    newest: list[tuple[Finding | ReleaseHistory, str, bool]] = [
+        *((finding, PROBES["releases"].title, False) for finding in untried_on_newest(inv)),
+        *((history, "Bisect the releases", True) for history in select(inv, ReleaseHistory) if not history.bisected),
+    ]
+    return [
+        ReleaseOffer(record.backend, label, {"name": "releases", "target": target, "bisect": bisect})
+        for record, label, bisect in newest
+        if (target := target_of(inv, record.backend, record.stage)) is not None
+    ]
 
 
 def view(state: PanelState, gallery: Gallery) -> dict[str, object]:

@@ -67,6 +67,7 @@ def _verdict(state: PanelState, gallery: Gallery, name: Variable[Investigation])
         "worst": dict(_worst_figures(inv)),
         "observed": tables.observed(inv, 40),
         "offers": go_on.offers(state),
+        "release_offers": go_on.release_offers(inv),
     }
 
 

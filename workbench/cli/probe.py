@@ -1,0 +1,50 @@
+"""Run one more probe on a saved investigation, and write its reports again.
+
+  workbench probe DIR releases                       Does it still happen on the newest release?
+  workbench probe DIR releases --option bisect=true  Which release fixed it, or first had it?
+
+A folder may come from a stranger, so a case outside the catalogue, or a SPEC that names a program or a release, is run
+only if you pass it again.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from workbench.cli.arguments import EXIT_STATUS, pairs
+from workbench.cli.investigate import summary
+from workbench.results.errors import InputError
+
+_FLAGS = ("backend", "stage", "case", "spec", "budget")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="DIR")
+    add("name", metavar="PROBE", help="such as releases, locate or reduce")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="one of the probe's own; may be repeated")
+    add("--case", metavar="CASE", help="the one that was investigated")
+    add("--spec", metavar="SPEC", help="the backend that was investigated")
+    add("--backend", metavar="NAME", help="which of the investigation's; by default that of the worst finding")
+    add("--stage", metavar="NAME", help="by default that of the worst finding")
+    add("--budget", type=float, default=600.0, metavar="SECONDS", help="downloads do not count (600)")
+
+
+def run(args: argparse.Namespace) -> int:
+    texts = pairs("--option", args.option)
+
+    from workbench.api.again import probe
+    from workbench.backends.spec import literal
+    from workbench.probes.registry import options_of
+    from workbench.report.text import printable
+
+    if unknown := sorted(texts.keys() - set(options_of(args.name))):
+        valid = ", ".join(options_of(args.name)) or "none"
+        raise InputError(f"The probe {args.name} has no option {unknown[0]!r}. It takes: {valid}.")
+    options = {name: literal(text) for name, text in texts.items()}
+    found = probe(args.folder, args.name, **{flag: getattr(args, flag) for flag in _FLAGS}, **options)
+    for asked in found.hypotheses:
+        if asked.probe == args.name:
+            print(printable(f"{asked.question} {asked.answer.capitalize()}. {asked.evidence}"))
+    print(summary(found))
+    return EXIT_STATUS[found.verdict]

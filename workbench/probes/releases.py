@@ -1,0 +1,168 @@
+"""Does it still happen on the newest release? Runs the fault there, and bisects the published releases when asked."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+
+from packaging.version import Version
+
+from workbench.backends.release import why_no_release
+from workbench.environment.releases import index
+from workbench.execution.call import StageCall
+from workbench.execution.releases import on_release, provide_release
+from workbench.judging.replay import Replay, ReplayResult
+from workbench.probes.tools.experiment import confirm_it_shows, experiment
+from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.saved_case import read_reduced
+from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
+from workbench.results.errors import InputError, UnavailableError
+from workbench.results.investigation import load, select
+from workbench.results.records import DIED, Answer, ReleaseHistory, ReleaseVerdict, Reproducer, Verdict
+from workbench.rules.releases import ReleaseSearch
+from workbench.worker.forms import FileForm
+
+QUESTION = Question("releases", "Does it still happen on the newest release?")
+_ANSWERS: dict[Verdict | None, Answer] = {"faulty": "confirmed", "healthy": "ruled out"}
+
+
+def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
+    """`bisect` goes on to the release that fixed it, or else to the first that is wrong."""
+    if not isinstance(bisect, bool):
+        raise InputError(f"bisect={bisect!r} is not True or False.")
+    if why := _why_not(fault):
+        yield fault.answer(QUESTION, "not tested", why)
+        return
+    target, check = fault.prepared.target, fault.prepared.clock.check
+    package = target.spec.info.packages[0]
+    investigated = Version(Version(target.facts[package]).public)
+
+    # The control comes first, since without it a download would be wasted.
+    whole = fault.replay.with_each_call(lambda call: _portable(call, fault.replay))
+    case, name, control = _control(fault, whole)
+    if control is None:
+        evidence = "The fault shows only with the model's own code, which cannot be carried to another environment."
+        yield fault.answer(QUESTION, "undecided", evidence)
+        return
+
+    fault.prepared.progress(f"asking the package index for the releases of {package}")
+    published = sorted(index.published(package, check)) if bisect else [index.newest(package, check)]
+    search = ReleaseSearch(investigated, published, bisect)
+    tried = {investigated: ReleaseVerdict(str(investigated), "faulty", f"{control}, as the control")}
+    while True:
+        verdicts = {release: result.verdict for release, result in tried.items()}
+        release = search.next_release(verdicts)
+        if search.newest in tried:  # Each step is saved, so a bisection that is stopped keeps what it has shown.
+            in_order = tuple(tried[each] for each in sorted(tried))
+            figures = " ".join(f"{result.release}: {result.detail}." for result in in_order)
+            answer = _ANSWERS.get(verdicts[search.newest], "undecided")
+            yield ReleaseHistory(*fault.place, package, search.summary(verdicts), in_order, bisect and not release)
+            yield fault.answer(QUESTION, answer, f"The {name} on each release of {package}. {figures}")
+        if release is None:
+            return
+        # An upgrade is advised only if it also heals the model, which may have a second fault.
+        also = whole if case is not whole and release > investigated else None
+        tried[release] = _try(release, case, also)
+
+
+def _why_not(fault: Fault) -> str:
+    target = fault.prepared.target
+    spec, plugin = target.spec, target.spec.get("plugin")
+    if not fault.shows_in_output:
+        return "There is no fault in the output to look for."
+    if why := why_no_release(spec.info, {**spec.options, "python": None}):
+        return f"No other release can be tried: {why}."
+    if plugin and not plugin.endswith(".py"):
+        return f"No other release can be tried: {plugin} is built for its own torch. Ask its vendor for a newer one."
+    if spec.info.packages[0] not in target.facts:
+        return f"The release of {spec.info.packages[0]} that was investigated is not known."
+    return ""
+
+
+def _portable(call: StageCall, replay: Replay) -> StageCall:
+    """A pickled model would crash another Python, so its operators go instead. An exported file goes as it is."""
+    if call.trace is None or isinstance(call.job.model, FileForm):
+        return call
+    return dataclasses.replace(call, job=replay.job_for(call.graph, call.job.inputs))
+
+
+def _control(fault: Fault, whole: Replay) -> tuple[Replay, str, str | None]:
+    """The smallest case that fails now, in the form that other releases will get; its name; and how it fails."""
+    cases = [(whole, "whole case")]
+    if smallest := _reduced_case(fault):
+        cases.insert(0, (replay_of(smallest, fault.replay), "reduced case"))
+    for case, name in cases:
+        fault.prepared.progress(f"running the {name} on the release that was investigated")
+        if (result := case.run()).failed:
+            return case, name, _how(result)
+    confirm_it_shows(fault.replay)
+    return whole, "whole case", None
+
+
+def _reduced_case(fault: Fault) -> FailingSubgraph | None:
+    """The one that this process found, or else the one that the investigation saved."""
+    subgraph, reduced = fault.diagnosis.subgraph, fault.diagnosis.reduced
+    if subgraph:
+        return reduced.smallest.in_place_of(subgraph) if reduced else subgraph
+    found, (backend, stage) = load(fault.prepared.folder), fault.place
+    for saved in select(found, Reproducer, backend=backend, stage=stage):
+        if saved.graph:
+            graph, (*earlier, inputs) = read_reduced(found, saved)
+            return FailingSubgraph(graph, inputs, fault.conditions.status, tuple(earlier))
+    return None
+
+
+def _try(release: Version, case: Replay, whole: Replay | None) -> ReleaseVerdict:
+    there = _on(release, case)
+    try:
+        _provide(there)
+        facts = there.target.facts
+        torch = "" if there.target.spec.info.packages[0] == "torch" else f" (torch {facts['torch']})"
+        case.prepared.progress(f"running on release {release}")
+        result = experiment(case, there).result
+    except (UnavailableError, InputError) as error:
+        return ReleaseVerdict(str(release), "inconclusive", f"could not run. {str(error).rstrip('.')}")
+    detail = _how(result)
+    if whole and not result.failed:
+        case.prepared.progress(f"running the whole case on release {release}")
+        try:
+            result = _on(release, whole).run()
+            detail += f", {'but' if result.failed else 'and'} the whole case is {_how(result)}"
+        except UnavailableError as error:
+            detail += f", and the whole case could not run. {str(error).rstrip('.')}"
+    # A release that dies where the fault is a wrong number, or the other way round, tells nothing of this fault.
+    if result.failed and (result.failure in DIED) != case.dies:
+        return ReleaseVerdict(str(release), "inconclusive", f"{detail}, which is another fault{torch}")
+    return ReleaseVerdict(str(release), "faulty" if result.failed else "healthy", detail + torch)
+
+
+def _on(release: Version, case: Replay) -> Replay:
+    return dataclasses.replace(case, change_backend=lambda target: on_release(target, release))
+
+
+def _provide(replay: Replay) -> None:
+    """The time budget is for running models, so it stands still during a download."""
+    clock, began = replay.prepared.clock, time.monotonic()
+    try:
+        with clock.until(math.inf):
+            provide_release(replay.target, clock.control)
+    finally:
+        clock.deadline += time.monotonic() - began
+
+
+def _how(result: ReplayResult) -> str:
+    if not result.failed:
+        return str(result)
+    size = f" by {result.ratio:,.0f} times the noise floor" if math.isfinite(result.ratio) else ""
+    return f"{result.failure}{size}"
+
+
+PROBE = Probe(
+    releases,
+    QUESTION,
+    "Try the newest release",
+    "Runs the fault on the engine's newest release. That may be a download of gigabytes.",
+    needs_graph=False,
+    is_automatic=lambda fault: False,
+)
