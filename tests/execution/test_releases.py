@@ -7,6 +7,8 @@ from packaging.version import Version
 from torch import nn
 
 import workbench as wb
+from workbench.results.control import Control
+from workbench.results.records import Download
 
 HERE = Version(torch.__version__).public
 
@@ -30,6 +32,25 @@ def test_a_saved_release_is_not_downloaded_unasked(investigate, mlp, no_installe
 
     with pytest.raises(wb.InputError, match=r"not run unasked.*spec='cpu,release=99\.0\.0'"):
         wb.probe(folder, "locate", case=mlp)
+
+
+def test_a_sweep_shows_the_download_of_a_release(mlp, tmp_path, monkeypatch):
+    def provide(release, start_engine, control):
+        control.emit(Download(f"installing {release}"))
+        raise wb.UnavailableError("There is no network.")
+
+    monkeypatch.setattr("workbench.execution.releases.provide", provide)
+    events = []
+    with pytest.raises(wb.UnavailableError, match="no network"):
+        wb.sweep(
+            lambda n: mlp,
+            backend="cpu,release=99.0.0",
+            params={"n": [1]},
+            out=tmp_path,
+            progress=Control(events.append),
+        )
+
+    assert Download("installing torch 99.0.0") in events
 
 
 def test_the_tanh_gelu_of_xnnpack_is_wrong_on_executorch_1_4_1_and_fixed_in_1_6_0(investigate, monkeypatch):

@@ -58,6 +58,8 @@ def _remove(names: list[str]) -> int:
         except UnavailableError as error:
             print(f"workbench: {error}", file=sys.stderr)
             status = error.exit_status
+        except OSError as error:
+            raise UnavailableError(f"Cannot remove {environment.folder}: {error.strerror}.") from None
     cache.remove_unfinished()
     print("uv keeps the wheels in its own cache. To free that space too: python -m uv cache clean")
     return status

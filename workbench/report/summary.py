@@ -10,7 +10,9 @@ from workbench.results import records
 from workbench.results.investigation import Investigation, conclusions, opened, select
 from workbench.results.records import Culprit, Engine, Finding, Hypothesis, Verdict
 
-OfStage = TypeVar("OfStage", records.Origin, records.Trigger, records.Reproducer, records.Workaround)
+OfStage = TypeVar(
+    "OfStage", records.Origin, records.Trigger, records.Reproducer, records.Workaround, records.ReleaseHistory
+)
 
 MAX_TITLE = 200  # GitHub allows 256 characters
 _SHORT_EVIDENCE = 60  # Evidence of up to this many characters is quicker to repeat than to point to.

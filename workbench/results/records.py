@@ -302,6 +302,11 @@ class Progress:
     total: int = 0  # 0 when the length of this step is unknown
 
 
+@dataclass(frozen=True)
+class Download(Progress):
+    """Progress that the user must see even from work that is otherwise quiet, such as one point of a sweep."""
+
+
 Record = (
     Opened | Environment | Engine | Expected | Run | Ruling | Finding | Hypothesis | Table | Origin | Workaround
     | Reproducer | Conditions | Trigger | ReleaseHistory | Conclusion | Closed

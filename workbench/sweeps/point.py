@@ -23,7 +23,7 @@ from workbench.results.control import Control
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.figures import worst_figures
 from workbench.results.investigation import Investigation, opened, select
-from workbench.results.records import Engine, Environment
+from workbench.results.records import Download, Engine, Environment
 from workbench.results.sweep import Point, facts_of
 from workbench.sweeps.locks import device_lock
 from workbench.sweeps.plan import Plan
@@ -79,10 +79,10 @@ def run_point(task: PointTask) -> PointResult:
 
 
 class _StopOnly(Control):
-    """Stops with the sweep, and keeps one point's events from the sweep's listeners."""
+    """Stops with the sweep, and keeps one point's events from the sweep's listeners, unless it is downloading."""
 
     def __init__(self, sweep: Control) -> None:
-        super().__init__()
+        super().__init__(lambda event: sweep.emit(event) if isinstance(event, Download) else None)
         self._sweep = sweep
 
     @property

@@ -14,6 +14,7 @@ from workbench.environment.releases.installer import InstallerFailed, run_uv
 from workbench.environment.releases.resolving import Release, Resolution, resolutions
 from workbench.results.control import Control
 from workbench.results.errors import UnavailableError
+from workbench.results.records import Download
 
 _DOWNLOADED = re.compile(r"Downloaded (\S+)")  # uv says this of each large wheel
 
@@ -84,7 +85,8 @@ def _install(draft: CachedEnvironment, resolution: Resolution, name: str, contro
             done += sizes.get(found[1], 0)
 
     def show() -> None:
-        control.progress(message, done, total)
+        control.check()
+        control.emit(Download(message, done, total))
 
     show()
     run_uv(["venv", str(draft.folder), f"--python={sys.executable}", "--relocatable", "--no-project"], control.check)
