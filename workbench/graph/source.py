@@ -6,9 +6,8 @@ import inspect
 import linecache
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -18,9 +17,9 @@ from workbench.graph.ir import Graph, Node, Ref, identifier, resolve
 _FUNCTIONAL_NAMES = {"log_sigmoid": "logsigmoid"}
 
 
-def source_line(node: Node) -> str:
+def source_line(source: tuple[str, int]) -> str:
     """Where the model makes the call: "model.py:12: x = self.act(x)"."""
-    file, line = node.source
+    file, line = source
     text = linecache.getline(file, line).strip()[:160]
     return f"{Path(file).name}:{line}{': ' if text else ''}{text}" if file else ""
 
@@ -82,11 +81,21 @@ def _function(node: Node) -> str:
     return f"torch.ops.{node.site.op.removesuffix('.default')}"
 
 
-def _literal(value: Any, names: Mapping[str, str], device: str) -> str:
-    if isinstance(value, Ref):
-        return names[value.name]
+def _literal(value: object, names: Mapping[str, str], device: str) -> str:
+    return python_literal(
+        value, lambda v: names[v.name] if isinstance(v, Ref) else device if isinstance(v, torch.device) else None
+    )
+
+
+def python_literal(value: object, spell: Callable[[object], str | None]) -> str:
+    """An argument as Python. `spell` is asked first about each part, and gives the name of one that is a variable."""
+    if name := spell(value):
+        return name
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_literal(item, names, device) for item in value)}]"
+        items = ", ".join(python_literal(item, spell) for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, slice):
+        return f"slice{python_literal((value.start, value.stop, value.step), spell)}"
     if isinstance(value, torch.device):
-        return device
+        return repr(str(value))
     return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)

@@ -6,9 +6,10 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -69,11 +70,11 @@ class Call:
 
 
 @contextmanager
-def watching(model: nn.Module, handle: Callable[[Call], object]) -> Iterator[None]:
+def watching(model: nn.Module, handle: Callable[[Call], object]) -> Iterator[_Watcher]:
     """Let `handle` carry out each of the model's operator calls."""
     # With autograd's keys skipped, composite operators arrive whole.
-    with torch.no_grad(), _Watcher(model, handle), torch._C._AutoDispatchBelowADInplaceOrView():
-        yield
+    with torch.no_grad(), _Watcher(model, handle) as watcher, torch._C._AutoDispatchBelowADInplaceOrView():
+        yield watcher
 
 
 class _Watcher(TorchDispatchMode):
@@ -81,9 +82,8 @@ class _Watcher(TorchDispatchMode):
 
     def __init__(self, model: nn.Module, handle: Callable[[Call], object]) -> None:
         super().__init__()
-        root = model.model if isinstance(model, Flat) else model
-        self.paths = {id(module): path for path, module in root.named_modules()}
-        self.handle = handle
+        self.paths, self.handle = module_paths(model), handle
+        self.met_control_flow = False
         self.counts: Counter[tuple[str, str]] = Counter()
         self.plain_keys = (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
 
@@ -100,7 +100,7 @@ class _Watcher(TorchDispatchMode):
         # A quantized weight turns one call into several on plain tensors, and those come back here.
         if any(kind.__module__.startswith("torchao") for kind in types):
             return NotImplemented
-        module, source = self._caller(sys._getframe(1))
+        module, source = caller_of(sys._getframe(1), self.paths)
         site = Site(str(op), module, self.counts[str(op), module])
         self.counts[str(op), module] += 1
         # With the keys put back, the device gets the same kernels as in a run that nobody watches.
@@ -108,34 +108,49 @@ class _Watcher(TorchDispatchMode):
             return self.handle(Call(op, args, kwargs, site, source))
 
     def _control_flow(self, op: torch._ops.HigherOrderOperator, args: Sequence[Any], kwargs: Kwargs) -> object:
-        if op.name() != "cond":
+        """A branch or a loop is followed as it runs, so only the calls that it makes are seen."""
+        self.met_control_flow = True
+        follow = op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+        # torch's own versions of these two refuse to run under a dispatch mode.
+        if op.name() == "cond":
+            predicate, if_true, if_false, operands = args
+            follow, args = if_true if predicate else if_false, operands
+        elif op.name() == "scan":
+            follow, kwargs = import_module("torch._higher_order_ops.scan").generic_scan, {"additional_inputs": args[3]}
+            args = args[:3]
+        if follow is None:
             raise NotImplementedError(f"the control-flow operator {op.name()} cannot be followed")
-        predicate, if_true, if_false, operands = args
-        branch = if_true if predicate else if_false
         with self:
-            return branch(*operands, **kwargs)
-
-    def _caller(self, frame: FrameType | None) -> tuple[str, tuple[str, int]]:
-        """The module that made this call, and its line of source: the user's if there is one, else torch's.
-
-        Both come from the stack, since hooks would turn off torch's fused paths.
-        """
-        path, line = None, ("", 0)
-        while frame is not None and not (
-            frame.f_code is Flat.forward.__code__ or (path is not None and _is_users(line[0]))
-        ):
-            file = frame.f_code.co_filename
-            if path is None and frame.f_code is _MODULE_CALL:
-                path = self.paths.get(id(frame.f_locals["self"]))
-            elif path is None:
-                path = _exported_module(frame) or None
-            if not _is_users(line[0]) and (_is_users(file) or (not line[0] and file.startswith(_TORCH_LAYERS))):
-                line = (file, frame.f_lineno)
-            frame = frame.f_back
-        return path or "", line
+            return follow(*args, **kwargs)
 
 
-def _is_users(file: str) -> bool:
+def module_paths(model: nn.Module) -> dict[int, str]:
+    """The path of each of the model's modules, by the module's id."""
+    root = model.model if isinstance(model, Flat) else model
+    return {id(module): path for path, module in root.named_modules()}
+
+
+def caller_of(frame: FrameType | None, paths: Mapping[int, str]) -> tuple[str, tuple[str, int]]:
+    """The module that made this call, and its line of source: the user's if there is one, else torch's.
+
+    Both come from the stack, since hooks would turn off torch's fused paths.
+    """
+    path, line = None, ("", 0)
+    while frame is not None and not (
+        frame.f_code is Flat.forward.__code__ or (path is not None and is_users_file(line[0]))
+    ):
+        file = frame.f_code.co_filename
+        if path is None and frame.f_code is _MODULE_CALL:
+            path = paths.get(id(frame.f_locals["self"]))
+        elif path is None:
+            path = _exported_module(frame) or None
+        if not is_users_file(line[0]) and (is_users_file(file) or (not line[0] and file.startswith(_TORCH_LAYERS))):
+            line = (file, frame.f_lineno)
+        frame = frame.f_back
+    return path or "", line
+
+
+def is_users_file(file: str) -> bool:
     return bool(file) and not file.startswith((_TORCH, _OURS, _WORKER, "<eval_with_key>")) and "/torchao/" not in file
 
 

@@ -45,7 +45,7 @@ class LayerRows:
         row: Row = {
             "op": node.site.op,
             "module": node.site.module,
-            "source": source_line(node),
+            "source": source_line(node.source),
             "shape": str(list(output.shape)),
             "dtype": dtype_name(output.dtype),
             **{key: getattr(figures, key) for key in ("min", "max", "mean", "std", "absmax", "nan_count")},

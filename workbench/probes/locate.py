@@ -5,6 +5,7 @@
 3. Run each suspect away from the model, and pin all of them to the CPU. Where the output never showed the fault, it is
    the taps that must then be clean.
 4. If the model does not heal, look for a further fault behind those that are pinned.
+5. If no part of our graph fails away from the model, cut down the model's own program instead.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from workbench.probes.tools import isolation
 from workbench.probes.tools.bisection import bisect
 from workbench.probes.tools.experiment import Trial
 from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.own_program import search_own_program
 from workbench.probes.tools.pins import Pins
 from workbench.probes.tools.subgraph import FailingSubgraph
 from workbench.results.errors import UnavailableError
@@ -66,7 +68,16 @@ def locate(fault: Fault) -> ProbeResults:
             break
     search.acquit()
     yield search.diagnosis()
-    yield from search.report()
+    yield from search.tables()
+    yield from _in_its_own_program(fault, search) if search.graph_fell_short() else [search.answer()]
+
+
+def _in_its_own_program(fault: Fault, search: _Search) -> ProbeResults:
+    found = search_own_program(fault.replay)
+    why = "Our graph of the model does not show the fault." if search.graph_is_right() else search.answer().evidence
+    yield Diagnosis(culprits=found.culprits, subgraph=found.subgraph)
+    proven = any(culprit.proven for culprit in found.culprits)
+    yield fault.answer(QUESTION, "confirmed" if proven else "undecided", f"{why} {found.evidence}")
 
 
 def nothing_found(fault: Fault, taps: TapResult) -> Hypothesis:
@@ -163,20 +174,32 @@ class _Search:
             healing=self.healing,
         )
 
-    def report(self) -> ProbeResults:
-        fault, names = self.fault, name_sites(self.suspects)
+    def tables(self) -> ProbeResults:
         if self.bisection:
-            yield fault.table("bisection", self.bisection)
+            yield self.fault.table("bisection", self.bisection)
         if self.pins.rows:
-            yield fault.table("pins", list(self.pins.rows.values()))
+            yield self.fault.table("pins", list(self.pins.rows.values()))
+
+    def answer(self) -> Hypothesis:
+        fault, names = self.fault, name_sites(self.suspects)
         if not self.suspects:
-            yield fault.answer(QUESTION, "undecided", "Neither taps nor bisection led to an operator.")
-        elif self.healing and self._failing_alone():
-            pinned = "only that" if self.healing == self.suspects.keys() else name_sites(self.healing)
-            right = "the model" if fault.shows_in_output else "every operator"
-            yield fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, {right} is right.")
-        else:
-            yield fault.answer(QUESTION, "undecided", f"Suspected, but not proven both ways: {names}.")
+            return fault.answer(QUESTION, "undecided", "Neither taps nor bisection led to an operator.")
+        if not self.healing or not self._failing_alone():
+            return fault.answer(QUESTION, "undecided", f"Suspected, but not proven both ways: {names}.")
+        pinned = "only that" if self.healing == self.suspects.keys() else name_sites(self.healing)
+        right = "the model" if fault.shows_in_output else "every operator"
+        return fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, {right} is right.")
+
+    def graph_fell_short(self) -> bool:
+        """Whether the model's own program may show what no part of our graph did."""
+        prepared = self.fault.prepared
+        if self._failing_alone() or not self.fault.shows_in_output or not prepared.measured_floor:
+            return False
+        # A watchable backend was tapped and pinned in the model itself. Only writes in place differ in a part of it.
+        return not self.watchable or bool(self.graph.written())
+
+    def graph_is_right(self) -> bool:
+        return not self.suspects and bool(self.bisection) and not self.bisection[0]["wrong"]
 
     def _take(self, taps: TapResult) -> None:
         for site, suspect in taps.suspects.items():
@@ -250,7 +273,7 @@ class _Search:
             site.module,
             self.engine_ops.get(site.op),
             proven=bool(self.healing) and subgraph is not None,
-            source=source_line(node) if node else "",
+            source=source_line(node.source) if node else "",
             inputs=tuple(str(graph.layouts[name]) for name in node.inputs) if node else (),
             evidence=". ".join(sentences) + ".",
         )

@@ -56,16 +56,16 @@ def reduce(fault: Fault, *, real_values: bool = False) -> ProbeResults:
         evidence = f"The script exited {statuses[0]} on the engine and {statuses[1]} with --cpu, not 1 and 0."
         yield fault.answer(QUESTION, "undecided", evidence)
         return
-    operators = len(cut.observable(subgraph.graph))
+    operators = len(subgraph.program.steps if subgraph.program else cut.observable(subgraph.graph))
     shapes = ", ".join(str(subgraph.graph.layouts[name]) for name in subgraph.graph.inputs)
     values = "seeded random values" if case else f"the real values, in {DATA_FILE}"
     summary = f"{count(operators, 'operator')} on {shapes}, with {values}. It exits 1 on the engine and 0 with --cpu."
     if case is None:
         _save_real_values(subgraph, fault.prepared.folder)
     yield fault.answer(QUESTION, "confirmed" if case else "ruled out", summary)
-    yield Reproducer(
-        *fault.place, code, operators, summary, _saved(fault, subgraph) if case else None, small.conditions
-    )
+    # A program is code, which a folder must not hold in any form that we would run.
+    saved = _saved(fault, subgraph) if case and not subgraph.program else None
+    yield Reproducer(*fault.place, code, operators, summary, saved, small.conditions)
 
 
 def _run_both_ways(small: Replay, subgraph: FailingSubgraph, case: Synthetic | None) -> tuple[str, tuple[int, int]]:

@@ -30,8 +30,8 @@ _VALUES = {
 
 def trigger(fault: Fault) -> ProbeResults:
     reduced = fault.diagnosis.reduced
-    if reduced is None:
-        yield fault.answer(QUESTION, "not tested", "It needs a reduced case with random values.")
+    if reduced is None or not reduced.smallest.graph.nodes:
+        yield fault.answer(QUESTION, "not tested", "It needs a reduced case of plain operators, with random values.")
         return
     rows: list[dict[str, object]] = []
     terms = []

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from workbench.graph import cut
+from workbench.graph.capture import capture
 from workbench.graph.ir import Tensors
+from workbench.graph.program import Program
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
 from workbench.graph.trace import trace
@@ -57,6 +59,9 @@ class Reference:
         """The graph with its sizes and positions worked out beforehand."""
         folded = cut.fold_bookkeeping(graph_from_json(graph, self.blobs.get_constant), parameters)
         return graph_to_json(folded, self.blobs.put)
+
+    def capture(self, model: StageForm, calls: Sequence[Tensors]) -> Program:
+        return capture(Models(self.blobs).stage(model), calls)
 
     def floors(
         self, graph: GraphJson, inputs: Tensors, narrow: torch.dtype | None, trial_inputs: Sequence[Tensors]

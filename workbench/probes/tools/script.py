@@ -15,6 +15,7 @@ from workbench.backends.protocol import GIVEN_VARIABLES, OwnDevice
 from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
 from workbench.graph.ir import Graph
+from workbench.graph.program import IMPORTS
 from workbench.graph.source import forward_lines, variable_names
 from workbench.judging.replay import Replay
 from workbench.numerics.rounding import Contrast
@@ -42,6 +43,14 @@ if "--child" not in sys.argv:  # {why}
             sys.exit(3 if status == 3 else 1)
     sys.exit(0)
 """
+_WITH_INPUTS = """\
+
+
+def with_inputs(run):  # it writes in place, so its inputs are checked too
+    return lambda *inputs: [*run(*(copies := copy.deepcopy(inputs))), *copies]
+
+
+expected = with_inputs(model)(*inputs)"""
 _CHECK_OF_WORST = """\
 for y, e in zip(run(*inputs), expected):
     wrong = y.shape != e.shape or ~torch.isclose(y.double(), e.double(), rtol=0, atol={tolerance}, equal_nan=True)
@@ -71,15 +80,15 @@ def write_script(
     """`replay` is the subgraph's. With no `case`, the script loads the subgraph's real tensors from DATA_FILE."""
     graph, target = subgraph.graph, replay.target
     names = variable_names(graph)
-    forward = forward_lines(graph, names, plain=plain)
+    forward = subgraph.program.forward_lines(names) if subgraph.program else forward_lines(graph, names, plain=plain)
     repeats = replay.conditions.attempts_per_process
     launches = math.ceil(replay.attempts_needed / repeats) if replay.conditions.rate < _RELIABLE_RATE else 1
     ends_process = subgraph.status in ("crash", "hang")
     in_children = ends_process or launches > 1 or bool(target.extra_env)  # the allocator reads its variable at start
-    quantized = any(ops.is_quantization(node.site) for node in graph.nodes)
+    quantized = any(ops.is_quantization(node.site) for node in replay.call.graph.nodes)
 
     recipe = recipe_for(target.kind, target.options)
-    extra = "import torch.nn.functional as F\n" * any("F." in line for line in forward)
+    extra = "".join(f"{line}\n" for name, line in IMPORTS.items() if re.search(rf"\b{name}\.", "\n".join(forward)))
     recipe = re.sub(
         "^import torch\n",
         lambda match: match[0] + extra + "import torchao.quantization\n" * quantized,
@@ -173,24 +182,28 @@ def _main(
     wide = "float" if quantized else "double"  # torchao refuses float64
     typed = any(
         isinstance(value, torch.dtype) and value.is_floating_point
-        for n in graph.nodes
+        for n in replay.call.graph.nodes
         for value in (*n.args, *n.kwargs.values())
     )
     exact = f"copy.deepcopy(model).{wide}()(*[x.{wide}() if x.is_floating_point() else x for x in inputs])"
-    lines += ["torch.set_grad_enabled(False)", f"expected = {'model(*inputs)' if typed else exact}"]
+    lines.append("torch.set_grad_enabled(False)")
+    writes = subgraph.program and any(step.beyond_graph == "writes in place" for step in subgraph.program.steps)
+    lines.append(_WITH_INPUTS if writes else f"expected = {'model(*inputs)' if typed else exact}")
     if plugin := replay.target.spec.get("plugin"):
         lines.append('if "--cpu" not in sys.argv:')
         if plugin.endswith(".py"):  # it may import its neighbours, as it could in the worker
             lines.append(f"    sys.path.insert(0, os.path.dirname(plugin := os.path.expanduser({plugin!r})))")
         lines.append("    runpy.run_path(plugin)" if plugin.endswith(".py") else f"    import {plugin}")
     lines.append('run = model if "--cpu" in sys.argv else load(model, inputs)')
+    if writes:
+        lines.append("run = with_inputs(run)")
     if replay.dies and subgraph.status != "hang":
         lines.append("sys.excepthook = sys.__excepthook__  # from here on, an error is the fault")
 
     body = ["for others in earlier:  # it fails only after these calls", "    run(*others)"] if subgraph.earlier else []
     if replay.conditions.memory_fill and replay.target.can(OwnDevice):
         device = f'"cpu" if "--cpu" in sys.argv else {replay.target.backend.own_device!r}'
-        dtype = graph.layouts[graph.outputs[0]].dtype
+        dtype = replay.call.output_dtype(0)
         body += [
             f"device = {device}",
             f'junk = [torch.full(e.shape, float("nan"), dtype={dtype}, device=device) for e in expected * 8]',

@@ -16,7 +16,7 @@ from workbench.graph.ir import Graph, Tensors
 from workbench.judging.replay import Replay, ReplayResult
 from workbench.numerics.layout import Layout
 from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
-from workbench.results.errors import UnavailableError
+from workbench.results.errors import InputError, UnavailableError
 
 _MOST_TRIALS, _MOST_BUILDS = 60, 10
 _LEAST_SIZE = 2  # A dimension of 1 has no layout, and engines treat it apart.
@@ -85,7 +85,7 @@ def run_synthetic(replay: Replay, subgraph: FailingSubgraph, case: Synthetic) ->
         if any(floor.relative > _HIGHEST_FLOOR or not floor.judged_count for floor in small.call.floors or ()):
             return None
         return small.run()
-    except (UnavailableError, RuntimeError, IndexError, ValueError):
+    except (UnavailableError, InputError, RuntimeError, IndexError, ValueError):
         return None
 
 
@@ -107,8 +107,8 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
     else:
         return
 
-    # Each step towards a smaller hang would cost a whole timeout.
-    dimensions = [] if subgraph.status == "hang" else resize.dimensions(original.graph)
+    # Each step towards a smaller hang would cost a whole timeout, and a program's lines have their sizes written in.
+    dimensions = [] if subgraph.status == "hang" or subgraph.program else resize.dimensions(original.graph)
     best = Reduced(original, dimensions, {dim.name: dim.size for dim in dimensions}, original)
     tried = [best.sizes]
 

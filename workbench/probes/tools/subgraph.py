@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from workbench.backends.protocol import NeedsNoBuild
 from workbench.execution.call import StageCall
+from workbench.execution.programs import calls_of_program
 from workbench.graph.ir import Graph, Tensors
+from workbench.graph.program import Program
 from workbench.graph.reference import measure_floors
 from workbench.judging.operator_check import LIMIT
 from workbench.judging.replay import Replay
@@ -28,11 +30,18 @@ class FailingSubgraph:
     earlier: tuple[Tensors, ...] = ()  # the inputs of calls that must come first
     attempts: int = 0  # that it took to show; 0 until it has
     subtle: bool = False  # It is one operator, whose fault does not stand out from its floor.
+    program: Program | None = None  # If it is cut from the model's own program, `graph` has only inputs and weights.
 
 
 def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
     """The model's fault, sought in the subgraph. Its calls are numbered as samples, with the failing one last."""
     graph, prepared, stage = subgraph.graph, model.prepared, model.conditions.stage
+    if subgraph.program:
+        program = dataclasses.replace(subgraph.program, constants=graph.constants)
+        own = calls_of_program(prepared, program, (*subgraph.earlier, subgraph.inputs))
+        # Their floors are those of a whole model, and so the model's threshold goes with them.
+        conditions = dataclasses.replace(model.conditions, sample=len(own) - 1, earlier=tuple(range(len(own) - 1)))
+        return dataclasses.replace(model, conditions=conditions, calls=dict(enumerate(own)))
     calls = {
         number: StageCall(stage, number, model.job_for(graph, inputs), trace=lambda: graph)
         for number, inputs in enumerate((*subgraph.earlier, subgraph.inputs))

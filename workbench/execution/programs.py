@@ -1,0 +1,71 @@
+"""Runs a part of a captured program just as a user's own model is run."""
+
+from __future__ import annotations
+
+import hashlib
+import runpy
+import textwrap
+from collections.abc import Sequence
+
+from workbench.cases.case import Case
+from workbench.execution.call import StageCall
+from workbench.execution.job import not_a_finding
+from workbench.execution.packed import PackedModel
+from workbench.execution.prepared import PreparedCase
+from workbench.execution.reference import for_another_python, measured_calls
+from workbench.graph.ir import Tensors
+from workbench.graph.program import IMPORTS, Program
+from workbench.worker.messages import command
+from workbench.worker.reference import Reference
+
+# The weights and inputs here only hold places. Every worker is sent the real ones.
+_CASE_FILE = """\
+import torch
+{imports}
+
+
+class Model(torch.nn.Module):
+    def forward(self, {arguments}):
+{forward}
+
+
+def build():
+    model = Model()
+    for name, is_float in {weights}.items():
+        empty = torch.empty(0)
+        setattr(model, name, torch.nn.Parameter(empty, requires_grad=False) if is_float else torch.nn.Buffer(empty))
+    return model.eval(), [(torch.empty(0),) * {inputs}] * {calls}
+"""
+
+
+def capture_program(prepared: PreparedCase, calls: Sequence[StageCall]) -> Program:
+    """The last of these calls of the case's own model. Raises UnavailableError if it cannot be captured."""
+    assert prepared.packed is not None
+    form, inputs = prepared.packed.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
+    with prepared.packed.on_cpu() as worker, not_a_finding("The model cannot be captured"):
+        return worker.ask(command(Reference.capture, form, inputs))
+
+
+def calls_of_program(prepared: PreparedCase, program: Program, samples: Sequence[Tensors]) -> list[StageCall]:
+    """A call for each sample, with its reference."""
+    source = _CASE_FILE.format(
+        imports="\n".join(IMPORTS.values()),
+        arguments=", ".join(program.inputs),
+        forward=textwrap.indent(
+            "\n".join(program.forward_lines({n: n for n in (*program.inputs, *program.constants)})), " " * 8
+        ),
+        weights={name: tensor.is_floating_point() for name, tensor in program.constants.items()},
+        inputs=len(program.inputs),
+        calls=len(samples),
+    )
+    target = prepared.target
+    path = target.blobs.folder / f"part_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    path.write_text(source, encoding="utf-8")
+    model, _ = runpy.run_path(str(path), run_name=path.stem)["build"]()
+    for name, tensor in program.constants.items():
+        getattr(model, name).data = tensor
+    packed = PackedModel(Case(model, list(samples)), target.blobs, prepared.clock, None)
+    calls = measured_calls(packed, target, prepared.narrow, lambda *_: prepared.clock.check())
+    if target.spec.get("python"):
+        for_another_python(calls, packed, target, (f"{path}:build", {}))
+    return calls
