@@ -24,13 +24,14 @@ class TwoGates(nn.Module):
 
 def test_two_conditions_that_executorch_1_6_plans_into_one_buffer(investigate):
     inputs = (torch.randn(3, 5, generator=torch.Generator().manual_seed(0)), torch.tensor(1.0))
-    inv = investigate(TwoGates(), inputs, "executorch", runs=6, probes=["reduce"])
+    inv = investigate(TwoGates(), inputs, "executorch", runs=6, probes=["reduce", "workaround"])
 
     assert culprits(inv) == [("higher_order.cond", True)] * 2
     assert answer(inv, "locate")[1].startswith("Our graph of the model does not show the fault.")
     assert inv.culprit.source.endswith("[x.neg()])")
     assert answer(inv, "reduce")[0] == "confirmed"
     assert (inv.folder / "repro.py").read_text().count("cond(") == 2
+    assert inv.workarounds[0].title.startswith("Compute both branches")
 
 
 class MeanOverTens(nn.Module):
@@ -40,8 +41,9 @@ class MeanOverTens(nn.Module):
 
 def test_a_size_that_torch_2_15_no_longer_rounds_once_it_is_symbolic(investigate):
     samples = [(torch.randn(rows, 3, generator=torch.Generator().manual_seed(0)),) for rows in (12, 17)]
-    inv = investigate(MeanOverTens(), samples, "inductor,compiler=eager", runs=6, probes=["reduce"])
+    inv = investigate(MeanOverTens(), samples, "inductor,compiler=eager", runs=6, probes=["reduce", "workaround"])
 
     assert culprits(inv) == [("aten.div.Tensor", True)]
     assert "round(" in (inv.folder / "repro.py").read_text()
     assert subprocess.run([sys.executable, inv.folder / "repro.py"], capture_output=True).returncode == 1
+    assert "dynamic=False" in inv.workarounds[0].code

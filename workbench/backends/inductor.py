@@ -105,7 +105,10 @@ class Inductor:
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         title = f"Make Inductor call torch's own {', '.join(short_names(ops))}"
-        return [(title, print_recipe(self._load_plainly, fall_back=[Operator(op) for op in ops]))] if ops else []
+        found = [(title, print_recipe(self._load_plainly, fall_back=[Operator(op) for op in ops]))] if ops else []
+        if self.dynamic is not False:
+            found.append(("Compile each size by itself", dataclasses.replace(self, dynamic=False).recipe()))
+        return found
 
     def steps(self) -> Sequence[LoweringStep]:
         plain = dataclasses.replace(self, mode="default", options=None)

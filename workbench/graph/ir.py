@@ -49,8 +49,10 @@ def name_sites(sites: Collection[Site]) -> str:
     """As a phrase, which stays short however many they are."""
     names = []
     for op, group in itertools.groupby(sorted(sites, key=astuple), key=lambda site: site.op):
-        alike = list(group)
-        names.append(" and ".join(map(str, alike)) if len(alike) <= 2 else f"{count(len(alike), 'call')} of {op}")
+        alike = [str(site) for site in group]
+        names.append(
+            " and ".join(alike) if len(set(alike)) == len(alike) <= 2 else f"{count(len(alike), 'call')} of {op}"
+        )
     return ", ".join(names) if len(names) <= 4 else f"{count(len(sites), 'call')} of {len(names)} operators"
 
 

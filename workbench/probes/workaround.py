@@ -20,6 +20,14 @@ from workbench.results.records import Workaround
 
 QUESTION = Question("workaround", "Is there a workaround?")
 _USE = "\n\nrun = load(model, inputs)  # then run(*inputs)\n"
+_BOTH_BRANCHES = """
+
+def both_branches(pred, if_true, if_false, operands=()):
+    return torch.utils._pytree.tree_map(lambda a, b: torch.where(pred, a, b), if_true(*operands), if_false(*operands))
+
+
+torch.cond = both_branches  # before the model is exported or compiled
+"""
 
 
 class _Candidate(NamedTuple):
@@ -62,7 +70,10 @@ def _candidates(fault: Fault) -> Iterator[_Candidate]:
         yield _Candidate("Make the inputs contiguous", code, replay.with_each_call(_contiguous))
     if replay.target.can(Scripted):
         ops = list(dict.fromkeys(suspect.site.op for suspect in fault.diagnosis.suspects))
-        for title, recipe in backend.workarounds(ops):
+        recipes = list(backend.workarounds(ops))
+        if any(culprit.op == "higher_order.cond" for culprit in fault.diagnosis.culprits):
+            recipes.insert(0, ("Compute both branches, and choose with torch.where", backend.recipe() + _BOTH_BRANCHES))
+        for title, recipe in recipes:
             # The control is the same script without the workaround's lines.
             yield _Candidate(title, recipe + _USE, _through(recipe, replay), [_through(backend.recipe(), replay)])
 
