@@ -210,7 +210,8 @@ class _Tapper:
             if site not in self.suspects:
                 self.kinds.setdefault(kind := experiments.signature(seen), seen)
                 self.open[site] = kind, judgement
-        elif judgement.status != "ok" and self.open.pop(site, None):
+        elif judgement.status != "ok" and site in self.open:
+            del self.open[site]
             self.suspects.pop(site, None)
         if judgement.status != "ok" and site not in self.suspects:
             held = Counter(suspect.site.op for suspect in self.suspects.values() if suspect.seen)

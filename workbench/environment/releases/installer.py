@@ -87,7 +87,7 @@ def _from_pip() -> tuple[list[str], dict[str, str]]:
 
     Addresses go in variables, since they may hold a password and anyone can read a command line.
     """
-    uv_files = [Path(folder, "uv", "uv.toml") for folder in (Path("/etc"), *_config_folders())]
+    uv_files = [Path(folder, "uv", "uv.toml") for folder in [Path("/etc"), *_config_folders()]]
     if any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(file.is_file() for file in uv_files):
         return [], {}
     pip = _pip_settings()
