@@ -90,6 +90,17 @@ def _routed(gate, first, second, x):
     return torch.where(chosen == 0, first(x), second(x)) * weights
 
 
+def _transformer_block():
+    layer = nn.TransformerEncoderLayer(128, 4, 512, activation="gelu", batch_first=True, norm_first=True)
+    return Case(layer.eval(), (torch.randn(1, 48, 128),))
+
+
+def _convolutions():
+    stem = nn.Conv2d(3, 48, 3), nn.SiLU(), nn.Conv2d(48, 48, 3), nn.GroupNorm(4, 48), nn.Hardswish(), nn.AvgPool2d(2)
+    head = nn.Conv2d(48, 16, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10), nn.Sigmoid()
+    return Case(nn.Sequential(*stem, *head).eval(), (torch.randn(2, 3, 24, 24),))
+
+
 REAL = {"vae": vae_decoder, "qwen": qwen_tower, "siglip": siglip_tower, "resnet": resnet, "llama": language_model}
 PRETRAINED = {
     "minilm": lambda: text_encoder("sentence-transformers/all-MiniLM-L6-v2"),
@@ -116,6 +127,8 @@ AWKWARD = {
         Does(lambda m, x: (m(x) * 60).softmax(-1), nn.Linear(64, 64)), (torch.randn(32, 64),)
     ),
     "resize": lambda: Case(Does(lambda x: F.interpolate(x, (150, 150), mode="bilinear")), (torch.randn(1, 2, 97, 97),)),
+    "block": _transformer_block,
+    "convolutions": _convolutions,
     "lstm": lambda: Case(nn.LSTM(16, 32), (torch.randn(12, 2, 16),)),
 }
 

@@ -1,49 +1,59 @@
 """How often the workbench is right, beside the tools that people use now.
 
-    python benchmarks/detection.py --cases DIR --log results.jsonl
+    python benchmarks/detection.py --log results.jsonl
 
 Each result is appended to the log, and a second call goes on where the first stopped.
 """
 
 import argparse
+import concurrent.futures
 import functools
 import json
-import runpy
+import multiprocessing
+import re
 import tempfile
 import time
 from pathlib import Path
 
 import faults
+import operator_samples
 import peers
+import real_bugs
+import small_faults
+import torch
 from architectures import AWKWARD, PRETRAINED, REAL, build
 from planted_device import device
 from tables import summary
 
 from workbench.backends.spec import parse_spec
-from workbench.cases.load import load_case
 from workbench.investigation.conduct import conduct
 from workbench.investigation.request import Request
 from workbench.results.control import Control
-from workbench.results.investigation import select
+from workbench.results.investigation import not_checked, select
 from workbench.results.records import Finding, Reproducer
 
-PLANTED = 201
-SETS = ("real", "planted", "healthy", "held out")
+PLANTED, SMALL = 201, 160
+SETS = ("real", "planted", "small", "healthy", "samples")
 PROBES = ("sequence", "stale-memory", "locate", "precision", "reduce")  # those that name a kind, a culprit or a script
+DTYPES = ("float32", "bfloat16", "float16")
 cases = functools.cache(build)
 
 
 def healthy_combinations():
+    eager = ("cpu", "planted", *["cuda"] * torch.cuda.is_available())
     for name in (*REAL, *AWKWARD):
-        for backend in ("cpu", "planted")[: 1 + (name != "lstm")]:  # the simulated device has no LSTM kernel
-            yield from ((name, backend, dtype) for dtype in ("float32", "bfloat16", "float16"))
+        # The simulated device has no LSTM kernel.
+        yield from ((name, on, dtype) for on in eager for dtype in DTYPES if (name, on) != ("lstm", "planted"))
     small = ("near tie", "rounding", "experts", "sharp softmax")
     for name in ("resnet", "llama", "long sum", "large mean", *small, "resize"):
         yield name, "onnxruntime", "float32"
     for name in (*small, "tiny signal"):
         yield from ((name, backend, "float32") for backend in ("executorch-xnnpack", "vulkan"))
+    for name in ("block", "convolutions", "resnet", "llama", "sharp softmax", "tiny signal"):
+        yield from ((name, on, "float16") for on in ("onnxruntime", "executorch-xnnpack", "vulkan", "inductor"))
+        yield name, "inductor", "bfloat16"
     for name in PRETRAINED:
-        yield from ((name, "planted", dtype) for dtype in ("float32", "bfloat16", "float16"))
+        yield from ((name, "planted", dtype) for dtype in DTYPES)
 
 
 def investigate(case, backend, folder, dtype, *, runs=None, probes=PROBES, timeout=None, listeners=()):
@@ -52,7 +62,7 @@ def investigate(case, backend, folder, dtype, *, runs=None, probes=PROBES, timeo
     return conduct(request, Control(*listeners))
 
 
-def measure(case, backend, folder, dtype, **options):
+def measure(case, backend, folder, dtype, *, usual_checks=True, **options):
     began, located = time.monotonic(), []
 
     def note(event):
@@ -60,15 +70,21 @@ def measure(case, backend, folder, dtype, **options):
             located.append(time.monotonic() - began)
 
     found = investigate(case, backend, folder, dtype, listeners=[note], **options)
+    culprits = found.findings[0].culprits if found.findings else ()
     return {
         "verdict": found.verdict,
         "reason": found.reason,
         "kinds": [finding.kind for finding in found.findings],
-        "culprits": [[culprit.op, culprit.module] for culprit in found.findings[0].culprits] if found.findings else [],
+        "notes": [finding.summary for finding in found.findings if finding.note],
+        "not_checked": not_checked(found),
+        "culprits": [[culprit.op, culprit.module] for culprit in culprits],
+        "evidence": culprits[0].evidence if culprits else "",
+        "proven": any(culprit.proven for culprit in culprits),
         "reproducer": bool(select(found, Reproducer)),
+        "above_floor": bool((found.runs.status != "ok").any()),
         "to_culprit": located[0] if located else None,
         "seconds": time.monotonic() - began,
-        **peers.alarms(case, found, dtype),
+        **(peers.alarms(case, found, dtype) if usual_checks else {}),
     }
 
 
@@ -80,16 +96,19 @@ def by_peers(load, spec, dtype, is_right=None, **options):
     }
 
 
-def planted(number, folder):
+def planted(number, folder, with_peers):
     fault, spec, result = _first_that_matters(number, folder)
     load, kernel = functools.partial(build, fault.architecture), f"::{fault.plant['op']}"
-    return {
-        **{key: getattr(fault, key) for key in ("architecture", "dtype", "kind", "plant")},
-        **result,
-        "culprit_right": bool(result["culprits"]) and tuple(result["culprits"][0]) in fault.guilty,
-        "kind_right": not fault.shows_as.isdisjoint(result["kinds"]),
-        "peers": by_peers(load, spec, fault.dtype, lambda named: named[0].endswith(kernel), hangs=fault.kind == "hang"),
-    }
+    row = {**_against(fault, result), "kind_right": not fault.shows_as.isdisjoint(result["kinds"])}
+    if with_peers:
+        hangs = fault.kind == "hang"
+        row["peers"] = by_peers(load, spec, fault.dtype, lambda named: named[0].endswith(kernel), hangs=hangs)
+    return row
+
+
+def _against(fault, result):
+    about = {key: getattr(fault, key) for key in ("architecture", "dtype", "kind", "plant")}
+    return {**about, **result, "culprit_right": tuple(next(iter(result["culprits"]), ())) in fault.guilty}
 
 
 def _first_that_matters(number, folder):
@@ -108,58 +127,88 @@ def _first_that_matters(number, folder):
     raise RuntimeError(f"no draw of fault {number} changes the output")
 
 
-def healthy(name, backend, dtype, folder):
+def small(number, folder, with_peers):
+    """Its size is the error of the operator that it strikes hardest, measured in fp32, where rounding adds nothing."""
+    fault = small_faults.draw(number, cases)
+    case, spec = cases(fault.architecture), device(folder, fault.plant)
+    layers = investigate(case, spec, folder, "float32", runs=1, probes=["pattern"]).table("layers")
+    result = measure(case, spec, folder, fault.dtype, runs=3, probes=("locate", "reduce"))
+    return {**_against(fault, result), "size": layers.own_error.max()}
+
+
+def healthy(name, backend, dtype, folder, with_peers):
     # The simulated device gets last-bit jitter, so that it is not simply the CPU again.
     spec = device(folder, dict(effect="last_bit", op="addmm")) if backend == "planted" else backend
     result = measure(cases(name), spec, folder, dtype, runs=6)
-    return {**result, "peers": by_peers(functools.partial(build, name), spec, dtype)}
+    return {**result, "peers": by_peers(functools.partial(build, name), spec, dtype) if with_peers else {}}
 
 
-def labelled(path, settings, folder):
-    labels = runpy.run_path(str(path))
-    backend, _, dtype = labels["BACKEND"].partition(",dtype=")
-    guilty = () if settings else labels.get("GUILTY", ())
+def real(name, spec, sound, folder, with_peers):
+    choices = [(guilty,) if isinstance(guilty, str) else guilty for guilty in real_bugs.BUGS[name].guilty]
 
     def is_right(named):
-        return all(any(g in op for op in named) for g in guilty) and all(any(g in op for g in guilty) for op in named)
+        """Every guilty operator is named, and no other."""
+        hits = [[any(part in op for part in parts) for op in named] for parts in choices]
+        return all(map(any, hits)) and all(map(any, zip(*hits, strict=True)))
 
-    load = functools.partial(load_case, f"{path.absolute()}:build", settings)
-    result = measure(load(), backend, folder, dtype or None, runs=6)
-    right = is_right([op for op, _ in result["culprits"]])
-    return {**result, "culprit_right": right, "peers": by_peers(load, backend, dtype, is_right)}
+    load = functools.partial(real_bugs.build, name, sound)
+    result = measure(load(), spec, folder, None, runs=3, usual_checks=with_peers)
+    row = {**result, "spec": spec, "culprit_right": is_right([op for op, _ in result["culprits"]])}
+    # The other tools run in this environment, which has only the installed release.
+    return {**row, "peers": by_peers(load, spec, None, is_right) if with_peers and "release=" not in spec else {}}
 
 
-def jobs(labelled_cases):
+def sample(name, dtype, folder, with_peers):
+    case = operator_samples.build(name, dtype)
+    on = "cuda" if torch.cuda.is_available() else "cpu"
+    return measure(case, on, folder, None, runs=1, probes=["locate"], usual_checks=False) if case else {}
+
+
+def jobs(sets):
     """The set, name, function and arguments of each."""
-    for path in sorted(labelled_cases.glob("*.py")) if labelled_cases else ():
-        labels = runpy.run_path(str(path))
-        yield "real" if labels["VERDICT"] == "faulty" else "healthy", path.stem, labelled, (path, {})
-        if "HEALTHY_WITH" in labels:
-            yield "healthy", f"{path.stem} twin", labelled, (path, labels["HEALTHY_WITH"])
-    for number in range(PLANTED):
-        yield "held out" if faults.is_held_out(number) else "planted", str(number), planted, (number,)
-    for combination in healthy_combinations():
-        yield "healthy", ", ".join(combination), healthy, combination
+    for name, bug in real_bugs.BUGS.items():
+        yield "real", name, real, (name, bug.spec, False)
+        yield "healthy", f"{name}, twin", real, (name, bug.backend, True)
+        if bug.installed in bug.mended_in:
+            yield "healthy", f"{name}, mended", real, (name, bug.backend, False)
+    yield from (("healthy", ", ".join(each), healthy, each) for each in healthy_combinations())
+    yield from (("planted", str(number), planted, (number,)) for number in range(PLANTED))
+    yield from (("small", str(number), small, (number,)) for number in range(SMALL))
+    if "samples" in sets:  # Listing them imports PyTorch's test suite.
+        yield from (("samples", ", ".join(each), sample, each) for each in operator_samples.combinations())
+
+
+def run(job, with_peers):
+    kind, name, function, arguments = job
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return {"set": kind, "name": name, **function(*arguments, folder, with_peers)}
+        except Exception as error:  # It is counted against us, and the other cases still run.
+            return {"set": kind, "name": name, "verdict": "error", "reason": f"{type(error).__name__}: {error}"}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", type=Path, help="a folder of FILE.py:build cases with BACKEND, VERDICT and GUILTY")
     parser.add_argument("--log", type=Path, default=Path("detection.jsonl"))
     parser.add_argument("--sets", nargs="*", choices=SETS, default=SETS)
+    parser.add_argument("--only", default="", help="a regular expression that a case's name must match")
+    parser.add_argument("--jobs", type=int, default=1, help="how many cases to run at once")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other tools that name an operator")
     args = parser.parse_args()
     args.log.touch()
 
     def logged():
         return list(map(json.loads, args.log.read_text().splitlines()))
 
-    for kind, name, job, arguments in jobs(args.cases):
-        if kind in args.sets and not any((row["set"], row["name"]) == (kind, name) for row in logged()):
-            with tempfile.TemporaryDirectory() as folder:
-                line = json.dumps({"set": kind, "name": name, **job(*arguments, folder)})
+    done = {(row["set"], row["name"]) for row in logged()}
+    left = [
+        job for job in jobs(args.sets) if job[0] in args.sets and job[:2] not in done and re.search(args.only, job[1])
+    ]
+    with concurrent.futures.ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for future in concurrent.futures.as_completed([pool.submit(run, job, not args.no_peers) for job in left]):
             with args.log.open("a") as log:
-                log.write(line + "\n")
-    print(*summary(logged()), sep="\n")
+                log.write(json.dumps(future.result()) + "\n")
+    print(*summary([row for row in logged() if "verdict" in row]), sep="\n")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ KERNELS = {
     "cat": "cat",
     "scaled_dot_product_attention": "bmm",
 }
-_IN_ATTENTION = {"bmm": 2, "mul": 2, "add": 1}  # the kernels that the device gets for an attention, beside a softmax
+IN_ATTENTION = {"bmm": 2, "mul": 2, "add": 1}  # the kernels that the device gets for an attention, beside a softmax
 EFFECTS = {
     "wrong": ["scale", "roll", "transpose", "spike", "noise", "zero_last_row"],
     "all-zero": ["zero", "zero_band"],
@@ -69,16 +69,12 @@ class Planted:
         return symptoms if self.kind in symptoms or self.plant["effect"] == "late" else {self.kind}
 
 
-def is_held_out(number):
-    return number % 3 == 2
-
-
 def draw(number, cases, attempt=0):
     chance = random.Random(f"{number}/{attempt}")
     kind = "hang" if number % 50 == 49 else _CYCLE[number % len(_CYCLE)]
     architecture = chance.choice(list(REAL))
     dtype = "float32" if kind == "lower-precision" else chance.choice(["float32", "float32", "bfloat16", "float16"])
-    calls = _calls(cases(architecture))
+    calls = calls_of(cases(architecture))
     kernel = chance.choice(sorted({call[0] for call in calls}))
     calls = [call for call in calls if call[0] == kernel]
     _, _, module, elements = chance.choice(calls)
@@ -105,20 +101,20 @@ def draw(number, cases, attempt=0):
         conditions.append(f"call.number >= {_per_run(cases(architecture), kernel, plant.get('module'))}")
     if conditions:
         plant["when"] = " and ".join(conditions)
-    calls += _attentions(cases(architecture), plant.get("module")) if kernel in _IN_ATTENTION else []
+    calls += attentions(cases(architecture), plant.get("module")) if kernel in IN_ATTENTION else []
     return Planted(architecture, dtype, kind, plant, frozenset((op, path) for _, op, path, _ in calls))
 
 
-def _attentions(case, module):
-    return [call for call in _calls(case) if call[0] == "bmm" and module in (None, call[2])]
+def attentions(case, module):
+    return [call for call in calls_of(case) if call[0] == "bmm" and module in (None, call[2])]
 
 
 def _per_run(case, kernel, module):
-    own = sum(call[0] == kernel != "bmm" and module in (None, call[2]) for call in _calls(case))
-    return own + _IN_ATTENTION.get(kernel, 0) * len(_attentions(case, module))
+    own = sum(call[0] == kernel != "bmm" and module in (None, call[2]) for call in calls_of(case))
+    return own + IN_ATTENTION.get(kernel, 0) * len(attentions(case, module))
 
 
-def _calls(case, known={}):  # noqa: B006
+def calls_of(case, known={}):  # noqa: B006
     """Kernel, operator, module and input size of each call whose kernel is known."""
     if case not in known:
         (model,), sample = stages_of(case.model).values(), samples_of(case.inputs)[0]

@@ -1,37 +1,59 @@
 """The detection benchmark's results as Markdown."""
 
+import math
 from statistics import median
 
 from peers import CHECKS
 
-_FAULTY = ("real", "planted", "held out")
+_FAULTY = ("real", "planted", "small")
+_SOUND = ("healthy", "samples")
+_SIZES = (
+    (0, 0.005),
+    (0.005, 0.01),
+    (0.01, 0.02),
+    (0.02, math.inf),
+)  # of small faults, as shares of an operator's output
 
 
 def summary(results):
-    sets = {name: rows for name in (*_FAULTY, "healthy") if (rows := [row for row in results if row["set"] == name])}
-    titles = ["Called faulty", "Inconclusive", "Kind right", "Culprit right", "Reproducer verified"]
+    sets = {name: rows for name in (*_FAULTY, *_SOUND) if (rows := [row for row in results if row["set"] == name])}
+    titles = ["Called faulty", "Inconclusive", "Errors", "Kind right", "Culprit right", "Proven", "Reproducer verified"]
     yield from _table(["Set", "Cases", *titles, "Median s to culprit", *CHECKS], map(_ours, sets.items()))
     titles = ["Cases", "No answer", "Blames something", "Culprit right", "Median s", "Ours right", "Our median s"]
     yield from _table(["Tool", "Set", *titles], _theirs(sets))
+    titles = ["Dtype", "Size", "Faults", "Output above the floor", "Caught", "Located", "Smallest located"]
+    yield from _table(titles, _by_size([row for row in sets.get("small", ()) if "size" in row]))
     for row in results:
         if problem := _problem(row):
-            about = {key: row[key] for key in ("architecture", "dtype", "plant") if key in row}
+            about = {key: row[key] for key in ("architecture", "dtype", "plant", "size") if key in row}
             yield f"- {row['set']} {row['name']}: {problem} {about or ''}"
 
 
 def _ours(named_rows):
     name, rows = named_rows
     verdicts = [row["verdict"] for row in rows]
-    located = [_count(rows, key) if name in _FAULTY else "" for key in ("kind_right", "culprit_right", "reproducer")]
+    located = [
+        _count(rows, key) if name in _FAULTY else "" for key in ("kind_right", "culprit_right", "proven", "reproducer")
+    ]
     checks = [_count(rows, check) for check in CHECKS]
-    counts = [len(rows), verdicts.count("faulty"), verdicts.count("inconclusive")]
+    counts = [len(rows), *map(verdicts.count, ("faulty", "inconclusive", "error"))]
     return [name, *counts, *located, _median(rows, "to_culprit"), *checks]
 
 
+def _by_size(rows):
+    for dtype in ("bfloat16", "float16"):
+        for low, high in _SIZES:
+            if own := [row for row in rows if row["dtype"] == dtype and low <= row["size"] < high]:
+                caught = sum(row["verdict"] == "faulty" for row in own)
+                smallest = min((row["size"] for row in own if row["culprit_right"]), default=math.nan)
+                counts = [len(own), _count(own, "above_floor"), caught, _count(own, "culprit_right")]
+                yield [dtype, f"{low:.1%} to {high:.1%}", *counts, f"{smallest:.3%}"]
+
+
 def _theirs(sets):
-    for tool in dict.fromkeys(tool for rows in sets.values() for row in rows for tool in row["peers"]):
+    for tool in dict.fromkeys(tool for rows in sets.values() for row in rows for tool in row.get("peers", ())):
         for name, rows in sets.items():
-            if rows := [row for row in rows if tool in row["peers"]]:
+            if rows := [row for row in rows if tool in row.get("peers", ())]:
                 answers = [row["peers"][tool] for row in rows]
                 right = [_count(answers, "right"), _median([a for a in answers if a["right"]], "seconds")]
                 ours = [_count(rows, "culprit_right"), _median(rows, "to_culprit")]
@@ -41,14 +63,14 @@ def _theirs(sets):
 
 def _problem(row):
     if row["verdict"] != ("faulty" if row["set"] in _FAULTY else "healthy"):
-        return row["verdict"]
+        return f"{row['verdict']}: {row['reason'][:200]}"
     if row["set"] in _FAULTY and not row["culprit_right"]:
         return f"blames {row['culprits'][:2]}"
     return "" if row.get("kind_right", True) else f"{row['kind']} is called {row['kinds']}"
 
 
 def _count(rows, key):
-    return sum(bool(row.get(key)) for row in rows) if key in rows[0] else ""
+    return sum(bool(row.get(key)) for row in rows) if any(key in row for row in rows) else ""
 
 
 def _median(rows, key):
