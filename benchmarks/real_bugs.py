@@ -5,7 +5,7 @@ Each function builds the case that meets its bug, or with `sound=True` a twin th
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 import torch
 from architectures import Does
@@ -26,7 +26,7 @@ class Bug:
 
     @property
     def installed(self):
-        return version(self.package).partition("+")[0]
+        return next((found.version.partition("+")[0] for found in distributions(name=self.package)), None)
 
     @property
     def spec(self):
