@@ -8,6 +8,7 @@ Each result is appended to the log, and a second call goes on where the first st
 import argparse
 import concurrent.futures
 import functools
+import itertools
 import json
 import multiprocessing
 import re
@@ -32,7 +33,7 @@ from workbench.results.control import Control
 from workbench.results.investigation import not_checked, select
 from workbench.results.records import Finding, Reproducer
 
-PLANTED, SMALL = 201, 160
+PLANTED, SMALL = 201, 120
 SETS = ("real", "planted", "small", "healthy", "samples")
 PROBES = ("sequence", "stale-memory", "locate", "precision", "reduce")  # those that name a kind, a culprit or a script
 DTYPES = ("float32", "bfloat16", "float16")
@@ -129,10 +130,13 @@ def _first_that_matters(number, folder):
 
 def small(number, folder, with_peers):
     """Its size is the error of the operator that it strikes hardest, measured in fp32, where rounding adds nothing."""
-    fault = small_faults.draw(number, cases)
-    case, spec = cases(fault.architecture), device(folder, fault.plant)
-    layers = investigate(case, spec, folder, "float32", runs=1, probes=["pattern"]).table("layers")
-    result = measure(case, spec, folder, fault.dtype, runs=3, probes=("locate", "reduce"))
+    for attempt in itertools.count():
+        fault = small_faults.draw(number, cases, attempt)
+        case, spec = cases(fault.architecture), device(folder, fault.plant)
+        layers = investigate(case, spec, folder, "float32", runs=1, probes=["pattern"]).table("layers")
+        if not layers.empty:  # Otherwise it changes nothing even in fp32, like an offset that a norm takes out again.
+            break
+    result = measure(case, spec, folder, fault.dtype, runs=1, probes=("locate", "reduce"))
     return {**_against(fault, result), "size": layers.own_error.max()}
 
 

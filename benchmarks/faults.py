@@ -1,5 +1,6 @@
 """Draws the planted faults. Each is a function of its number, so that any one can be run again."""
 
+import functools
 import random
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ KERNELS = {
     "cat": "cat",
     "scaled_dot_product_attention": "bmm",
 }
-IN_ATTENTION = {"bmm": 2, "mul": 2, "add": 1}  # the kernels that the device gets for an attention, beside a softmax
+_IN_ATTENTION = {"bmm": 2, "mul": 2, "add": 1}  # the kernels that the device gets for an attention, beside a softmax
 EFFECTS = {
     "wrong": ["scale", "roll", "transpose", "spike", "noise", "zero_last_row"],
     "all-zero": ["zero", "zero_band"],
@@ -101,30 +102,41 @@ def draw(number, cases, attempt=0):
         conditions.append(f"call.number >= {_per_run(cases(architecture), kernel, plant.get('module'))}")
     if conditions:
         plant["when"] = " and ".join(conditions)
-    calls += attentions(cases(architecture), plant.get("module")) if kernel in IN_ATTENTION else []
-    return Planted(architecture, dtype, kind, plant, frozenset((op, path) for _, op, path, _ in calls))
+    return Planted(architecture, dtype, kind, plant, struck(cases(architecture), plant, calls))
 
 
-def attentions(case, module):
+def struck(case, plant, calls):
+    """The operator and module of these calls, and of others that reach the same kernel from within."""
+    kernel, module = plant["op"], plant.get("module")
+    within = _attentions(case, module) if kernel in _IN_ATTENTION else []
+    products = [node.site for node in _graph(case).nodes if node.site.short_op == "matmul" and kernel == "bmm"]
+    sites = {(site.op, site.module) for site in products if module in (None, site.module)}
+    return frozenset(sites | {(op, path) for _, op, path, _ in (*calls, *within)})
+
+
+def _attentions(case, module):
     return [call for call in calls_of(case) if call[0] == "bmm" and module in (None, call[2])]
 
 
 def _per_run(case, kernel, module):
     own = sum(call[0] == kernel != "bmm" and module in (None, call[2]) for call in calls_of(case))
-    return own + IN_ATTENTION.get(kernel, 0) * len(attentions(case, module))
+    return own + _IN_ATTENTION.get(kernel, 0) * len(_attentions(case, module))
 
 
-def calls_of(case, known={}):  # noqa: B006
+def calls_of(case):
     """Kernel, operator, module and input size of each call whose kernel is known."""
-    if case not in known:
-        (model,), sample = stages_of(case.model).values(), samples_of(case.inputs)[0]
-        graph, _ = trace(Flat(model, sample), tuple(tensor for _, tensor in named_tensors(sample)))
-        known[case] = [
-            (_kernel(node), node.site.op, node.site.module, graph.layouts[node.inputs[0]].numel)
-            for node in graph.nodes
-            if node.site.short_op in KERNELS and graph.layouts[node.outputs[0]].dtype == torch.float32
-        ]
-    return known[case]
+    graph = _graph(case)
+    return [
+        (_kernel(node), node.site.op, node.site.module, graph.layouts[node.inputs[0]].numel)
+        for node in graph.nodes
+        if node.site.short_op in KERNELS and graph.layouts[node.outputs[0]].dtype == torch.float32
+    ]
+
+
+@functools.cache
+def _graph(case):
+    (model,), sample = stages_of(case.model).values(), samples_of(case.inputs)[0]
+    return trace(Flat(model, sample), tuple(tensor for _, tensor in named_tensors(sample)))[0]
 
 
 def _kernel(node):

@@ -4,7 +4,7 @@ import math
 import random
 
 from architectures import REAL
-from faults import IN_ATTENTION, Planted, attentions, calls_of
+from faults import Planted, calls_of, struck
 
 SMALLEST, LARGEST = 0.005, 0.04  # the sizes that are aimed at, as shares of the kernel's output
 _ANY_KERNEL = ["scale", "noise", "offset"]
@@ -16,8 +16,8 @@ _OWN_EFFECTS = {
 }
 
 
-def draw(number, cases):
-    chance = random.Random(f"small/{number}")
+def draw(number, cases, attempt=0):
+    chance = random.Random(f"small/{number}/{attempt}")
     architecture, dtype = chance.choice(list(REAL)), ("bfloat16", "float16")[number % 2]
     calls = calls_of(cases(architecture))
     kernel = chance.choice(sorted({call[0] for call in calls}))
@@ -32,5 +32,4 @@ def draw(number, cases):
     if chance.random() < 1 / 3:
         plant["module"] = chance.choice(calls)[2]
         calls = [call for call in calls if call[2] == plant["module"]]
-    calls += attentions(cases(architecture), plant.get("module")) if kernel in IN_ATTENTION else []
-    return Planted(architecture, dtype, "wrong", plant, frozenset((op, path) for _, op, path, _ in calls))
+    return Planted(architecture, dtype, "wrong", plant, struck(cases(architecture), plant, calls))

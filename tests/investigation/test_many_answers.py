@@ -48,7 +48,16 @@ class KeepsStatistics(nn.Module):
         return torch._native_batch_norm_legit(x, None, None, mean, variance, True, 0.1, 1e-5)[0] + mean
 
 
-@pytest.mark.parametrize("model", [Eig(), KeepsStatistics()])
+class HoldsAMemoryFormat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layout = torch.channels_last
+
+    def forward(self, x):
+        return x[None, None].cdouble(memory_format=self.layout)
+
+
+@pytest.mark.parametrize("model", [Eig(), KeepsStatistics(), HoldsAMemoryFormat()])
 def test_reaches_a_verdict(investigate, model):
     inv = investigate(model, (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),), runs=1)
     assert inv.verdict == "healthy"

@@ -125,7 +125,9 @@ def _defining_modules(stages: Mapping[str, nn.Module]) -> set[str]:
 
 
 def _path_in_torch(item: object) -> str:
-    """Where a worker finds this operator or namespace of operators; empty for anything else."""
+    """Where a worker finds this operator, namespace of operators or memory format; empty for anything else."""
+    if isinstance(item, torch.memory_format):  # pickle would look for it in whichever module has imported torch
+        return str(item).removeprefix("torch.")
     if isinstance(item, CustomOpDef):
         item = item._opoverload
     if isinstance(item, OpOverload | OpOverloadPacket):

@@ -16,8 +16,8 @@ from workbench.numerics.metrics import rms
 
 # This is under the ulp of 1 in bfloat16, and far over what an fp32 transform (Winograd, FFT) leaves behind.
 _AS_GOOD_AS_EXACT = 1 / 256
-# A mean may round its sum, the reciprocal and their product, but each is smaller than the sum of the terms' sizes.
-_ROUNDINGS_OF_A_MEAN = 2
+# A mean may divide each term before it adds them up. That costs a few roundings of the mean of the terms' sizes.
+_ROUNDINGS_OF_A_MEAN = 4
 # Errors that are whole numbers to within this RMS come from whole terms. Rounding would leave 0.29.
 _NEARLY_WHOLE = 0.05
 
@@ -50,7 +50,8 @@ def miscounted(seen: Observation, exact: torch.Tensor, dtype: torch.dtype) -> in
     if len(graph.nodes) > 1 or not is_plain_sum(graph):
         return None
     operands = {**graph.constants, **dict(zip(graph.inputs, seen.inputs, strict=True))}
-    if not all(holds_only_signs(tensor) for tensor in operands.values() if tensor.is_floating_point()):
+    floats = [tensor for tensor in operands.values() if tensor.is_floating_point()]
+    if not all(map(holds_only_signs, floats)) or not any((tensor < 0).any() for tensor in floats):
         return None
     sizes, error = on_sizes(graph, operands), seen.outputs[0].double() - exact
     if not sizes.numel() or sizes.max() > 1 / roundoff(dtype):  # That is the last of the consecutive whole numbers.

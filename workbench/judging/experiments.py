@@ -6,6 +6,7 @@ side in one graph, since a build costs far more than a run.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -93,7 +94,9 @@ def run_experiments(
             results = _run_together(list(planned.values()), engine) if planned else []
         except UnavailableError:
             continue
-        outcomes.update({key: plan.read(seen) for (key, plan), seen in zip(planned.items(), results, strict=True)})
+        for (key, plan), trials in zip(planned.items(), results, strict=True):
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):  # Its outputs have other shapes than ours.
+                outcomes[key] = plan.read(trials)
     return outcomes
 
 

@@ -131,7 +131,9 @@ def judge_operator(seen: Observation, narrow: torch.dtype | None = None) -> Judg
         judgement = fine
 
     # 4. A near relative that matches is the diagnosis. In half precision it can also be the only sign of the fault.
-    if judgement.status != "ok" or (half and not ops.is_product(seen.node.site)):
+    # The relatives of a product or an attention are costly, and too far from it to hide under its rounding.
+    is_costly = ops.is_product(seen.node.site) or "attention" in seen.node.site.op
+    if judgement.status != "ok" or (half and not is_costly):
         return _with_relative(seen, exact[0], narrow, judgement)
     return judgement
 

@@ -124,14 +124,16 @@ def _other_arguments(node: Node, graph: Graph) -> Iterator[tuple[list[Node], str
         if name in _LEFT_ALONE:
             continue
         can_be_left_out = argument.has_default_value() or isinstance(argument.type, torch.OptionalType)
+        tried = [value]
         if can_be_left_out and not _is_default(value, argument.default_value):
+            tried.append(argument.default_value)
             yield [_with(node, **{name: argument.default_value})], f"as if `{name}` were not given"
         others = (not value,) if isinstance(value, bool) else _CHOICES.get(name, ())
         if name == "dim" and isinstance(value, int) and node.inputs:
             rank = len(graph.layouts[node.inputs[0]].shape)
             others = tuple(dim for dim in range(rank) if dim != value % rank)
         for other in others:
-            if other != value:
+            if other not in tried:
                 yield [_with(node, **{name: other})], f"as if `{name}` were {other!r}"
 
 
