@@ -61,3 +61,4 @@ class HoldsAMemoryFormat(nn.Module):
 def test_reaches_a_verdict(investigate, model):
     inv = investigate(model, (torch.randn(4, 4, generator=torch.Generator().manual_seed(0)),), runs=1)
     assert inv.verdict == "healthy"
+    assert inv.tensor(inv.runs.hash[0]).is_complex() != isinstance(model, KeepsStatistics)

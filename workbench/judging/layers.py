@@ -15,7 +15,7 @@ from workbench.graph.source import source_line
 from workbench.graph.tap import Observation
 from workbench.judging.operator_check import Judgement
 from workbench.numerics.formats import dtype_name
-from workbench.numerics.layout import as_real, digest
+from workbench.numerics.layout import digest
 from workbench.numerics.metrics import difference, statistics
 
 Row = dict[str, object]
@@ -69,7 +69,6 @@ class LayerRows:
         return row
 
     def _save(self, tensor: torch.Tensor) -> str:
-        tensor = as_real(tensor)  # The store has no dtype for complex128.
         self.saved_elements += tensor.numel()
         self.prepared.keep(name := digest(tensor), tensor)
         return name

@@ -79,15 +79,21 @@ class Store:
                     raise InputError(f"Line {number} of {self.log} is damaged ({error}). Get a fresh copy.") from None
 
     def put(self, name: str, tensor: torch.Tensor) -> None:
+        import torch
         from safetensors.torch import save
 
         if not self.has(name):
-            write_whole(self._tensor_path(name), save({"tensor": tensor.detach().contiguous()}))
+            tensor = tensor.detach().resolve_conj().contiguous()
+            # safetensors has no dtype for some complex numbers, so they go as pairs of real ones.
+            as_pairs = tensor.is_complex() and tensor.dtype != torch.complex64
+            content = {"pairs": torch.view_as_real(tensor)} if as_pairs else {"tensor": tensor}
+            write_whole(self._tensor_path(name), save(content))
 
     def has(self, name: str) -> bool:
         return bool(name) and self._tensor_path(name).is_file()
 
     def get(self, name: str) -> torch.Tensor:
+        import torch
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
@@ -95,7 +101,8 @@ class Store:
         if not path.is_file():  # opening a named pipe would never end
             raise InputError(f"{self.folder} holds no tensor {name}. An export has tensors only with include_data.")
         try:
-            return load_file(path)["tensor"]
+            content = load_file(path)
+            return torch.view_as_complex(content["pairs"]) if "pairs" in content else content["tensor"]
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             raise InputError(f"Tensor {name} of {self.folder} is damaged ({error}). Get a fresh copy.") from None
 
