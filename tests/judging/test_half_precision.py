@@ -120,10 +120,20 @@ def test_rounding_towards_zero_is_told_from_a_scale_of_the_same_size(dtype):
         (torch.sigmoid, lambda x: torch.sigmoid(1.03 * x)),
         (torch.tanh, lambda x: torch.tanh(1.03 * x)),
         (F.softplus, lambda x: F.softplus(x, beta=1.03)),
+        (F.hardswish, lambda x: x * (x * 1.03 / 6 + 0.5).clamp(0, 1)),
+        (F.leaky_relu, lambda x: F.leaky_relu(x, 0.0103)),
+        (lambda x: x.softmax(-1), lambda x: (1.03 * x).softmax(-1)),
     ],
 )
 def test_a_constant_that_is_three_percent_off_is_wrong(dtype, function, faulty, spread):
     assert settled(function, in_float32(faulty), (randn(10, 48) * spread).to(dtype)).status == "wrong"
+
+
+@pytest.mark.parametrize("spread", [0.3, 1.0])
+def test_an_attention_whose_scale_is_three_percent_off_is_wrong(dtype, spread):
+    q, k, v = ((randn(1, 2, 40, 24, seed=seed) * spread).to(dtype) for seed in range(3))
+    faulty = in_float32(lambda q, k, v: F.scaled_dot_product_attention(q * 1.03, k, v))
+    assert settled(F.scaled_dot_product_attention, faulty, q, k, v).status == "wrong"
 
 
 @pytest.mark.parametrize("spread", [0.3, 1.5])

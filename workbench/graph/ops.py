@@ -69,6 +69,11 @@ def saturates(site: Site) -> bool:
     return is_gated(site) or _matches(_SATURATING, site)
 
 
+def is_activation(site: Site) -> bool:
+    """It is defined for every input, and does all of its bending near zero."""
+    return saturates(site) or "relu" in site.short_op
+
+
 def is_quantization(site: Site) -> bool:
     return site.op.startswith(("torchao.", "quantized_decomposed."))
 
@@ -100,7 +105,7 @@ def is_function_of_one_value(graph: Graph) -> bool:
     node, shapes = graph.nodes[-1], {graph.layouts[name].shape for name in (*graph.inputs, *graph.outputs)}
     if len(graph.nodes) > 1 or len(graph.inputs) != 1 or graph.constants or len(shapes) > 1:
         return False
-    pointwise = saturates(node.site) or torch.Tag.pointwise in resolve(node.site.op).tags
+    pointwise = is_activation(node.site) or torch.Tag.pointwise in resolve(node.site.op).tags
     return pointwise and approximates(node.site) and graph.layouts[graph.inputs[0]].dtype.is_floating_point
 
 

@@ -17,7 +17,7 @@ import torch
 
 from workbench.graph import cut, ops
 from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Tensors
+from workbench.graph.ir import Graph, Tensors, named_arguments
 from workbench.graph.tap import Observation
 from workbench.judging import exact_sums
 from workbench.judging.narrower_format import FORMATS
@@ -45,6 +45,7 @@ _SINGLE_TERM_ULPS = 2
 _WORTH_A_NOTE = 2.0
 # The activations in use are straight or flat beyond this, and their approximations differ within it.
 _CURVED_PART = 4.0
+_SCORED_ARGUMENTS = {"softmax": ("self",), "scaled_dot_product_attention": ("query", "key")}
 # The operands of one build hold at most this many elements, which is 128 MB in half precision.
 _ELEMENTS_IN_A_BUILD = 1 << 26
 
@@ -79,8 +80,8 @@ def is_open(seen: Observation, judgement: Judgement) -> bool:
         return bool(seen.inputs) and seen.inputs[0].dtype == torch.float32
     if not judgement.excess or (judgement.status != "ok" and not judgement.unsure):
         return False
-    is_activation = ops.saturates(seen.node.site) and ops.is_function_of_one_value(seen.graph)
-    return is_activation or exact_sums.is_plain_sum(seen.graph)
+    is_activation = ops.is_activation(seen.node.site) and ops.is_function_of_one_value(seen.graph)
+    return is_activation or exact_sums.is_plain_sum(seen.graph) or bool(_scored(seen.graph))
 
 
 def run_experiments(
@@ -150,8 +151,10 @@ def _plan(seen: Observation, narrow: torch.dtype | None) -> Experiment | None:
     try:
         if Arithmetic(seen.graph, narrow).claimed(seen.graph.outputs[0]) not in rounding.HALF:
             return _with_low_bits_changed(seen)
-        if ops.saturates(seen.node.site):
+        if ops.is_activation(seen.node.site):
             return _over_the_curve(seen, narrow, random)
+        if _scored(seen.graph):
+            return _on_spread_scores(seen, narrow, random)
         return _on_signs(seen, narrow, random)
     except RuntimeError:  # An operand's elements overlap in memory, so they cannot be chosen one by one.
         return None
@@ -161,12 +164,39 @@ def _over_the_curve(seen: Observation, narrow: torch.dtype | None, random: torch
     """An activation over all of its curved part, of which the model may use too little to show a wrong formula."""
     layout = seen.graph.layouts[seen.graph.inputs[0]]
     values = torch.linspace(-_CURVED_PART, _CURVED_PART, layout.numel)[torch.randperm(layout.numel, generator=random)]
+    return _judged_on(seen, {seen.graph.inputs[0]: values.view(layout.shape)}, narrow)
+
+
+def _on_spread_scores(seen: Observation, narrow: torch.dtype | None, random: torch.Generator) -> Experiment:
+    """A softmax of scores with a spread of 1. Where the model's are nearly equal, a wrong scale changes little."""
+    values = {name: torch.randn(seen.graph.layouts[name].shape, generator=random) for name in _scored(seen.graph)}
+    if scale := named_arguments(seen.node).get("scale"):
+        query = seen.node.inputs[0]
+        values[query] /= scale * math.sqrt(values[query].shape[-1])
+    return _judged_on(seen, values, narrow)
+
+
+def _scored(graph: Graph) -> list[str]:
+    """The inputs that the scores of a softmax or an attention come from. Other operators have none."""
+    node = graph.nodes[-1]
+    names = _SCORED_ARGUMENTS.get(node.site.short_op.lstrip("_"), ()) if len(graph.nodes) == 1 else ()
+    scored = [named_arguments(node)[name].name for name in names]
+    return scored if set(scored) <= set(graph.inputs) else []
+
+
+def _judged_on(seen: Observation, values: Mapping[str, torch.Tensor], narrow: torch.dtype | None) -> Experiment:
+    """The same call with these inputs replaced, judged like any other."""
+    layouts = seen.graph.layouts
+    inputs = tuple(
+        _laid_out(values[name].to(narrow or layouts[name].dtype), layouts[name]) if name in values else real
+        for name, real in zip(seen.graph.inputs, seen.inputs, strict=True)
+    )
 
     def read(trials: Sequence[Observation]) -> Outcome:
         judgement = judge_operator(trials[0], narrow)
         return Outcome() if judgement.status == "ok" else Outcome(failure=(trials[0], judgement))
 
-    return Experiment(seen.graph, [(_laid_out(values.to(narrow or layout.dtype).view(layout.shape), layout),)], read)
+    return Experiment(seen.graph, [inputs], read)
 
 
 def _on_signs(seen: Observation, narrow: torch.dtype | None, random: torch.Generator) -> Experiment | None:

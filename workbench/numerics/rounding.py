@@ -109,12 +109,14 @@ def drift_with_input(given: torch.Tensor, output: torch.Tensor, floor: Floor) ->
     Rounding errs up and down from one input to the next. A wrong constant or formula errs the same way for all of them.
     """
     inputs, error, spread = sample(given), sample(error_of(output, floor)), sample(floor.part().spread)
-    usable = inputs.isfinite() & sample(floor.judged).bool()
+    # An engine may flush a subnormal result to zero.
+    normal = sample(floor.expected).abs() >= torch.finfo(floor.dtype).tiny
+    usable = inputs.isfinite() & sample(floor.judged).bool() & normal
     inputs, error, spread = inputs[usable], error[usable], spread[usable]
     if not len(inputs) or inputs.min() == inputs.max():
         return 0.0, 0.0
     bands = ((inputs - inputs.min()) / (inputs.max() - inputs.min()) * _BANDS).long().clamp_max(_BANDS - 1)
-    least = _LEAST_BAND_FLOOR * floor.noise + torch.finfo(floor.dtype).tiny
+    least = _LEAST_BAND_FLOOR * floor.noise
     drifts = [
         (abs(error[inside].mean().item()) / max(rms(spread[inside]), least), inputs[inside].mean().item())
         for inside in (bands == band for band in range(_BANDS))
