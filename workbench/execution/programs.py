@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import runpy
 import textwrap
@@ -12,7 +13,7 @@ from workbench.execution.call import StageCall
 from workbench.execution.job import not_a_finding
 from workbench.execution.packed import PackedModel
 from workbench.execution.prepared import PreparedCase
-from workbench.execution.reference import for_another_python, measured_calls
+from workbench.execution.reference import measured_calls
 from workbench.graph.ir import Tensors
 from workbench.graph.program import IMPORTS, Program
 from workbench.worker.messages import command
@@ -66,6 +67,10 @@ def calls_of_program(prepared: PreparedCase, program: Program, samples: Sequence
         getattr(model, name).data = tensor
     packed = PackedModel(Case(model, list(samples)), target.blobs, prepared.clock, None)
     calls = measured_calls(packed, target, prepared.narrow, lambda *_: prepared.clock.check())
-    if target.spec.get("python"):
-        for_another_python(calls, packed, target, (f"{path}:build", {}))
+    # They go as the file, and not as a pickle, so that the same calls can run on another release of the engine.
+    file = packed.as_file((f"{path}:build", {}))
+    assert file is not None  # A program's weights are plain tensors.
+    for call in calls:
+        form = dataclasses.replace(packed.form(call.stage, call.sample), case=file)
+        call.job = dataclasses.replace(call.job, model=form)
     return calls

@@ -9,7 +9,7 @@ import operator
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import fx, nn
@@ -96,13 +96,25 @@ def _code(node: fx.Node, module: fx.GraphModule, names: Mapping[fx.Node, str]) -
     args, name = [*map(spell, node.args)], getattr(node.target, "__name__", "")
     keywords = [f"{key}={spell(value)}" for key, value in node.kwargs.items()]
     if node.target is operator.setitem:
-        return f"{args[0]}[{args[1]}] = {args[2]}"
+        return f"{args[0]}[{_subscript(node.args[1], spell)}] = {args[2]}"
+    if node.target is operator.getitem:
+        return f"{names[node]} = {args[0]}[{_subscript(node.args[1], spell)}]"
     if isinstance(node.target, str):  # It is a method.
         return f"{names[node]} = {args[0]}.{node.target}({', '.join([*args[1:], *keywords])})"
     if name in magic_methods and node.target is getattr(operator, name, None):
         return f"{names[node]} = {magic_methods[name].format(*args)}"
     public = (prefix + name for prefix, home in _PUBLIC_HOMES if getattr(home, name, None) is node.target)
     return f"{names[node]} = {next(public, None) or _get_qualified_name(node.target)}({', '.join([*args, *keywords])})"
+
+
+def _subscript(index: object, spell: Callable[[object], str]) -> str:
+    """What stands between the brackets, as in x[:, 2:5]."""
+    if isinstance(index, tuple) and len(index) > 1:
+        return ", ".join(_subscript(part, spell) for part in index)
+    if isinstance(index, slice):
+        parts = ("" if part is None else spell(part) for part in (index.start, index.stop, index.step))
+        return ":".join(parts).removesuffix(":")
+    return "..." if index is Ellipsis else spell(index)
 
 
 def _function(name: str, module: nn.Module) -> str:

@@ -67,7 +67,7 @@ def search_own_program(replay: Replay) -> ProgramSearch:
         culprits.append(
             Culprit(step.site.op, step.site.module, None, healed, source_line(step.source), inputs, evidence)
         )
-    return ProgramSearch(f"The model's own program fails with only {names} left of it.", tuple(culprits), subgraph)
+    return ProgramSearch(f"Its own program still fails when cut down to {names}.", tuple(culprits), subgraph)
 
 
 class _Parts:
