@@ -158,15 +158,6 @@ def test_a_stop_keeps_the_finished_runs_and_is_never_healthy(investigate, tmp_pa
     assert len(wb.load(tmp_path).runs) == len(seen) >= 3
 
 
-def test_says_when_right_values_come_back_in_another_dtype(investigate):
-    """The exporter of torch 2.13 leaves a half-precision cumsum in fp32."""
-    model = Does(lambda x: x.softmax(-1).cumsum(-1))
-    inv = investigate(model, (torch.linspace(-1, 1, 60).half(),), "onnxruntime", runs=1)
-
-    assert inv.verdict == "healthy"
-    assert "The engine returns float32 where the model gives float16." in inv.reason
-
-
 def tied_zeros():
     return Does(lambda x: x.relu().topk(40)), (torch.randn(3, 48, generator=torch.Generator().manual_seed(0)),)
 

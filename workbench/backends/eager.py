@@ -60,6 +60,7 @@ class TorchDevice:
             variables=_VENDORS_VARIABLES,
             device=self.device,
             refusals=None,
+            runs_module=True,
             safe_options=("tf32",),
         )
 

@@ -47,6 +47,9 @@ class EngineInfo:
     # A regular expression for the errors from a call that are the finding "refused". None for an engine that first
     # meets the model in a call, and so has not accepted it.
     refusals: str | None = "."
+    # It runs the torch module that it is given, on torch tensors. So the Python numbers that the model returns, and
+    # the inputs and buffers that it changes, can be read after a call.
+    runs_module: bool = False
     # The variables that turn its telemetry off. They are set before it is imported.
     no_telemetry: Mapping[str, str] = field(default_factory=dict)
     # The options that may be taken from a stranger's saved SPEC, since they name no program, file or machine.

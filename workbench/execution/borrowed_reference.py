@@ -28,6 +28,7 @@ _USUAL_ROUNDINGS_NARROW, _USUAL_ROUNDINGS_WIDE = 4.0, 40.0
 _WORST_OVER_USUAL = 3  # a normal error stays within three standard deviations nearly always
 _TRIALS = 3  # each costs a run on the reference backend
 _SEED = 0x5EED_0000  # far from the seeds that people use, so that the noise does not follow their inputs
+_RETURNED_ONLY = "Against another backend, only the values of the tensors that the model returns are compared."
 
 
 def borrowed_calls(
@@ -42,7 +43,7 @@ def borrowed_calls(
             for stage in packed.stages:
                 job = packed.job(stage, sample, inputs)
                 trace = functools.cache(functools.partial(_trace, packed, stage, sample, inputs))
-                call = StageCall(stage, sample, job, trace=trace)
+                call = StageCall(stage, sample, job, trace=trace, on_cpu=job, not_checked=[_RETURNED_ONLY])
                 on_reference = dataclasses.replace(call)
                 if reference.spec.get("python"):
                     for_another_python([on_reference], packed, reference, script)
@@ -107,4 +108,4 @@ def _widened(job: Job, dtype: str | None) -> Job:
 
 def _trace(packed: PackedModel, stage: str, sample: int, inputs: Tensors) -> Graph:
     with packed.on_cpu() as worker:
-        return packed.graph(packed.trace(worker, stage, sample, inputs).graph)
+        return packed.returning_graph(worker, stage, sample, inputs)

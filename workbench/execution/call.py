@@ -24,6 +24,9 @@ class StageCall:
     trace: Callable[[], Graph] | None = None  # None when there is no model to look into
     random: bool = False  # the model draws random numbers
     traced_outputs: Sequence[str] = ()  # their hashes
+    on_cpu: Job | None = None  # with the user's own model, where `job` may have its graph or its file
+    returned: int | None = None  # how many of its outputs are tensors that it returns, which feed the next stage
+    not_checked: Sequence[str] = ()  # sentences
 
     @property
     def graph(self) -> Graph:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from workbench.graph.ir import Tensors
 from workbench.results.errors import Crashed, Hung, UnavailableError
+from workbench.worker.aftermath import Aftermath
 from workbench.worker.forms import FileForm, ModelForm
 from workbench.worker.process import Raised
 
@@ -32,6 +35,8 @@ class Job:
     cpu_seconds: float = 0.0
     lasting: bool = True  # a build may be kept for later investigations
     size: int = 0  # operators
+    aftermath: Aftermath = field(default_factory=Aftermath)
+    dtypes: tuple[torch.dtype, ...] = ()  # that its outputs must have; empty if any will do
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +45,13 @@ class CallResult:
     seconds: float = math.nan
     failure: Literal["crash", "hang", "refused"] | None = None
     detail: str = ""
+    overwritten: tuple[str, ...] = ()  # the inputs and buffers that the call changed, and the model does not
+    retyped: Mapping[int, str] = field(default_factory=dict)  # a clause on each output that has a wrong dtype
+
+    @property
+    def is_defective(self) -> bool:
+        """The call is wrong, whatever values it gave."""
+        return bool(self.overwritten or self.retyped)
 
 
 @dataclass
@@ -49,6 +61,10 @@ class History:
     slowest: float = 0.0  # seconds of one call
     succeeded: set[str] = field(default_factory=set)  # keys of jobs
     operators_built: int = 0
+    # Whether it has been seen to do these. Only then are parts of a model, and steps on the way, checked for them:
+    # an engine may do either inside a model where no user would see it, and that must not pass for another fault.
+    retypes: bool = False
+    overwrites: bool = False
     fingerprints: dict[str, str | None] = field(default_factory=dict)  # of what each job's model exports to
 
     def timeout(self, job: Job) -> float:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.execution.call import StageCall
+from workbench.execution.job import CallResult
 from workbench.execution.prepared import PreparedCase
 from workbench.graph.ir import Tensors
 from workbench.graph.reference import Floors
@@ -46,6 +47,7 @@ class RunMeter:
         self.disagreement: dict[str, float] = defaultdict(float)  # between a stage's runs, as a multiple of the floor
         self.overflowed: set[str] = set()  # stages that are not finite where an ideal engine is not either
         self.retyped: set[str] = set()  # sentences on outputs that came back in another dtype
+        self.defective: set[tuple[str, int, int]] = set()  # the stage, process and number of each such call
         self._measured: dict[tuple[StageCall, int, str], Run] = {}  # by call, output and hash
         self._first: dict[tuple[StageCall, int], torch.Tensor] = {}
         self._kept: Counter[tuple[StageCall, int, str]] = Counter()
@@ -81,6 +83,20 @@ class RunMeter:
             self.prepared.label, sample=call.sample, stage=call.stage, output=output, status=status, **vars(position)
         )
 
+    def result_rows(self, call: StageCall, result: CallResult, position: Position) -> list[Run]:
+        """A row for each output, and one for each input or buffer that the call changed though the model does not."""
+        if result.failure:
+            return [self.blank_row(call, position, result.failure)]
+        rows, wrong = self.rows(call, result.outputs, position), self.blank_row(call, position, "wrong")
+        if result.is_defective:
+            self.defective.add((call.stage, position.process, position.call))
+        for index, clause in result.retyped.items() if len(rows) == len(result.outputs) else ():
+            rows[index] = dataclasses.replace(rows[index], status="wrong", floor_ratio=math.inf, detail=clause)
+        changed = dataclasses.replace(
+            wrong, floor_ratio=math.inf, detail="it has changed, though the model leaves it alone"
+        )
+        return [*rows, *(dataclasses.replace(changed, output=f"{name} after the call") for name in result.overwritten)]
+
     def rows(self, call: StageCall, outputs: Tensors, position: Position, floors: Floors | None = None) -> list[Run]:
         floors, blank = floors or call.floors, self.blank_row(call, position, "wrong")
         if floors is not None and len(outputs) != len(floors):
@@ -109,7 +125,7 @@ class RunMeter:
             return dataclasses.replace(row, status=status)
         if self.prepared.executes and call.names and output.dtype != (declared := call.output_dtype(index)):
             got, wanted = dtype_name(output.dtype), dtype_name(declared)
-            self.retyped.add(f"The engine returns {got} where the model gives {wanted}.")
+            self.retyped.add(f"The engine returns {got} where the model gives {wanted}, as it documents.")
         assessment = assess(output, floor)
         if assessment.overflowed:
             self.overflowed.add(call.stage)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 
 import torch
 
@@ -35,6 +37,7 @@ Script = tuple[str, Mapping[str, object]]  # FILE.py:FUNC and its settings
 
 # The SPEC's `timeout` is meant for the backend. The CPU may be slower, and must also load and trace the model.
 _CPU_SLOWDOWN, _CPU_LOAD_SECONDS = 3, 15.0
+_TIMES_AN_EARLIER_CALL = 20  # A call that is made again on the CPU hangs once it takes this much longer.
 
 
 class PackedModel:
@@ -46,6 +49,7 @@ class PackedModel:
         self.pickled = pack_case(self.stages, self.samples, blobs)
         self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes() + users_sources())
         self.operators = how_to_register(self._operator_names, blobs)
+        self._repeating: list[Sequence[StageCall]] = []  # series of calls in which each gave what it does alone
 
     def form(self, stage: str, sample: int) -> StageForm:
         is_first = stage == next(iter(self.stages))
@@ -96,8 +100,6 @@ class PackedModel:
             ) from None
         except Crashed as error:
             raise UnavailableError(f"{what}, so there is no reference: {error}.") from None
-        if not traced.names:
-            raise InputError("The model returns no tensor. Return a tensor, or a tuple, dict or dataclass of them.")
         # A library's function may have called operators that the user's code does not mention.
         called = {"::".join(node.site.op.split(".")[:2]) for node in self.graph(traced.graph).nodes}
         if not called <= self._operator_names:
@@ -105,11 +107,56 @@ class PackedModel:
             self.operators = how_to_register(self._operator_names, self.blobs)
         return traced
 
+    def returning_graph(self, worker: Worker, stage: str, sample: int, inputs: Tensors) -> Graph:
+        """The graph of a call, with only the tensors that it returns as outputs."""
+        traced = self.trace(worker, stage, sample, inputs)
+        graph = self.graph(traced.graph)
+        return dataclasses.replace(graph, outputs=graph.outputs[: len(traced.effects.names)])
+
     def repeats_itself(self, calls: Sequence[StageCall]) -> bool:
-        """Whether, on the CPU, the last of these calls gives the same after the others as it does alone."""
-        sent = [(self.form(call.stage, call.sample), call.job.inputs) for call in calls]
-        with self.on_cpu() as worker, not_a_finding("The model does not run twice"):
-            return worker.ask(command(Reference.repeats_itself, sent, list(calls[-1].traced_outputs)))
+        """Whether, on the CPU, each of one stage's calls gives the same after the others as it does alone."""
+        known = ([call for call in series if call.stage == calls[0].stage] for series in self._repeating)
+        return any(series[: len(calls)] == list(calls) for series in known) or self.first_unlike_itself(calls) is None
+
+    def first_unlike_itself(self, calls: Sequence[StageCall]) -> int | None:
+        """The position of the first call that, on the CPU, fails after the others or differs from itself alone."""
+        first = self._first_unlike_itself(calls, one_thread=False)
+        if first and first[1] is not None:  # Threads may add in any order, so see whether it was only that.
+            first = self._first_unlike_itself(calls, one_thread=True)
+        if first is None:
+            self._repeating.append(calls)
+        return first[0] if first else None
+
+    def _first_unlike_itself(self, calls: Sequence[StageCall], one_thread: bool) -> tuple[int, list[str] | None] | None:
+        alone: dict[StageCall, list[str] | None] = {
+            call: list(call.traced_outputs) for call in calls if call.traced_outputs and not one_thread
+        }
+        with closing(self._hashes(calls, one_thread)) as series:
+            for position, (call, hashes) in enumerate(zip(calls, series, strict=False)):
+                if call.random and hashes is not None:  # Only its death tells anything.
+                    continue
+                if call not in alone:
+                    (alone[call],) = self._hashes([call], one_thread)
+                if hashes != alone[call]:
+                    return position, hashes
+        return None
+
+    def _hashes(self, calls: Sequence[StageCall], one_thread: bool) -> Generator[list[str] | None, None, None]:
+        """What each call gives in one new process. The series ends with None at a call that fails."""
+        slowest = 0.0
+        with self.on_cpu() as worker:
+            for call in calls:
+                job, start = call.on_cpu or call.job, time.monotonic()
+                assert isinstance(job.model, StageForm)
+                limit = _CPU_LOAD_SECONDS + _TIMES_AN_EARLIER_CALL * max(slowest, call.job.cpu_seconds)
+                again = command(Reference.call, job.model, job.inputs, job.aftermath, one_thread)
+                try:
+                    hashes = worker.ask(again, timeout=limit if slowest else math.inf)
+                except (Raised, Crashed, Hung):
+                    yield None
+                    return
+                slowest = max(slowest, time.monotonic() - start)
+                yield hashes
 
     def graph(self, form: GraphJson) -> Graph:
         return graph_from_json(form, self.blobs.get_constant)

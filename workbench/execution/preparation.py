@@ -110,11 +110,14 @@ class Preparer:
                 reference.operators = packed.operators
                 calls = borrowed_calls(packed, reference, prepared.narrow, script)
         else:
-            calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress)
+            calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress, prepared.executes)
         prepared.target.operators = packed.operators
         if prepared.target.spec.get("python"):
             prepared.facts["model in that environment"] = for_another_python(calls, packed, prepared.target, script)
         prepared.calls = calls
+        for call in calls:
+            place = f"In {call.stage}: " if len(packed.stages) > 1 and prepared.measured_floor else ""
+            prepared.not_checked += [place + sentence for sentence in call.not_checked]
 
     def _prebuilt_calls(self, case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
         key = content_key(str(case.path.resolve()), case.path.stat().st_mtime_ns)
@@ -181,7 +184,7 @@ def quantization_loss(prepared: PreparedCase) -> Iterator[tuple[str, Difference]
     plain = PackedModel(case, quantized.blobs, prepared.clock, next(iter(quantized.casts), None))
     with plain.on_cpu() as worker:
         for call in prepared.calls[: len(prepared.stages)]:
-            graph = plain.graph(plain.trace(worker, call.stage, 0, call.job.inputs).graph)
+            graph = plain.returning_graph(worker, call.stage, 0, call.job.inputs)
             exact = Arithmetic(graph).run(call.job.inputs, prepared.clock.check)[0]
             assert call.floors
             yield call.stage, difference(call.floors[0].expected, exact)

@@ -13,7 +13,8 @@ import torch
 from workbench.backends.protocol import Compiler
 from workbench.execution.cache import cached, content_key
 from workbench.execution.call import StageCall
-from workbench.execution.job import not_a_finding
+from workbench.execution.job import Job, not_a_finding
+from workbench.execution.observing import Coverage
 from workbench.execution.packed import PackedModel, Script
 from workbench.execution.target import Target
 from workbench.graph.ir import Graph, Tensors
@@ -23,15 +24,20 @@ from workbench.numerics.floor import Floor
 from workbench.numerics.layout import digest
 from workbench.results.errors import Crashed, InputError, UnavailableError
 from workbench.worker import wire
+from workbench.worker.aftermath import Aftermath
 from workbench.worker.engine import Engine
 from workbench.worker.forms import StageForm
 from workbench.worker.messages import command
 from workbench.worker.process import Raised, Worker
-from workbench.worker.reference import Reference
+from workbench.worker.reference import Reference, Traced
 
 
 def measured_calls(
-    packed: PackedModel, target: Target, narrow: torch.dtype | None, progress: Callable[[str, int, int], None]
+    packed: PackedModel,
+    target: Target,
+    narrow: torch.dtype | None,
+    progress: Callable[[str, int, int], None],
+    executes: bool = True,
 ) -> list[StageCall]:
     """Every call of the case, with a reference from a process that has no vendor's plugin."""
     calls: list[StageCall] = []
@@ -42,14 +48,21 @@ def measured_calls(
             for stage in packed.stages:
                 progress(f"computing the reference of {stage}", len(calls), total)
                 traced = packed.trace(worker, stage, sample, inputs, target.spec.get("timeout"))
-                graph = packed.graph(traced.graph)
+                coverage = Coverage(traced.effects, executes, target.spec.info.runs_module, is_first=sample == 0)
+                traced = _with_outputs(traced, coverage.positions)
+                graph, returned = packed.graph(traced.graph), len(traced.effects.names)
+                if not returned and set(graph.outputs) <= graph.constants.keys():
+                    raise InputError(
+                        f"The model returns no tensor, nor anything else that can be judged on {target.spec.name}. "
+                        "Return a tensor, or a tuple, dict or dataclass of them."
+                    )
                 floors, trials = _floors(packed, worker, traced.graph, inputs, narrow, trials)
 
-                job = packed.job(stage, sample, inputs)
+                job = own = coverage.job(packed.job(stage, sample, inputs), graph)
                 if packed.case.freeze and target.can(Compiler):
                     with not_a_finding("The model's sizes cannot be worked out beforehand"):
-                        graph = packed.graph(worker.ask(command(Reference.fold, traced.graph, traced.parameters)))
-                    job = target.graph_job(graph, inputs)
+                        folded = worker.ask(command(Reference.fold, traced.graph, traced.effects.parameters))
+                    job = _as_graph(own, graph := packed.graph(folded), target)
                 elif target.can(Compiler):
                     # Samples share a build only if they take the same path through the model.
                     key = content_key(stage, packed.arguments(stage, sample), traced.graph)
@@ -59,14 +72,31 @@ def measured_calls(
                     sample,
                     dataclasses.replace(job, cpu_seconds=traced.seconds, size=len(graph.nodes)),
                     floors,
-                    names=traced.names,
+                    names=coverage.names,
                     trace=functools.partial(_itself, graph),
                     random=traced.random,
                     traced_outputs=traced.hashes,
+                    on_cpu=own,
+                    returned=returned,
+                    not_checked=list(coverage.left_out()),
                 )
                 calls.append(call)
-                inputs = tuple(rounded_reference(floor, call.output_dtype(i)) for i, floor in enumerate(floors))
+                inputs = tuple(rounded_reference(floors[i], call.output_dtype(i)) for i in range(returned))
+                trials = [outputs[:returned] for outputs in trials]
     return calls
+
+
+def _with_outputs(traced: Traced, positions: Sequence[int]) -> Traced:
+    graph = {**traced.graph, "outputs": [traced.graph["outputs"][index] for index in positions]}
+    return dataclasses.replace(traced, graph=graph, hashes=[traced.hashes[index] for index in positions])
+
+
+def _as_graph(own: Job, graph: Graph, target: Target) -> Job:
+    """A job with the model's graph in its place, held to the same dtypes and the same untouched inputs."""
+    aftermath = Aftermath(kept_inputs=own.aftermath.kept_inputs, on_device=own.aftermath.on_device)
+    return dataclasses.replace(
+        target.graph_job(graph, own.inputs, own.cpu_seconds), aftermath=aftermath, dtypes=own.dtypes
+    )
 
 
 def rounded_reference(floor: Floor, dtype: torch.dtype) -> torch.Tensor:
@@ -76,7 +106,7 @@ def rounded_reference(floor: Floor, dtype: torch.dtype) -> torch.Tensor:
 def for_another_python(calls: list[StageCall], packed: PackedModel, target: Target, script: Script | None) -> str:
     """Replace each job's pickle, which would crash another Python. Returns a sentence that says with what."""
     if script and isinstance(calls[0].job.model, StageForm) and (file := packed.as_file(script)):
-        forms = [dataclasses.replace(packed.form(call.stage, call.sample), case=file) for call in calls]
+        forms = [dataclasses.replace(cast(StageForm, call.job.model), case=file) for call in calls]
         with target.start() as worker:
             try:
                 worker.ask(command(Engine.rebuild, forms[0]))
@@ -87,7 +117,10 @@ def for_another_python(calls: list[StageCall], packed: PackedModel, target: Targ
                     call.job = dataclasses.replace(call.job, model=form)
                 return "the case's file, run again there, with the same weights and inputs"
     for call in calls:
-        call.job = target.graph_job(call.graph, call.job.inputs, call.job.cpu_seconds)
+        if call.job.aftermath.changed_inputs or call.job.aftermath.changed_buffers:
+            copies = "In that environment, the inputs and buffers that the model changes were copies of its own."
+            call.not_checked = [*call.not_checked, copies]
+        call.job = _as_graph(call.job, call.graph, target)
     return "the operators that the model called on the CPU, since its own code could not be carried there"
 
 

@@ -83,11 +83,11 @@ def _one_pass(
         feed = "input" if first else "chained" if chained else "reference"
         position = Position(run, process, counts[call.stage], feed, outcome.seconds, outcome.detail)
         counts[call.stage] += 1
+        rows = meter.result_rows(call, outcome, position)
         if outcome.failure:
-            yield meter.blank_row(call, position, outcome.failure)
+            yield from rows
             return
-        rows = meter.rows(call, outcome.outputs, position)
         if chained and not sound:
             rows = [row if row.status == "ok" else dataclasses.replace(row, status="inherited") for row in rows]
         yield from rows
-        previous, sound = outcome.outputs, all(row.status == "ok" for row in rows)
+        previous, sound = outcome.outputs[: call.returned], all(row.status == "ok" for row in rows)

@@ -13,6 +13,7 @@ from workbench.backends.protocol import Compiler
 from workbench.backends.spec import Spec
 from workbench.execution.job import CallResult, History, Job, not_a_finding
 from workbench.graph.ir import Tensors
+from workbench.numerics.formats import dtype_name
 from workbench.results.errors import Crashed, Hung, InputError, UnavailableError
 from workbench.worker.engine import Engine, Inspection
 from workbench.worker.forms import FileForm
@@ -39,6 +40,7 @@ class Owner(Protocol):
 
     spec: Spec
     history: History
+    is_stand_in: bool
 
     def can(self, ability: type) -> bool: ...
     def built(self, job: Job) -> Path: ...
@@ -84,7 +86,7 @@ class Session:
         history, is_plain = self.target.history, instruments is None and not keep
         timeout = self.target.timeout(job, job.key not in self._called)
         self._called.add(job.key)
-        run = command(Engine.run, job.key, job.inputs if inputs is None else inputs, instruments, keep)
+        run = command(Engine.run, job.key, job.inputs if inputs is None else inputs, instruments, keep, job.aftermath)
         try:
             ran = self.worker.ask(run, timeout=timeout, listener=listener)
         except (Crashed, Hung) as error:
@@ -97,7 +99,24 @@ class Session:
         if is_plain:
             history.succeeded.add(job.key)
             history.slowest = max(history.slowest, ran.seconds)
-        return CallResult(ran.outputs, ran.seconds)
+        retyped = self._retyped(job, ran.outputs) if history.retypes or not self.target.is_stand_in else {}
+        history.retypes |= bool(retyped)
+        history.overwrites |= bool(ran.overwritten)
+        return CallResult(ran.outputs, ran.seconds, overwritten=ran.overwritten, retyped=retyped)
+
+    def _retyped(self, job: Job, outputs: Tensors) -> dict[int, str]:
+        """The outputs that have another dtype than the model gives, unless the engine documents that."""
+        pairs = enumerate(zip(outputs, job.dtypes, strict=False))
+        changes = {i: (dtype_name(wanted), dtype_name(got.dtype)) for i, (got, wanted) in pairs if got.dtype != wanted}
+        if not changes:
+            return {}
+        info = self.target.spec.info
+        documented = [*info.dtype_changes.items(), ("float32", info.computes_in)]
+        return {
+            i: f"it is {got} where the model gives {wanted}"
+            for i, (wanted, got) in changes.items()
+            if (wanted, got) not in documented
+        }
 
     def _failure(self, error: str, *, worked_before: bool) -> Literal["crash", "refused"]:
         """Which finding an exception from a call is. Raises UnavailableError if it is none."""

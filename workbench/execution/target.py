@@ -18,6 +18,7 @@ from workbench.graph.ir import Graph, Tensors
 from workbench.graph.serial import graph_to_json
 from workbench.numerics.layout import Layout
 from workbench.results.errors import Crashed, InputError
+from workbench.worker.aftermath import Aftermath
 from workbench.worker.blobs import Blobs
 from workbench.worker.engine import Engine, EngineSettings
 from workbench.worker.forms import FileForm, GraphForm, Operators, StageForm
@@ -36,6 +37,7 @@ class Target:
         self.family: Sequence[str] = getattr(self.backend, "build_imports", ())
         self.extra_env: dict[str, str] = {}
         self.history, self.operators = History(), Operators()
+        self.is_stand_in = False  # for the SPEC's own backend
         self._facts: dict[str, str] | None = None
         self._builder: Worker | None = None  # kept, since an exporter's first use is by far its slowest
         self._parked: Session | None = None  # one that can be relaunched
@@ -59,6 +61,7 @@ class Target:
         """Another backend in the same environment."""
         other = self.with_late_env({})
         other.kind, other.options, other.backend, other._facts = kind, dict(options), kind(**options), None
+        other.is_stand_in = True
         return other
 
     def with_late_env(self, variables: Mapping[str, str]) -> Target:
@@ -79,7 +82,11 @@ class Target:
     def graph_job(self, graph: Graph, inputs: Tensors, cpu_seconds: float = 0.0) -> Job:
         form = GraphForm(graph_to_json(graph, self.blobs.put))
         key = content_key(form.graph, [Layout.of(tensor) for tensor in inputs])
-        return Job(key, form, inputs, cpu_seconds, size=len(graph.nodes))
+        # A graph's module works on copies of the inputs that it changes.
+        kept = tuple(range(len(inputs))) if self.history.overwrites else ()
+        aftermath = Aftermath(kept_inputs=kept, on_device=bool(kept) and self.spec.info.runs_module)
+        dtypes = tuple(graph.layouts[name].dtype for name in graph.outputs) if self.history.retypes else ()
+        return Job(key, form, inputs, cpu_seconds, size=len(graph.nodes), aftermath=aftermath, dtypes=dtypes)
 
     def run_script(self, path: Path, env: Mapping[str, str]) -> tuple[int, int]:
         """A reproducer's exit statuses, on the engine and with --cpu.

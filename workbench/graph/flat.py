@@ -4,31 +4,56 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from workbench.graph.ir import Leaf, Tensors
+from workbench.numerics.layout import Layout
+
+ResultPath = tuple[str | int, ...]  # keys, positions and names of attributes
+
+
+@dataclass(frozen=True)
+class ResultPart:
+    """A tensor inside a plain object that a model returns, or Python or NumPy numbers that it returns."""
+
+    path: ResultPath
+    layout: Layout | None = None  # of the tensor that numbers are read as
+
+    def read(self, result: Any) -> torch.Tensor:
+        for key in self.path:
+            result = (
+                dict(children(result))[key] if isinstance(result, Mapping | list | tuple) else getattr(result, str(key))
+            )
+        if self.layout is None:
+            return result
+        tensor = numbers_as_tensor(result, self.layout.dtype)
+        return tensor.reshape(self.layout.shape) if tensor.numel() == self.layout.numel else tensor
 
 
 class Flat(nn.Module):
-    """Calls `model` as `sample` does, with other tensors in the places of the sample's."""
+    """Calls `model` as `sample` does, with other tensors in the places of the sample's.
 
-    def __init__(self, model: nn.Module, sample: object = None, *, note_names: bool = False) -> None:
+    It gives the tensors in the result's tuples, lists, dicts and dataclasses, and then its `parts`.
+    """
+
+    def __init__(self, model: nn.Module, sample: object = None, parts: Sequence[ResultPart] = ()) -> None:
         super().__init__()
-        self.model, self.note_names = model, note_names
+        self.model, self.parts = model, parts
         self.template = None if sample is None else _map(sample, torch.Tensor, lambda _: _Slot())
-        self.output_names: list[str] = []
+        self.results: list[object] | None = None  # Set it to a list, to keep what the model returns.
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         remaining = iter(tensors)
         args, kwargs = (tensors, {}) if self.template is None else _map(self.template, _Slot, lambda _: next(remaining))
-        found = list(named_tensors(self.model(*args, **kwargs)))
-        if self.note_names:
-            self.output_names = [name or "output" for name, _ in found]
-        return tuple(tensor for _, tensor in found)
+        result = self.model(*args, **kwargs)
+        if self.results is not None:
+            self.results.append(result)
+        return (*[tensor for _, tensor in named_tensors(result)], *[part.read(result) for part in self.parts])
 
 
 class _Slot:
@@ -38,8 +63,12 @@ class _Slot:
 def named_tensors(tree: object, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(tree, torch.Tensor):
         yield path, tree
-    for key, item in _children(tree):
+    for key, item in children(tree):
         yield from named_tensors(item, f"{path}.{key}" if path else str(key))
+
+
+def numbers_as_tensor(numbers: object, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.tensor(copy.copy(numbers), dtype=dtype, device="cpu")  # Torch refuses NumPy's reversed views.
 
 
 def structure(sample: object) -> str:
@@ -61,7 +90,7 @@ def cast(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     return model
 
 
-def _children(tree: object) -> list[tuple[object, object]]:
+def children(tree: object) -> list[tuple[object, object]]:
     if isinstance(tree, Mapping):
         return list(tree.items())
     if isinstance(tree, list | tuple):
@@ -74,15 +103,15 @@ def _children(tree: object) -> list[tuple[object, object]]:
 def _map(tree: Any, kind: type[Leaf], change: Callable[[Leaf], object]) -> Any:
     if isinstance(tree, kind):
         return change(tree)
-    children = {key: _map(item, kind, change) for key, item in _children(tree)}
-    if not children:
+    changed = {key: _map(item, kind, change) for key, item in children(tree)}
+    if not changed:
         return tree
     if type(tree) is dict:
-        return children
+        return changed
     if isinstance(tree, list | tuple):
-        return type(tree)(*children.values()) if hasattr(tree, "_fields") else type(tree)(children.values())
+        return type(tree)(*changed.values()) if hasattr(tree, "_fields") else type(tree)(changed.values())
     result = copy.copy(tree)
-    for key, item in children.items():
+    for key, item in changed.items():
         if isinstance(tree, Mapping):
             result[key] = item
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -40,7 +40,7 @@ class Tap:
     """Reports each call with copies of its inputs and outputs.
 
     Copying to the CPU makes the device wait, which hides races. With `deferred`, the copies stay on the device until
-    `flush`.
+    `flush`. `kept` names tensors that no operator may change, such as the model's inputs.
     """
 
     def __init__(
@@ -50,11 +50,14 @@ class Tap:
         weights: Collection[torch.Tensor],
         *,
         deferred: bool = False,
+        kept: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
         self.report, self.announce, self.deferred = report, announce, deferred
         self.weights = {id(tensor) for tensor in weights}
         self.pending: list[Observation] = []
-        self.live = WeakIdKeyDictionary()  # tensor -> (its digest, who made it)
+        self.live = WeakIdKeyDictionary()  # for each tensor, its hash and what to call it
+        for name, tensor in kept.items() if kept and not deferred else ():
+            self.live[tensor] = (digest(to_host(tensor)), name)
 
     def __call__(self, call: Call) -> object:
         self.announce(call.site)
@@ -75,7 +78,7 @@ class Tap:
         overwrote = self._overwritten(call)
         for tensor, copied in zip(outputs, seen.outputs, strict=True):
             if not call.may_alias:
-                self.live[tensor] = (digest(copied), call.site)
+                self.live[tensor] = (digest(copied), f"the output of {call.site}")
         self.report(dataclasses.replace(seen, overwrote=overwrote))
         return result
 
@@ -97,11 +100,11 @@ class Tap:
     def _overwritten(self, call: Call) -> str:
         """A write out of bounds leaves the writer's own output right, so watch what else is alive."""
         victim = ""
-        for tensor, (known, maker) in list(self.live.items()):
+        for tensor, (known, name) in list(self.live.items()):
             now = digest(to_host(tensor))
             if now != known:
-                self.live[tensor] = (now, maker)
-                victim = f"the output of {maker}"
+                self.live[tensor] = (now, name)
+                victim = name
         return "" if call.written else victim
 
 

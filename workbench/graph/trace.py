@@ -21,20 +21,14 @@ _LITERALS = ("lift_fresh", "detach_", "requires_grad_")
 
 def trace(model: nn.Module, inputs: Tensors) -> tuple[Graph, Tensors]:
     """The graph, and the outputs of the run that was recorded."""
-    inputs = tuple(tensor.clone() for tensor in inputs)
-    tracer = _Tracer(inputs)
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # as torch.export does
-    try:
-        with watching(model, tracer.record):
-            outputs = model(*inputs)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    tracer = Tracer(tuple(tensor.clone() for tensor in inputs))
+    outputs = tracer.run(model)
     return tracer.finish(outputs), outputs
 
 
-class _Tracer:
+class Tracer:
     def __init__(self, inputs: Tensors) -> None:
+        self.given = inputs
         self.names = WeakIdKeyDictionary()
         self.counts: Counter[str] = Counter()
         self.layouts: dict[str, Layout] = {}
@@ -43,6 +37,19 @@ class _Tracer:
         self.writers: dict[StorageWeakRef, list[str]] = defaultdict(list)
         self.born: dict[str, int] = {}  # how many nodes there were when each value was made
         self.inputs = tuple(self._define(tensor, "x") for tensor in inputs)
+
+    def run(self, model: nn.Module) -> Tensors:
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # as torch.export does
+        try:
+            with watching(model, self.record):
+                return model(*self.given)
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
+
+    def wrote_to(self, tensor: torch.Tensor) -> bool:
+        """Whether an operator changed its memory, through whichever view."""
+        return _memory(tensor) in self.writers
 
     def record(self, call: Call) -> object:
         if call.site.short_op in _LITERALS:

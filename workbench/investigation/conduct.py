@@ -14,6 +14,7 @@ from workbench.cases.load import SLOW_IMPORTS
 from workbench.cases.stand_in import RANDOM, StandIn
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
+from workbench.execution import own_state
 from workbench.execution.clock import Clock
 from workbench.execution.engine_notes import EngineNotes
 from workbench.execution.meter import RunMeter
@@ -35,7 +36,7 @@ from workbench.probes.precision import quantization_answer
 from workbench.probes.tools.fault import Fault
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
-from workbench.results.investigation import Investigation, ruled_runs, select, store_of
+from workbench.results.investigation import Investigation, judged_runs, select, store_of
 from workbench.results.records import FAILED, SUSPICIOUS, Closed, Conclusion, Environment, Record, Run
 from workbench.results.store import Store, check_unused
 from workbench.worker.process import warm_up_launcher
@@ -158,7 +159,12 @@ class Investigator:
         problem = self._run(prepared, meter, notes)
         self.record(notes.record())
 
-        stages = dict.fromkeys(run.stage for run in select(self.investigation, Run, backend=label))
+        runs = select(self.investigation, Run, backend=label)
+        if states := own_state.find_own_state(prepared, runs):
+            self._record_all(states)
+            meter.disagreement.clear()  # The model's own state made them differ.
+            problem = f"{own_state.explain(states)} {problem}".strip()
+        stages = [stage for stage in dict.fromkeys(run.stage for run in runs) if self._runs(label, stage)]
         replays = [self._replay_of_failure(prepared, meter, stage) for stage in stages]
         deadline = time.monotonic() + self.request.budget
         verdicts = {replay.conditions.stage: self._judge(replay, meter, deadline) for replay in replays}
@@ -218,7 +224,7 @@ class Investigator:
         return rule_on(evidence, meter, self.record)
 
     def _runs(self, label: str, stage: str) -> list[Run]:
-        return [run for run in ruled_runs(self.investigation) if (run.backend, run.stage) == (label, stage)]
+        return judged_runs(self.investigation, label, stage)
 
     def _record_all(self, records: Iterable[Record]) -> None:
         for record in records:

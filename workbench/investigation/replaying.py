@@ -14,7 +14,7 @@ from workbench.execution.session import Session
 from workbench.judging.conditions import observe
 from workbench.judging.replay import Replay
 from workbench.probes.tools.subgraph import alone
-from workbench.results.investigation import Investigation, opened, ruled_runs, select
+from workbench.results.investigation import Investigation, judged_runs, opened, select
 from workbench.results.records import FAILED, Conditions, Finding, Reproducer, Run
 
 
@@ -22,7 +22,7 @@ def saved_conditions(investigation: Investigation, backend: str, stage: str, far
     """The first release saved none, so for its investigations they are worked out again from the runs and findings."""
     if saved := select(investigation, Conditions, backend=backend, stage=stage):
         return saved[0]
-    runs = [run for run in ruled_runs(investigation) if (run.backend, run.stage) == (backend, stage)]
+    runs = judged_runs(investigation, backend, stage)
     conditions = observe(runs, opened(investigation).samples, far)
     if any(finding.kind == "stale-memory" for finding in select(investigation, Finding, backend=backend, stage=stage)):
         return dataclasses.replace(conditions, memory_fill="poison")
@@ -69,11 +69,7 @@ def replayed_runs(replay: Replay, meter: RunMeter, before: Sequence[Run]) -> Ite
         *_, made = calls_made.values()
         process = first_process + len(calls_made) - 1
         position = Position(first_run + number, process, made - 1, feed, result.seconds, result.detail or detail)
-        rows = (
-            [meter.blank_row(call, position, result.failure)]
-            if result.failure
-            else meter.rows(call, result.outputs, position)
-        )
+        rows = meter.result_rows(call, result, position)
         yield from rows
         if any(row.status in FAILED for row in rows):
             return

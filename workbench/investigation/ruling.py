@@ -17,7 +17,7 @@ from workbench.numerics.chance import rate_ruled_out
 from workbench.probes import locate, precision, sequence
 from workbench.probes.tools.fault import Diagnosis, Fault
 from workbench.probes.tools.settings import as_workaround
-from workbench.results.investigation import Investigation, ruled_runs, select
+from workbench.results.investigation import Investigation, judged_runs, select
 from workbench.results.records import Conclusion, Conditions, Finding, Record, Ruling, Run, Verdict
 from workbench.results.words import count
 
@@ -34,7 +34,7 @@ def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdic
     measured, (backend, stage) = evidence.measurements, (evidence.prepared.label, evidence.stage)
     if measured.runs.above_floor and measured.reference and not isinstance(decision, Inconclusive):
         record(Ruling(backend, stage, faulty=isinstance(decision, Faulty)))
-    runs = [run for run in ruled_runs(record.investigation) if (run.backend, run.stage) == (backend, stage)]
+    runs = judged_runs(record.investigation, backend, stage)
     fault = Fault(evidence.replay, runs)
 
     if isinstance(decision, Faulty):

@@ -20,6 +20,7 @@ class Healthy(Enum):
 
 class Faulty(Enum):
     DEAD_OUTPUT = auto()
+    DEFECTIVE_CALL = auto()
     FAR_OFF = auto()
     WRONG_OPERATOR = auto()
     HIDDEN_OPERATOR = auto()  # It is wrong, though the output stays under the floor.
@@ -89,6 +90,8 @@ def decide(m: Measurements) -> Decision | Need:
     # 4. Nothing that a sound engine does explains these.
     if runs.died or (runs.dead and not m.decomposes):
         return Faulty.DEAD_OUTPUT
+    if m.defective:
+        return Faulty.DEFECTIVE_CALL
     if m.gross and not m.thorough:
         return Faulty.FAR_OFF
 

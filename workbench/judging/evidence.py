@@ -98,6 +98,7 @@ class Evidence:
             draws_random_numbers=any(each.random for each in calls),
             dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
             half_precision=graph is not None and is_narrow(working_dtype(graph, prepared.narrow)),
+            defective=any((run.stage, run.process, run.call) in meter.defective for run in self.runs),
             overflows=self.stage in meter.overflowed,
             rounding_decides=any(screen.tells_little(floor) for each in calls for floor in each.floors or ()),
             has_steps=graph is not None and ops.has_steps(graph),
@@ -135,7 +136,7 @@ class Evidence:
         if prepared.packed is None or not prepared.measured_floor or not prepared.executes:
             return True
         prepared.progress("checking that the model repeats itself on the CPU")
-        return prepared.packed.repeats_itself([*(self.replay.earlier[-1:] or [call]), call])
+        return prepared.packed.repeats_itself([*self.replay.earlier, call])
 
     def _operators(self) -> OperatorCheck:
         if self.measurements.runs.above_floor:

@@ -94,6 +94,7 @@ class Measurements:
     draws_random_numbers: bool = False
     dtype: str = "float32"  # of the outputs
     half_precision: bool = False
+    defective: bool = False  # A call gave a wrong dtype, or changed an input or buffer that the model leaves alone.
     overflows: bool = False  # An ideal engine of that dtype gives NaN or infinity too.
     rounding_decides: bool = False  # The floor is so high that the output tells nothing.
     has_steps: bool = False  # The model has ties, comparisons, roundings or quantization.

@@ -181,7 +181,7 @@ def judge_call(result: CallResult, floors: Floors | None, threshold: float) -> t
     """How the call failed, if it did, and its highest multiple of the floor."""
     if result.failure or not floors:
         return result.failure, math.inf if result.failure else 0.0
-    if len(result.outputs) != len(floors):
+    if result.is_defective or len(result.outputs) != len(floors):
         return "wrong", math.inf
     worst = max(map(assess, result.outputs, floors), key=lambda assessment: assessment.ratio)
     if worst.ratio <= threshold:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -186,10 +187,20 @@ def untried_on_newest(investigation: Investigation) -> list[Finding]:
 def ruled_runs(investigation: Investigation) -> list[Run]:
     """The runs, with the status that the per-operator check gave to those above the floor."""
     faulty = {(ruling.backend, ruling.stage): ruling.faulty for ruling in select(investigation, Ruling)}
+    own_state = {(state.backend, state.stage): state.first_call for state in select(investigation, records.OwnState)}
 
     def ruled(run: Run) -> Run:
+        if run.status != "ok" and run.call >= own_state.get((run.backend, run.stage), math.inf):
+            return dataclasses.replace(run, status="unjudged")
         if (run.backend, run.stage) not in faulty or run.status not in ("elevated", "wrong"):
             return run
         return dataclasses.replace(run, status="wrong" if faulty[run.backend, run.stage] else "ok")
 
     return [ruled(run) for run in select(investigation, Run)]
+
+
+def judged_runs(investigation: Investigation, backend: str, stage: str) -> list[Run]:
+    """One stage's ruled runs, without the calls that the model's own state has changed."""
+    states = select(investigation, records.OwnState, backend=backend, stage=stage)
+    end = states[0].first_call if states else math.inf
+    return [run for run in ruled_runs(investigation) if (run.backend, run.stage) == (backend, stage) and run.call < end]

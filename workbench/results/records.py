@@ -133,6 +133,15 @@ class Run:
 
 
 @dataclass(frozen=True)
+class OwnState:
+    """From this call of each process on, the model differs from its reference on the CPU too, so nothing is judged."""
+
+    backend: str
+    stage: str
+    first_call: int
+
+
+@dataclass(frozen=True)
 class Ruling:
     """The per-operator check's decision on a stage's runs that were above the floor."""
 
@@ -308,7 +317,7 @@ class Download(Progress):
 
 
 Record = (
-    Opened | Environment | Engine | Expected | Run | Ruling | Finding | Hypothesis | Table | Origin | Workaround
-    | Reproducer | Conditions | Trigger | ReleaseHistory | Conclusion | Closed
+    Opened | Environment | Engine | Expected | Run | OwnState | Ruling | Finding | Hypothesis | Table | Origin
+    | Workaround | Reproducer | Conditions | Trigger | ReleaseHistory | Conclusion | Closed
 )  # fmt: skip
 Event = Record | Progress

@@ -39,7 +39,7 @@ class DeviceProgram:
         return self.run(inputs)
 
     def run(self, inputs: Tensors, handle: Callable[[Call], object] | None = None) -> Tensors:
-        moved = self._upload(inputs)
+        moved = upload(inputs, self.device)
         with torch.no_grad(), watching(self.model, handle) if handle else contextlib.nullcontext():
             outputs = self.model(*moved)
         self.synchronize()
@@ -54,7 +54,7 @@ class DeviceProgram:
         """Run once, and name what has changed that a run must leave alone."""
         if self._known is None:
             self._known = {path: digest(tensor) for path, tensor in self.originals.items()}
-        moved = self._upload(inputs)
+        moved = upload(inputs, self.device)
         before = [digest(tensor) for tensor in inputs]
         with torch.no_grad():
             outputs = self.model(*moved)
@@ -90,14 +90,15 @@ class DeviceProgram:
                 seen[str(op)] = None
                 return op(*args, **(kwargs or {}))
 
-        moved = self._upload(inputs)
+        moved = upload(inputs, self.device)
         with torch.no_grad(), Census():
             self.model(*moved)
         return list(seen)
 
-    def _upload(self, inputs: Tensors) -> Tensors:
-        moved = (tensor.to(self.device, copy=True) for tensor in inputs)
-        return tuple(
-            new if Layout.of(old).is_dense else restride(new, old.stride())
-            for old, new in zip(inputs, moved, strict=True)
-        )
+
+def upload(inputs: Tensors, device: torch.device) -> Tensors:
+    """With their strides. A tensor that is on the device already is not copied."""
+    return tuple(
+        tensor.to(device) if Layout.of(tensor).is_dense else restride(tensor.to(device), tensor.stride())
+        for tensor in inputs
+    )

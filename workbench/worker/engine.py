@@ -9,7 +9,7 @@ import importlib.util
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from workbench.graph.tap import Observation, Pin, Tap, to_host
 from workbench.graph.watch import Call
 from workbench.numerics.layout import Layout, digest
 from workbench.results.errors import InputError, UnavailableError
+from workbench.worker.aftermath import Aftermath, Observer
 from workbench.worker.blobs import Blobs
 from workbench.worker.device import DeviceProgram
 from workbench.worker.fingerprint import export_fingerprint
@@ -48,6 +49,7 @@ class EngineSettings:
 class Ran:
     outputs: Tensors
     seconds: float
+    overwritten: tuple[str, ...]  # the inputs and buffers that the call changed, and the model does not
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Engine:
         )
         self.notify, self.plugin = notify, settings.plugin
         self.programs: dict[str, Any] = {}  # by job; backends/protocol.py lists the methods that one may have
+        self.observers: dict[str, Observer] = {}
         self.kept: Tensors = ()
         self.reported: set[tuple[Site, tuple[str, ...]]] = set()
 
@@ -99,21 +102,37 @@ class Engine:
 
     def open(self, key: str, folder: str) -> bool:
         """Like `load`, it returns whether the program runs in processes of its own."""
-        self.programs[key] = self.backend.open(Path(folder))
+        self.observers[key], self.programs[key] = Observer(), self.backend.open(Path(folder))
         return hasattr(self.programs[key], "relaunch")
 
     def load(self, key: str, model: ModelForm, inputs: Tensors) -> bool:
-        self.programs[key] = self.backend.load(self.models.get(model), inputs)
+        module = self.models.get(model)
+        self.observers[key] = Observer(module, self.models.device)
+        self.programs[key] = self.backend.load(module, inputs)
         return hasattr(self.programs[key], "relaunch")
 
-    def run(self, key: str, inputs: Tensors, instruments: Instruments | None = None, keep: bool = False) -> Ran:
+    def run(
+        self,
+        key: str,
+        inputs: Tensors,
+        instruments: Instruments | None = None,
+        keep: bool = False,
+        aftermath: Aftermath | None = None,
+    ) -> Ran:
         """With `keep`, the outputs stay here for `take`, so that they never all sit in the user's process at once."""
-        program, start = self.programs[key], time.perf_counter()
+        program, watched, seconds = self.programs[key], aftermath or Aftermath(), 0.0
+
+        def call(given: Tensors) -> Sequence[torch.Tensor]:
+            nonlocal seconds
+            kept, start = {f"input {index}": given[index] for index in watched.kept_inputs}, time.perf_counter()
+            outputs = self._instrumented(program, given, instruments, kept) if instruments else program(*given)
+            outputs = [tensor if tensor.device.type == "cpu" else to_host(tensor) for tensor in outputs]
+            seconds = time.perf_counter() - start
+            return outputs
+
         with torch.no_grad():
-            outputs = self._instrumented(program, inputs, instruments) if instruments else program(*inputs)
-            self.kept = tuple(tensor if tensor.device.type == "cpu" else to_host(tensor) for tensor in outputs)
-        del outputs
-        return Ran(() if keep else self.kept, time.perf_counter() - start)
+            self.kept, overwritten = self.observers[key].call(call, inputs, watched)
+        return Ran(() if keep else self.kept, seconds, overwritten)
 
     def take(self, index: int) -> torch.Tensor:
         return self.kept[index]
@@ -144,10 +163,13 @@ class Engine:
             if hasattr(program, "close"):
                 program.close()
 
-    def _instrumented(self, program: DeviceProgram, inputs: Tensors, instruments: Instruments) -> Tensors:
+    def _instrumented(
+        self, program: DeviceProgram, inputs: Tensors, instruments: Instruments, kept: Mapping[str, torch.Tensor]
+    ) -> Tensors:
         tap, poison = instruments.tap, instruments.poison
         pin = Pin(set(instruments.pins), str(program.device), instruments.pin_to)
-        tapper = Tap(self._report, self._announce, program.weights, deferred=tap == "deferred") if tap else None
+        deferred = tap == "deferred"
+        tapper = Tap(self._report, self._announce, program.weights, deferred=deferred, kept=kept) if tap else None
         if poison:
             program.poison(poison.value, _SCRATCH_BLOCKS, ())
 

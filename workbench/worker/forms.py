@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from workbench.graph.flat import ResultPart
 from workbench.graph.serial import GraphJson
 from workbench.worker.blobs import Blob
 
@@ -33,6 +34,7 @@ class StageForm:
     stage: str
     sample: int | None  # whose arguments it is called with; None for a later stage, which takes plain tensors
     casts: tuple[str, ...] = ()  # the dtypes that its weights are converted to, in this order
+    parts: tuple[ResultPart, ...] = ()  # of its result, which it gives after the plain tensors
 
 
 @dataclass(frozen=True)

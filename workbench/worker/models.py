@@ -47,7 +47,7 @@ class Models:
                 for dtype in form.casts:
                     cast(stage, parse_dtype(dtype))
         stages, samples = self._bundles[key]
-        return Flat(stages[form.stage], None if form.sample is None else samples[form.sample])
+        return Flat(stages[form.stage], None if form.sample is None else samples[form.sample], form.parts)
 
     def _rerun(self, file: CaseFile) -> Bundle:
         """Another torch may draw other random weights from the same seed, so ours replace them."""

@@ -13,11 +13,13 @@ import torch
 from workbench.graph import cut
 from workbench.graph.capture import capture
 from workbench.graph.ir import Tensors
+from workbench.graph.observables import Effects, trace_observables
 from workbench.graph.program import Program
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
-from workbench.graph.trace import trace
+from workbench.graph.trace import Tracer
 from workbench.numerics.layout import digest
+from workbench.worker.aftermath import Aftermath, Observer
 from workbench.worker.blobs import Blobs
 from workbench.worker.forms import StageForm
 from workbench.worker.models import Models
@@ -27,9 +29,8 @@ from workbench.worker.models import Models
 class Traced:
     """One call of a stage on the CPU."""
 
-    graph: GraphJson
-    parameters: list[str]  # those of the graph's constants that are the model's parameters
-    names: list[str]  # of its outputs
+    graph: GraphJson  # with every output that `effects` lists
+    effects: Effects
     hashes: list[str]  # of its outputs
     seconds: float
     random: bool  # the model drew random numbers
@@ -38,18 +39,17 @@ class Traced:
 class Reference:
     def __init__(self, blobs: Blobs) -> None:
         self.blobs = blobs
+        self._models = Models(blobs)  # for `call`
+        self._observers: dict[StageForm, Observer] = {}
 
     def trace(self, model: StageForm, inputs: Tensors) -> Traced:
         flat = Models(self.blobs).stage(model)  # a new copy, so that no state passes from one sample to the next
-        flat.note_names = True
         random_state, start = _random_state(), time.perf_counter()
-        graph, outputs = trace(flat, inputs)
+        graph, outputs, effects = trace_observables(flat, inputs, lambda: Models(self.blobs).stage(model))
         seconds = time.perf_counter() - start
-        parameters = {p.data_ptr() for p in flat.parameters() if type(p) is torch.nn.Parameter}
         return Traced(
             graph=graph_to_json(graph, self.blobs.put),
-            parameters=[name for name, tensor in graph.constants.items() if tensor.data_ptr() in parameters],
-            names=flat.output_names,
+            effects=effects,
             hashes=[digest(tensor) for tensor in outputs],
             seconds=seconds,
             random=random_state != _random_state(),
@@ -68,16 +68,15 @@ class Reference:
     ) -> tuple[Floors, list[Tensors]]:
         return measure_floors(graph_from_json(graph, self.blobs.get), inputs, narrow, trial_inputs=trial_inputs)
 
-    def repeats_itself(self, calls: Sequence[tuple[StageForm, Tensors]], alone: list[str]) -> bool:
-        """Whether the last call gives the same after the others as it did `alone`, when it was traced."""
-        if self._last_hashes(calls) == alone:
-            return True
-        torch.set_num_threads(1)  # slower, but threads may add in any order
-        return self._last_hashes(calls) == self._last_hashes(calls[-1:])
-
-    def _last_hashes(self, calls: Sequence[tuple[StageForm, Tensors]]) -> list[str]:
-        models = Models(self.blobs)
-        return [[digest(tensor) for tensor in trace(models.stage(form), inputs)[1]] for form, inputs in calls][-1]
+    def call(self, model: StageForm, inputs: Tensors, aftermath: Aftermath, one_thread: bool) -> list[str]:
+        """Hashes of what a call gives, on a model that keeps the state which this worker's earlier calls left."""
+        if one_thread:
+            torch.set_num_threads(1)
+        flat = self._models.stage(model)
+        observer = self._observers.setdefault(model, Observer(flat))
+        inputs = tuple(tensor.clone() for tensor in inputs)  # as for a trace, which this must equal bit for bit
+        outputs, overwritten = observer.call(lambda given: Tracer(given).run(flat), inputs, aftermath)
+        return [*map(digest, outputs), *overwritten]
 
 
 def _random_state() -> object:

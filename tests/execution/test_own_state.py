@@ -1,0 +1,50 @@
+"""What a model's own state does to its outputs is never the backend's fault."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+
+X = torch.linspace(-2, 2, 32).view(4, 8)
+
+
+class OnItsFourthCall(nn.Module):
+    def __init__(self, effect):
+        super().__init__()
+        self.effect, self.calls = effect, 0
+
+    def forward(self, x):
+        self.calls += 1
+        y = nn.functional.gelu(x)
+        return self.effect(x, y) if self.calls % 4 == 0 else y
+
+
+EFFECTS = {
+    "halves": lambda x, y: y / 2,
+    "raises": lambda x, y: [y][3],
+    "dies": lambda x, y: os.abort(),
+    "changes its input": lambda x, y: x.zero_() + y,
+}
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_a_later_call_that_goes_wrong_on_the_cpu_too_is_not_judged(investigate, effect):
+    inv = wb.load(investigate(OnItsFourthCall(EFFECTS[effect]), (X,), runs=12).folder)
+
+    assert (inv.verdict, inv.findings) == ("inconclusive", [])
+    assert "keeps some state: on the CPU too, from call 4" in inv.reason
+    assert set(inv.runs.status) == {"ok", "unjudged"}
+
+
+def test_a_fault_in_the_calls_before_is_still_the_backends(investigate, planted_device):
+    device = planted_device(dict(effect="scale", op="gelu"))
+    inv = investigate(OnItsFourthCall(EFFECTS["raises"]), (X,), device, runs=12, probes=[])
+    assert [finding.kind for finding in inv.findings] == ["wrong"]
+
+
+def test_a_backend_that_fails_on_every_fourth_call_is_faulty(investigate, planted_device):
+    device = planted_device(dict(effect="scale", op="gelu", when="call.number % 4 == 3"))
+    assert investigate(nn.GELU(), (X,), device, runs=12, probes=[]).verdict == "faulty"

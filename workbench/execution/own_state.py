@@ -1,0 +1,55 @@
+"""Tells a model's own state from a backend's fault, by making a process's calls again on the CPU."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from workbench.execution.prepared import PreparedCase
+from workbench.results.records import SUSPICIOUS, OwnState, Run
+
+
+def find_own_state(prepared: PreparedCase, runs: Sequence[Run]) -> list[OwnState]:
+    """For each stage, the call from which `runs` tell nothing of the backend. Empty if the model repeats itself."""
+    if prepared.packed is None or not prepared.executes or not (telling := _telling_positions(prepared, runs)):
+        return []
+    if not prepared.measured_floor and min(telling) == 0:  # No call came before, and the CPU is costly for this model.
+        return []
+    prepared.progress("checking that the model repeats itself on the CPU")
+    calls = list(itertools.islice(itertools.cycle(prepared.calls), max(telling) + 1))
+    first = prepared.packed.first_unlike_itself(calls)
+    if first is None:
+        return []
+    before = [call.stage for call in calls[:first]]
+    return [OwnState(prepared.label, stage, before.count(stage)) for stage in prepared.stages]
+
+
+def explain(states: Sequence[OwnState]) -> str:
+    first = min(state.first_call for state in states)
+    return (
+        f"The model keeps some state: on the CPU too, from call {first + 1} of a process it fails, or gives "
+        "other outputs than it does alone. Those calls were not judged. Reset the state in forward, or pass it in as "
+        "an input."
+    )
+
+
+def _telling_positions(prepared: PreparedCase, runs: Sequence[Run]) -> list[int]:
+    """Where in a process the calls stand that a verdict rests on.
+
+    For each stage, those are the first with each bad status, the worst, and the first that gives something new.
+    """
+    stages = prepared.stages
+    earliest: dict[tuple[str, str], int] = {}
+    worst: dict[str, tuple[float, int]] = {}
+    hashes: dict[tuple[str, int, str], set[str]] = defaultdict(set)
+    for run in sorted(runs, key=lambda run: run.call):
+        position, seen = run.call * len(stages) + stages.index(run.stage), hashes[run.stage, run.sample, run.output]
+        if run.status in SUSPICIOUS:
+            earliest.setdefault((run.stage, run.status), position)
+            if run.floor_ratio > worst.get(run.stage, (0.0, 0))[0]:
+                worst[run.stage] = (run.floor_ratio, position)
+        if seen and run.hash not in seen:
+            earliest.setdefault((run.stage, "new"), position)
+        seen.add(run.hash)
+    return [*earliest.values(), *(position for _, position in worst.values())]

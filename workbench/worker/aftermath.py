@@ -1,0 +1,78 @@
+"""Reads a model's inputs and buffers after a call. That is done from outside, so the engine gets the user's program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from workbench.graph.flat import Flat
+from workbench.graph.ir import Tensors
+from workbench.graph.observables import is_plain
+from workbench.graph.tap import to_host
+from workbench.numerics.layout import digest
+from workbench.worker.device import upload
+
+
+@dataclass(frozen=True)
+class Aftermath:
+    """What to look at after a call."""
+
+    # The model changes these. Their values follow its outputs, in this order.
+    changed_inputs: tuple[int, ...] = ()
+    changed_buffers: tuple[str, ...] = ()
+    # The model leaves these alone, and so must the engine.
+    kept_inputs: tuple[int, ...] = ()
+    kept_buffers: tuple[str, ...] = ()
+    on_device: bool = False  # The engine works on torch tensors, so it gets inputs that are on its device already.
+
+
+class Observer:
+    """Watches the calls of one loaded program. Make it before the engine gets the model, which it may wrap."""
+
+    def __init__(self, model: nn.Module | None = None, device: str = "cpu") -> None:
+        self.model, self.device = model.model if isinstance(model, Flat) else model, device
+        # A reference starts from the model's own state, so it tells what a buffer must hold after the first call only.
+        self._after_first_call: dict[str, torch.Tensor] = {}
+
+    def call(
+        self, program: Callable[[Tensors], Sequence[torch.Tensor]], inputs: Tensors, aftermath: Aftermath
+    ) -> tuple[Tensors, tuple[str, ...]]:
+        """The outputs, followed by what the model changes; and the names of what was changed and must not be."""
+        input_hashes = {index: digest(inputs[index]) for index in aftermath.kept_inputs}
+        buffer_hashes = self._hashes(aftermath.kept_buffers)
+        given = upload(inputs, torch.device(self.device)) if aftermath.on_device else inputs
+        outputs = list(program(given))
+
+        outputs += [to_host(given[index]) for index in aftermath.changed_inputs]
+        for name in aftermath.changed_buffers:
+            if name not in self._after_first_call:
+                self._after_first_call[name] = to_host(self._buffers()[name])
+            outputs.append(self._after_first_call[name])
+        overwritten = []
+        for index, known in input_hashes.items():
+            if (now := digest(_on_cpu(given[index]))) != known and not self._is_as_stored(
+                now, inputs[index], given[index]
+            ):
+                overwritten.append(f"input {index}")
+        after = self._hashes(aftermath.kept_buffers)
+        overwritten += [f"buffer {name}" for name, known in buffer_hashes.items() if after.get(name, known) != known]
+        return tuple(outputs), tuple(overwritten)
+
+    def _is_as_stored(self, now: str, original: torch.Tensor, given: torch.Tensor) -> bool:
+        """A device may store a tensor in fewer bits, such as float64 as float32. That is not the call's doing."""
+        return given.device != original.device and now == digest(to_host(original.to(given.device)))
+
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        return dict(self.model.named_buffers(remove_duplicate=False)) if self.model else {}
+
+    def _hashes(self, names: Sequence[str]) -> dict[str, str]:
+        buffers = self._buffers() if names else {}
+        copies = ((name, _on_cpu(buffers[name])) for name in names if name in buffers)
+        return {name: digest(tensor) for name, tensor in copies if is_plain(tensor)}
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.device.type == "cpu" else to_host(tensor)
