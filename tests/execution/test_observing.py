@@ -99,6 +99,12 @@ def test_a_fault_that_no_returned_tensor_shows_is_found_and_proven(investigate, 
     assert (inv.culprit.op, inv.culprit.proven) == ("aten.gelu.default", True)
 
 
+def test_the_operators_behind_a_number_that_python_computes_are_judged(investigate, planted_device):
+    model = Does(lambda _, x: (x + 1, gelu(x)[0, 0].item() * 2))
+    inv = investigate(model, (X,), planted_device(dict(effect="roll", op="gelu")), runs=1, probes=[])
+    assert inv.verdict == "faulty" and "aten.gelu.default" in inv.reason
+
+
 def test_a_sound_device_is_healthy_on_all_of_it_in_every_call(investigate, planted_device):
     def everything(model, x):
         saves_in_a_buffer(model, x)

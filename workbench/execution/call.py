@@ -27,6 +27,7 @@ class StageCall:
     on_cpu: Job | None = None  # with the user's own model, where `job` may have its graph or its file
     returned: int | None = None  # how many of its outputs are tensors that it returns, which feed the next stage
     not_checked: Sequence[str] = ()  # sentences
+    hides_numbers: bool = False  # It returns numbers that Python code computes from its tensors, with no reference.
 
     @property
     def graph(self) -> Graph:

@@ -79,6 +79,7 @@ def measured_calls(
                     on_cpu=own,
                     returned=returned,
                     not_checked=list(coverage.left_out()),
+                    hides_numbers=bool(traced.effects.computed_in_python) and coverage.runs_module,
                 )
                 calls.append(call)
                 inputs = tuple(rounded_reference(floors[i], call.output_dtype(i)) for i in range(returned))

@@ -70,7 +70,9 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
         return [findings.unstable(fault.runs)]
     if decision is Faulty.HIDDEN_OPERATOR:
         assert evidence.taps
-        return [findings.hidden(fault.runs, evidence.taps.suspects, fault.replay.call.floors or ())]
+        found = findings.hidden(fault.runs, evidence.taps.suspects, fault.replay.call.floors or ())
+        more = " The numbers that Python code computes for its result may be further off." * measured.hides_numbers
+        return [dataclasses.replace(found, summary=found.summary + more)]
     overwrites = sequence.overwrite_records(fault, measured.overwritten) if decision is Faulty.OVERWRITES else []
     return [*findings.faults(fault.runs, disagreement), *overwrites]
 

@@ -77,7 +77,7 @@ def decide(m: Measurements) -> Decision | Need:
     if not runs.above_floor:
         if m.overflows:
             return Inconclusive.MODEL_OVERFLOWS
-        if not (m.half_precision or m.rounding_decides or (runs.vary and m.thorough)):
+        if not (m.half_precision or m.rounding_decides or m.hides_numbers or (runs.vary and m.thorough)):
             return Healthy.WITHIN_ROUNDING
         if operators is None:
             return Need.OPERATORS

@@ -99,6 +99,7 @@ class Evidence:
             dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
             half_precision=graph is not None and is_narrow(working_dtype(graph, prepared.narrow)),
             defective=any((run.stage, run.process, run.call) in meter.defective for run in self.runs),
+            hides_numbers=any(each.hides_numbers for each in calls),
             overflows=self.stage in meter.overflowed,
             rounding_decides=any(screen.tells_little(floor) for each in calls for floor in each.floors or ()),
             has_steps=graph is not None and ops.has_steps(graph),

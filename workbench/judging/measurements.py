@@ -95,6 +95,7 @@ class Measurements:
     dtype: str = "float32"  # of the outputs
     half_precision: bool = False
     defective: bool = False  # A call gave a wrong dtype, or changed an input or buffer that the model leaves alone.
+    hides_numbers: bool = False  # Python code computes some outputs, so only the operators behind them can be judged.
     overflows: bool = False  # An ideal engine of that dtype gives NaN or infinity too.
     rounding_decides: bool = False  # The floor is so high that the output tells nothing.
     has_steps: bool = False  # The model has ties, comparisons, roundings or quantization.

@@ -14,7 +14,7 @@ from workbench.backends.outside import recipe_for
 from workbench.backends.protocol import GIVEN_VARIABLES, OwnDevice
 from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
-from workbench.graph.ir import Graph
+from workbench.graph.ir import DEFINED_IN, Graph
 from workbench.graph.program import IMPORTS
 from workbench.graph.source import forward_lines, variable_names
 from workbench.judging.replay import Replay
@@ -61,6 +61,9 @@ y, e = run(*inputs)[{index}]{size}.double(), expected[{index}]{size}.double()
 error = ((y - e) / (e.abs() + {offset}))[e.isfinite()].square().mean().sqrt().item()
 if not error <= {tolerance:.3g}:
     sys.exit(f"Wrong: the relative RMS error is {{error:.2g}}, where rounding gives {sound:.2g}")"""
+_CHECK_OF_DTYPES = """\
+if (dtypes := [y.dtype for y in run(*[x.clone() for x in inputs])[:{count}]]) != {dtypes}:
+    sys.exit(f"Wrong: got {{dtypes}}, expected {dtypes}")"""
 
 
 def check_of_worst(tolerance: float) -> list[str]:
@@ -89,9 +92,11 @@ def write_script(
 
     recipe = recipe_for(target.kind, target.options)
     extra = "".join(f"{line}\n" for name, line in IMPORTS.items() if re.search(rf"\b{name}\.", "\n".join(forward)))
+    namespaces = {node.site.op.partition(".")[0] for node in replay.call.graph.nodes}
+    extra += "".join(f"import {module}\n" for namespace, module in DEFINED_IN.items() if namespace in namespaces)
     recipe = re.sub(
         "^import torch\n",
-        lambda match: match[0] + extra + "import torchao.quantization\n" * quantized,
+        lambda match: match[0] + extra,
         recipe,
         count=1,
         flags=re.M,
@@ -209,6 +214,8 @@ def _main(
             f'junk = [torch.full(e.shape, float("nan"), dtype={dtype}, device=device) for e in expected * 8]',
             "del junk  # the allocator hands these blocks out again",
         ]
+    if replay.target.history.retypes and (dtypes := list(replay.call.job.dtypes[: replay.call.returned])):
+        body += _CHECK_OF_DTYPES.format(dtypes=dtypes, count=len(dtypes)).splitlines()
     body += check
     if (repeats := replay.conditions.attempts_per_process) > 1:
         body = [f"for repeat in range({repeats}):  # it does not fail every time", *_indented(body, 1).splitlines()]
