@@ -66,3 +66,15 @@ def test_xnnpack_1_6_refuses_an_image_whose_strides_alone_make_it_channels_last(
     assert [finding.kind for finding in inv.findings] == ["refused"]
     assert ".to(memory_format=torch.channels_last)" in select(inv, Reproducer)[0].code
     assert select(inv, Workaround)[0].title == "Make the inputs contiguous"
+
+
+def test_onnxruntime_1_32_refuses_a_source_larger_than_its_index_and_the_reduced_case_stays_valid(investigate):
+    class Scatter(nn.Module):
+        def forward(self, x, index, source):
+            return x.scatter(0, index, source)
+
+    inputs = (torch.randn(4, 5), torch.tensor([[3, 2, 3]]), torch.randn(2, 5))
+    inv = investigate(Scatter(), inputs, "onnxruntime", runs=1, probes=["reduce"])
+
+    assert "while running ScatterElements node" in inv.findings[0].summary
+    assert (inv.findings[0].kind, select(inv, Reproducer)[0].operators) == ("refused", 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from workbench.backends.protocol import NeedsNoBuild
 from workbench.execution.call import StageCall
 from workbench.execution.programs import calls_of_program
+from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.program import Program
 from workbench.graph.reference import measure_floors
@@ -50,6 +51,9 @@ def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
     if not model.dies:
         floors, _ = measure_floors(graph, subgraph.inputs, prepared.narrow, lenient=True, check=prepared.clock.check)
         calls[last] = dataclasses.replace(calls[last], floors=floors)
+    elif model.conditions.status == "refused":
+        # This raises for a case that torch refuses too, such as an index beyond a tensor that was shrunk.
+        Arithmetic(graph).run(subgraph.inputs, prepared.clock.check)
     may_be_counted = subgraph.attempts != 1 and model.target.can(NeedsNoBuild)
     conditions = alone(model.conditions, last, may_be_counted)
     return dataclasses.replace(model, conditions=conditions, calls=calls, subtle=subgraph.subtle)
