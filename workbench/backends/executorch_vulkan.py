@@ -7,9 +7,8 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import nn
@@ -104,11 +103,9 @@ class ExecuTorchVulkan(ExecuTorch):
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         names = edge_names(ops)
-        changes: list[tuple[str, dict[str, Any]]] = [
-            (f"Keep {', '.join(names)} out of Vulkan", {"blocklist": [*name_list(self.blocklist), *names]}),
-            ("Store tensors in buffers", {"storage": "buffer"}),
-        ]
-        own = [(title, dataclasses.replace(self, **change).recipe()) for title, change in changes[not ops :]]
+        blocking = dataclasses.replace(self, blocklist=[*name_list(self.blocklist), *names])
+        own = [(f"Keep {', '.join(names)} out of Vulkan", blocking.recipe())] if ops else []
+        own.append(("Store tensors in buffers", dataclasses.replace(self, storage="buffer").recipe()))
         return [*own, *super().workarounds(ops)]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
@@ -149,7 +146,8 @@ def _devices_here() -> Sequence[vulkan.Device]:
 @functools.cache
 def _cache_patterns() -> None:
     """Each lowering would export the partitioner's own patterns again, which takes three quarters of its time."""
-    patterns = getattr(import_module("executorch.backends.vulkan.patterns"), "fusable_patterns", {})
-    for entry in patterns.values():
+    from executorch.backends.vulkan import patterns
+
+    for entry in getattr(patterns, "fusable_patterns", {}).values():
         if getattr(entry, "get_graphs_fn", None):
             entry.get_graphs_fn = functools.cache(entry.get_graphs_fn)

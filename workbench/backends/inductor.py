@@ -64,8 +64,8 @@ class Inductor:
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        given: dict[str, object] = {"mode": self.mode, "options": self.options, "backend": self.compiler}
-        given["dynamic"] = None if self.dynamic is None else bool(self.dynamic)
+        dynamic = None if self.dynamic is None else bool(self.dynamic)
+        given = {"mode": self.mode, "options": self.options, "backend": self.compiler, "dynamic": dynamic}
         return {key: value for key, value in given.items() if value not in (None, "default", "inductor")}
 
     def describe(self) -> Mapping[str, str]:

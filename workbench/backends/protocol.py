@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -189,7 +189,7 @@ class LoweringStep:
     label: str
     project: str  # whose fault it is if this is the first wrong step
     backend: type
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
 
 
 @runtime_checkable
@@ -204,7 +204,7 @@ class Switch:
 
     about: Literal["precision", "memory", "race"]
     title: str  # "turning TF32 off"
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     code: str = ""  # the same for the user's own program, where `env` does not say it all
 

@@ -7,7 +7,6 @@ import functools
 import re
 import sys
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
 
 from workbench.backends.protocol import EngineInfo, info_of
 from workbench.results.errors import InputError, UnavailableError, WorkbenchError
@@ -31,7 +30,7 @@ def backend_names() -> list[str]:
     return [*DEVICES, *_engines()]
 
 
-def backend_class(name: str, *, vendor: bool) -> tuple[type, dict[str, Any]]:
+def backend_class(name: str, *, vendor: bool) -> tuple[type, dict[str, object]]:
     """The class, and the arguments that the name fixes. With `vendor`, any name may be a plugin's device."""
     engines = _engines()
     if name in engines:

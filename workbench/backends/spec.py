@@ -54,7 +54,7 @@ class Spec:
         version = self.options.get("release")
         return release_of(self.info, version) if version else None
 
-    def backend(self) -> tuple[type, dict[str, Any]]:
+    def backend(self) -> tuple[type, dict[str, object]]:
         """The class and its keyword arguments."""
         kind, fixed = backend_class(self.name, vendor=bool(self.get("plugin") or self.options.get("python")))
         own = {key: value for key, value in self.options.items() if key not in COMMON or self.name == "recorded"}
@@ -72,11 +72,11 @@ class Spec:
         kind, arguments = self.backend()
         return info_of(kind(**arguments))
 
-    def changed(self, options: Mapping[str, Any], env: Mapping[str, str]) -> Spec:
+    def changed(self, options: Mapping[str, object], env: Mapping[str, str]) -> Spec:
         return dataclasses.replace(self, options={**self.options, **options}, env={**self.env, **env})
 
-    def _text(self, options: Mapping[str, Any], env: Mapping[str, str]) -> str:
-        def spell(value: Any) -> str:
+    def _text(self, options: Mapping[str, object], env: Mapping[str, str]) -> str:
+        def spell(value: object) -> str:
             return "+".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
         pairs = [*options.items(), *((f"env.{name}", value) for name, value in env.items())]
@@ -89,7 +89,7 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     name, *pairs = (part.strip() for part in re.split(r",(?=\s*[\w.]+\s*=)", str(text)))
     if "," in name or not name:
         raise InputError(f"{text!r} is not a backend. Write name[,key=value...], such as cpu,dtype=bfloat16.")
-    given: dict[str, Any] = {}
+    given: dict[str, object] = {}
     for pair in pairs:
         key, value = (side.strip() for side in pair.split("=", 1))
         given[key] = value if key in _TEXT or key.startswith("env.") else literal(value)
