@@ -88,6 +88,16 @@ def test_inputs_that_lose_bits_are_no_narrow_accumulator(dtype):
     assert settled(F.linear, coarse, *operands(dtype, terms=8192)).status == "wrong"
 
 
+def test_a_last_bit_that_jitters_is_neither_a_fault_nor_a_narrow_accumulator(dtype):
+    def jittering(x, w):
+        y = in_float32(F.linear)(x, w)
+        return torch.where(randn(*y.shape, seed=3) > 0.6, y.nextafter(2 * y), y)
+
+    found = settled(F.linear, jittering, *operands(dtype))
+    assert (found.status, found.excuse) == ("ok", "")
+    assert found.excess > 1.6  # so the experiments did run
+
+
 def test_a_running_sum_in_the_narrow_dtype_is_excused(dtype):
     def kernel(x):
         total, sums = torch.zeros_like(x[:, 0]), []

@@ -13,9 +13,11 @@ from workbench.graph.ir import Graph, Node, Ref, named_arguments
 from workbench.graph.tap import Observation
 from workbench.numerics.formats import roundoff
 from workbench.numerics.metrics import rms
+from workbench.numerics.rounding import ulp
 
 # This is under the ulp of 1 in bfloat16, and far over what an fp32 transform (Winograd, FFT) leaves behind.
 _AS_GOOD_AS_EXACT = 1 / 256
+_MOST = 0.5
 # A mean may divide each term before it adds them up. That costs a few roundings of the mean of the terms' sizes.
 _ROUNDINGS_OF_A_MEAN = 4
 # Errors that are whole numbers to within this RMS come from whole terms. Rounding would leave 0.29.
@@ -58,7 +60,10 @@ def miscounted(seen: Observation, exact: torch.Tensor, dtype: torch.dtype) -> in
         return None
     if ops.divides(node):
         return int((~(error.abs() <= _ROUNDINGS_OF_A_MEAN * roundoff(dtype) * sizes)).sum())
-    wrong = int((~(error.abs() <= _AS_GOOD_AS_EXACT)).sum())
+    inexact = ~(error.abs() <= _AS_GOOD_AS_EXACT)
+    # A last bit that jitters in some sums is no lost term. One that is off in most of them is a wrong scale.
+    is_systematic = inexact.sum() > _MOST * (exact != 0).sum()
+    wrong = int((inexact if is_systematic else inexact & ~(error.abs() <= ulp(exact, dtype))).sum())
     if wrong and may_use_winograd(node, dtype) and rms(error - error.round()) > _NEARLY_WHOLE * min(1.0, rms(error)):
         return None
     return wrong

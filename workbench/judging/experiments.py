@@ -37,8 +37,8 @@ _SEED = 0x5EED_E4AC
 _TERMS = 160
 # Each term should count in this many sums, which leaves 2% of them out. Few sums need more draws, up to a limit.
 _COVERAGE, _MOST_DRAWS = 4, 32
-# A wide accumulator always gives one of the exact sum's two neighbours. A narrow one misses both in over this share.
-_STRAY_SUMS = 0.05
+# A wide accumulator is never further off than one rounding and a last bit. A narrow one is, wherever its terms cancel.
+_STRAY_ULPS, _STRAY_SUMS = 1.5, 0.05
 # A single term passes through a product and perhaps a division, each of which rounds.
 _SINGLE_TERM_ULPS = 2
 # An error under this multiple of one rounding's is not worth a note, whatever the accumulator.
@@ -269,7 +269,7 @@ def _read_sums(trials: Sequence[Observation], varied: str, narrow: torch.dtype |
     rounded_once = (term_counts(full, without=varied) == 0) & (exact != 0)
     if loses_input_bits or not rounded_once.any():
         return Outcome(inexact=bool(loses_input_bits))
-    strays = (ulps_off(full, exact)[rounded_once] >= 1).double().mean().item()
+    strays = (ulps_off(full, exact)[rounded_once] > _STRAY_ULPS).double().mean().item()
     towards_zero = rounding.rounds_towards_zero(full.outputs[0][rounded_once], exact[rounded_once], dtype)
     return Outcome(accumulator="narrow" if strays > _STRAY_SUMS else "wide", towards_zero=towards_zero)
 

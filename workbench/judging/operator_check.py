@@ -51,6 +51,8 @@ _FEW_ROUNDINGS, _FEW_NARROW_ROUNDINGS, _FEW_ROUNDINGS_OF_A_SUM = 32, 2, 4
 _SMALL_RMS_ROUNDINGS = 1.2
 # Work in fp32 lands on the other side of a half-precision tie in well under this share of the elements.
 _STRAYS = 0.01
+# The formulas in use for an activation differ most for inputs of 2 to 3.
+_PAST_THE_BEND = 3
 # Rounding twice, as for a bias that is added afterwards, gives √2 times the error of rounding once.
 _TWICE_ROUNDED = 1.6
 # The median of this many elements is steady enough for a scale.
@@ -115,7 +117,8 @@ def judge_operator(seen: Observation, narrow: torch.dtype | None = None) -> Judg
             pattern = f"{wrong:,} of {exact[0].numel():,} sums of -1, 0 and 1 are wrong, which no rounding can cause"
             return Judgement("wrong", math.inf, error, pattern=pattern, subtle=True)
         # Small inputs hardly tell one activation's formula from another's, so there a single stray bit counts.
-        strays = 0.0 if ops.saturates(seen.node.site) else _STRAYS
+        is_nearly_straight = ops.saturates(seen.node.site) and not (exact[0].abs() > _PAST_THE_BEND).any()
+        strays = 0.0 if is_nearly_straight else _STRAYS
         if closeness <= 1 and rounding.misrounded_share(seen.outputs[0], exact[0], dtypes[0]) <= strays:
             return fine
         if closeness <= 1 and rounding.rounds_towards_zero(seen.outputs[0], exact[0], dtypes[0]):
