@@ -156,7 +156,7 @@ def real(name, spec, sound, folder, with_peers):
         return all(map(any, hits)) and all(map(any, zip(*hits, strict=True)))
 
     load = functools.partial(real_bugs.build, name, sound)
-    result = measure(load(), spec, folder, None, runs=3, usual_checks=with_peers)
+    result = measure(load(), spec, folder, None, runs=3, probes=("locate", "reduce"), usual_checks=with_peers)
     row = {**result, "spec": spec, "culprit_right": is_right([op for op, _ in result["culprits"]])}
     # The other tools run in this environment, which has only the installed release.
     return {**row, "peers": by_peers(load, spec, None, is_right) if with_peers and "release=" not in spec else {}}

@@ -67,7 +67,7 @@ def image(channels, side, *, channels_last=False):
 
 
 def pool(sound):
-    return nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False, divisor_override=None if sound else 7)
+    return nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False, divisor_override=None if sound else 9)
 
 
 def resize(sound):

@@ -23,7 +23,7 @@ def pin(
     question = _question(named or "a few operators", to)
     chosen = _choose(fault, ops, modules, layers)
     if not fault.shows_in_output:
-        yield fault.answer(question, "not tested", "There is no fault to heal.")
+        yield fault.answer(question, "not tested", "The output shows no fault to heal.")
         return
 
     pins, every = Pins(fault.replay, to), [node.site for node in cut.observable(fault.replay.call.graph)]

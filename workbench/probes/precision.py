@@ -96,7 +96,7 @@ def _forcing(fault: Fault) -> ProbeResults:
         yield fault.answer(_FORCING, "not tested", "A recording cannot be run again. Record an fp32 build too.")
         return
     if not fault.shows_in_output:
-        yield fault.answer(_FORCING, "not tested", "There is no fault to heal.")
+        yield fault.answer(_FORCING, "not tested", "The output shows no fault to heal.")
         return
     try:
         if switch := next(iter(switches(replay.target, "precision")), None):

@@ -19,7 +19,7 @@ _SYNCHRONISING = "synchronising after every operator"
 def races(fault: Fault) -> ProbeResults:
     replay = fault.replay
     if not fault.shows_in_output:
-        yield fault.answer(QUESTION, "not tested", "There is no fault to heal.")
+        yield fault.answer(QUESTION, "not tested", "The output shows no fault to heal.")
         return
     trials: dict[str, Trial] = {}
     if replay.target.can(Watchable) and replay.target.can(OwnDevice):

@@ -39,7 +39,7 @@ class _Candidate(NamedTuple):
 
 def workaround(fault: Fault) -> ProbeResults:
     if not fault.shows_in_output:
-        yield fault.answer(QUESTION, "not tested", "There is no fault to heal.")
+        yield fault.answer(QUESTION, "not tested", "The output shows no fault to heal.")
         return
     tried = []
     for title, code, changed, controls in _candidates(fault):

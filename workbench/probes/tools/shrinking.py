@@ -24,6 +24,7 @@ _LEAST_SIZE = 2  # A dimension of 1 has no layout, and engines treat it apart.
 _BOLD_SIZES = (4, 9, 33)
 _CLEAR_RATIO = 8  # A fault that is fewer floors off than this makes a poor reproducer.
 _CLEAR_CONTRAST = 2.5  # The same for a subtle fault, in correct roundings. Rounding twice gives 1.4.
+_FEWEST_TO_CLEAR = 512  # In fewer elements a subtle fault can go unseen, so a clean run says nothing of it.
 _HIGHEST_FLOOR = 0.05  # as a share of the signal; above it, random values have made the subgraph ill-conditioned
 
 
@@ -84,7 +85,9 @@ def run_synthetic(replay: Replay, subgraph: FailingSubgraph, case: Synthetic) ->
         small = replay_of(case.in_place_of(subgraph), replay)
         if any(floor.relative > _HIGHEST_FLOOR or not floor.judged_count for floor in small.call.floors or ()):
             return None
-        return small.run()
+        result, graph = small.run(), small.call.graph
+        too_few = small.subtle and graph.layouts[graph.outputs[0]].numel < _FEWEST_TO_CLEAR
+        return None if too_few and not result.failed else result
     except (UnavailableError, InputError, RuntimeError, IndexError, ValueError):
         return None
 
