@@ -37,6 +37,17 @@ def test_other_signs_are_healthy_though_later_operators_carry_them_on(investigat
     assert "not orthonormal" in scaled.culprit.evidence
 
 
+class Splits(nn.Module):
+    def forward(self, x, places):
+        return x.tensor_split(places)[1].exp()
+
+
+def test_sizes_that_torch_wants_on_the_cpu_stay_there(investigate, planted_device):
+    assert (
+        investigate(Splits(), (torch.randn(6, 2), torch.tensor([1, 4])), planted_device(), runs=1).verdict == "healthy"
+    )
+
+
 class Eig(nn.Module):
     def forward(self, x):
         return torch.linalg.eig(x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,6 +18,8 @@ from workbench.numerics.layout import Layout, digest, restride
 from workbench.worker.models import held_tensors
 
 _POISONED_COPIES = 3  # of each block, since the allocator may hand out any free one of that size
+# tensor_split and pack_padded_sequence take their sizes on the CPU, whatever the device, and say so in these words.
+_WANTS_SIZES_ON_HOST = re.compile("sections to be on cpu|should be a 1D CPU int64 tensor")
 
 
 class DeviceProgram:
@@ -28,6 +31,7 @@ class DeviceProgram:
             if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.device.type == "cpu"
         }
         self.model = model.to(self.device)
+        self._sizes_stay_on_host = False
         self._earlier: list[tuple[torch.Tensor, str]] = []  # the last call's outputs, and their hashes
         self._known: dict[str, str] | None = None  # the hashes of `originals`
 
@@ -39,11 +43,21 @@ class DeviceProgram:
         return self.run(inputs)
 
     def run(self, inputs: Tensors, handle: Callable[[Call], object] | None = None) -> Tensors:
-        moved = upload(inputs, self.device)
-        with torch.no_grad(), watching(self.model, handle) if handle else contextlib.nullcontext():
-            outputs = self.model(*moved)
+        try:
+            moved = self._upload(inputs)
+            with torch.no_grad(), watching(self.model, handle) if handle else contextlib.nullcontext():
+                outputs = self.model(*moved)
+        except RuntimeError as error:
+            if self._sizes_stay_on_host or not _WANTS_SIZES_ON_HOST.search(str(error)):
+                raise
+            self._sizes_stay_on_host = True
+            return self.run(inputs, handle)
         self.synchronize()
         return tuple(map(to_host, outputs))
+
+    def _upload(self, inputs: Tensors) -> Tensors:
+        stays = (self._sizes_stay_on_host and t.dtype == torch.int64 and t.dim() <= 1 for t in inputs)
+        return tuple(t if stay else upload((t,), self.device)[0] for t, stay in zip(inputs, stays, strict=True))
 
     def synchronize(self) -> None:
         wait = getattr(getattr(torch, self.device.type, None), "synchronize", None)
@@ -54,7 +68,7 @@ class DeviceProgram:
         """Run once, and name what has changed that a run must leave alone."""
         if self._known is None:
             self._known = {path: digest(tensor) for path, tensor in self.originals.items()}
-        moved = upload(inputs, self.device)
+        moved = self._upload(inputs)
         before = [digest(tensor) for tensor in inputs]
         with torch.no_grad():
             outputs = self.model(*moved)
@@ -90,7 +104,7 @@ class DeviceProgram:
                 seen[str(op)] = None
                 return op(*args, **(kwargs or {}))
 
-        moved = upload(inputs, self.device)
+        moved = self._upload(inputs)
         with torch.no_grad(), Census():
             self.model(*moved)
         return list(seen)
