@@ -136,6 +136,11 @@ def test_says_what_an_exported_model_does_not_show(investigate):
     assert "The model changes input 0, which this backend does not show after a call." in not_checked(inv)
 
 
+def test_executorch_returns_a_changed_input_and_is_judged_on_it(investigate):
+    inv = investigate(nn.Sequential(nn.ReLU(inplace=True), nn.Tanh()), (X,), "executorch", runs=2)
+    assert (inv.verdict, inv.runs.output.unique().tolist()) == ("healthy", ["output", "input 0 after the call"])
+
+
 RETYPES = """
 from dataclasses import dataclass
 from workbench.backends.protocol import EngineInfo

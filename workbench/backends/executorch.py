@@ -74,6 +74,7 @@ class ExecuTorch:
             device_variables=("ANDROID_SERIAL",) if self.via == "adb" else (),
             refusals=_REFUSALS,
             safe_options=(),
+            returns_changed_inputs=True,
             safe_to_preload=("executorch.exir", "executorch.backends"),
         )
 

@@ -50,6 +50,8 @@ class EngineInfo:
     # It runs the torch module that it is given, on torch tensors. So the Python numbers that the model returns, and
     # the inputs and buffers that it changes, can be read after a call.
     runs_module: bool = False
+    # It returns the new values of the inputs that the model changes, ahead of the model's own outputs.
+    returns_changed_inputs: bool = False
     # The variables that turn its telemetry off. They are set before it is imported.
     no_telemetry: Mapping[str, str] = field(default_factory=dict)
     # The options that may be taken from a stranger's saved SPEC, since they name no program, file or machine.

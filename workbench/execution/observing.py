@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from workbench.backends.protocol import EngineInfo
 from workbench.execution.cache import content_key
 from workbench.execution.job import Job
 from workbench.graph.flat import ResultPart
@@ -23,13 +24,15 @@ class Coverage:
 
     effects: Effects
     executes: bool  # False for a recording, which holds only the tensors that were returned
-    runs_module: bool  # as `EngineInfo` has it
+    engine: EngineInfo
     is_first: bool  # The call is its stage's first in a process.
 
     def shows(self, observable: Observable) -> bool:
         if observable.kind == "tensor":
             return self.executes
-        return self.runs_module and (observable.kind != "buffer" or self.is_first)
+        if observable.kind == "input" and self.engine.returns_changed_inputs:
+            return True
+        return self.engine.runs_module and (observable.kind != "buffer" or self.is_first)
 
     @property
     def positions(self) -> list[int]:
@@ -55,8 +58,9 @@ class Coverage:
             changed_inputs=tuple(int(each.path[0]) for each, _ in further if each.kind == "input"),
             changed_buffers=tuple(str(each.path[0]) for each, _ in further if each.kind == "buffer"),
             kept_inputs=self.effects.kept_inputs,
-            kept_buffers=self.effects.kept_buffers if self.runs_module else (),
-            on_device=self.runs_module,
+            kept_buffers=self.effects.kept_buffers if self.engine.runs_module else (),
+            own_outputs=len(self.effects.names) + len(parts) if self.engine.returns_changed_inputs else None,
+            on_device=self.engine.runs_module,
         )
         return dataclasses.replace(
             plain,
@@ -72,7 +76,9 @@ class Coverage:
         results = [
             each.name for each in effects.observables if each.kind in ("tensor", "numbers") and not self.shows(each)
         ]
-        inputs = [f"input {each.path[0]}" for each in effects.observables if each.kind == "input"]
+        inputs = [
+            f"input {each.path[0]}" for each in effects.observables if each.kind == "input" and not self.shows(each)
+        ]
         buffers = [f"buffer {each.path[0]}" for each in effects.observables if each.kind == "buffer"]
         if effects.opaque:
             yield f"No numbers were found in {_outputs(effects.opaque)}."
@@ -80,7 +86,7 @@ class Coverage:
             yield f"There is no reference for {_outputs(effects.computed_in_python)}, which Python code computes."
         if results:
             yield f"This backend gives only the tensors that are returned, and not {_outputs(results)}."
-        if (inputs or buffers) and not self.runs_module:
+        if (inputs or buffers) and not self.engine.runs_module:
             yield f"The model changes {_listed(inputs + buffers)}, which this backend does not show after a call."
         elif buffers:
             yield f"The model changes {_listed(buffers)}, whose values are judged after a process's first call only."

@@ -37,16 +37,16 @@ def explain(states: Sequence[OwnState]) -> str:
 def _telling_positions(prepared: PreparedCase, runs: Sequence[Run]) -> list[int]:
     """Where in a process the calls stand that a verdict rests on.
 
-    For each stage, those are the first with each bad status, the worst, and the first that gives something new.
+    For each stage, those are each sample's first with each bad status, the worst, and the first with a new output.
     """
     stages = prepared.stages
-    earliest: dict[tuple[str, str], int] = {}
+    earliest: dict[tuple[object, ...], int] = {}
     worst: dict[str, tuple[float, int]] = {}
     hashes: dict[tuple[str, int, str], set[str]] = defaultdict(set)
     for run in sorted(runs, key=lambda run: run.call):
         position, seen = run.call * len(stages) + stages.index(run.stage), hashes[run.stage, run.sample, run.output]
         if run.status in SUSPICIOUS:
-            earliest.setdefault((run.stage, run.status), position)
+            earliest.setdefault((run.stage, run.sample, run.status), position)
             if run.floor_ratio > worst.get(run.stage, (0.0, 0))[0]:
                 worst[run.stage] = (run.floor_ratio, position)
         if seen and run.hash not in seen:

@@ -48,7 +48,7 @@ def measured_calls(
             for stage in packed.stages:
                 progress(f"computing the reference of {stage}", len(calls), total)
                 traced = packed.trace(worker, stage, sample, inputs, target.spec.get("timeout"))
-                coverage = Coverage(traced.effects, executes, target.spec.info.runs_module, is_first=sample == 0)
+                coverage = Coverage(traced.effects, executes, target.spec.info, is_first=sample == 0)
                 traced = _with_outputs(traced, coverage.positions)
                 graph, returned = packed.graph(traced.graph), len(traced.effects.names)
                 if not returned and set(graph.outputs) <= graph.constants.keys():
@@ -79,7 +79,7 @@ def measured_calls(
                     on_cpu=own,
                     returned=returned,
                     not_checked=list(coverage.left_out()),
-                    hides_numbers=bool(traced.effects.computed_in_python) and coverage.runs_module,
+                    hides_numbers=bool(traced.effects.computed_in_python) and coverage.engine.runs_module,
                 )
                 calls.append(call)
                 inputs = tuple(rounded_reference(floors[i], call.output_dtype(i)) for i in range(returned))

@@ -26,6 +26,8 @@ class Aftermath:
     # The model leaves these alone, and so must the engine.
     kept_inputs: tuple[int, ...] = ()
     kept_buffers: tuple[str, ...] = ()
+    # For an engine that returns the changed inputs first: how many outputs of the model's own follow them.
+    own_outputs: int | None = None
     on_device: bool = False  # The engine works on torch tensors, so it gets inputs that are on its device already.
 
 
@@ -46,7 +48,11 @@ class Observer:
         given = upload(inputs, torch.device(self.device)) if aftermath.on_device else inputs
         outputs = list(program(given))
 
-        outputs += [to_host(given[index]) for index in aftermath.changed_inputs]
+        now_holds = dict(enumerate(given))
+        written = [index for index in now_holds if index not in aftermath.kept_inputs]
+        if aftermath.own_outputs is not None and len(outputs) == len(written) + aftermath.own_outputs:
+            now_holds |= {index: outputs.pop(0) for index in written}
+        outputs += [to_host(now_holds[index]) for index in aftermath.changed_inputs]
         for name in aftermath.changed_buffers:
             if name not in self._after_first_call:
                 self._after_first_call[name] = to_host(self._buffers()[name])
