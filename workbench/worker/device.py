@@ -57,7 +57,7 @@ class DeviceProgram:
 
     def _upload(self, inputs: Tensors) -> Tensors:
         stays = (self._sizes_stay_on_host and t.dtype == torch.int64 and t.dim() <= 1 for t in inputs)
-        return tuple(t if stay else upload((t,), self.device)[0] for t, stay in zip(inputs, stays, strict=True))
+        return tuple(t.cpu() if stay else upload((t,), self.device)[0] for t, stay in zip(inputs, stays, strict=True))
 
     def synchronize(self) -> None:
         wait = getattr(getattr(torch, self.device.type, None), "synchronize", None)
