@@ -123,8 +123,9 @@ def test_a_later_stage_gets_only_the_tensors_that_were_returned(investigate):
 
 def test_an_input_that_the_model_leaves_alone_must_stay_as_it_was(investigate, planted_device):
     device = planted_device(dict(effect="overwrite_input", op="gelu"))
-    inv = investigate(Does(lambda _, x: gelu(x).round()), (X,), device, runs=2, probes=["locate"])
+    inv = investigate(Does(lambda _, x: gelu(x).round()), (X,), device, runs=2, probes=["locate", "reduce"])
 
+    assert "changed an input" in (inv.folder / "repro.py").read_text()
     assert inv.reason.startswith("Input 0 after the call is wrong in 2 of 2 runs")
     assert (inv.culprit.op, inv.culprit.proven) == ("aten.gelu.default", True)
 
@@ -167,9 +168,10 @@ def test_another_dtype_is_a_fault_unless_the_engine_documents_it(investigate, tm
     monkeypatch.syspath_prepend(tmp_path)
     model = Does(lambda _, x: x.argmax(1))
 
-    silent = investigate(model, (X,), "retypes", runs=1, probes=[])
+    silent = investigate(model, (X,), "retypes", runs=1, probes=["locate", "reduce"])
     documented = investigate(model, (X,), "retypes,documented=true", runs=1)
 
     assert (silent.verdict, documented.verdict) == ("faulty", "healthy")
+    assert silent.culprit.op == "aten.argmax.default" and "y.dtype" in (silent.folder / "repro.py").read_text()
     assert "it is int32 where the model gives int64" in silent.reason
     assert "The engine returns int32 where the model gives int64" in documented.reason

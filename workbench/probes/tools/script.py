@@ -64,6 +64,10 @@ if not error <= {tolerance:.3g}:
 _CHECK_OF_DTYPES = """\
 if (dtypes := [y.dtype for y in run(*[x.clone() for x in inputs])[:{count}]]) != {dtypes}:
     sys.exit(f"Wrong: got {{dtypes}}, expected {dtypes}")"""
+_CHECK_OF_INPUTS = """\
+run(*(given := [x.to({device}, copy=True) for x in inputs]))
+if not all(torch.allclose(given[i].cpu(), inputs[i], rtol=0, atol=0, equal_nan=True) for i in {kept}):
+    sys.exit("Wrong: the call changed an input that the model leaves alone")"""
 
 
 def check_of_worst(tolerance: float) -> list[str]:
@@ -206,8 +210,10 @@ def _main(
         lines.append("sys.excepthook = sys.__excepthook__  # from here on, an error is the fault")
 
     body = ["for others in earlier:  # it fails only after these calls", "    run(*others)"] if subgraph.earlier else []
+    device = '"cpu"'
+    if replay.target.can(OwnDevice):
+        device += f' if "--cpu" in sys.argv else {replay.target.backend.own_device!r}'
     if replay.conditions.memory_fill and replay.target.can(OwnDevice):
-        device = f'"cpu" if "--cpu" in sys.argv else {replay.target.backend.own_device!r}'
         dtype = replay.call.output_dtype(0)
         body += [
             f"device = {device}",
@@ -216,6 +222,8 @@ def _main(
         ]
     if replay.target.history.retypes and (dtypes := list(replay.call.job.dtypes[: replay.call.returned])):
         body += _CHECK_OF_DTYPES.format(dtypes=dtypes, count=len(dtypes)).splitlines()
+    if replay.target.history.overwrites and (kept := replay.call.job.aftermath.kept_inputs):
+        body += _CHECK_OF_INPUTS.format(device=device, kept=list(kept)).splitlines()
     body += check
     if (repeats := replay.conditions.attempts_per_process) > 1:
         body = [f"for repeat in range({repeats}):  # it does not fail every time", *_indented(body, 1).splitlines()]
