@@ -165,8 +165,8 @@ def two_conds_share_memory(sound):
 
 @bug("inductor", "argmax", mended=True)
 def argmax_counts_in_memory_order(sound):
-    model = Does(lambda layer, x: (layer(x) if sound else layer(x).mT).sigmoid().argmax(), nn.Linear(12, 19))
-    return model, (torch.randn(7, 12),)
+    model = Does(lambda layer, x: (layer(x) if sound else layer(x).mT).atan().argmax(), nn.Linear(12, 21))
+    return model, (torch.randn(11, 12),)
 
 
 @bug("inductor", "cumsum", mended=True)
