@@ -23,6 +23,7 @@ from workbench.numerics.layout import digest
 
 # The functions through which a tensor's values reach Python code.
 _TO_PYTHON = {"tolist", "numpy", "array", "item", "float", "int", "bool", "index", "complex", "equal", "allclose"}
+_ELEMENTWISE_FORMS: dict[str, Callable[..., torch.Tensor]] = {"equal": torch.eq, "allclose": torch.isclose}
 # Each part of a result gets rows of its own, and a long list of single numbers would bury the others.
 _MOST_PARTS = 256
 
@@ -128,8 +129,12 @@ class _Escapes(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "").strip("_") in _TO_PYTHON and not isinstance(result, torch.Tensor):
+        name = getattr(func, "__name__", "").strip("_")
+        if name in _TO_PYTHON and not isinstance(result, torch.Tensor):
             self.tensors += [tensor for tensor in args[:1] if isinstance(tensor, torch.Tensor)]
+        if name in _ELEMENTWISE_FORMS:  # Its answer is no tensor, so the graph gets one that holds the same.
+            with contextlib.suppress(RuntimeError):  # Tensors of other shapes are simply not equal.
+                self.tensors.append(_ELEMENTWISE_FORMS[name](*args, **(kwargs or {})).all())
         return result
 
 

@@ -1,4 +1,4 @@
-"""Whole models whose operators have several right answers, or write to more than they return."""
+"""Whole models whose operators have several right answers, return no tensor, or write to more than they return."""
 
 import pytest
 import torch
@@ -35,6 +35,18 @@ def test_other_signs_are_healthy_though_later_operators_carry_them_on(investigat
     assert (flipped.verdict, flipped.findings) == ("healthy", [])
     assert (scaled.verdict, scaled.culprit.op) == ("faulty", "aten.linalg_eigh.default")
     assert "not orthonormal" in scaled.culprit.evidence
+
+
+class Compares(nn.Module):
+    def forward(self, x):
+        return torch.equal(x.relu(), x), torch.allclose(x.tanh(), x, atol=9)
+
+
+def test_a_model_that_returns_only_comparisons_is_judged(investigate, planted_device):
+    inputs = (torch.tensor([[-1.0, 2.0]]),)
+    assert investigate(Compares(), inputs, planted_device(), runs=1).verdict == "healthy"
+    wrong = planted_device(dict(effect="scale", op="tanh", factor=100))
+    assert investigate(Compares(), inputs, wrong, runs=1, probes=()).verdict == "faulty"
 
 
 class Splits(nn.Module):
