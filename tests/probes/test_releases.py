@@ -14,6 +14,16 @@ from workbench.cli.main import main
 HERE = Version(torch.__version__).public
 PLANT = dict(effect="zero_last_row", op="gelu", unless_set="FIXED")
 CASE = "import torch\n\ndef build():\n    torch.manual_seed(0)\n    return torch.nn.GELU(), (torch.randn(4, 8),)\n"
+OWN_CODE = """
+import os, torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x * (0 if os.environ.get("BROKEN") and not os.environ.get("FIXED") else 2)
+
+def build():
+    return Model(), (torch.linspace(1, 2, 8),)
+"""
 
 
 @pytest.fixture
@@ -128,3 +138,13 @@ def test_the_command_that_the_terminal_offers_works_as_printed(tmp_path, planted
     assert main([*offered, "--option", "bisect=true"]) == 1
     assert "First wrong in 1.1. Still wrong in 9.0, the newest." in " ".join(capsys.readouterr().out.split())
     assert main([*offered, "--option", "spec=cpu"]) == 2
+
+
+def test_a_fault_that_needs_the_models_own_code_travels_as_its_file(investigate, tmp_path, publish):
+    """The model itself goes wrong, but only under a variable of the backend, so its traced operators are right."""
+    publish({"9.0": "right"})
+    (tmp_path / "model.py").write_text(OWN_CODE)
+
+    found = investigate(f"{tmp_path / 'model.py'}:build", None, "cpu,env.BROKEN=1", runs=1, probes=["releases"])
+
+    assert found.reason.endswith(" Fixed in 9.0: upgrade.")

@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
     from workbench.api.investigate import investigate
     from workbench.backends.spec import literal
+    from workbench.report.text import printable
 
     found = investigate(
         args.case,
@@ -56,6 +57,9 @@ def run(args: argparse.Namespace) -> int:
         budget=args.budget,
     )
     print(summary(found))
+    for asked in found.hypotheses:
+        if asked.probe == "releases" and asked.answer in ("undecided", "not tested"):
+            print(printable(f"\n{asked.question} {asked.answer.capitalize()}. {asked.evidence}"))
     for line in _offers(found, args.case, args.backend):
         print(line)
     return EXIT_STATUS[found.verdict]

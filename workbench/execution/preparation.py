@@ -82,6 +82,7 @@ class Preparer:
         target = self.target(spec)
         narrow = parse_dtype(spec.info.computes_in) if spec.info.computes_in else None
         prepared = PreparedCase(label, target, (), self.clock, store, narrow, measured_floor=self.reference is None)
+        prepared.script = self.script
         prepared.executes = not isinstance(target.backend, Recorded)
         if spec.release and not spec.release.is_installed:
             prepared.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"

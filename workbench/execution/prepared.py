@@ -10,7 +10,7 @@ import torch
 
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
-from workbench.execution.packed import PackedModel
+from workbench.execution.packed import PackedModel, Script
 from workbench.execution.target import Target
 from workbench.readers.recordings.read import Recording
 from workbench.results.store import Store
@@ -29,6 +29,7 @@ class PreparedCase:
     measured_floor: bool = True  # False against another backend, where the floor is an estimate
     executes: bool = True  # False for a recording
     packed: PackedModel | None = None  # None when the case is an exported file, or there is no case
+    script: Script | None = None  # set when running the case's file again would give the same case
     recording: Recording | None = None
     facts: dict[str, str] = field(default_factory=dict)  # for the report, beyond the backend's own
     not_checked: list[str] = field(default_factory=list)  # sentences on what the verdict leaves out

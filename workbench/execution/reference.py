@@ -62,7 +62,7 @@ def measured_calls(
                 if packed.case.freeze and target.can(Compiler):
                     with not_a_finding("The model's sizes cannot be worked out beforehand"):
                         folded = worker.ask(command(Reference.fold, traced.graph, traced.effects.parameters))
-                    job = _as_graph(own, graph := packed.graph(folded), target)
+                    job = as_graph(own, graph := packed.graph(folded), target)
                 elif target.can(Compiler):
                     # Samples share a build only if they take the same path through the model.
                     key = content_key(stage, packed.arguments(stage, sample), traced.graph)
@@ -92,7 +92,7 @@ def _with_outputs(traced: Traced, positions: Sequence[int]) -> Traced:
     return dataclasses.replace(traced, graph=graph, hashes=[traced.hashes[index] for index in positions])
 
 
-def _as_graph(own: Job, graph: Graph, target: Target) -> Job:
+def as_graph(own: Job, graph: Graph, target: Target) -> Job:
     """A job with the model's graph in its place, held to the same dtypes and the same untouched inputs."""
     aftermath = Aftermath(kept_inputs=own.aftermath.kept_inputs, on_device=own.aftermath.on_device)
     return dataclasses.replace(
@@ -121,7 +121,7 @@ def for_another_python(calls: list[StageCall], packed: PackedModel, target: Targ
         if call.job.aftermath.changed_inputs or call.job.aftermath.changed_buffers:
             copies = "In that environment, the inputs and buffers that the model changes were copies of its own."
             call.not_checked = [*call.not_checked, copies]
-        call.job = _as_graph(call.job, call.graph, target)
+        call.job = as_graph(call.job, call.graph, target)
     return "the operators that the model called on the CPU, since its own code could not be carried there"
 
 

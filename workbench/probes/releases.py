@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from packaging.version import Version
 
 from workbench.backends.release import why_no_release
 from workbench.environment.releases import index
 from workbench.execution.call import StageCall
+from workbench.execution.reference import as_graph
 from workbench.execution.releases import on_release, provide_release
 from workbench.judging.replay import Replay, ReplayResult
 from workbench.probes.tools.experiment import confirm_it_shows, experiment
@@ -21,7 +23,7 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.results.investigation import load, select
 from workbench.results.records import DIED, Answer, ReleaseHistory, ReleaseVerdict, Reproducer, Verdict
 from workbench.rules.releases import ReleaseSearch
-from workbench.worker.forms import FileForm
+from workbench.worker.forms import FileForm, StageForm
 
 QUESTION = Question("releases", "Does it still happen on the newest release?")
 _ANSWERS: dict[Verdict | None, Answer] = {"faulty": "confirmed", "healthy": "ruled out"}
@@ -39,17 +41,23 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
     investigated = Version(Version(target.facts[package]).public)
 
     # The control comes first, since without it a download would be wasted.
-    whole = fault.replay.with_each_call(lambda call: _portable(call, fault.replay))
-    case, name, control = _control(fault, whole)
-    if control is None:
-        evidence = "The fault shows only with the model's own code, which cannot be carried to another environment."
+    smallest = _reduced_case(fault)
+    reduced = _first_that_fails([replay_of(smallest, fault.replay)] if smallest else [])
+    whole = _first_that_fails(_whole_cases(fault))
+    if (failing := reduced or whole) is None:
+        confirm_it_shows(fault.replay)
+        evidence = (
+            "The fault shows only with the model's own code, which cannot be carried to another environment. "
+            "Pass the case as FILE.py:FUNC."
+        )
         yield fault.answer(QUESTION, "undecided", evidence)
         return
+    (case, control), name = failing, "reduced case" if reduced else "whole case"
 
     fault.prepared.progress(f"asking the package index for the releases of {package}")
     published = sorted(index.published(package, check)) if bisect else [index.newest(package, check)]
     search = ReleaseSearch(investigated, published, bisect)
-    tried = {investigated: ReleaseVerdict(str(investigated), "faulty", f"{control}, as the control")}
+    tried = {investigated: ReleaseVerdict(str(investigated), "faulty", f"{_how(control)}, as the control")}
     while True:
         verdicts = {release: result.verdict for release, result in tried.items()}
         release = search.next_release(verdicts)
@@ -62,7 +70,7 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
         if release is None:
             return
         # An upgrade is advised only if it also heals the model, which may have a second fault.
-        also = whole if case is not whole and release > investigated else None
+        also = whole[0] if reduced and whole and release > investigated else None
         tried[release] = _try(release, case, also)
 
 
@@ -80,24 +88,32 @@ def _why_not(fault: Fault) -> str:
     return ""
 
 
-def _portable(call: StageCall, replay: Replay) -> StageCall:
-    """A pickled model would crash another Python, so its operators go instead. An exported file goes as it is."""
-    if call.trace is None or isinstance(call.job.model, FileForm):
-        return call
-    return dataclasses.replace(call, job=replay.job_for(call.graph, call.job.inputs))
+def _whole_cases(fault: Fault) -> Iterator[Replay]:
+    """The whole case in the forms that another Python can load, which a pickle is not.
+
+    Its operators load anywhere. A fault in how its own code is captured needs its file, and whatever that imports.
+    """
+    replay, prepared = fault.replay, fault.prepared
+    if replay.call.trace is None or isinstance(replay.call.job.model, FileForm):
+        yield replay
+        return
+    yield replay.with_each_call(lambda call: replace(call, job=as_graph(call.job, call.graph, prepared.target)))
+    file = prepared.packed.as_file(prepared.script) if prepared.packed and prepared.script else None
+
+    def from_file(call: StageCall) -> StageCall:
+        assert file and isinstance(call.job.model, StageForm)
+        return replace(call, job=replace(call.job, model=replace(call.job.model, case=file)))
+
+    if file and isinstance(replay.call.job.model, StageForm):
+        yield replay.with_each_call(from_file)
 
 
-def _control(fault: Fault, whole: Replay) -> tuple[Replay, str, str | None]:
-    """The smallest case that fails now, in the form that other releases will get; its name; and how it fails."""
-    cases = [(whole, "whole case")]
-    if smallest := _reduced_case(fault):
-        cases.insert(0, (replay_of(smallest, fault.replay), "reduced case"))
-    for case, name in cases:
-        fault.prepared.progress(f"running the {name} on the release that was investigated")
+def _first_that_fails(cases: Iterable[Replay]) -> tuple[Replay, ReplayResult] | None:
+    for case in cases:
+        case.prepared.progress("running the control, on the release that was investigated")
         if (result := case.run()).failed:
-            return case, name, _how(result)
-    confirm_it_shows(fault.replay)
-    return whole, "whole case", None
+            return case, result
+    return None
 
 
 def _reduced_case(fault: Fault) -> FailingSubgraph | None:
@@ -138,7 +154,7 @@ def _try(release: Version, case: Replay, whole: Replay | None) -> ReleaseVerdict
 
 
 def _on(release: Version, case: Replay) -> Replay:
-    return dataclasses.replace(case, change_backend=lambda target: on_release(target, release))
+    return replace(case, change_backend=lambda target: on_release(target, release))
 
 
 def _provide(replay: Replay) -> None:

@@ -181,6 +181,8 @@ def untried_on_newest(investigation: Investigation) -> list[Finding]:
     """For each faulty backend, its worst finding, unless that was tried on the newest release. Views offer to."""
     worst = {finding.backend: finding for finding in reversed(investigation.findings) if not finding.note}
     tried = {history.backend for history in select(investigation, records.ReleaseHistory)}
+    # Asking again cannot help a fault that could not be carried to another release.
+    tried |= {asked.backend for asked in select(investigation, Hypothesis, probe="releases", answer="undecided")}
     return [worst[name] for name in opened(investigation).backends if name in worst and name not in tried]
 
 
