@@ -28,7 +28,8 @@ COMMON = (
 )  # fmt: skip
 _HARMLESS = ("dtype", "timeout", "threads", "quantize", "group_size", "scale_dtype")
 _PATHS = ("plugin", "python", "runner", "path", "identity")
-_TEXT = (*_PATHS, "switches", "serial", "host", "folder", "config", "stage", "release")
+# Their values stay as they are typed, where others are read as Python literals.
+TEXT_OPTIONS = (*_PATHS, "switches", "serial", "host", "folder", "config", "stage", "release")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -92,7 +93,7 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     given: dict[str, object] = {}
     for pair in pairs:
         key, value = (side.strip() for side in pair.split("=", 1))
-        given[key] = value if key in _TEXT or key.startswith("env.") else literal(value)
+        given[key] = value if key in TEXT_OPTIONS or key.startswith("env.") else literal(value)
     nones = [key for key, value in given.items() if value is None]
     for key, value in (extra or {}).items():
         given.update({f"env.{k}": v for k, v in value.items()} if key == "env" else {key: value})

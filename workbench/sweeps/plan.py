@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workbench.backends.spec import Spec, parse_spec
+from workbench.backends.spec import TEXT_OPTIONS, Spec, parse_spec
 from workbench.cases import script
 from workbench.cases.load import parameters
 from workbench.results.errors import InputError
@@ -55,7 +55,7 @@ class Plan:
 
     def spec(self, values: Mapping[str, object]) -> Spec:
         options = {**self.request.options, **{key: values[key] for key in self.options}}
-        nones = [key for key in self.options if values[key] is None]
+        nones = [key for key in self.options if values[key] is None and key not in TEXT_OPTIONS]
         # A swept None was typed as "none", which the SPEC's text gives its meaning for that option.
         text = ",".join([self.request.backend, *(f"{key}=none" for key in nones)])
         return parse_spec(text, {key: value for key, value in options.items() if key not in nones})
