@@ -18,7 +18,7 @@ from torch._dynamo.utils import same
 from workbench.cases.case import samples_of, stages_of
 from workbench.graph.flat import Flat, cast, named_tensors
 from workbench.results.investigation import select
-from workbench.results.records import Expected
+from workbench.results.records import DIED, Expected
 
 CHECKS = ("assert_close", "cosine", "dynamo_same")
 
@@ -30,7 +30,7 @@ def alarms(case, found, dtype):
         want = model(*inputs)[0]
     expected = select(found, Expected)[0]
     runs = found.runs.query("sample == 0 and output == @expected.output")
-    if runs.status.isin(["crash", "hang"]).any():
+    if runs.status.isin(DIED).any():
         return dict.fromkeys(CHECKS, True)
     raised = dict.fromkeys(CHECKS, False)
     for got in map(found.tensor, runs.hash.unique()):

@@ -33,10 +33,6 @@ TABLE = [
     # What the model does by itself.
     (OK, dict(draws_random_numbers=True), Inconclusive.RANDOM_MODEL),
     (runs("crash"), dict(draws_random_numbers=True), Faulty.DEAD_OUTPUT),
-    (FAR, dict(repeats_on_cpu=None), Need.REPEATS_ON_CPU),
-    (VARYING, dict(repeats_on_cpu=None), Need.REPEATS_ON_CPU),
-    (OK, dict(repeats_on_cpu=None), Healthy.WITHIN_ROUNDING),
-    (runs("non-finite"), dict(repeats_on_cpu=False), Inconclusive.STATEFUL_MODEL),
     (OK, dict(overflows=True), Inconclusive.MODEL_OVERFLOWS),
     # With no reference, or no output to hold against it, nothing is healthy.
     (runs("unjudged"), dict(reference=None), Inconclusive.NO_REFERENCE),
@@ -47,6 +43,7 @@ TABLE = [
     (runs("unjudged"), {}, Inconclusive.ONLY_STATISTICS),
     (runs("inherited"), {}, Inconclusive.ONLY_WRONG_INPUTS),
     # Near the floor.
+    (OK, {}, Healthy.WITHIN_ROUNDING),
     (VARYING, {}, Need.OPERATORS),
     (VARYING, dict(thorough=False), Healthy.WITHIN_ROUNDING),
     (VARYING, dict(operators=VANISHED), Healthy.WITHIN_ROUNDING),
@@ -122,7 +119,7 @@ TABLE = [
 
 @pytest.mark.parametrize(("summary", "measured", "expected"), TABLE)
 def test_decision(summary, measured, expected):
-    measurements = Measurements(summary, **{"repeats_on_cpu": True, **measured})
+    measurements = Measurements(summary, **measured)
 
     assert decide(measurements) is expected
     if isinstance(expected, Need):  # Asking for what is known already would never end.

@@ -49,7 +49,6 @@ class PackedModel:
         self.pickled = pack_case(self.stages, self.samples, blobs)
         self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes() + users_sources())
         self.operators = how_to_register(self._operator_names, blobs)
-        self._repeating: list[Sequence[StageCall]] = []  # series of calls in which each gave what it does alone
 
     def form(self, stage: str, sample: int) -> StageForm:
         is_first = stage == next(iter(self.stages))
@@ -113,18 +112,11 @@ class PackedModel:
         graph = self.graph(traced.graph)
         return dataclasses.replace(graph, outputs=graph.outputs[: len(traced.effects.names)])
 
-    def repeats_itself(self, calls: Sequence[StageCall]) -> bool:
-        """Whether, on the CPU, each of one stage's calls gives the same after the others as it does alone."""
-        known = ([call for call in series if call.stage == calls[0].stage] for series in self._repeating)
-        return any(series[: len(calls)] == list(calls) for series in known) or self.first_unlike_itself(calls) is None
-
     def first_unlike_itself(self, calls: Sequence[StageCall]) -> int | None:
         """The position of the first call that, on the CPU, fails after the others or differs from itself alone."""
         first = self._first_unlike_itself(calls, one_thread=False)
         if first and first[1] is not None:  # Threads may add in any order, so see whether it was only that.
             first = self._first_unlike_itself(calls, one_thread=True)
-        if first is None:
-            self._repeating.append(calls)
         return first[0] if first else None
 
     def _first_unlike_itself(self, calls: Sequence[StageCall], one_thread: bool) -> tuple[int, list[str] | None] | None:

@@ -7,6 +7,7 @@ import hashlib
 import runpy
 import textwrap
 from collections.abc import Sequence
+from typing import cast
 
 from workbench.cases.case import Case
 from workbench.execution.call import StageCall
@@ -16,6 +17,7 @@ from workbench.execution.prepared import PreparedCase
 from workbench.execution.reference import measured_calls
 from workbench.graph.ir import Tensors
 from workbench.graph.program import IMPORTS, Program
+from workbench.worker.forms import StageForm
 from workbench.worker.messages import command
 from workbench.worker.reference import Reference
 
@@ -71,6 +73,6 @@ def calls_of_program(prepared: PreparedCase, program: Program, samples: Sequence
     file = packed.as_file((f"{path}:build", {}))
     assert file is not None  # A program's weights are plain tensors.
     for call in calls:
-        form = dataclasses.replace(packed.form(call.stage, call.sample), case=file)
+        form = dataclasses.replace(cast(StageForm, call.job.model), case=file)
         call.job = dataclasses.replace(call.job, model=form)
     return calls

@@ -31,7 +31,6 @@ class Faulty(Enum):
 
 class Inconclusive(Enum):
     RANDOM_MODEL = auto()
-    STATEFUL_MODEL = auto()
     MODEL_OVERFLOWS = auto()
     NO_REFERENCE = auto()
     ONLY_WRONG_INPUTS = auto()
@@ -56,14 +55,9 @@ def decide(m: Measurements) -> Decision | Need:
     """The decision, or the measurement that must be taken first. The first rule that applies settles it."""
     runs, operators = m.runs, m.operators
 
-    # 1. What the model does by itself is never the backend's fault.
+    # 1. What the model does by itself is never the backend's fault. Calls that its own state changes are not in `runs`.
     if m.draws_random_numbers and not runs.died:
         return Inconclusive.RANDOM_MODEL
-    if (runs.above_floor or runs.vary) and not runs.died:
-        if m.repeats_on_cpu is None:
-            return Need.REPEATS_ON_CPU
-        if not m.repeats_on_cpu:
-            return Inconclusive.STATEFUL_MODEL
 
     # 2. With nothing to compare them with, runs can only condemn each other.
     if m.reference is None:

@@ -67,7 +67,6 @@ class Evidence:
     def measure(self, need: Need) -> None:
         """Does nothing if that has been measured already."""
         how: dict[Need, Callable[[], object]] = {
-            Need.REPEATS_ON_CPU: self._repeats_on_cpu,
             Need.OPERATORS: self._operators,
             Need.OPERATORS_OF_EVERY_SAMPLE: self._operators_of_every_sample,
             Need.OVERWRITTEN: lambda: overwritten(self.replay) or (),
@@ -131,13 +130,6 @@ class Evidence:
         call = self.replay.call
         outputs = screen.failing_outputs(self.prepared, self.runs, call.sample)
         return screen.is_within_ten_bits(self.prepared, call, outputs)
-
-    def _repeats_on_cpu(self) -> bool:
-        prepared, call = self.prepared, self.replay.call
-        if prepared.packed is None or not prepared.measured_floor or not prepared.executes:
-            return True
-        prepared.progress("checking that the model repeats itself on the CPU")
-        return prepared.packed.repeats_itself([*self.replay.earlier, call])
 
     def _operators(self) -> OperatorCheck:
         if self.measurements.runs.above_floor:

@@ -76,7 +76,6 @@ class OperatorCheck:
 class Need(Enum):
     """A costly measurement, which is taken only when the verdict depends on it. Each fills the field of its name."""
 
-    REPEATS_ON_CPU = auto()
     OPERATORS = auto()
     OPERATORS_OF_EVERY_SAMPLE = auto()
     OVERWRITTEN = auto()
@@ -107,7 +106,6 @@ class Measurements:
     setting: str = ""  # a documented one that would make fp32 stricter, such as "turning TF32 off"
 
     # These are None until they have been measured.
-    repeats_on_cpu: bool | None = None
     operators: OperatorCheck | None = None
     operators_of_every_sample: OperatorCheck | None = None
     overwritten: tuple[str, ...] | None = None  # inputs, weights or earlier outputs that a call changed

@@ -31,10 +31,6 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
             "The model draws random numbers, so no two runs can agree. Call model.eval() if dropout is on, and pass "
             "sampling noise in as an input."
         ),
-        Inconclusive.STATEFUL_MODEL: (
-            "The model's own output changes from call to call on the CPU too, so it keeps some state. Reset that in "
-            "forward, or pass it in as an input."
-        ),
         Inconclusive.MODEL_OVERFLOWS: (
             f"The model itself overflows {m.dtype}: an ideal engine gives NaN or infinity there too, so the backend is "
             "not to blame. Use a dtype with more range."
