@@ -12,14 +12,18 @@ class Whitens(nn.Module):
 
 
 def eigenvectors_times(tmp_path, planted_device, factor):
-    plugin = tmp_path / f"times_{factor}.py"
+    return with_other_results(tmp_path, planted_device, "eigh", f"(result[0], result[1] * {factor})")
+
+
+def with_other_results(tmp_path, planted_device, op, expression):
+    plugin = tmp_path / f"vendor_{len(list(tmp_path.glob('*.py')))}.py"
     sound = planted_device().partition("plugin=")[2]
     plugin.write_text(
         f"exec(open({sound!r}).read())\n"
         "compute = planted._compute\n"
         "def changed(op, args, kwargs):\n"
         "    result = compute(op, args, kwargs)\n"
-        f"    return (result[0], result[1] * {factor}) if 'eigh' in str(op) else result\n"
+        f"    return {expression} if {op!r} in str(op) else result\n"
         "planted._compute = changed\n"
     )
     return f"planted:0,plugin={plugin}"
@@ -35,6 +39,18 @@ def test_other_signs_are_healthy_though_later_operators_carry_them_on(investigat
     assert (flipped.verdict, flipped.findings) == ("healthy", [])
     assert (scaled.verdict, scaled.culprit.op) == ("faulty", "aten.linalg_eigh.default")
     assert "not orthonormal" in scaled.culprit.evidence
+
+
+class ReturnsStatistics(nn.Module):
+    def forward(self, x):
+        return torch.native_layer_norm(x, (8,), None, None, 1e-5)
+
+
+def test_a_norm_may_keep_its_statistics_in_fp32_as_cuda_does(investigate, planted_device, tmp_path):
+    widened = "(result[0], result[1].float(), result[2].float())"
+    device = with_other_results(tmp_path, planted_device, "layer_norm", widened)
+    inv = investigate(ReturnsStatistics(), (torch.randn(4, 8),), device, dtype="bfloat16", runs=1, probes=())
+    assert (inv.verdict, inv.tensor(inv.runs.hash[1]).dtype) == ("healthy", torch.float32)
 
 
 class Compares(nn.Module):

@@ -184,6 +184,12 @@ def test_about_one_percent_of_a_norm_is_wrong(dtype, error):
     assert judged(layer_norm, in_float32(lambda *a: layer_norm(*a) + error(layer_norm(*a))), *inputs).status == "wrong"
 
 
+def test_an_offset_does_not_pass_for_a_narrow_accumulator(dtype):
+    inputs = [tensor.to(dtype) for tensor in (randn(8, 1024), torch.ones(1024), torch.zeros(1024))]
+    found = judged(layer_norm, in_float32(lambda *a: layer_norm(*a) + 0.009), *inputs)
+    assert (found.status, found.unsure) == ("wrong", False)
+
+
 def test_an_engine_that_narrows_behind_fp32_tensors_is_checked_in_that_dtype(dtype):
     def behind_float32(kernel):
         return lambda *inputs: kernel(*(x.to(dtype) for x in inputs)).float()

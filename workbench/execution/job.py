@@ -37,6 +37,7 @@ class Job:
     size: int = 0  # operators
     aftermath: Aftermath = field(default_factory=Aftermath)
     dtypes: tuple[torch.dtype, ...] = ()  # that its outputs must have; empty if any will do
+    statistics: frozenset[int] = frozenset()  # outputs that are a norm's mean or spread, which may be fp32 regardless
 
 
 @dataclass(frozen=True, eq=False)

@@ -123,7 +123,8 @@ class RunMeter:
             dead = own.zero_share == 1 and output.numel() > 1
             status: Status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
             return dataclasses.replace(row, status=status)
-        if self.prepared.executes and call.names and output.dtype != (declared := call.output_dtype(index)):
+        is_typed = self.prepared.executes and call.names and index not in call.job.statistics
+        if is_typed and output.dtype != (declared := call.output_dtype(index)):
             got, wanted = dtype_name(output.dtype), dtype_name(declared)
             self.retyped.add(f"The engine returns {got} where the model gives {wanted}, as it documents.")
         assessment = assess(output, floor)

@@ -12,6 +12,7 @@ from workbench.execution.job import Job
 from workbench.graph.flat import ResultPart
 from workbench.graph.ir import Graph
 from workbench.graph.observables import Effects, Observable
+from workbench.graph.ops import saved_statistics
 from workbench.worker.aftermath import Aftermath
 from workbench.worker.forms import StageForm
 
@@ -54,6 +55,7 @@ class Coverage:
             for each, layout in further
             if each.kind in ("tensor", "numbers")
         )
+        saved = {name for node in graph.nodes for name in saved_statistics(node)}
         aftermath = Aftermath(
             changed_inputs=tuple(int(each.path[0]) for each, _ in further if each.kind == "input"),
             changed_buffers=tuple(str(each.path[0]) for each, _ in further if each.kind == "buffer"),
@@ -68,6 +70,7 @@ class Coverage:
             model=dataclasses.replace(plain.model, parts=parts),
             aftermath=aftermath,
             dtypes=tuple(layout.dtype for layout in layouts),
+            statistics=frozenset(index for index, name in enumerate(graph.outputs) if name in saved),
         )
 
     def left_out(self) -> Iterator[str]:

@@ -115,7 +115,7 @@ class Session:
         return {
             i: f"it is {got} where the model gives {wanted}"
             for i, (wanted, got) in changes.items()
-            if (wanted, got) not in documented
+            if (wanted, got) not in documented and not (i in job.statistics and got == "float32")
         }
 
     def _failure(self, error: str, *, worked_before: bool) -> Literal["crash", "refused"]:

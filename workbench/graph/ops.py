@@ -94,6 +94,11 @@ def may_write_twice(node: Node) -> bool:
     return not ("value" in given or given.get("accumulate") or given.get("reduce"))
 
 
+def saved_statistics(node: Node) -> tuple[str, ...]:
+    """What a norm returns for the backward pass. The CPU rounds these, and CUDA keeps them in fp32."""
+    return node.outputs[1:] if "norm" in node.site.short_op else ()
+
+
 def divides(node: Node) -> bool:
     """It takes a mean, where other plain sums only add."""
     name, given = node.site.short_op, named_arguments(node)

@@ -65,6 +65,9 @@ _ACCUMULATOR_LIMIT = 2.0
 _EVENLY_SPREAD = 0.4
 # An error with a larger cosine to the output is a change of scale. A running sum of positive terms does come out low.
 _FOLLOWS_OUTPUT, _BIASED_FOLLOWS_OUTPUT = 0.5, 0.98
+# Values whose mean is over this share of their RMS lie to one side of zero. Noise gets there at 3 standard deviations
+# with 16 elements, and at more with more.
+_ONE_SIDED = 0.75
 # With fewer elements, a cosine is large by chance.
 _FEWEST_FOR_COSINE = 16
 # A relative matches when it leaves this share of the squared error. An activation in fp16 adds noise of its own.
@@ -286,13 +289,17 @@ def _could_be_a_narrow_accumulator(
 
 
 def _looks_like_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> bool:
-    """Within this wider floor, spread over the whole output, and no change of scale."""
+    """Within this wider floor, spread over the whole output, and neither an offset nor a change of scale."""
     if _ratio(seen.outputs, floors) > (LIMIT if biased else _ACCUMULATOR_LIMIT):
         return False
     error = error_of(seen.outputs[0], floors[0]).flatten()
     expected = floors[0].expected.nan_to_num(0.0, 0.0, 0.0).flatten()
     scaled = (error / floors[0].allowance().flatten())[expected != 0]
     if not scaled.numel() or scaled.abs().mean() < _EVENLY_SPREAD * rms(scaled):
+        return False
+    # Sums that cancel give a narrow accumulator no direction to err in.
+    is_offset = abs(error.mean()) > _ONE_SIDED * rms(error) and abs(expected.mean()) < _ONE_SIDED * rms(expected)
+    if is_offset and error.numel() >= _FEWEST_FOR_COSINE:
         return False
     follows_output = torch.cosine_similarity(error, expected, dim=0, eps=0.0).abs().item()
     most = _BIASED_FOLLOWS_OUTPUT if biased else _FOLLOWS_OUTPUT
