@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from tests.judging.operators import judged, randn
+from tests.judging.operators import judged, observed, randn
+from workbench.graph.reference import measure_floors
+from workbench.numerics.assessment import assess
 
 
 def one_pass_norm(x):
@@ -73,6 +75,16 @@ def test_a_weight_norm_is_allowed_the_length_of_the_dimensions_that_it_sums():
     v, g = randn(768, 192, 4), randn(1, 1, 4, seed=1)
     assert judged(norm, lambda v, g: norm(v, g) * (1 + 1e-5), v, g).status == "ok"
     assert judged(norm, lambda v, g: norm(v, g) * 1.001, v, g).status == "wrong"
+
+
+def test_subnormal_numbers_may_be_flushed_beside_large_ones_but_not_when_they_are_the_signal():
+    def flushed(y):
+        return y.masked_fill(y.abs() < torch.finfo(y.dtype).tiny, 0)
+
+    x = (randn(32, 64) * 35).half()
+    floors, _ = measure_floors(observed(lambda x: x.softmax(-1), lambda x: x, x).graph, (x,))
+    assert assess(flushed(x.softmax(-1)), floors[0]).status == "ok"
+    assert judged(lambda x: x * 1e-6, lambda x: flushed(x * 1e-6), x).status == "all-zero"
 
 
 def test_any_of_tied_maxima_will_do_but_not_the_runner_up():

@@ -21,6 +21,9 @@ _FAR, _NARROW_FAR = 100.0, 8.0
 _LEAST_PEAK = 2
 # Rounding to nearest errs by about half of the largest rounding, RMS.
 _TYPICAL_ROUNDING = 0.5
+_FLOAT16_TINY = torch.finfo(torch.float16).tiny
+# Rounding in earlier operators can push a value of up to this many times the smallest normal number under it.
+_NEARLY_SUBNORMAL = 2
 # The median of this many elements is steady to a fraction of a percent.
 _MEDIAN_SAMPLE = 1 << 16
 
@@ -118,7 +121,11 @@ class Floor:
         """Each element's own floor."""
         part = part or self.part()
         own_rounding = part.expected.abs().mul_(roundoff(self.dtype) * _TYPICAL_ROUNDING)
-        return torch.maximum(part.spread, own_rounding, out=own_rounding).add_(self.typical)
+        allowed = torch.maximum(part.spread, own_rounding, out=own_rounding).add_(self.typical)
+        # XNNPACK's softmax, for one, flushes fp16's subnormal numbers. Beside large values that is less than rounding.
+        if self.dtype == torch.float16 and self.peak >= _FLOAT16_TINY:
+            allowed += (part.expected.abs() < _NEARLY_SUBNORMAL * _FLOAT16_TINY) * _FLOAT16_TINY
+        return allowed
 
     @cached_property
     def _sizes(self) -> _Sizes:
