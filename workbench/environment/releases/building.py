@@ -92,3 +92,4 @@ def _install(draft: CachedEnvironment, resolution: Resolution, name: str, contro
     run_uv(["venv", str(draft.folder), f"--python={sys.executable}", "--relocatable", "--no-project"], control.check)
     pins = [f"{package}=={wheel.version}" for package, wheel in resolution.items()]
     run_uv(["pip", "install", f"--python={draft.python}", "--no-deps", *pins], show, count)
+    show()  # uv may have ended between two looks at it.
