@@ -129,7 +129,10 @@ print(parameters("qwen3.5-vision")["attention"], parameters("sd-vae")["size"])
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("sd_vae", r"Did you mean sd-vae\? Use one of sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, soft-mask;"),
+        (
+            "sd_vae",
+            r"Did you mean sd-vae\? Use one of sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, soft-mask;",
+        ),
         ("", "is not a case"),
         ("missing.py:build", "No such file"),
         ("missing.pt2", "There is no file"),
