@@ -69,7 +69,7 @@ class Investigator:
         engines = [spec.info for spec in request.specs]
         Thread(target=lambda: self._environment.set_result(collect(engines)), daemon=True).start()
         self._load()
-        opened = opening(request, self.preparer, list(self.specs))
+        opened = opening(self.request, self.preparer, list(self.specs))
         self.attach(Investigation(Store.create(request.out if request.out is not None else new_folder(opened.name))))
         if opened.input_image:
             store_of(self.investigation).put(opened.input_image, first_inputs(self.case)[0])

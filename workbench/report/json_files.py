@@ -16,13 +16,13 @@ def report_data(inv: Investigation) -> dict[str, object]:
     runs = ruled_runs(inv)
     return {
         "format": FORMAT,
-        "not_checked": not_checked(inv),
         "warnings": summary.warnings,
         "verdict": summary.verdict,
         "culprit": inv.culprit and {"op": inv.culprit.op, "module": inv.culprit.module},
         "findings": inv.findings,
         "title": summary.title,
         "reason": inv.reason,
+        "not_checked": not_checked(inv),
         "backends": [
             {
                 "backend": outcome.backend,
