@@ -9,7 +9,7 @@ from tests.sweeps.faults import faulty_cpu
 from workbench.cli.main import main
 from workbench.cli.sweep import parse_values
 from workbench.sweeps import executor
-from workbench.sweeps.request import spelled
+from workbench.sweeps.request import param_text
 
 CASE = """
 import torch
@@ -39,7 +39,7 @@ def case(tmp_path):
 )
 def test_values_are_read_and_written_back(text, values):
     assert list(parse_values(text)) == values
-    assert list(parse_values(spelled(parse_values(text)))) == values
+    assert list(parse_values(param_text(parse_values(text)))) == values
 
 
 @pytest.mark.parametrize("param", ["C=8..1", "C=1..8:0", "C=1..", "C=0.5..2", "C=", "C", "C=1,,2", "C=1..99999999999"])

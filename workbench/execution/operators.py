@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
@@ -21,13 +22,20 @@ from workbench.worker.forms import Operators
 from workbench.worker.operators import define_custom_op
 
 _BUILT_IN = ("aten", "prim", "prims")
+_CALL = re.compile(rb"\bops\.(\w+)\.(\w+)")
 
 
-def mentioned_in(code: bytes) -> set[str]:
-    """The added operators, as "namespace::name", both parts of whose name occur in this source or pickle."""
-    occurs = functools.cache(lambda word: word.encode() in code)
+def mentioned_in(pickled: bytes, sources: bytes) -> set[str]:
+    """The added operators, as "namespace::name", that a model's pickle or the user's source files name.
+
+    Every worker must import what defines each of them, which can take seconds, so a stray word must not count.
+    """
     names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-    return {name for name in names if name.partition("::")[0] not in _BUILT_IN and all(map(occurs, name.split("::")))}
+    added = {name for name in names if name.partition("::")[0] not in _BUILT_IN}
+    # Compiled code holds the two parts of a name apart.
+    occurs = functools.cache(lambda word: word.encode() in pickled)
+    spelled_out = {b"::".join(parts).decode() for parts in _CALL.findall(sources)}
+    return {name for name in added if name in spelled_out or all(map(occurs, name.split("::")))}
 
 
 def how_to_register(names: Collection[str], blobs: Blobs) -> Operators:

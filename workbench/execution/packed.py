@@ -47,7 +47,7 @@ class PackedModel:
         self.casts = (dtype,) if dtype else ()
         self.libraries = libraries_of(self.stages)
         self.pickled = pack_case(self.stages, self.samples, blobs)
-        self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes() + users_sources())
+        self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes(), users_sources())
         self.operators = how_to_register(self._operator_names, blobs)
 
     def form(self, stage: str, sample: int) -> StageForm:
