@@ -236,6 +236,6 @@ def _terms() -> frozenset[str]:
     names = [_OTHER_TERMS, *keyword.kwlist, *dir(builtins), *torch.__all__, *dir(torch.nn), *dir(torch.nn.functional)]
     for record in get_args(records.Record):
         names += [record.__name__, *record.__dataclass_fields__]
-    for choices in (records.Verdict, records.Kind, records.Answer, records.Status):
+    for choices in (records.Verdict, records.Kind, records.Answer, records.Status, records.Party):
         names += get_args(choices)
     return frozenset(re.findall("[a-z0-9]+", " ".join(names).lower()))

@@ -27,6 +27,7 @@ _SYMPTOMS = {
     "all-zero": "Zeroed output",
     "wrong": "Wrong output",
     "unstable": "Output that changes between runs",
+    "overflow": "Overflow",
     "lower-precision": "Lower precision than declared",
     "jitter": "Rounding that changes between runs",
 }

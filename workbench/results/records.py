@@ -16,8 +16,9 @@ from workbench.results.issue_forms import IssueForm
 Verdict = Literal["healthy", "faulty", "inconclusive"]
 Kind = Literal[
     "crash", "hang", "refused", "state-leak", "stale-memory", "non-finite", "all-zero", "wrong", "unstable",
-    "lower-precision", "jitter",
+    "overflow", "lower-precision", "jitter",
 ]  # fmt: skip
+Party = Literal["engine", "exporter", "plugin", "file", "model", "unknown"]
 Answer = Literal["confirmed", "ruled out", "undecided", "not tested"]
 
 # "elevated": above the floor, but too near it to call a fault without checking each operator.
@@ -246,7 +247,9 @@ class Origin:
     backend: str
     stage: str
     step: str
-    project: str  # "owner/name" on GitHub, or words such as "the device's vendor"
+    project: str  # "owner/name" on GitHub, or words such as "the device's vendor". Empty if no project is at fault.
+    party: Party = "unknown"
+    evidence: str = ""  # sentences on what was run to tell
 
 
 @dataclass(frozen=True)
