@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Mapping
 from operator import attrgetter
@@ -21,6 +20,11 @@ _FLAGS = {
     "mlu": ("backends.cnnl.allow_tf32", "backends.mlu.matmul.allow_tf32"),
     "musa": ("backends.mudnn.allow_tf32",),
 }
+# Torch's newer flags, which its older ones set too. Unlike those, they can be read whichever the user has set.
+_PRECISIONS = {
+    "cuda": ("cudnn.conv", "cudnn.rnn", "cuda.matmul"),
+    "cpu": ("mkldnn.conv", "mkldnn.rnn", "mkldnn.matmul"),
+}
 _FACT = "tf32"
 _ALWAYS = "always, in matrix products"
 
@@ -33,6 +37,9 @@ def allow_tf32(*, kind: str, allowed: bool) -> None:
         torch.backends.cnnl.allow_tf32 = torch.backends.mlu.matmul.allow_tf32 = allowed  # type: ignore[attr-defined]
     elif kind == "musa":
         torch.backends.mudnn.allow_tf32 = allowed  # type: ignore[attr-defined]
+    elif kind == "cpu":
+        for flag in (torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn, torch.backends.mkldnn.matmul):
+            flag.fp32_precision = "tf32" if allowed else "ieee"
     else:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
 
@@ -42,14 +49,26 @@ def tf32_facts(kind: str) -> dict[str, str]:
     built_for = getattr(sys.modules.get("torch_fl"), "_build_accelerator", str)
     if kind == "flagos" and built_for() == "ascend":  # Its csrc/aten/backends/ascend/matmul.cc reads no flag.
         return {_FACT: _ALWAYS}
-    with contextlib.suppress(AttributeError, KeyError):
+    if kind == "cpu":  # It is off unless the caller has lowered the precision, which can also be to bfloat16.
+        return {_FACT: "allowed"} if _is_lowered("cpu") else {}
+    try:
         return {_FACT: "allowed" if any(attrgetter(flag)(torch) for flag in _FLAGS[kind]) else "off"}
-    return {}
+    except RuntimeError:  # The caller has used the newer flags, and torch then refuses to read the older ones.
+        return {_FACT: "allowed" if _is_lowered("cuda") else "off"}
+    except (AttributeError, KeyError):
+        return {}
+
+
+def _is_lowered(kind: str) -> bool:
+    return any(attrgetter(flag)(torch.backends).fp32_precision in ("tf32", "bf16") for flag in _PRECISIONS[kind])
 
 
 def tf32_switches(kind: str, facts: Mapping[str, str]) -> list[Switch]:
     if facts.get(_FACT) != "allowed":
         return []
+    if kind == "cpu":
+        code = " = ".join([*(f"torch.backends.{flag}.fp32_precision" for flag in _PRECISIONS[kind]), '"ieee"'])
+        return [Switch("precision", "keeping fp32 products in fp32", {"tf32": False}, code=code)]
     code = " = ".join([*(f"torch.{flag}" for flag in _FLAGS.get(kind, _TORCHS_OWN)), "False"])
     return [Switch("precision", f"turning {'HF32' if kind == 'npu' else 'TF32'} off", {"tf32": False}, code=code)]
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
+from workbench.cases.torch_settings import TorchSettings
 from workbench.numerics.tasks import Metric, TaskName
 from workbench.results.errors import InputError
 
@@ -38,6 +39,8 @@ class Case:
         metric: Your own measure of that effect. `metric(output, expected)` gets one sample's output and the
             reference's, each a tensor or a tuple of them, and returns a number or a dict of numbers.
         dynamic_shapes: What `torch.export.export` takes, for the first stage. One program then runs every sample.
+        torch_settings: Leave it out. It is filled in with the default dtype, the precision flags and the autocast that
+            hold when the case is investigated, or that its function has set.
     """
 
     model: nn.Module | Mapping[str, nn.Module] = field(repr=False)
@@ -52,6 +55,7 @@ class Case:
     task: TaskName | None = None
     metric: Metric | None = field(default=None, repr=False)
     dynamic_shapes: Any = field(default=None, repr=False)
+    torch_settings: TorchSettings | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.task not in (None, *get_args(TaskName)):

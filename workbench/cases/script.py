@@ -23,6 +23,7 @@ from types import ModuleType
 import torch
 
 from workbench.cases.case import Case
+from workbench.cases.torch_settings import TorchSettings
 from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, WorkbenchError
 from workbench.results.words import near
@@ -45,13 +46,15 @@ def call_file(source: str, settings: Mapping[str, object]) -> Case:
 
 def call_factory(factory: Callable[..., object], settings: Mapping[str, object], name: str) -> Case:
     arguments = checked_settings(factory, settings, name)
-    with seeded(0), users_code(name):
+    # What the function sets in torch belongs to its case, and must reach neither the caller nor the next case.
+    with seeded(0), TorchSettings.current().applied(), users_code(name):
         made = factory(**arguments)
+        torch_settings = TorchSettings.current()
     if isinstance(made, tuple) and len(made) == 2:
         made = Case(*made)
     if not isinstance(made, Case):
         raise InputError(f"{name} returned a {type(made).__name__}. Return (module, inputs) or a workbench.Case.")
-    return made if made.name else dataclasses.replace(made, name=name)
+    return dataclasses.replace(made, name=made.name or name, torch_settings=made.torch_settings or torch_settings)
 
 
 def split_source(source: str) -> tuple[Path, str]:

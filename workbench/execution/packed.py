@@ -16,6 +16,7 @@ import torch
 from workbench.cases.case import Case, samples_of, stages_of
 from workbench.cases.decoding import Decoding
 from workbench.cases.dynamic import declared_sizes
+from workbench.cases.torch_settings import TorchSettings
 from workbench.execution.cache import content_key
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
@@ -47,6 +48,7 @@ class PackedModel:
     def __init__(self, case: Case, blobs: Blobs, clock: Clock, dtype: str | None) -> None:
         self.case, self.blobs, self.clock = case, blobs, clock
         self.stages, self.samples = stages_of(case.model), samples_of(case.inputs)
+        self.torch_settings = case.torch_settings or TorchSettings()
         self.sizes = declared_sizes(case)
         self.casts = (dtype,) if dtype else ()
         self._mapped = functools.cache(lambda named: blobs.get_constant(named[1]))
@@ -58,7 +60,9 @@ class PackedModel:
     def form(self, stage: str, sample: int) -> StageForm:
         """A sample that we made is called as the first one is."""
         is_first, like = stage == next(iter(self.stages)), sample if sample < len(self.samples) else 0
-        return StageForm(self.pickled, stage, like if is_first else None, self.casts)
+        return StageForm(
+            self.pickled, stage, like if is_first else None, self.casts, autocasts=self.torch_settings.autocasts
+        )
 
     def inputs(self, sample: int) -> Tensors:
         tensors = [tensor.detach().cpu() for _, tensor in named_tensors(self.samples[sample])]
@@ -89,7 +93,7 @@ class PackedModel:
         with Worker(self.clock.check, late_env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=self.libraries) as cpu:
             with not_a_finding("The worker for the reference does not start"):
                 path = [os.fspath(entry) for entry in sys.path]
-                cpu.ask(command(Server.start, str(self.blobs.folder), path, self.operators))
+                cpu.ask(command(Server.start, str(self.blobs.folder), path, self.operators, self.torch_settings))
             yield cpu
 
     def trace(

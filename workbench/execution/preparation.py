@@ -18,6 +18,7 @@ from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt, stages_of
 from workbench.cases.decoding import Decoding
 from workbench.cases.dynamic import declared_sizes
+from workbench.cases.torch_settings import TorchSettings
 from workbench.execution.borrowed_reference import borrowed_calls, estimate_floors
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
@@ -71,6 +72,7 @@ class Preparer:
         one_size: bool = False,
     ) -> None:
         self.given, self.lone_file = case, None
+        self.torch_settings = getattr(case, "torch_settings", None) or TorchSettings()
         if isinstance(case, Prebuilt) and not reference and isinstance(read := described_by(case.path, case), Case):
             self.lone_file, case = case.path, read
         if isinstance(case, Case):
@@ -85,7 +87,7 @@ class Preparer:
 
     def target(self, spec: Spec) -> Target:
         if str(spec) not in self._targets:
-            self._targets[str(spec)] = Target(spec, self.blobs, self.clock.check, self.libraries)
+            self._targets[str(spec)] = Target(spec, self.blobs, self.clock.check, self.libraries, self.torch_settings)
         return self._targets[str(spec)]
 
     def check(self, spec: Spec) -> None:
@@ -213,7 +215,8 @@ def _documented_precision(target: Target) -> tuple[Narrow | None, str]:
 
 def _as_the_backend_gets_it(case: Case, target: Target) -> Case:
     """The case quantized as the SPEC asks, and with its weights as the engine will store them."""
-    case = quantized(case, target)
+    with target.torch_settings.applied():  # The user's own quantizer runs the model in this process.
+        case = quantized(case, target)
     if not target.can(Adapting):
         return case
     stages, notes = stages_of(case.model), list(case.notes)

@@ -73,7 +73,8 @@ def calls_of_program(
     model, _ = runpy.run_path(str(path), run_name=path.stem)["build"]()
     for name, tensor in program.constants.items():
         getattr(model, name).data = tensor
-    packed = PackedModel(Case(model, list(samples)), target.blobs, prepared.clock, None)
+    case = Case(model, list(samples), torch_settings=target.torch_settings.without_autocast())
+    packed = PackedModel(case, target.blobs, prepared.clock, None)
     calls = measured_calls(packed, target, prepared.narrow, lambda *_: prepared.clock.check())
     share_program(calls, packed, target, spanning(samples) if dynamic else ())
     if any(not isinstance(call.job.model, StageForm) for call in calls):

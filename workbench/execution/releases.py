@@ -36,7 +36,8 @@ def provide_release(target: Target, control: Control) -> None:
 def on_release(target: Target, release: Version) -> Target:
     """The same backend on another release. It has its own history, since what worked on one need not on another."""
     spec = target.spec.changed({"release": str(release), "python": None}, {})
-    return Target(spec, target.blobs, target.check, target.libraries).with_late_env(target.extra_env)
+    other = Target(spec, target.blobs, target.check, target.libraries, target.torch_settings)
+    return other.with_late_env(target.extra_env)
 
 
 class _Trial(nn.Module):

@@ -16,6 +16,7 @@ from workbench.backends.protocol import GIVEN_VARIABLES
 from workbench.backends.remote.variables import as_set_here
 from workbench.backends.spec import Spec
 from workbench.backends.through_export import ThroughExport
+from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.vulkan import is_software_driver
 from workbench.execution.cache import cached, content_key
 from workbench.execution.job import History, Job, not_a_finding
@@ -41,8 +42,16 @@ _AFTER_TORCH = ("torch_npu", "torch_musa", "torch_mlu")
 
 
 class Target:
-    def __init__(self, spec: Spec, blobs: Blobs, check: Callable[[], None], libraries: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        blobs: Blobs,
+        check: Callable[[], None],
+        libraries: Sequence[str] = (),
+        torch_settings: TorchSettings | None = None,
+    ) -> None:
         self.spec, self.blobs, self.check, self.libraries = spec, blobs, check, libraries
+        self.torch_settings = torch_settings or TorchSettings()
         self.kind, self.options = spec.backend()
         self.backend = self.kind(**self.options)
         self.family: Sequence[str] = getattr(self.backend, "build_imports", ())
@@ -75,7 +84,7 @@ class Target:
 
     def switched(self, options: Mapping[str, object], env: Mapping[str, str]) -> Target:
         """The same backend with other settings."""
-        other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries)
+        other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries, self.torch_settings)
         other.history, other.extra_env, other.operators = self.history, self.extra_env, self.operators
         other.own_export = self.own_export
         return other
@@ -172,7 +181,9 @@ class Target:
         )
         # A pickle would crash another Python.
         operators = dataclasses.replace(self.operators, copies=None) if spec.get("python") else self.operators
-        start = command(Server.start, str(self.blobs.folder), self._import_path(), operators, engine)
+        start = command(
+            Server.start, str(self.blobs.folder), self._import_path(), operators, self.torch_settings, engine
+        )
         try:
             with not_a_finding(f"The worker for {spec.name} does not start", "It needs torch 2.10 or later."):
                 worker.ask(start, timeout=_START_SECONDS)
@@ -217,7 +228,8 @@ class Target:
         content = self._fingerprint(job) if lasting else None
         # The key of a job that serves several samples names those too, and the export does not depend on them.
         name = None if content and job.example else job.key
-        key = content_key(name, content, self.kind, settings, self.spec.get("python"), dict(self.spec.env), versions)
+        environment = self.spec.get("python"), dict(self.spec.env), versions, self.torch_settings
+        key = content_key(name, content, self.kind, settings, environment)
         return cached(key, build, None if content else self.blobs.folder)
 
     def exported(self, job: Job, names: Sequence[str]) -> ModelFile:

@@ -49,18 +49,26 @@ class Flat(nn.Module):
         self.results: list[object] | None = None  # Set it to a list, to keep what the model returns.
         self.dynamic_shapes: object = None  # what torch.export takes for this module
         self.sizes_are_ours = False  # as `StageForm` has it
+        self.autocasts: Sequence[tuple[str, torch.dtype]] = ()  # that the model is called under
         self.shared_buffers = SharedBuffers(model)
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         remaining = iter(tensors)
         args, kwargs = (tensors, {}) if self.template is None else _map(self.template, _Slot, lambda _: next(remaining))
-        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
-            result = self._call_for_export(args, kwargs)
-        else:
-            result = self.model(*args, **kwargs)
+        result = self._call(args, kwargs, self.autocasts)
         if self.results is not None:
             self.results.append(result)
         return (*[tensor for _, tensor in named_tensors(result)], *[part.read(result) for part in self.parts])
+
+    def _call(
+        self, args: Sequence[object], kwargs: Mapping[str, object], autocasts: Sequence[tuple[str, torch.dtype]]
+    ) -> object:
+        if autocasts:
+            with torch.autocast(*autocasts[0]):
+                return self._call(args, kwargs, autocasts[1:])
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            return self._call_for_export(args, kwargs)
+        return self.model(*args, **kwargs)
 
     def _call_for_export(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         """An export that is not strict must keep the state that it would keep of the model by itself.

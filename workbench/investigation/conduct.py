@@ -18,6 +18,7 @@ from workbench.execution import own_state
 from workbench.execution.clock import Clock
 from workbench.execution.engine_notes import EngineNotes
 from workbench.execution.meter import RunMeter
+from workbench.execution.own_arithmetic import own_arithmetic
 from workbench.execution.preparation import Preparer
 from workbench.execution.prepared import PreparedCase
 from workbench.execution.recorded import judge_recording
@@ -140,7 +141,7 @@ class Investigator:
                     )
                 fault = Fault(Replay.of(prepared, conditions), self._runs(label, stage))
                 self._follow_ups[label, stage] = FollowUp(fault, self.record)
-            with gpu.helping(self._prepare(label).gpu):
+            with gpu.helping(self._prepare(label).gpu), own_arithmetic():
                 self._follow_ups[label, stage].run(name, time.monotonic() + budget, later=True, **options)
 
     def _load(self) -> None:
@@ -166,7 +167,7 @@ class Investigator:
         """Run it, judge each stage, and follow up those that are faulty."""
         meter = RunMeter(self._prepare(label))
         try:
-            with gpu.helping(meter.prepared.gpu):
+            with gpu.helping(meter.prepared.gpu), own_arithmetic():
                 self._run_and_judge(meter)
         except (Cancelled, KeyboardInterrupt):
             rule_on_finished_runs(meter, self.record)

@@ -12,6 +12,7 @@ import torch
 from workbench.backends.spec import labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.cases.stand_in import StandIn
+from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import without_secrets
 from workbench.execution.preparation import Preparer
 from workbench.graph.flat import named_tensors
@@ -32,6 +33,10 @@ def _libraries(case: Case) -> tuple[str, ...]:
     modules = (module for stage in stages_of(case.model).values() for module in stage.modules())
     packages = {kind.__module__.partition(".")[0] for module in modules for kind in type(module).__mro__}
     return tuple(sorted(name for name in packages if hasattr(sys.modules.get(name), "__version__")))
+
+
+def _note_on(settings: TorchSettings) -> list[str]:
+    return [f"It runs as its caller has set torch: {settings}."] if settings.changed else []
 
 
 def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Opened:
@@ -63,7 +68,8 @@ def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Op
         name=case.name or "model",
         stages=tuple(stages_of(case.model)),
         samples=len(samples_of(case.inputs)),
-        notes=tuple(case.notes),
+        notes=(*case.notes, *_note_on(preparer.torch_settings)),
+        torch_settings=dict(preparer.torch_settings.changed),
         reference=opened.reference or "float64 on the CPU",
         image_range=case.image_range and (float(case.image_range[0]), float(case.image_range[1])),
         input_image=digest(inputs[0]) if case.image_range and inputs else None,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 import re
 import shlex
@@ -19,6 +21,7 @@ from workbench.backends.files import ExportFunction
 from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt
 from workbench.cases.load import load_case
+from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact, remember_secrets
 from workbench.probes.registry import probe_named
 from workbench.results.errors import InputError
@@ -38,6 +41,7 @@ class Request:
         budget: Seconds for that follow-up, for each backend.
         conditions: Those of earlier faults, to replay where the plain runs are clean.
         one_size: As `Preparer` takes it.
+        torch_settings: Those of the caller, if the case is loaded elsewhere or later; None for this thread's.
     """
 
     model: Any
@@ -51,6 +55,7 @@ class Request:
     budget: float = BUDGET
     conditions: Sequence[Conditions] = ()
     one_size: bool = False
+    torch_settings: TorchSettings | None = None
 
     def __post_init__(self) -> None:
         specs = filter(None, [*self.specs, self.reference])
@@ -97,11 +102,21 @@ class Request:
         return os.path.abspath(os.path.expanduser(self.source)), dict(self.settings)
 
     def case(self) -> Case | Prebuilt | None:
+        """A `Case` comes with its `torch_settings` filled in."""
+        with LOADING, self.torch_settings.applied() if self.torch_settings else contextlib.nullcontext():
+            case = self._case()
+            if not isinstance(case, Case):
+                return case
+            settings = case.torch_settings or TorchSettings.current()
+        if self.torch_settings:
+            settings = settings.with_autocast_of(self.torch_settings)
+        return dataclasses.replace(case, torch_settings=settings)
+
+    def _case(self) -> Case | Prebuilt | None:
         if not self.is_loaded:
             is_pte = bool(self.source and self.source.lower().endswith(".pte"))
             signature = read_signature(self.model) if is_pte else None
-            with LOADING:
-                return load_case(self.model, self.settings, self.input_paths, signature=signature)
+            return load_case(self.model, self.settings, self.input_paths, signature=signature)
         if self.settings:
             raise InputError("settings are for a case given by name or as a function; this model is already built.")
         if self.model is None or isinstance(self.model, Case):

@@ -14,6 +14,7 @@ from pathlib import Path
 from workbench.backends.spec import TEXT_OPTIONS, Spec, parse_spec
 from workbench.cases import script
 from workbench.cases.load import parameters
+from workbench.cases.torch_settings import TorchSettings
 from workbench.results.errors import InputError
 from workbench.results.store import write_whole
 from workbench.sweeps.request import SweepRequest
@@ -29,6 +30,7 @@ class Plan:
     options: tuple[str, ...]  # and the backend's
     picks_sample: bool
     shipped: Mapping[str, tuple[str, bytes]] = field(default_factory=dict)  # full path and content, by given path
+    torch_settings: TorchSettings = field(default_factory=TorchSettings.current)  # of the caller
 
     @classmethod
     def of(cls, request: SweepRequest, *, here: bool) -> Plan:

@@ -95,7 +95,7 @@ def _request(plan: Plan, values: dict[str, object], folder: Path) -> Request:
     spec = plan.spec(values)
     reference: Spec | None = parse_spec(asked.reference) if asked.reference else None
     common: dict[str, Any] = {"runs": asked.runs, "out": folder, "reference": reference, "probes": ()}
-    common["one_size"] = True
+    common |= {"one_size": True, "torch_settings": plan.torch_settings}
     settings = {**asked.settings, **{name: values[name] for name in plan.settings}}
     request = Request(asked.source, [spec], asked.input_paths or None, settings, **common)
     if not plan.picks_sample:

@@ -16,6 +16,7 @@ from typing import Any
 from torch import nn
 
 from workbench.backends.files import ONNX, ExportFunction
+from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact, remember_secrets
 from workbench.execution.own_export import export_digest
 from workbench.readers.onnx_file import read_onnx
@@ -113,6 +114,8 @@ class SweepRequest:
             "reference": self.reference,
             "runs": self.runs,
         }
+        if (torch_settings := TorchSettings.current()).changed:
+            parts["settings"] = (parts["settings"], torch_settings)
         return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
 
 

@@ -39,6 +39,7 @@ class StageForm:
     parts: tuple[ResultPart, ...] = ()  # of its result, which it gives after the plain tensors
     sizes: Sizes = ()  # those of its inputs that an export is to leave dynamic
     sizes_are_ours: bool = False  # We chose them, so an engine may export in whichever way keeps them dynamic.
+    autocasts: tuple[tuple[str, str], ...] = ()  # that enclose its calls, each as a type of device and a dtype
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class Models:
         flat = Flat(stages[form.stage], None if form.sample is None else samples[form.sample], form.parts)
         flat.dynamic_shapes = (dynamic_shapes(form.sizes),) if form.sizes else None
         flat.sizes_are_ours = form.sizes_are_ours
+        flat.autocasts = [(device, parse_dtype(dtype)) for device, dtype in form.autocasts if _is_known(device)]
         return flat
 
     def _rerun(self, file: CaseFile) -> Bundle:
@@ -102,6 +103,11 @@ def held_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
         for name, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
         if isinstance(value, torch.Tensor)
     }
+
+
+def _is_known(device: str) -> bool:
+    """A vendor's device is unknown where its plugin has not been imported, and no tensor is on it there."""
+    return device in (*torch._C._autocast_supported_devices(), torch._C._get_privateuse1_backend_name())
 
 
 def _forget_lost_modules(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from workbench.cases.torch_settings import TorchSettings
 from workbench.graph import cut
 from workbench.graph.capture import capture
 from workbench.graph.ir import Tensors
@@ -95,7 +96,7 @@ class Reference:
         own = graph_from_json(graph, self._weight if how.is_step else self.blobs.get)
         if how.is_step and not (how.narrow or how.gpu):
             own = self._wide.placed_in(own)
-        with gpu.helping(how.gpu):
+        with gpu.helping(how.gpu), TorchSettings().applied():  # The caller's flags must not make it less exact.
             total, done, told = len(own.nodes) * passes_for(own), 0, time.monotonic()
 
             def count() -> None:

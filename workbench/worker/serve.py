@@ -16,6 +16,7 @@ from typing import cast
 
 import torch
 
+from workbench.cases.torch_settings import TorchSettings
 from workbench.results.errors import WorkbenchError
 from workbench.worker import wire
 from workbench.worker.blobs import Blobs
@@ -63,7 +64,14 @@ class Server:
         self.modules = set(sys.modules)
         self.sending = threading.Lock()
 
-    def start(self, scratch: str, path: list[str], operators: Operators, engine: EngineSettings | None = None) -> None:
+    def start(
+        self,
+        scratch: str,
+        path: list[str],
+        operators: Operators,
+        settings: TorchSettings,
+        engine: EngineSettings | None = None,
+    ) -> None:
         """`scratch` is the folder of the blobs, and `path` is added to `sys.path`."""
         sys.path[:0] = [entry for entry in path if entry not in sys.path]
         blobs = Blobs(Path(scratch))
@@ -71,6 +79,7 @@ class Server:
         if engine:
             self.engine = Engine(blobs, self._send, engine)
         register(operators, blobs)
+        settings.apply()
 
     def call(self, function: Pickled) -> Pickled:
         """For work that needs the user's own Python environment, and so may be written in any part of the workbench."""

@@ -12,6 +12,7 @@ import torch
 
 from workbench.backends.protocol import GIVEN_VARIABLES, OwnDevice
 from workbench.backends.remote.variables import as_set_here
+from workbench.cases.torch_settings import DEFAULT_DTYPE
 from workbench.environment.redact import SECRET, redact
 from workbench.graph import ops
 from workbench.graph.ir import DEFINED_IN
@@ -235,6 +236,9 @@ def _main(
     )
     exact = f"copy.deepcopy(model).{wide}()(*[x.{wide}() if x.is_floating_point() else x for x in inputs])"
     lines.append("torch.set_grad_enabled(False)")
+    flags = replay.target.torch_settings.lines()
+    if DEFAULT_DTYPE in flags:  # It comes after the tensors, which are drawn in float32.
+        lines.append(flags.pop(DEFAULT_DTYPE))
     writes = subgraph.program and any(step.beyond_graph == "writes in place" for step in subgraph.program.steps)
     lines.append(_WITH_INPUTS if writes else f"expected = {'model(*inputs)' if typed else exact}")
     if writes and replay.call.step:
@@ -247,6 +251,8 @@ def _main(
         fitting = (f"earlier[{call.sample}]" for call in replay.earlier if call.job.inputs is job.example)
         example = next(fitting, example)
     lines += plugin_lines(replay)
+    if flags:
+        lines += ['if "--cpu" not in sys.argv:  # as the model\'s caller had set them', _indented([*flags.values()], 1)]
     lines.append(f'run = model if "--cpu" in sys.argv else load(model, {example})')
     if writes:
         lines.append("run = with_inputs(run)")
