@@ -1,15 +1,19 @@
 import json
 import re
+import shlex
 import zipfile
 
 import pytest
 import torch
 
 from tests.plots import builders
+from tests.results.sweep_builders import built_sweep
 from workbench.report.export import export, exported_files
 from workbench.report.files import write_reports
+from workbench.results import records as r
 from workbench.results.errors import InputError
 from workbench.results.investigation import load, store_of
+from workbench.results.words import TOKENS_QUESTION
 
 
 def test_a_zip_holds_what_was_listed_and_opens_again(tmp_path):
@@ -92,3 +96,46 @@ def test_a_title_and_notes_outlast_the_rewriting_of_an_opened_zip(located, tmp_p
         assert (data["title"], data["notes"]) == ("Mine", "On Tuesdays")
         assert all("On Tuesdays" in (folder / name).read_text(encoding="utf-8") for name in ("issue.md", "report.html"))
         write_reports(load(folder))
+
+
+def everything(inv, **options):
+    return b"".join(file.content for file in exported_files(inv, ".zip", **options)).decode(errors="replace")
+
+
+@pytest.mark.parametrize("new", ["On Fridays", ""])
+def test_remarks_that_are_replaced_or_cleared_are_gone(builder, new):
+    inv = builder.add(r.Remarks("Codename Heron", "On Tuesdays"))
+
+    assert "On Tuesdays" in everything(inv)
+    again = everything(inv, title=new, notes=new)
+    assert "Tuesdays" not in again and "Heron" not in again and new in again
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("prompt", 'Zebra\'s "lab" result\nis in'), ("prompt", "Zebra"), ("story", "the Zebra"), ("ids", [7177, 3])],
+)
+def test_a_setting_that_is_an_input_stays_out_and_so_does_what_the_model_wrote(tmp_path, name, value):
+    command = shlex.join(["workbench", "investigate", "m.py:f", "--set", f"{name}={value}", "--set", "attention=eager"])
+    settings = {name: value, "attention": "eager"}
+    inv = builders.Builder(
+        tmp_path, settings=settings, command=command, notes=(f"It reads {value!r}.",)[: name != "ids"]
+    )
+    picks = {"step": 0, "status": "ok", "error": 1e-7, "floor": 1e-7, "reference_picks": "Okapi", "differs": False}
+    inv = inv.add(
+        r.Hypothesis(builders.BACKEND, "model", "sequence", TOKENS_QUESTION, "ruled out", 'Both pick "Okapi\'s".'),
+        r.Table("by-step", builders.BACKEND, "model", (picks,)),
+    )
+
+    shared = everything(inv)
+    assert not re.search(r"Zebra|Okapi|7177, ", shared) and "--set attention=eager" in shared
+    assert re.search("Zebra|7177, ", everything(inv, include_data=True))
+
+
+def test_a_sweep_over_prompts_is_exported_with_numbers_for_them(tmp_path):
+    sweep = built_sweep(tmp_path / "s", {"prompt": ["Zebra", "an Okapi, running"]}, lambda prompt: prompt == "Zebra")
+
+    for suffix in ("md", "html", "csv", "json"):
+        assert not re.search("Zebra|Okapi", export(sweep, tmp_path / f"a.{suffix}").read_text())
+    assert "<prompt 2>" in (tmp_path / "a.csv").read_text()
+    assert "Okapi" in export(sweep, tmp_path / "a.csv", include_data=True).read_text()

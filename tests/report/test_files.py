@@ -11,6 +11,7 @@ from workbench.report.render import strict_json
 from workbench.results import records as r
 from workbench.results.errors import InputError
 from workbench.results.investigation import load
+from workbench.results.store import Store
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -20,7 +21,7 @@ def strict(text):
 
 
 def files(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
 
 
 def test_writes_every_file_of_a_located_fault(located, tmp_path):
@@ -102,3 +103,29 @@ def test_a_figure_that_fails_is_left_out_with_a_warning(logged, tmp_path, monkey
         write_reports(logged, tmp_path)
 
     assert files(tmp_path) == ["issue.md", "plots/status.png", "report.html", "report.json"]
+
+
+def test_no_file_of_the_users_is_replaced(tmp_path):
+    (tmp_path / "plots").mkdir()
+    for name in ("psnr.png", "loss.png"):
+        (tmp_path / "plots" / name).write_text("mine")
+    inv = builders.located(tmp_path)
+    for path in tmp_path.glob("tensors/*"):  # Fewer plots are quicker.
+        path.unlink()
+    write_reports(inv)
+    ours = (tmp_path / "issue.md").read_text()
+    (tmp_path / "issue.md").write_text("edited")
+    inv = load(tmp_path)
+    write_reports(inv)
+
+    assert [(tmp_path / "plots" / name).read_text() for name in ("psnr.png", "loss.png")] == ["mine", "mine"]
+    assert files(tmp_path / "plots") == ["depth.png", "loss.png", "psnr.new.png", "psnr.png"]
+    assert [(tmp_path / name).read_text() for name in ("issue.md", "issue.1.md")] == [ours, "edited"]
+    assert not list(tmp_path.glob("report.1.*"))
+
+
+@pytest.mark.parametrize("name", ["layers.json", "repro_2.py", "repro_data.pt", "plots", "tensors"])
+def test_a_folder_that_has_a_file_where_ours_must_go_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=f"already holds {name}"):
+        Store.create(tmp_path)

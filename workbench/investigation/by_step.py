@@ -11,9 +11,9 @@ from workbench.execution.prepared import PreparedCase
 from workbench.numerics.floor import NEAR
 from workbench.probes.tools.fault import Question
 from workbench.results.records import FAILED, Answer, Record, Run, Table
-from workbench.results.words import count
+from workbench.results.words import TOKENS_QUESTION, count
 
-TOKENS = Question("sequence", "Would the backend pick another token than the reference?")
+TOKENS = Question("sequence", TOKENS_QUESTION)
 Row = dict[str, object]
 
 

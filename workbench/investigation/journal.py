@@ -8,8 +8,8 @@ from typing import Any
 from workbench.environment.redact import redact
 from workbench.results.control import Control
 from workbench.results.investigation import Investigation, add, scripts, select
+from workbench.results.own_files import write_own
 from workbench.results.records import Engine, Finding, Hypothesis, Record, Reproducer
-from workbench.results.store import write_whole
 
 # Names from the model's own code, and hashes. A user called "encoder" must not cost us the stage of that name.
 _VERBATIM = {
@@ -53,7 +53,7 @@ class Journal:
         add(self.investigation, saved)
         if isinstance(record, Reproducer):  # The file keeps the paths that it needs to run. Reports do not.
             name = next(name for name, each in scripts(self.investigation).items() if each is saved)
-            write_whole(self.investigation.folder / name, record.code)
+            write_own(self.investigation.folder, name, record.code)
         self.control.emit(saved)
 
 

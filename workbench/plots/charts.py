@@ -210,7 +210,7 @@ def _step_point(table: Table, position: int, y: float) -> Point:
     row = table.rows[position]
     step, status = row["step"] if type(row.get("step")) is int else position, str(row.get("status"))
     text = f"Step {step}: {status}\n{_spelled({'relative error': row.get('error'), '× floor': row.get('floor_ratio')})}"
-    if "differs" in row:
+    if "reference_picks" in row:
         text += f"\nThe reference picks {row.get('reference_picks')!r}, and the backend {row.get('backend_picks')!r}"
     kind = "another token" if row.get("differs") and status == "ok" else status if status in _MARKS else "unjudged"
     return Point(floats([step])[0], y, kind, text, {"backend": table.backend, "stage": table.stage, "sample": step})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -31,6 +32,7 @@ from workbench.probes.tools.script import (
 from workbench.probes.tools.script_check import CHECKING, CheckedScript, check_script
 from workbench.probes.tools.shrinking import Synthetic, shrink
 from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
+from workbench.results.own_files import write_own
 from workbench.results.records import Reproducer
 from workbench.results.words import count
 
@@ -147,7 +149,9 @@ def _tolerance(small: Replay) -> float:
 def _save_real_values(subgraph: FailingSubgraph, folder: Path) -> None:
     names = variable_names(subgraph.graph)
     weights = {names[name]: tensor.clone() for name, tensor in subgraph.graph.constants.items()}
-    torch.save({**weights, "inputs": subgraph.inputs, "earlier": list(subgraph.earlier)}, folder / DATA_FILE)
+    file = io.BytesIO()
+    torch.save({**weights, "inputs": subgraph.inputs, "earlier": list(subgraph.earlier)}, file)
+    write_own(folder, DATA_FILE, file.getvalue())
 
 
 def _saved(fault: Fault, subgraph: FailingSubgraph) -> dict[str, object]:

@@ -17,9 +17,11 @@ from workbench.report.issue import Template, issue
 from workbench.report.page import drawings, page
 from workbench.report.summary import remarks
 from workbench.report.sweep import sweep_files
+from workbench.report.without_data import records_without_data, sweep_without_data
 from workbench.results.errors import InputError
-from workbench.results.investigation import Investigation, store_of
-from workbench.results.store import INVESTIGATION_LOG, log_line, write_whole
+from workbench.results.investigation import Investigation, records_of, store_of
+from workbench.results.records import Record, Remarks
+from workbench.results.store import INVESTIGATION_LOG, LOG_HEADER, log_line, write_whole
 from workbench.results.sweep import Sweep
 
 SUFFIXES = (".md", ".html", ".zip")
@@ -44,20 +46,21 @@ def export(
     *,
     template: Template = None,
     title: str | None = None,
-    notes: str = "",
+    notes: str | None = None,
     include_data: bool = False,
 ) -> Path:
     """Write an investigation or a sweep as one file to share, and return its path.
 
     Args:
-        result: What `investigate`, `sweep` or `load` returned. A sweep takes no argument but `path`.
+        result: What `investigate`, `sweep` or `load` returned. A sweep takes only `path` and `include_data`.
         path: Its suffix chooses the form: `.md` for the issue, `.html` for the report, or `.zip` for a folder that
             `load` opens once it is unpacked. For a sweep: `.md`, `.html`, `.csv` or `.json`.
         template: The issue form: "executorch", "pytorch", "torch-compile", "onnxruntime", "generic", or the path of
             your own Jinja file. By default, the form of the project at fault.
         title: Replaces the issue's title.
-        notes: Your own words, shown as plain text after the conclusion.
-        include_data: Also include your tensors and images, and the pictures drawn from them.
+        notes: Your own words, shown as plain text after the conclusion. An opened export keeps its title and notes,
+            unless you pass others, or "" for none.
+        include_data: Also include your tensors, images and prompts, and the pictures drawn from them.
     """
     if not isinstance(result, Investigation | Sweep):
         raise InputError(
@@ -68,8 +71,9 @@ def export(
         raise InputError(f"{target} is a folder. Pass a file's name, such as {target / 'report.zip'}.")
     suffix = target.suffix.lower()
     if isinstance(result, Sweep):
-        content = next((text for name, text in sweep_files(result) if Path(name).suffix == suffix), None)
-        if content is None or template or title or notes or include_data:
+        reports = sweep_files(result if include_data else shareable_sweep(result))
+        content = next((text for name, text in reports if Path(name).suffix == suffix), None)
+        if content is None or template or title or notes:
             raise InputError("A sweep is exported as it is. Pass only a path that ends in .md, .html, .csv or .json.")
         write_whole(target, content)
         return target
@@ -84,7 +88,7 @@ def exported_files(
     *,
     template: Template = None,
     title: str | None = None,
-    notes: str = "",
+    notes: str | None = None,
     include_data: bool = False,
 ) -> list[ExportedFile]:
     """Exactly what `export` writes with these arguments: the one file, or each member of the zip."""
@@ -92,31 +96,45 @@ def exported_files(
         raise InputError(
             f"Cannot export to a file ending in {suffix!r}. End its name in one of: {', '.join(SUFFIXES)}."
         )
+    inv = shareable(inv, title=title, notes=notes, include_data=include_data)
     files: dict[str, str | bytes]
     if suffix == ".zip":
         # repro.py comes from the log, which is redacted. The folder's own copy holds this machine's paths.
-        reports = report_files(inv, template=template, title=title, notes=notes, include_data=include_data)
+        reports = report_files(inv, template=template, include_data=include_data)
         saved = _saved(inv, include_data)
-        if (own := remarks(inv, title, notes)) != remarks(inv):  # so that they outlast a probe, which rewrites reports
-            saved[INVESTIGATION_LOG] = saved[INVESTIGATION_LOG].rpartition(b"\n")[0] + b"\n" + log_line(own)
         files = {f"{ZIP_FOLDER}/{name}": data for name, data in (dict(reports) | saved).items()}
     else:
-        text = issue(inv, template=template, title=title, notes=notes, include_data=include_data)
+        text = issue(inv, template=template, include_data=include_data)
         if suffix == ".md":
             files = {"issue.md": text.markdown}
         else:
             drawn = drawings(inv, include_data=include_data)
-            files = {"report.html": page(inv, text, drawn, notes=notes, include_data=include_data)}
+            files = {"report.html": page(inv, text, drawn, include_data=include_data)}
     return [ExportedFile(name, d.encode(errors="replace") if isinstance(d, str) else d) for name, d in files.items()]
 
 
+def shareable(inv: Investigation, *, title: str | None, notes: str | None, include_data: bool) -> Investigation:
+    """The investigation as an export shows it: with these remarks and no earlier ones, and its data only if asked."""
+    records: list[Record] = [record for record in records_of(inv) if not isinstance(record, Remarks)]
+    if not include_data:
+        records = records_without_data(records)
+    if (own := remarks(inv, title, notes)) != Remarks():
+        records.append(own)
+    return Investigation(store_of(inv), records)
+
+
+def shareable_sweep(sweep: Sweep) -> Sweep:
+    return Sweep(sweep._store, sweep_without_data(list(sweep._events)))
+
+
 def _saved(inv: Investigation, include_data: bool) -> dict[str, bytes]:
-    """The store's own files, and nothing else that may lie in its folder."""
+    """The log and the store's tensors, and nothing else that may lie in its folder."""
     store = store_of(inv)
     tensors = sorted(store.folder.glob("tensors/*.safetensors")) if include_data else []
-    paths = [store.log, *(path for path in tensors if kept(inv, path.stem))]
+    paths = [path for path in tensors if kept(inv, path.stem)]
+    log = {INVESTIGATION_LOG: LOG_HEADER + b"".join(map(log_line, records_of(inv)))}
     try:
-        return {path.relative_to(store.folder).as_posix(): path.read_bytes() for path in paths}
+        return log | {path.relative_to(store.folder).as_posix(): path.read_bytes() for path in paths}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Export as .md or .html instead.") from None
 

@@ -23,6 +23,7 @@ from workbench.report.text import clip, escape
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, select
 from workbench.results.issue_forms import FORMS, IssueForm
+from workbench.results.own_files import name_for
 from workbench.results.records import FAILED, Run
 
 MAX_BODY = 65_536  # GitHub's limit, in characters
@@ -52,7 +53,7 @@ def issue(
     *,
     template: Template = None,
     title: str | None = None,
-    notes: str = "",
+    notes: str | None = None,
     include_data: bool = False,
 ) -> Issue:
     """The fullest issue that fits GitHub's limit. The arguments are those of `export`."""
@@ -60,13 +61,14 @@ def issue(
     own = None if template is None or template in FORMS else _read_template(template)
     form = form_for(summary, None if template is None else "generic" if own else str(template))
     failures = (run for run in select(inv, Run) if run.status in FAILED and run.detail)
+    plot = _plot_to_attach(inv, include_data)
     context: dict[str, object] = {
         "report": summary,
         "observed": tables.observed(inv, 16),
         "details": (tables.differing_calls(inv, 12), *tables.probe_tables(inv, 12, with_layers=False)),
         "around_culprits": tuple(tables.around_culprits(inv)),
         "software": taking_part(summary),
-        "attach": (plot := _plot_to_attach(inv, include_data)) and {"name": plot.name, "title": plot.title},
+        "attach": plot and {"file": name_for(inv.folder, f"plots/{plot.name}.png"), "title": plot.title},
         "logs": tuple(dict.fromkeys(f"{run.status}: {run.detail}" for run in failures))[:5],
         "sketch": error_sketch(inv) if include_data else None,
         "shortened": False,

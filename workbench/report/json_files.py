@@ -13,8 +13,8 @@ from workbench.results.records import Quantization, Table
 FORMAT = 1
 
 
-def report_data(inv: Investigation, title: str | None = None, notes: str = "") -> dict[str, object]:
-    summary = summarize(inv, title, notes)
+def report_data(inv: Investigation) -> dict[str, object]:
+    summary = summarize(inv)
     runs, quantizations = ruled_runs(inv), _quantizations(inv)
     return {
         "format": FORMAT,

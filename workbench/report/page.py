@@ -35,8 +35,8 @@ def drawings(inv: Investigation, *, include_data: bool) -> list[Drawn]:
     return draw(plot for plot in figures(inv) if include_data or not plot.shows_data)
 
 
-def page(inv: Investigation, issue: Issue, drawn: list[Drawn], *, notes: str = "", include_data: bool) -> str:
-    report = summarize(inv, issue.title, notes)
+def page(inv: Investigation, issue: Issue, drawn: list[Drawn], *, include_data: bool) -> str:
+    report = summarize(inv, issue.title)
     live = {plot: charts for plot in figures(inv) if (charts := _charts(plot))}
     for share in _SHARES:
         scrubber = scrubber_data(inv, include_data=include_data, share=share)

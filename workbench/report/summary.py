@@ -112,7 +112,7 @@ class Summary:
         return hypothesis.evidence
 
 
-def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> Summary:
+def summarize(inv: Investigation, title: str | None = None, notes: str | None = None) -> Summary:
     findings = inv.findings
     engines = {engine.backend: engine for engine in select(inv, Engine)}
     rulings = {each.backend: each.reason for each in conclusions(inv, with_releases=False)}
@@ -156,10 +156,12 @@ def summarize(inv: Investigation, title: str | None = None, notes: str = "") -> 
     )
 
 
-def remarks(inv: Investigation, title: str | None = None, notes: str = "") -> records.Remarks:
-    """The title and notes that are given now, or else those that the investigation was exported with."""
+def remarks(inv: Investigation, title: str | None = None, notes: str | None = None) -> records.Remarks:
+    """The title and notes that are given now, and for None those that the investigation was exported with."""
     saved = (select(inv, records.Remarks) or [records.Remarks()])[-1]
-    return records.Remarks((title or "").strip() or saved.title, notes.strip() or saved.notes)
+    return records.Remarks(
+        saved.title if title is None else title.strip(), saved.notes if notes is None else notes.strip()
+    )
 
 
 def worst_first(inv: Investigation, kind: type[OfStage]) -> tuple[OfStage, ...]:

@@ -18,14 +18,14 @@ from workbench.report.json_files import FORMAT
 from workbench.report.summary import MAX_TITLE
 from workbench.report.sweep_text_map import text_map
 from workbench.report.text import clip, one_line
+from workbench.results.own_files import write_own
 from workbench.results.records import Engine
-from workbench.results.store import write_whole
 from workbench.results.sweep import Sweep, points_of, random_weights_warning, size_of, stated, swept, workers_of
 
 
 def write_sweep_reports(sweep: Sweep) -> None:
     for name, content in sweep_files(sweep):
-        write_whole(sweep.folder / name, content)
+        write_own(sweep.folder, name, content)
 
 
 def sweep_files(sweep: Sweep) -> Iterator[tuple[str, str]]:

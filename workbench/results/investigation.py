@@ -133,6 +133,10 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda f: (f.note, not f.culprits, get_args(records.Kind).index(f.kind)))
 
 
+def records_of(investigation: Investigation) -> list[Record]:
+    return list(investigation._events)
+
+
 def store_of(investigation: Investigation) -> Store:
     return investigation._store
 

@@ -21,9 +21,13 @@ R = TypeVar("R")
 FORMAT = 1
 INVESTIGATION_LOG = "investigation.jsonl"
 SWEEP_LOG = "sweep.jsonl"
+LOG_HEADER = json.dumps({"format": FORMAT}).encode() + b"\n"
 MAX_LOG_BYTES = 1 << 30  # about a million runs
 MAX_LINE_BYTES = 1 << 27
-_OUR_FILES = (INVESTIGATION_LOG, SWEEP_LOG, "report.json", "report.html", "issue.md", "repro.py", "sweep.csv")
+_RESERVED = re.compile(
+    r"(investigation|sweep)\.jsonl|report\.(json|html)|issue\.md|layers\.json|sweep\.csv|repro(_\d+)?\.py|repro_data\.pt"
+)
+_SUBFOLDERS = ("plots", "tensors", "points")
 
 
 class Store:
@@ -35,8 +39,8 @@ class Store:
         store = cls(check_unused(folder), log)
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
-            with store.log.open("x", encoding="utf-8") as file:
-                file.write(json.dumps({"format": FORMAT}) + "\n")
+            with store.log.open("xb") as file:
+                file.write(LOG_HEADER)
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder for out.") from None
         return store
@@ -129,10 +133,17 @@ def log_line(record: object) -> bytes:
     return json.dumps(event, allow_nan=False).encode() + b"\n"
 
 
+def is_reserved(name: str) -> bool:
+    """Whether scripts and reports rely on finding a file of ours under this name."""
+    return _RESERVED.fullmatch(name) is not None
+
+
 def check_unused(folder: str | os.PathLike[str]) -> Path:
     path = Path(folder).expanduser()
-    for name in _OUR_FILES:
-        if os.path.lexists(path / name):
+    names = sorted(entry.name for entry in path.glob("*")) if os.path.isdir(path) else []
+    for name in names:
+        is_folder = (path / name).is_dir() and not (path / name).is_symlink()
+        if is_reserved(name) or (name in _SUBFOLDERS and not is_folder):
             raise InputError(f"{path} already holds {name}, which is never overwritten. Choose another folder for out.")
     return path
 

@@ -4,6 +4,9 @@ import difflib
 import itertools
 from collections.abc import Iterable, Sequence
 
+LEFT_OUT = "<left out>"  # stands for an input or an output in an export without data
+TOKENS_QUESTION = "Would the backend pick another token than the reference?"  # Its answer quotes the model's output.
+
 
 def near(word: str, options: Iterable[str]) -> str:
     """A sentence, with a space before it, that suggests the closest option; or nothing."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 from markdown_it import MarkdownIt
 from markupsafe import Markup
 
-from workbench.report.export import ExportedFile, export, exported_files
+from workbench.report.export import ExportedFile, export, exported_files, shareable, shareable_sweep
 from workbench.report.issue import issue
 from workbench.report.summary import MAX_TITLE, remarks, summarize
 from workbench.report.sweep import sweep_files
@@ -40,7 +42,9 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, Any]:
     else:
         context |= {"title": summarize(result).title, "notes": remarks(result).notes, "most_title": MAX_TITLE}
         try:
-            context["issue"] = text = issue(result, **options)
+            with_data = options.get("include_data", False)
+            shared = shareable(result, title=options.get("title"), notes=options.get("notes"), include_data=with_data)
+            context["issue"] = text = issue(shared, template=options.get("template"), include_data=with_data)
             # The issue is in the key, since a template of the user's may have been edited.
             key = (suffix, text.markdown, *options.items())
             files = state.cached(key, lambda: exported_files(result, suffix, **options))
@@ -60,11 +64,13 @@ def download(state: PanelState, send: Callable[[str, bytes], None]) -> None:
     assert shown
     stem = re.sub(r"[^\w.-]+", "-", shown.value.folder.resolve().name).strip(".-") or "report"
     if state.inv:
-        path = HOME / f"{stem}{_suffix(state)}"
-        call = Call("wb.export", export, shown, str(path), **_options(state))
+        path, options = HOME / f"{stem}{_suffix(state)}", _options(state)
     else:
-        path = HOME / stem / view(state, Gallery(state))["chosen"].value
-        call = Call("wb.export", export, shown, str(path))
+        path, options = HOME / stem / view(state, Gallery(state))["chosen"].value, {}
+    # An earlier download may be of another result of the same name, or may have been edited.
+    choices = itertools.chain([path], (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2)))
+    path = next(each for each in choices if not os.path.lexists(each))
+    call = Call("wb.export", export, shown, str(path), **options)
 
     def work() -> None:
         call.run()
@@ -89,12 +95,16 @@ def _options(state: PanelState) -> dict[str, Any]:
         "notes": state.text("export.notes"),
         "include_data": bool(state.text("export.data")),
     }
-    return {name: value for name, value in options.items() if value}
+    given = {name: value for name, value in options.items() if value}
+    # An opened export has remarks of its own, which an emptied box takes away.
+    saved = vars(remarks(state.inv.value)) if state.inv else {}
+    return {name: "" for name, text in saved.items() if text and f"export.{name}" in state.values} | given
 
 
 def _sweep_files(sweep: Sweep) -> list[ExportedFile]:
     """The files are written afresh, because the copies in the folder may be old, or someone else's."""
-    return [ExportedFile(name, text.encode(errors="replace")) for name, text in sorted(sweep_files(sweep))]
+    files = sorted(sweep_files(shareable_sweep(sweep)))
+    return [ExportedFile(name, text.encode(errors="replace")) for name, text in files]
 
 
 def _preview(file: ExportedFile, raw: bool) -> dict[str, object]:
