@@ -206,6 +206,19 @@ def test_the_file_that_an_export_writes_holds_the_whole_model_after_its_parts(in
     assert len(onnx.load(path).graph.output) == 1
 
 
+def test_a_shipped_file_that_the_export_overwrites_is_kept_and_judged(investigate, tmp_path):
+    path = write_onnx(tmp_path / "m.onnx", Pooled(seed=1))
+    good = write_onnx(tmp_path / "good.onnx", Pooled())
+    (tmp_path / "ship.py").write_text(f"import shutil\ndef ship(*_): return shutil.copy('{good}', '{path}')")
+    shipped = path.read_bytes()
+    backends = [f"onnxruntime,export={tmp_path}/ship.py:ship", f"onnxruntime,file={path}"]
+
+    inv = investigate(Pooled(), sample(6), backends, runs=1, probes=())
+
+    assert list(inv.verdicts.values()) == ["healthy", "faulty"]
+    assert path.read_bytes() == shipped
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

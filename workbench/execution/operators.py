@@ -17,10 +17,12 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 
 from workbench.cases.script import REGISTERED_BY
 from workbench.execution.packing import is_importable, pack
-from workbench.graph.ir import DEFINED_IN
+from workbench.graph.ir import DEFINED_IN, Graph
 from workbench.worker.blobs import Blobs
+from workbench.worker.fingerprint import VERSIONED
 from workbench.worker.forms import Operators
 from workbench.worker.operators import define_custom_op
+from workbench.worker.reach import is_users_module
 
 _BUILT_IN = ("aten", "prim", "prims")
 _CALL = re.compile(rb"\bops\.(\w+)\.(\w+)")
@@ -47,7 +49,7 @@ def how_to_register(names: Collection[str], blobs: Blobs) -> Operators:
     # ExecuTorch adds overloads to torch's quantized operators, and takes far longer to import than their own module.
     definitions = sorted(_library_definitions() if added else (), key=lambda d: d[1].__name__ in DEFINED_IN.values())
     defined_in = dict(definitions)
-    modules, files, copies = [], [], []
+    modules, files, copies, code = [], [], [], list[object]()
     for name in added:
         namespace, custom = name.partition("::")[0], OPDEFS.get(name)
         home = sys.modules.get(custom._init_fn.__module__) if custom else defined_in.get(name)
@@ -55,13 +57,23 @@ def how_to_register(names: Collection[str], blobs: Blobs) -> Operators:
             copies.append(_copy_of(custom))
         elif home and is_importable(home.__name__):
             modules.append(home.__name__)
+            if is_users_module(home):
+                code += [custom] if custom else filter(inspect.isfunction, vars(home).values())
         elif file := (home and home.__file__) or REGISTERED_BY.get(name):
             files.append(file)
         elif namespace in sys.modules:  # an extension, such as torchvision, that defines its operators in C++
             modules.append(namespace)
     return Operators(
-        tuple(dict.fromkeys(modules)), tuple(dict.fromkeys(files)), pack(copies, blobs) if copies else None
+        tuple(dict.fromkeys(modules)),
+        tuple(dict.fromkeys(files)),
+        pack(copies, blobs) if copies else None,
+        pack(code, blobs) if code else None,
     )
+
+
+def calls_only_known_operators(graph: Graph) -> bool:
+    """A graph names any other, but does not hold its code, so nothing that is made of it may be cached."""
+    return all(node.site.op.partition(".")[0] in VERSIONED for node in graph.nodes)
 
 
 def _library_definitions() -> Iterator[tuple[str, ModuleType]]:

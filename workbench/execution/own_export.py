@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import hashlib
-import shutil
 import tempfile
 import traceback
 import uuid
@@ -25,6 +24,7 @@ from workbench.worker.blobs import Blobs
 from workbench.worker.engine import Engine
 from workbench.worker.forms import FileForm, GraphForm
 from workbench.worker.function_source import function_source
+from workbench.worker.kept_files import KeptFiles
 from workbench.worker.messages import command
 from workbench.worker.own_export import ExportForm, Printed
 from workbench.worker.process import Worker
@@ -45,7 +45,7 @@ class OwnExport:
         self._form: ExportForm = given if isinstance(given, str) else _packed(given.function, blobs)
         self._files: dict[tuple[str, str | None], ModelFile] = {}
         self._whole: dict[str, int] = {}  # the digests of the whole models' files, and how many operators each has
-        self._written: set[Path] = set()  # where the function left a whole model and its data
+        self.kept = KeptFiles(blobs.folder)
         self._names: dict[str, Sequence[str]] = {}  # of each whole job's inputs
         self._ignores_its_model = False
 
@@ -55,8 +55,8 @@ class OwnExport:
         if (job.key, python) not in self._files:
             original, file = self._export(job, worker(), python)
             self._files[job.key, python] = file
-            if original != file.path:
-                self._written.update([original, *(original.parent / name for name in file.data)])
+            for path in (original, *(original.parent / name for name in file.data)):
+                self.kept.keep(path)  # If it is new, it stays, and no piece of the model may take its place.
             self._whole[file.digest()] = job.size
         return self._files[job.key, python]
 
@@ -65,7 +65,7 @@ class OwnExport:
         if self._ignores_its_model and job.key not in self._names:
             raise UnavailableError(_IGNORES_ITS_MODEL)
         try:
-            file = self._files.get((job.key, python)) or self._export_and_restore(job, worker(), python)
+            file = self._files.get((job.key, python)) or self._export(job, worker(), python)[1]
         except InputError as error:
             raise UnavailableError(f"Your export does not take that ({str(error).splitlines()[-1]}).") from None
         if job.key not in self._names and self._whole.get(file.digest(), 0) > job.size:
@@ -90,21 +90,16 @@ class OwnExport:
         except UnavailableError as error:
             raise UnavailableError(f"Your export cannot be written into a script: {str(error).rstrip('.')}.") from None
 
-    def _export_and_restore(self, job: Job, worker: Worker, python: str | None) -> ModelFile:
-        """The function may write to the path of the file that the user ships, so what lay there is put back."""
-        with tempfile.TemporaryDirectory(dir=self.blobs.folder) as folder:
-            kept = {path: Path(folder, str(number)) for number, path in enumerate(self._written) if path.is_file()}
-            for path, copy in kept.items():
-                shutil.copy2(path, copy)
-            try:
-                return self._export(job, worker, python)[1]
-            finally:
-                for path, copy in kept.items():
-                    if not path.is_file() or path.stat().st_mtime_ns != copy.stat().st_mtime_ns:
-                        shutil.copy2(copy, path)
-
     def _export(self, job: Job, worker: Worker, python: str | None) -> tuple[Path, ModelFile]:
-        """Where the function left the file, and our copy of it."""
+        """Where the function left the file, and our copy of it. Every file that it overwrote is put back."""
+        with self.kept.restoring():
+            try:
+                return self._call(job, worker, python)
+            finally:
+                if not worker.usable:  # After a stop it is still at work, and may yet write.
+                    worker.close()
+
+    def _call(self, job: Job, worker: Worker, python: str | None) -> tuple[Path, ModelFile]:
         assert not isinstance(job.model, FileForm)
         form = Printed(self.source(lambda: worker)) if python and not isinstance(self._form, str) else self._form
         folder = Path(tempfile.mkdtemp(dir=self.blobs.folder))

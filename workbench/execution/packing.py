@@ -9,15 +9,16 @@ import importlib.machinery
 import io
 import marshal
 import operator
+import pickle
 import sys
-import sysconfig
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 
 import cloudpickle
+import psutil
 import torch
 from torch import fx, nn
 from torch._library.custom_ops import CustomOpDef
@@ -32,11 +33,12 @@ from workbench.graph.observables import is_plain
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.blobs import Blob, Blobs
 from workbench.worker.forms import Pickled
+from workbench.worker.held_code import Held, find
 from workbench.worker.models import restore_parametrized
+from workbench.worker.reach import Definition, Reach, file_of, is_users_file, is_users_module
 
 # Importing these takes seconds and opens no device, so the launcher does it once.
 _LIBRARIES = ("diffusers", "transformers", "torchao", "timm")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 _EVERYWHERE = ("builtins", "workbench", "torch")  # every worker has these
 _registry_lock = threading.Lock()
 
@@ -58,21 +60,30 @@ def pack_case(
 
 
 def pack(
-    value: object, blobs: Blobs, modules: Collection[str] = (), narrowed: Mapping[int, torch.dtype] | None = None
+    value: object,
+    blobs: Blobs,
+    modules: Collection[str] = (),
+    narrowed: Mapping[int, torch.dtype] | None = None,
+    *,
+    for_a_worker: bool = True,
 ) -> Pickled:
     """The code of those `modules` that a worker cannot import goes into the pickle.
 
     The pickle is named by its hash. It refers to tensors by theirs, so its name covers them too.
-    `narrowed` has a dtype for some parameters, by their ids.
+    `narrowed` has a dtype for some parameters, by their ids. A pickle `for_a_worker` begins with what it needs of the
+    user's importable modules, as this process holds them.
     """
     buffer = io.BytesIO()
     case_files = [name for name in list(sys.modules) if name.startswith(MODULE_PREFIX)]
     unimportable = [sys.modules[name] for name in {*modules, *case_files} if not is_importable(name)]
     try:
         with _by_value(unimportable):
-            _Pickler(buffer, blobs, narrowed or {}).dump(value)
-        name = hashlib.sha256(buffer.getbuffer()).hexdigest()[:32]
-        (blobs.folder / name).write_bytes(buffer.getbuffer())
+            pickler = _Pickler(buffer, blobs, narrowed or {})
+            pickler.dump(value)
+        held = _held(pickler.code, blobs) if for_a_worker else []
+        content = pickle.dumps((held, _start_of_this_process())) + buffer.getvalue()
+        name = hashlib.sha256(content).hexdigest()[:32]
+        (blobs.folder / name).write_bytes(content)
     except OSError as error:
         raise UnavailableError(
             f"Cannot write to {blobs.folder}: {error.strerror}. Point TMPDIR at more space."
@@ -85,6 +96,39 @@ def pack(
     return Pickled(name)
 
 
+def _held(code: Sequence[object], blobs: Blobs) -> list[Held]:
+    """What this code reads of the modules that a worker will import from the user's files."""
+    reach, found = Reach(into_imports=True), []
+    reach.describe(code)
+    for each in reach.definitions():
+        module = sys.modules.get(each.module)
+        if not is_users_module(module) or each.module == "__main__" or not is_importable(each.module):
+            continue
+        if find(each.module, each.path.split(".")) is each.value:
+            own = Reach()
+            description, value = own.describe(each.value), _value_of(each, blobs)
+            found.append(Held(each.module, file_of(module), each.path, description, value, own.has_tensors))
+    return found
+
+
+def _value_of(definition: Definition, blobs: Blobs) -> Pickled | None:
+    """None where a pickle would only name what the worker has imported already, or where none can be made."""
+    value = definition.value
+    if isinstance(value, type) and (value.__module__, value.__qualname__) == (definition.module, definition.path):
+        return None
+    scope = vars(sys.modules[definition.module])
+    if isinstance(value, FunctionType) and value.__globals__ is scope and value.__qualname__ == definition.path:
+        return None
+    try:
+        return pack(value, blobs, for_a_worker=False)
+    except InputError:
+        return None
+
+
+def _start_of_this_process() -> float:
+    return psutil.Process().create_time() - 1  # The system gives it to about a second.
+
+
 def libraries_of(stages: Mapping[str, nn.Module]) -> list[str]:
     return sorted(name for name in _defining_modules(stages) if name.partition(".")[0] in _LIBRARIES)
 
@@ -93,7 +137,7 @@ def users_sources() -> bytes:
     """The text of every imported module that is not part of an installed package."""
     modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in _EVERYWHERE)
     files = {vars(module).get("__file__") or "" for module in modules if isinstance(module, ModuleType)}
-    own = (Path(file) for file in files if file.endswith(".py") and not _is_installed(file))
+    own = (Path(file) for file in files if file.endswith(".py") and is_users_file(file))
     return b"".join(file.read_bytes() for file in own if file.is_file())
 
 
@@ -101,24 +145,26 @@ def is_importable(name: str) -> bool:
     """False for a module that a worker would not find by its name, such as a file that was loaded by its path."""
     module, top = sys.modules.get(name), name.partition(".")[0]
     file = getattr(module, "__file__", None) or ""
-    if module is None or top in ("__main__", *_EVERYWHERE) or _is_installed(file):
+    if module is None or top in ("__main__", *_EVERYWHERE) or not is_users_file(file):
         return True  # cloudpickle sees to `__main__` by itself
     spec = importlib.machinery.PathFinder.find_spec(top)
     is_package = spec is not None and spec.origin is not None and spec.submodule_search_locations is not None
     return is_package or (spec is not None and spec.origin == file)
 
 
-def _is_installed(file: str) -> bool:
-    return file.startswith(_INSTALLED) or "site-packages" in file
-
-
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, blobs: Blobs, narrowed: Mapping[int, torch.dtype]) -> None:
         super().__init__(file)
         self.blobs, self.narrowed = blobs, narrowed
+        self.code: list[object] = []  # the functions, classes and modules that it has met
         self.seen: dict[int, tuple[torch.Tensor, tuple[int, Blob]]] = {}
 
     def reducer_override(self, item: object) -> object:
+        if isinstance(item, FunctionType | type | ModuleType | CustomOpDef):
+            self.code.append(item)
+        # A notebook's function that wraps a module's has taken its name, under which a worker would find the original.
+        if isinstance(item, FunctionType) and _is_from_a_script(item) and hasattr(item, "__wrapped__"):
+            return self._dynamic_function_reduce(item)
         if isinstance(item, CodeType):  # cloudpickle drops its file name, which a culprit's source line needs
             return marshal.loads, (marshal.dumps(item),)
         if isinstance(item, nn.Parameter) and id(item) in self.narrowed:
@@ -146,6 +192,10 @@ class _Pickler(cloudpickle.Pickler):
         if id(tensor) not in self.seen:
             self.seen[id(tensor)] = (tensor, (len(self.seen), self.blobs.put(tensor.detach().to("cpu", dtype))))
         return self.seen[id(tensor)][1]
+
+
+def _is_from_a_script(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__", "__main__").startswith(("__main__", MODULE_PREFIX))
 
 
 def _defining_modules(stages: Mapping[str, nn.Module]) -> set[str]:

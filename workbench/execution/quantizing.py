@@ -120,7 +120,7 @@ def _in_worker(lines: str, stages: Mapping[str, nn.Module], samples: Samples, dy
     graphs = [stage.graph for stage in made.values() if isinstance(stage, fx.GraphModule)]
     if graphs and not any("quantize" in str(node.target) for graph in graphs for node in graph.nodes if node.args):
         raise InputError("The quantizer finds nothing to quantize in this model. Leave out quantize.")
-    return pack(made, Blobs(folder))
+    return pack(made, Blobs(folder), for_a_worker=False)
 
 
 def _by_users_function(case: Case, function: Function, name: str) -> dict[str, nn.Module]:

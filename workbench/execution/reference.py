@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import cast
@@ -18,6 +19,7 @@ from workbench.execution.call import StageCall
 from workbench.execution.carried import CarriedState, step_job
 from workbench.execution.job import Job, not_a_finding
 from workbench.execution.observing import Coverage
+from workbench.execution.operators import calls_only_known_operators
 from workbench.execution.packed import PackedModel, Script
 from workbench.execution.room import check_memory
 from workbench.execution.target import Target
@@ -116,7 +118,7 @@ class _Measurer:
         elif target.can(Compiler):
             # Samples share a build only if they take the same path through the model.
             key = content_key(stage, packed.arguments(stage, sample), traced.graph)
-            job = dataclasses.replace(job, key=key, lasting=True)
+            job = dataclasses.replace(job, key=key, lasting=calls_only_known_operators(graph))
         call = StageCall(
             stage,
             sample,
@@ -182,11 +184,16 @@ class _Measurer:
         if any(graph.layouts[name].numel > HUGE for name in graph.outputs):
             return compute()
         values = [quick_digest(tensor) for group in (inputs, *trial_inputs) for tensor in group]
-        # The graph names the user's own operators, but does not hold their code.
-        elsewhere = packed.blobs.folder if packed.operators.files or packed.operators.copies else None
-        key = content_key(form, values, options, torch.__version__)
+        elsewhere = None if calls_only_known_operators(graph) else packed.blobs.folder
+        key = content_key(form, values, options, _releases())
         with (cached(key, save, elsewhere) / "reference").open("rb") as file:
             return cast(tuple[Floors, list[Tensors]], wire.read(file.readinto))
+
+
+@functools.cache
+def _releases() -> list[str]:
+    """Of the packages whose operators a cached reference may call."""
+    return [torch.__version__, *(found.version for found in importlib.metadata.distributions(name="torchao"))]
 
 
 def _with_outputs(traced: Traced, positions: Sequence[int]) -> Traced:

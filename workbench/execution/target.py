@@ -7,7 +7,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from workbench.backends.files import check_opens, suffix_of
@@ -20,6 +20,7 @@ from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.vulkan import is_software_driver
 from workbench.execution.cache import cached, content_key
 from workbench.execution.job import History, Job, not_a_finding
+from workbench.execution.operators import calls_only_known_operators
 from workbench.execution.own_export import OwnExport
 from workbench.execution.session import Session
 from workbench.graph.ir import Graph, Tensors
@@ -143,7 +144,8 @@ class Target:
         kept = tuple(range(len(inputs))) if self.history.overwrites else ()
         aftermath = Aftermath(kept_inputs=kept, on_device=bool(kept) and self.spec.info.runs_module)
         dtypes = tuple(graph.layouts[name].dtype for name in graph.outputs) if self.history.retypes else ()
-        return Job(key, form, inputs, cpu_seconds, size=len(graph.nodes), aftermath=aftermath, dtypes=dtypes)
+        lasting = calls_only_known_operators(graph)
+        return Job(key, form, inputs, cpu_seconds, lasting, len(graph.nodes), aftermath, dtypes)
 
     def run_script(self, path: Path, env: Mapping[str, str]) -> tuple[int, int]:
         """A reproducer's exit statuses, on the engine and with --cpu.
@@ -152,9 +154,12 @@ class Target:
         """
         python, quiet = self.spec.get("python"), self.spec.info.no_telemetry
         forkable = self.spec.release is not None
-        with Worker(
-            self.check, python=python, forkable=forkable, family=self.family, late_env=env, no_telemetry=quiet
-        ) as worker:
+        with (
+            self.own_export.kept.restoring() if self.own_export else nullcontext(),  # The script calls that export.
+            Worker(
+                self.check, python=python, forkable=forkable, family=self.family, late_env=env, no_telemetry=quiet
+            ) as worker,
+        ):
             return worker.ask(command(Server.run_script, str(path)))
 
     def start(self) -> Worker:
@@ -180,7 +185,9 @@ class Target:
             kind.__module__, kind.__qualname__, self.options, spec.get("plugin"), spec.get("threads")
         )
         # A pickle would crash another Python.
-        operators = dataclasses.replace(self.operators, copies=None) if spec.get("python") else self.operators
+        operators = (
+            dataclasses.replace(self.operators, copies=None, code=None) if spec.get("python") else self.operators
+        )
         start = command(
             Server.start, str(self.blobs.folder), self._import_path(), operators, self.torch_settings, engine
         )
@@ -222,9 +229,9 @@ class Target:
 
         settings = self.own_export.key if self.own_export else getattr(self.backend, "build_settings", self.options)
         versions = {key: value for key, value in self.facts.items() if key not in ("device", "MALLOC_PERTURB_")}
-        # A third party's backend, a plugin or the user's own operator can change without any version doing so.
+        # A third party's backend, a plugin or the user's own export can change without any version doing so.
         lasting = job.lasting and self.kind.__module__.startswith("workbench.") and not self.spec.get("plugin")
-        lasting = lasting and not self.own_export and not self.operators.files and not self.operators.copies
+        lasting = lasting and not self.own_export
         content = self._fingerprint(job) if lasting else None
         # The key of a job that serves several samples names those too, and the export does not depend on them.
         name = None if content and job.example else job.key

@@ -16,6 +16,7 @@ from workbench.graph.ideal_engine import Rounding
 from workbench.graph.ir import Graph, Node, Site
 from workbench.graph.source import source_line
 from workbench.graph.tap import Observation, quickest
+from workbench.graph.weights import revealing_values
 from workbench.judging.operator_check import Judgement
 from workbench.numerics.formats import dtype_name
 from workbench.numerics.layout import digest
@@ -47,10 +48,17 @@ class LayerRows:
         self.saved_elements = 0
         self.walks: list[tuple[Values, Iterator[Node]]] = []
         self.ahead: set[Site] = set()
+        self.nodes: dict[Site, Node] = {}
+        self.revealing: frozenset[str] = frozenset()
+
+    def begin(self, graph: Graph) -> None:
+        """The rows that follow are of this graph, which tells the tensors that may be saved from the weights."""
+        self.nodes, self.revealing = {node.site: node for node in graph.nodes}, revealing_values(graph)
 
     def follow(self, call: StageCall) -> None:
         """Walk the reference and one ideal engine in step with the taps, holding only the values still needed."""
         graph, narrow = call.graph, self.prepared.narrow
+        self.begin(graph)
         self.ahead, self.walks = {node.site for node in graph.nodes}, []
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
         for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
@@ -76,7 +84,16 @@ class LayerRows:
             "expected": "",
             "by_input": "",
         }
-        if always_save and (pairs := quickest(lambda calls: self._error_by_input(calls[0]), [seen])) is not None:
+        # An operator that only this device calls may have been given anything.
+        own = self.nodes.get(seen.graph.nodes[-1].site)
+        reveals = own is None or not self.revealing.isdisjoint(own.outputs)
+        if own and reveals:
+            row |= {key: float(f"{getattr(figures, key):.2g}") for key in ("min", "max", "absmax")}
+        if (
+            always_save
+            and not reveals
+            and (pairs := quickest(lambda calls: self._error_by_input(calls[0]), [seen])) is not None
+        ):
             row["by_input"] = self._save(pairs)
         exact, ideal = self._values_at(seen.graph.nodes[-1].site)
         if exact is None or ideal is None or not exact.shape == ideal.shape == output.shape:
@@ -86,6 +103,8 @@ class LayerRows:
         row.update(
             error=math.inf if is_spoiled else difference(output, exact).error, floor=difference(ideal, exact).error
         )
+        if reveals:
+            return row
         has_room = output.numel() <= _MOST_ELEMENTS_OF_A_LAYER and self.saved_elements < _MOST_ELEMENTS_IN_ALL
         if always_save and output.numel() > PART_ELEMENTS:
             part = worst_part(output, exact)
@@ -106,6 +125,9 @@ class LayerRows:
         if not output.is_floating_point() or exact.shape != output.shape or not output.numel():
             return None
         alike = [tensor for tensor in seen.inputs[:1] if tensor.shape == output.shape and tensor.is_floating_point()]
+        weights = self.revealing.intersection(self.nodes[seen.graph.nodes[-1].site].inputs)
+        if len(weights) > len(seen.graph.constants):  # One of them is among the inputs that were seen.
+            alike = []
         error = (output.double() - exact).flatten()
         chosen = torch.linspace(0, len(error) - 1, min(len(error), _MOST_PLOTTED), dtype=torch.float64).long()
         worst = error.abs().nan_to_num(math.inf).topk(min(len(error), _WORST_PLOTTED)).indices

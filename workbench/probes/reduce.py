@@ -108,6 +108,7 @@ def _check_scripts(small: Replay, subgraph: FailingSubgraph, case: Synthetic | N
     small.prepared.progress(CHECKING)
     # Two processes on one device could disturb each other, and so could any load a fault that comes and goes.
     can_share = small.target.can(Compiler) and small.target.spec.info.device == "cpu" and small.conditions.rate == 1
+    can_share = can_share and not small.target.own_export  # That may write each file to the same path.
     threads = ThreadPoolExecutor(1)
     checking = threads.submit(work)
     threads.shutdown(wait=not can_share)

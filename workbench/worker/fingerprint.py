@@ -13,14 +13,21 @@ import torch
 from torch import fx, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from workbench.graph.ir import Tensors
+from workbench.graph.ir import DEFINED_IN, Tensors
 from workbench.numerics.layout import Layout, digest
+
+# A release's number stands for the code of the operators in these namespaces.
+VERSIONED = ("aten", "prim", "prims", *DEFINED_IN)
 
 
 def export_fingerprint(model: nn.Module, inputs: Tensors) -> str:
     with torch.no_grad():
         program = torch.export.export(model, inputs, dynamic_shapes=getattr(model, "dynamic_shapes", None))
-    parts = [str(part.graph) for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in VERSIONED:
+            raise TypeError(f"{node.target} is only named, and its code may change")
+    parts = [str(graph) for graph in graphs]
     parts += [str(program.graph_signature), str(program.range_constraints)]
     parts += [str(Layout.of(tensor)) for tensor in inputs]
     for name, tensor in {**program.state_dict, **program.constants}.items():

@@ -67,3 +67,4 @@ class Operators:
     modules: tuple[str, ...] = ()  # to import
     files: tuple[str, ...] = ()  # to run, such as the case's own
     copies: Pickled | None = None  # calls that define those of a notebook again
+    code: Pickled | None = None  # of those in the user's `modules`, which loading it holds against what was imported

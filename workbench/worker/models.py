@@ -22,6 +22,7 @@ from workbench.graph.state import buffers_stay_shared
 from workbench.numerics.formats import parse_dtype
 from workbench.worker.blobs import Blob, Blobs
 from workbench.worker.forms import CaseFile, GraphForm, ModelForm, Pickled, StageForm
+from workbench.worker.held_code import match_modules
 
 Bundle = tuple[dict[str, nn.Module], list[Sample]]  # a case's stages and samples
 
@@ -84,6 +85,8 @@ def unpickle(pickled: Pickled, blobs: Blobs) -> object:
             return tensors[number]
 
     with (blobs.folder / pickled.name).open("rb") as file:
+        held, started = pickle.load(file)
+        match_modules(held, started, lambda value: unpickle(value, blobs))
         return Unpickler(file).load()
 
 

@@ -24,6 +24,8 @@ def register(operators: Operators, blobs: Blobs) -> None:
     for file in operators.files:
         with contextlib.suppress(Exception):
             import_file(Path(file))
+    if operators.code:
+        unpickle(operators.code, blobs)
     for define in cast(list[Callable[[], object]], unpickle(operators.copies, blobs)) if operators.copies else ():
         define()
 

@@ -22,7 +22,9 @@ from workbench.results.errors import InputError
 from workbench.worker.blobs import Blobs
 from workbench.worker.forms import ModelForm, Pickled
 from workbench.worker.function_source import DEFINES, function_source
+from workbench.worker.kept_files import KeptFiles
 from workbench.worker.models import Models, unpickle
+from workbench.worker.reach import Reach
 
 _LONGEST_MESSAGE = 1500  # characters; exporters add pages of advice
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parents[1]), str(Path(__file__).parents[1]))
@@ -56,8 +58,11 @@ class Exporter:
         """`names` are those of the inputs. Bytes are written to the file `to`."""
         function = self._function(form)
         module = _as_the_user_has_it(Models(self.blobs).get(model), names)  # a copy, since the function may change it
+        reach = Reach()
+        reach.describe(function)
         try:
-            made = function(module, inputs)
+            with KeptFiles(self.blobs.folder).watching(reach.named_files()):
+                made = function(module, inputs)
         except (Exception, SystemExit) as error:
             return _failure(error)
         if isinstance(made, bytes | bytearray | memoryview):

@@ -61,11 +61,13 @@ def write_node_script(failing: FailingNodes) -> str:
     graph, replay = failing.graph, failing.replay
     everything = dict.fromkeys([*failing.given, *(name for node in failing.nodes for name in node.outputs)])
     names = {"": "", **{name: f"v{index}" for index, name in enumerate(everything)}}  # The file's may be private.
-    reads_settings = any(node.proto.op_type in _READ_SETTINGS for node in failing.nodes)
+    settings = {name for node in failing.nodes if node.proto.op_type in _READ_SETTINGS for name in node.proto.input}
     lines: dict[bool, list[str]] = {True: [], False: []}
     for name, value in failing.given.items():
         varies = name in graph.varying
-        is_short = value.size <= (_LONGEST_SETTING if reads_settings or not is_float(value) else 1)
+        # Shapes and axes are int64 or int32 vectors. A narrower or a deeper tensor of integers is a quantized weight.
+        is_index = not is_float(value) and value.itemsize >= 4 and value.ndim <= 1
+        is_short = value.size <= (_LONGEST_SETTING if name in settings or is_index else 1)
         lines[varies].append(f"{names[name]!r}: {_literal(value) if is_short and not varies else _random(value)}")
     domains = {"", *(node.proto.domain for node in failing.nodes)}
     body = _BODY.format(
