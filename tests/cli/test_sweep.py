@@ -35,6 +35,7 @@ def case(tmp_path):
         ("(8,8),(16,16)", [(8, 8), (16, 16)]),
         ("True,None,0.5,'a,b','7'", [True, None, 0.5, "a,b", "7"]),
         ("../old/runner,./runner", ["../old/runner", "./runner"]),
+        ("a=1,a=2", ["a=1", "a=2"]),
     ],
 )
 def test_values_are_read_and_written_back(text, values):
@@ -42,7 +43,21 @@ def test_values_are_read_and_written_back(text, values):
     assert list(parse_values(param_text(parse_values(text)))) == values
 
 
-@pytest.mark.parametrize("param", ["C=8..1", "C=1..8:0", "C=1..", "C=0.5..2", "C=", "C", "C=1,,2", "C=1..99999999999"])
+@pytest.mark.parametrize(
+    "param",
+    [
+        "C=8..1",
+        "C=1..8:0",
+        "C=1..",
+        "C=0.5..2",
+        "C=",
+        "C",
+        "C=1,,2",
+        "C=1..99999999999",
+        "C=2..4, rows=2..4",
+        "C=a rows=2",
+    ],
+)
 def test_a_malformed_parameter_exits_2(case, tmp_path, capsys, param):
     assert main(["sweep", case, "--backend", "cpu", "--param", param, "--out", str(tmp_path / "out")]) == 2
     assert capsys.readouterr().err.count("\n") == 1

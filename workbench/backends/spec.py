@@ -93,10 +93,14 @@ class Spec:
         return ",".join([self.name, *(f"{key}={spell(value)}" for key, value in pairs)])
 
 
+def split_spec(text: str) -> list[str]:
+    """The name, and each key=value. A comma splits only before "key=", so that paths and shapes may hold commas."""
+    return [part.strip() for part in re.split(r",(?=\s*[\w.]+\s*=)", text)]
+
+
 def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     """`extra` holds the same keys as Python keyword arguments, with `env` as a dict."""
-    # A comma splits only before "key=", so that paths and shapes may hold commas.
-    name, *pairs = (part.strip() for part in re.split(r",(?=\s*[\w.]+\s*=)", str(text)))
+    name, *pairs = split_spec(str(text))
     if "," in name or not name:
         raise InputError(f"{text!r} is not a backend. Write name[,key=value...], such as cpu,dtype=bfloat16.")
     given: dict[str, object] = {}

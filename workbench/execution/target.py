@@ -37,6 +37,7 @@ from workbench.worker.plugin import ask_for_it_before_torch
 from workbench.worker.process import Raised, Worker
 from workbench.worker.serve import Server
 
+PLUGIN_CODE = "plugin SHA-256"  # the fact by which a sweep knows that a plugin, or what it imports, has changed
 _START_SECONDS = 600.0  # a vendor's plugin can take minutes to import and to reach its device
 # Their own instructions import torch first, and torch then loads them through an entry point.
 _AFTER_TORCH = ("torch_npu", "torch_musa", "torch_mlu")
@@ -124,7 +125,10 @@ class Target:
 
     def _describe(self) -> dict[str, str]:
         with self.start() as worker, not_a_finding(f"{self.spec.name} does not start"):
-            return worker.ask(command(Engine.describe), timeout=_START_SECONDS)
+            facts = worker.ask(command(Engine.describe), timeout=_START_SECONDS)
+            if self.spec.get("plugin") or not self.kind.__module__.startswith("workbench."):
+                facts[PLUGIN_CODE] = worker.ask(command(Server.plugin_code, self.spec.get("plugin") or ""))
+            return facts
 
     def _describe_in_the_other_order(self, error: UnavailableError) -> dict[str, str]:
         """Some plugins work only before torch is imported and some only after, and nothing but a trial tells which."""

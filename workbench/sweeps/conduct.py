@@ -15,7 +15,7 @@ from workbench.cases.load import earlier_defaults
 from workbench.environment.redact import redact, without_secrets
 from workbench.results import sweep as saved
 from workbench.results.control import Control
-from workbench.results.errors import Cancelled, InputError, UnavailableError
+from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
 from workbench.results.records import Closed, Progress
 from workbench.results.store import SWEEP_LOG, Store, check_unused, write_whole
 from workbench.results.sweep import Stated, Sweep, SweepRecord, Swept, Worker, key_of, points_of, saved_value
@@ -26,8 +26,11 @@ from workbench.sweeps.locks import folder_lock
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.point import PointResult, PointTask, run_point
 from workbench.sweeps.request import SweepRequest, param_text
+from workbench.sweeps.resuming import HELD_VALUES, changed_engine, request_hashes
 from workbench.version import __version__
 
+_SINGULAR = ("case", "backend", "reference")
+_NO_RESUMING = "Its points would not be answers to this call, and are never overwritten. Choose another folder for out."
 GIVE_UP_AFTER = 6  # points in a row that could not run for one and the same reason
 
 
@@ -40,29 +43,33 @@ def conduct_sweep(
     end, also after an error.
     """
     plan = Plan.of(request, here=dispatcher.executor is None)
+    asked = request
     with folder_lock(folder):
         sweep = _opened(request, folder)
         earlier = earlier_defaults(request.source, saved.swept(sweep).version)
         if earlier := {name: value for name, value in earlier.items() if name not in request.params}:
             request = dataclasses.replace(request, settings={**earlier, **request.settings})
             plan = dataclasses.replace(plan, request=request)
+        runner = _SweepRunner(request, plan, sweep, control, dispatcher)
+        runner.check_engine()
         control.emit(sweep)
         try:
-            _SweepRunner(request, plan, sweep, control, dispatcher).run()
+            runner.run()
         finally:
+            _note_own_changes(asked, sweep)
             report(sweep)
     return sweep
 
 
 def _opened(request: SweepRequest, folder: Path) -> Sweep:
-    hashes = request.hashes()
+    hashes = request_hashes(request)
     if os.path.lexists(folder / SWEEP_LOG):
         sweep = saved.load(folder)
-        if changed := [name for name, value in hashes.items() if saved.swept(sweep).request.get(name) != value]:
-            raise InputError(
-                f"{folder} holds a sweep with a different {' and '.join(changed)}, which is never overwritten. "
-                "Choose another folder for out, or make the same call again to resume it."
-            )
+        if hashes not in _hashes_of(sweep):
+            was = saved.swept(sweep).request
+            changed = [name for name in hashes | was if hashes.get(name) != was.get(name)]
+            words = [f"a different {name}" if name in _SINGULAR else f"different {name}" for name in changed]
+            raise InputError(f"{folder} holds a sweep with {' and '.join(words)}. {_NO_RESUMING}")
         return sweep
     sweep = Sweep(Store.create(check_unused(folder), SWEEP_LOG))
     asked = Swept(
@@ -79,6 +86,19 @@ def _opened(request: SweepRequest, folder: Path) -> Sweep:
     return sweep
 
 
+def _hashes_of(sweep: Sweep) -> list[dict[str, str]]:
+    return [event.request for event in sweep._events if isinstance(event, Swept)]
+
+
+def _note_own_changes(request: SweepRequest, sweep: Sweep) -> None:
+    """A case may count its calls or fill a cache in a global, and that is no change by the user."""
+    with contextlib.suppress(WorkbenchError, OSError):
+        hashes, was = request_hashes(request), saved.swept(sweep).request
+        differing = {name for name in hashes if hashes[name] != was.get(name)}
+        if differing == {HELD_VALUES} and hashes not in _hashes_of(sweep):
+            saved.add(sweep, dataclasses.replace(saved.swept(sweep), request=hashes))
+
+
 class _SweepRunner:
     def __init__(self, request: SweepRequest, plan: Plan, sweep: Sweep, control: Control, dispatcher: Dispatcher):
         self.request, self.plan, self.sweep, self.control, self.dispatcher = request, plan, sweep, control, dispatcher
@@ -88,6 +108,12 @@ class _SweepRunner:
         self.done = {point.key: point for point in points_of(sweep) if point.result != "could not run"}
         self.role = "search"
         self.failed_starts: list[str] = []
+
+    def check_engine(self) -> None:
+        """Raises if the finished points ran on another release of the backend."""
+        points = [(values, self.done[_key(values)]) for values in self._saved_points() if _key(values) in self.done]
+        if change := changed_engine(self.plan, points, self.dispatcher, self.control):
+            raise InputError(f"{self.sweep.folder} holds a sweep of another backend: {change}. {_NO_RESUMING}")
 
     def run(self) -> None:
         budget = "all" if self.exhaustive else str(self.request.max_points)

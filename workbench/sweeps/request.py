@@ -1,25 +1,19 @@
-"""What a sweep is asked to do: its checks, its command line, and the hashes that let it resume."""
+"""What a sweep is asked to do: its checks, and its command line."""
 
 from __future__ import annotations
 
-import hashlib
-import inspect
 import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from workbench.backends.files import ONNX, ExportFunction
-from workbench.cases.torch_settings import TorchSettings
+from workbench.backends.files import ExportFunction
 from workbench.environment.redact import redact, remember_secrets
-from workbench.execution.own_export import export_digest
-from workbench.readers.onnx_file import read_onnx
 from workbench.results.errors import InputError
 from workbench.rules.space import Space
 
@@ -101,23 +95,6 @@ class SweepRequest:
         words += [word for name, value in extra.items() for word in (f"--{name.replace('_', '-')}", str(value))]
         return shlex.join(map(redact, words + ["--exhaustive"] * self.exhaustive))
 
-    def hashes(self) -> dict[str, str]:
-        """Hashes of all that decides a point's result. They cover files' contents, so a rebuilt runner differs."""
-        spec_values: list[object] = [part.partition("=")[2] for part in self.spec.split(",")[1:]]
-        spec_values += filter(callable, self.options.values())
-        parts = {
-            "case": (_code(self.source), _contents([self.file])),
-            "backend": (self.spec, _contents(spec_values)),
-            "parameters": [(name, param_text(values), _contents(values[:64])) for name, values in self.params.items()],
-            "settings": (sorted(map(repr, self.settings.items())), _contents(self.settings.values())),
-            "inputs": (self.input_paths, _contents(self.input_paths)),
-            "reference": self.reference,
-            "runs": self.runs,
-        }
-        if (torch_settings := TorchSettings.current()).changed:
-            parts["settings"] = (parts["settings"], torch_settings)
-        return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:16] for name, part in parts.items()}
-
 
 def checked_params(params: object) -> dict[str, Sequence[object]]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
@@ -145,35 +122,3 @@ def param_text(values: Sequence[object]) -> str:
         return isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "none")
 
     return ",".join(str(value) if bare(value) else repr(value) for value in values)
-
-
-def _code(source: str | Callable[..., object]) -> str:
-    if not callable(source):
-        return source
-    inner = getattr(source, "func", source)  # of a functools.partial
-    bound = repr((getattr(source, "args", ()), getattr(source, "keywords", {})))
-    try:
-        return inspect.getsource(inner) + bound
-    except (OSError, TypeError):
-        return repr((getattr(getattr(inner, "__code__", None), "co_code", b""), inspect.signature(inner))) + bound
-
-
-def _contents(values: Iterable[object]) -> list[str]:
-    """A hash of each value that is a file here, with its external data, or an export function."""
-    found = []
-    for value in values:
-        if inspect.isfunction(value) or (isinstance(value, str) and ".py:" in value):
-            found.append(export_digest(value if isinstance(value, str) else ExportFunction(value)))
-        elif str(value).lower().endswith(ONNX) and os.path.isfile(path := os.path.expanduser(str(value))):
-            found.append(read_onnx(Path(path)).digest())
-        elif (
-            isinstance(value, str | os.PathLike)
-            and os.path.isfile(path := os.path.expanduser(value))
-            and os.access(path, os.R_OK)
-        ):
-            hasher = hashlib.sha256()
-            with open(path, "rb") as file:
-                while chunk := file.read(1 << 22):
-                    hasher.update(chunk)
-            found.append(hasher.hexdigest())
-    return found

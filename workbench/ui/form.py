@@ -48,7 +48,7 @@ def call(state: PanelState) -> Call[Investigation | Sweep]:
             raise InputError("A sweep builds its model at each point. Choose a function that returns (model, inputs).")
         if len(specs) > 1:
             raise InputError("A sweep takes one backend. Sweep each in turn, then open Compare.")
-        params = dict(map(_varied, _lines(state.text("vary"))))
+        params = _varied(_lines(state.text("vary")))
         most = number(state, "max_points")
         return Call(
             "wb.sweep",
@@ -160,11 +160,16 @@ def _specs(state: PanelState) -> list[str]:
     return specs
 
 
-def _varied(line: str) -> tuple[str, object]:
-    name, equals, values = line.partition("=")
-    if not equals:
-        raise InputError(f"{line!r} names no values to vary. Write it as M=1..512 or dtype=float16,float32.")
-    return name.strip(), parse_values(values)
+def _varied(lines: list[str]) -> dict[str, object]:
+    params: dict[str, object] = {}
+    for line in lines:
+        name, equals, values = (part.strip() for part in line.partition("="))
+        if not equals:
+            raise InputError(f"{line!r} names no values to vary. Write it as M=1..512 or dtype=float16,float32.")
+        if name in params:
+            raise InputError(f"{name} is given twice. Put all its values on one line, as in {name}=3,4,6.")
+        params[name] = parse_values(values)
+    return params
 
 
 def _lines(text: str) -> list[str]:

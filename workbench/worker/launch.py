@@ -8,6 +8,7 @@ import json
 import os
 import re
 import select
+import site
 import socket
 import subprocess
 import sys
@@ -78,7 +79,9 @@ class Launcher:
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
         names = sorted(name for name in os.environ if _READ_AT_LOAD.match(name) and name != _SET_BY_TORCH)
-        settings = tuple((name, os.environ[name]) for name in names)
+        # Installing a package changes its folder, and a launcher still has the release that it imported before.
+        installed = [os.stat(folder).st_mtime_ns for folder in site.getsitepackages() if os.path.isdir(folder)]
+        settings = (*((name, os.environ[name]) for name in names), *installed)
         unusual = (*sorted(env.items()), *filter(None, [python]))
         key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), unusual)
         with _lock:

@@ -76,6 +76,7 @@ class Reach:
         self._into_imports = into_imports
         self._attributes: set[str] = set()  # every name that the code might look up in one of those
         self._described: dict[int, tuple[object, str]] = {}
+        self._found: dict[tuple[str, str, int], Definition] = {}
         self._pending: list[tuple[str, str, object]] = []
 
     def describe(self, value: object) -> str:
@@ -90,7 +91,7 @@ class Reach:
         return self._described[id(value)][1]
 
     def definitions(self) -> list[Definition]:
-        found: dict[tuple[str, str, int], Definition] = {}
+        found = self._found
         while True:
             for name, module in list(self.modules.items()):
                 self._pending += [(name, key, vars(module)[key]) for key in self._attributes & vars(module).keys()]

@@ -22,10 +22,12 @@ from workbench.worker import wire
 from workbench.worker.blobs import Blobs
 from workbench.worker.engine import Engine, EngineSettings
 from workbench.worker.forms import Operators, Pickled
+from workbench.worker.imported_files import imports_digest
 from workbench.worker.instruments import TapNotice
 from workbench.worker.messages import Command, Count, Reply
 from workbench.worker.models import unpickle
 from workbench.worker.operators import register
+from workbench.worker.reach import file_of, is_users_module
 from workbench.worker.reference import Reference
 
 
@@ -80,6 +82,11 @@ class Server:
             self.engine = Engine(blobs, self._send, engine)
         register(operators, blobs)
         settings.apply()
+
+    def plugin_code(self, plugin: str) -> str:
+        """A hash of the user's code that starting the engine has imported, and of all that this may yet import."""
+        files = [file_of(module) for module in list(sys.modules.values()) if is_users_module(module)]
+        return imports_digest(files, [] if plugin.endswith(".py") else [plugin])
 
     def call(self, function: Pickled) -> Pickled:
         """For work that needs the user's own Python environment, and so may be written in any part of the workbench."""
