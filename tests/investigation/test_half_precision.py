@@ -55,9 +55,9 @@ def test_each_shape_of_the_samples_is_checked(investigate, planted_device, mlp):
     assert investigate(mlp[0], samples, device, dtype="float16", runs=1, probes=()).verdict == "faulty"
 
 
-def test_healthy_says_when_the_operators_were_not_checked(investigate, mlp):
+def test_half_precision_is_healthy_only_once_its_operators_are_checked(investigate, mlp):
     checked, hurried = (investigate(*mlp, dtype="bfloat16", runs=1, budget=budget) for budget in (600, 0))
 
     assert (checked.verdict, checked.findings, not_checked(checked)) == ("healthy", [], [])
-    assert hurried.verdict == "healthy"
-    assert "A small fault can hide under the rounding of half precision, and the time budget" in hurried.reason
+    assert hurried.verdict == "inconclusive"
+    assert "a fault could hide there, and the time budget ran out" in hurried.reason

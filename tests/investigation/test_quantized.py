@@ -174,7 +174,7 @@ def test_a_qdq_file_of_other_weights_does_not_clear_the_model(investigate, tmp_p
     quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Samples(), reduce_range=True)
     inv = investigate(model, (x,), f"onnxruntime,file={tmp_path}/int8.onnx", runs=1, probes=[])
 
-    assert inv.verdict == ("inconclusive" if is_stale else "healthy"), inv.reason
+    assert inv.verdict == ("faulty" if is_stale else "healthy"), inv.reason
     assert ("made from other weights" in " ".join(report_of(inv)["quantization"]["warnings"])) == is_stale
 
 

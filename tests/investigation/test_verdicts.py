@@ -90,7 +90,7 @@ def test_a_model_with_its_own_state_is_not_blamed_on_the_backend(investigate):
 
 def test_a_model_that_overflows_fp16_is_not_blamed_on_the_backend(investigate):
     inv = investigate(Does(lambda x: (x * 300).square() / 1e4), (torch.randn(8, 8) + 3,), dtype="float16", runs=3)
-    assert (inv.verdict, inv.findings) == ("inconclusive", [])
+    assert (inv.verdict, [finding.kind for finding in inv.findings]) == ("faulty", ["overflow"])
     assert "overflows float16" in inv.reason
     assert inv.table("fp16-range").op.tolist() == ["aten.square.default"]
 

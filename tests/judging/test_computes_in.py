@@ -66,8 +66,8 @@ def test_a_model_beyond_fp16s_range_is_neither_healthy_nor_the_engines_fault(inv
 
     inv = investigate(Grows(), (randn(8, 8),), f"{device},computes_in=float16", runs=1)
 
-    assert inv.verdict == "inconclusive"
-    assert "aten.mul.Tensor in the model reaches" in inv.reason and "computes_in=float16" in inv.reason
+    assert (inv.verdict, [finding.kind for finding in inv.findings]) == ("faulty", ["overflow"])
+    assert "aten.mul.Tensor reaches" in inv.reason and "computes_in=float16" in inv.reason
 
 
 def in_fp16(function, *, saturating=False):

@@ -5,7 +5,17 @@ import dataclasses
 import pytest
 
 from workbench.judging.decision import Faulty, Healthy, Inconclusive, decide
-from workbench.judging.measurements import Measurements, Need, Obstacle, OperatorCheck, RunSummary
+from workbench.judging.measurements import (
+    FileAsModel,
+    Following,
+    Measurements,
+    Need,
+    Obstacle,
+    OperatorCheck,
+    Overflow,
+    OverflowingLayer,
+    RunSummary,
+)
 from workbench.judging.reasons import left_out, reason_for
 
 
@@ -17,7 +27,12 @@ OK, VARYING = runs("ok"), runs("ok", vary=True)
 ELEVATED, FAR = runs("elevated", ratio=9.0), runs("wrong", ratio=400.0)
 GROSS = runs("wrong", ratio=1e6, gross=True)
 
-SOUND = OperatorCheck(shown=True, as_bad_as_runs=True)
+SOUND = OperatorCheck(shown=True, as_bad_as_runs=True, following=Following(ratio=9.0))
+CROSSED = dataclasses.replace(SOUND, following=Following(crossed="aten.argmax.default", ratio=0.5))
+STILL_FAR = dataclasses.replace(SOUND, following=Following(crossed="aten.gt.Scalar", ratio=400.0, far=True))
+OTHER_CALLS = dataclasses.replace(SOUND, following=Following(ratio=9.0, same_calls=False))
+LOST = dataclasses.replace(SOUND, following=Following(crossed="aten.topk.default", is_lost=True))
+CANNOT_RUN = OperatorCheck(obstacle=Obstacle.CANNOT_RUN)
 VANISHED = OperatorCheck(shown=False)
 WRONG = OperatorCheck(wrong="aten.gelu.default", only_lose_bits=False, shown=True)
 ROUNDS_LIKE_TF32 = dataclasses.replace(WRONG, only_lose_bits=True)
@@ -27,24 +42,48 @@ UNSURE = dataclasses.replace(SOUND, unsure="aten.layer_norm.default")
 NO_TAPS, OUT_OF_TIME = OperatorCheck(obstacle=Obstacle.NO_TAPS), OperatorCheck(obstacle=Obstacle.OUT_OF_TIME)
 
 TF32 = dict(setting="turning TF32 off")
-FP16 = dict(narrowed_by="its default", half_precision=True)
-OVERFLOWING = dict(FP16, beyond_range="aten.mul.Tensor reaches 1e+05")
+FP16 = dict(narrowed_by="its default", half_precision=True, in_float16=True)
+HARMLESS = Overflow(layers=(OverflowingLayer("aten.mul.Tensor", "head", "", 1e5, "float16"),))
+OVERFLOWING = dict(FP16, overflow=dataclasses.replace(HARMLESS, spoils_runs=True, spoils_ideal_engine=True))
+SATURATING = dict(FP16, overflow=dataclasses.replace(HARMLESS, spoils_runs=True))
+QDQ_FILE = dict(file_is_its_reference=True)
 CLEARED = dict(operators=SOUND, operators_of_every_sample=SOUND, overwritten=())
 
 TABLE = [
     # What the model does by itself.
     (OK, dict(draws_random_numbers=True), Inconclusive.RANDOM_MODEL),
     (runs("crash"), dict(draws_random_numbers=True), Faulty.DEAD_OUTPUT),
-    (OK, dict(overflows=True), Inconclusive.MODEL_OVERFLOWS),
-    # Behind fp32 tensors, fp16's range excuses a wrong output, but never a wrong operator or a crash.
-    (FAR, FP16, Need.BEYOND_RANGE),
-    (OK, FP16, Need.OPERATORS),
-    (OK, dict(OVERFLOWING, visibly_off=True, rounding_decides=True, operators=SOUND), Inconclusive.BEYOND_RANGE),
-    (runs("non-finite"), dict(OVERFLOWING, operators=SOUND), Inconclusive.BEYOND_RANGE),
+    (OK, dict(draws_random_numbers=True, shown_by_probe=True), Inconclusive.RANDOM_MODEL),
+    (OK, dict(shown_by_probe=True), Faulty.SHOWN_BY_PROBE),
+    # The model's own overflow explains a wrong output, but never a wrong operator or a crash.
+    (FAR, FP16, Need.OVERFLOW),
+    (OK, FP16, Need.OVERFLOW),
+    (OK, dict(overflows=True), Need.OVERFLOW),
+    (OK, dict(overflows=True, overflow=Overflow()), Inconclusive.MODEL_OVERFLOWS),
+    (OK, OVERFLOWING, Need.OPERATORS),
+    (OK, dict(OVERFLOWING, operators=SOUND), Faulty.OVERFLOW),
+    (runs("non-finite"), dict(OVERFLOWING, operators=CANNOT_RUN), Faulty.OVERFLOW),
+    (FAR, dict(SATURATING, operators=SOUND), Inconclusive.BEYOND_RANGE),
     (FAR, dict(OVERFLOWING, operators=WRONG), Faulty.WRONG_OPERATOR),
     (OK, dict(OVERFLOWING, overflows=True, operators=WRONG), Faulty.HIDDEN_OPERATOR),
-    (runs("non-finite"), dict(FP16, beyond_range=""), Faulty.DEAD_OUTPUT),
+    (OK, dict(FP16, overflow=HARMLESS, rounding_decides=True, operators=CANNOT_RUN), Healthy.WITHIN_ROUNDING),
+    (runs("non-finite"), dict(FP16, overflow=Overflow()), Faulty.DEAD_OUTPUT),
     (runs("crash"), OVERFLOWING, Faulty.DEAD_OUTPUT),
+    # Clean runs clear only what the user asked about. A fault stands all the same.
+    (runs(), dict(doubts=("It does not start.",)), Inconclusive.NOT_CLEARED),
+    (OK, dict(doubts=("It fell back.",)), Inconclusive.NOT_CLEARED),
+    (runs("all-zero"), dict(doubts=("It fell back.",)), Faulty.DEAD_OUTPUT),
+    (OK, dict(nothing_to_compare="its inputs are empty"), Inconclusive.NOTHING_COMPARED),
+    (runs("crash"), dict(nothing_to_compare="its inputs are empty"), Faulty.DEAD_OUTPUT),
+    (OK, QDQ_FILE, Need.FILE_AS_MODEL),
+    (OK, dict(QDQ_FILE, file_as_model=FileAsModel(0.01, 0.01)), Healthy.WITHIN_ROUNDING),
+    (OK, dict(QDQ_FILE, file_as_model=FileAsModel(0.9, 0.01, far=True)), Faulty.ANOTHER_MODEL),
+    (OK, dict(QDQ_FILE, file_as_model=FileAsModel(doubt="Its weights differ.")), Inconclusive.MAY_BE_ANOTHER_MODEL),
+    # After a stop, only what the first calls prove is said.
+    (OK, dict(stopped=True), Inconclusive.STOPPED),
+    (FAR, dict(TF32, stopped=True, failed_in_a_first_call=True), Inconclusive.STOPPED),
+    (runs("all-zero"), dict(stopped=True), Inconclusive.STOPPED),
+    (runs("all-zero"), dict(stopped=True, failed_in_a_first_call=True), Faulty.DEAD_OUTPUT),
     # With no reference, or no output to hold against it, nothing is healthy.
     (runs("unjudged"), dict(reference=None), Inconclusive.NO_REFERENCE),
     (runs("all-zero"), dict(reference=None), Inconclusive.NO_REFERENCE),
@@ -52,6 +91,7 @@ TABLE = [
     (runs("hang"), dict(reference=None), Faulty.SOMETIMES_DEAD),
     (runs("unjudged", disagree=True), dict(reference=None), Faulty.RUNS_DISAGREE),
     (runs("unjudged"), {}, Inconclusive.ONLY_STATISTICS),
+    (runs("unjudged", disagree=True), {}, Faulty.RUNS_DISAGREE),
     (runs("inherited"), {}, Inconclusive.ONLY_WRONG_INPUTS),
     # Near the floor.
     (OK, {}, Healthy.WITHIN_ROUNDING),
@@ -66,7 +106,10 @@ TABLE = [
     (OK, dict(hides_numbers=True, thorough=False), Need.OPERATORS),
     (OK, dict(half_precision=True, thorough=False), Need.OPERATORS),
     (OK, dict(half_precision=True, operators=WRONG), Faulty.HIDDEN_OPERATOR),
-    (OK, dict(half_precision=True, operators=NO_TAPS), Healthy.WITHIN_ROUNDING),
+    (OK, dict(half_precision=True, operators=NO_TAPS), Inconclusive.CHECK_CUT_SHORT),
+    (OK, dict(integer_kernels=True, operators=OUT_OF_TIME), Inconclusive.CHECK_CUT_SHORT),
+    (OK, dict(half_precision=True, operators=CANNOT_RUN), Healthy.WITHIN_ROUNDING),
+    (OK, dict(rounding_decides=True, runs_a_file=True, operators=VANISHED), Inconclusive.ROUNDING_DECIDES),
     # Beyond any doubt. No setting excuses a NaN.
     (runs("ok", "all-zero"), {}, Faulty.DEAD_OUTPUT),
     (runs("non-finite"), dict(TF32, with_setting="right", within_ten_bits=True), Faulty.DEAD_OUTPUT),
@@ -88,13 +131,21 @@ TABLE = [
         Healthy.DOCUMENTED_SETTING,
     ),
     (FAR, dict(TF32, with_setting="right", within_ten_bits=False, operators=NO_TAPS), Faulty.FAR_OFF),
-    (FAR, dict(TF32, with_setting="far", operators=WRONG), Faulty.WRONG_OPERATOR),
+    (FAR, dict(TF32, with_setting="far", operators_with_setting=WRONG, operators=WRONG), Faulty.WRONG_OPERATOR),
+    (FAR, dict(TF32, with_setting="far", operators_with_setting=STILL_FAR, operators=STILL_FAR), Faulty.FAR_OFF),
+    (
+        FAR,
+        dict(TF32, with_setting="above", operators_with_setting=OTHER_CALLS, operators=ROUNDS_LIKE_TF32),
+        Inconclusive.UNCHECKED_WITH_SETTING,
+    ),
     (FAR, dict(TF32, with_setting="above"), Need.OPERATORS_WITH_SETTING),
     (FAR, dict(TF32, with_setting="above", operators_with_setting=NO_TAPS), Inconclusive.UNCHECKED_WITH_SETTING),
     (FAR, dict(TF32, with_setting="above", operators_with_setting=WRONG, operators=WRONG), Faulty.WRONG_OPERATOR),
     (
         FAR,
-        dict(TF32, with_setting="above", operators_with_setting=SOUND, within_ten_bits=True, has_steps=True, **CLEARED),
+        dict(
+            CLEARED, **TF32, with_setting="far", operators_with_setting=CROSSED, within_ten_bits=True, operators=CROSSED
+        ),
         Healthy.STEP_WAS_CROSSED,
     ),
     # The operators are the judge.
@@ -107,6 +158,13 @@ TABLE = [
     (ELEVATED, dict(CLEARED, operators_of_every_sample=OperatorCheck(shown=True)), Inconclusive.TOO_NEAR),
     (ELEVATED, dict(operators=dataclasses.replace(SOUND, incomplete=True)), Inconclusive.TOO_NEAR),
     (FAR, CLEARED, Faulty.FAR_OFF),
+    # An excuse needs a test of its own. That the model has a step, or the engine a habit, is none.
+    (FAR, dict(CLEARED, operators=CROSSED), Healthy.STEP_WAS_CROSSED),
+    (FAR, dict(has_steps=True, operators=STILL_FAR), Faulty.FAR_OFF),
+    (FAR, dict(operators=dataclasses.replace(STILL_FAR, excuse="rounds towards zero")), Faulty.FAR_OFF),
+    (FAR, dict(CLEARED, operators=CROSSED, operators_of_every_sample=STILL_FAR), Faulty.FAR_OFF),
+    (FAR, dict(has_steps=True, operators=LOST), Inconclusive.POSSIBLE_STEP),
+    (ELEVATED, dict(operators=OTHER_CALLS), Inconclusive.TOO_NEAR),
     (FAR, dict(CLEARED, operators=EXCUSED), Healthy.EXCUSED_OPERATOR),
     (runs("ok", "wrong", come_and_go=True), dict(CLEARED, operators=EXCUSED), Faulty.FAR_OFF),
     (FAR, dict(CLEARED, reference="backend"), Inconclusive.REFERENCE_IN_DOUBT),
@@ -121,9 +179,9 @@ TABLE = [
     (ELEVATED, dict(operators=VANISHED), Inconclusive.TOO_NEAR),
     (FAR, dict(operators=VANISHED), Faulty.FAR_OFF),
     (FAR, dict(operators=NO_TAPS, has_steps=True), Need.WITHIN_A_STEP),
-    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step=True), Healthy.WITHIN_A_STEP),
-    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step=False), Faulty.FAR_OFF),
-    (FAR, dict(operators=OUT_OF_TIME, has_steps=True, within_a_step=False), Inconclusive.POSSIBLE_STEP),
+    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step="aten.gt.Scalar"), Healthy.WITHIN_A_STEP),
+    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step=""), Faulty.FAR_OFF),
+    (FAR, dict(operators=OUT_OF_TIME, has_steps=True, within_a_step=""), Inconclusive.POSSIBLE_STEP),
     (GROSS, dict(operators=OUT_OF_TIME, has_steps=True), Faulty.FAR_OFF),
     (runs("wrong", spread_thin=True), dict(operators=NO_TAPS, half_precision=True), Inconclusive.TOO_NEAR),
     (runs("wrong", spread_thin=True), dict(operators=VANISHED, half_precision=True), Faulty.FAR_OFF),
@@ -137,14 +195,14 @@ def test_decision(summary, measured, expected):
     assert decide(measurements) is expected
     if isinstance(expected, Need):  # Asking for what is known already would never end.
         assert getattr(measurements, expected.name.lower()) is None
-    elif not isinstance(expected, Faulty):
-        assert reason_for(expected, measurements).endswith(".") or expected is Healthy.WITHIN_ROUNDING
+    elif not isinstance(expected, Faulty) and expected not in (Healthy.WITHIN_ROUNDING, Inconclusive.NOT_CLEARED):
+        assert reason_for(expected, measurements).endswith(".")
 
 
 @pytest.mark.parametrize(
     ("measured", "words"),
     [
-        (dict(half_precision=True, operators=NO_TAPS), "did not take the model with its operators tapped"),
+        (dict(half_precision=True, operators=CANNOT_RUN), "cannot be checked one by one"),
         (dict(half_precision=True, operators=UNSURE), "narrow accumulator from a small fault in aten.layer_norm"),
         (dict(half_precision=True, operators=SOUND, other_shapes=2), "the shapes of 2 further samples"),
         (dict(reference="backend", dtype="bfloat16"), "against another backend"),

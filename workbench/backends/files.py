@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.audit import TensorSpec, read_signature
+from workbench.audit import TensorSpec, audit, read_signature
 from workbench.backends.protocol import OpensFiles
 from workbench.cases.script import split_source
 from workbench.readers.model_file import ModelFile, Port
@@ -95,7 +95,22 @@ def read_model_file(path: Path, suffix: str) -> ModelFile:
     signature = read_signature(path)
     native = next((f"its {name} delegate" for name in signature.backends if name in _NATIVE_DELEGATES), "")
     outputs = tuple(_port(spec) for spec in signature.outputs if spec.is_tensor)
-    return ModelFile(path, tuple(map(_port, signature.inputs)), outputs, signature.backends, native_code=native)
+    partitions = [partition for method in audit(path).methods for partition in method.partitions]
+    calls = [operator.name for partition in partitions for operator in partition.operators or ()]
+    dtypes = sorted({dtype for partition in partitions for dtype in partition.dtypes})
+    # XNNPACK's quantized types begin with a q, and Vulkan's kernels have the bits in their names.
+    quantized = [name for name in calls if any(part in name for part in ("quantize", "q4", "q8"))]
+    quantized += [dtype for dtype in dtypes if dtype.startswith("q")]
+    return ModelFile(
+        path,
+        tuple(map(_port, signature.inputs)),
+        outputs,
+        signature.backends,
+        native_code=native,
+        computes_in=next((dtype for dtype in ("bfloat16", "float16") if dtype in dtypes), ""),
+        quantized_operator=next(iter(quantized), ""),
+        is_opaque=any(partition.operators is None for partition in partitions),
+    )
 
 
 def _port(spec: TensorSpec) -> Port:

@@ -25,7 +25,7 @@ def declared_sizes(case: Case) -> Sizes:
         return ()
     if case.freeze:
         raise InputError("freeze=True fixes every size, so it cannot go with dynamic_shapes. Leave one of them out.")
-    model, samples, shapes = next(iter(stages_of(case.model).values())), samples_of(case.inputs), case.dynamic_shapes
+    model, samples, shapes = _first_stage(case), samples_of(case.inputs), case.dynamic_shapes
     if hasattr(shapes, "dynamic_shapes"):  # torch.export.ShapesCollection, or AdditionalInputs
         shapes = shapes.dynamic_shapes(model, *samples[0])
     # One tensor may be passed twice, so each place gets an object of its own.
@@ -62,9 +62,15 @@ def check_samples(case: Case, sizes: Sizes, what: str = "dynamic_shapes") -> Non
 def input_names(case: Case) -> list[str]:
     """Of the tensors of a sample, as the model's `forward` calls them."""
     sample = with_tensors(samples_of(case.inputs)[0], torch.Tensor.detach)
-    arguments = _by_name(next(iter(stages_of(case.model).values())), sample)
+    arguments = _by_name(_first_stage(case), sample)
     names = {id(tensor): name for name, tensor in named_tensors(arguments)}
     return [names[id(tensor)] for tensor in _tensors(sample)]
+
+
+def _first_stage(case: Case) -> nn.Module:
+    """A quantizer's module may take only `*args`, so the names come from the float model where there is one."""
+    model = case.model if case.unquantized is None else case.unquantized
+    return next(iter(stages_of(model).values()))
 
 
 def _tensors(sample: Sample) -> Tensors:

@@ -13,15 +13,14 @@ from workbench.cases import onnx_operators
 from workbench.cases.replay import Instruction, Layer, Replay, ValueOf
 from workbench.graph.flat import named_tensors
 from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, to_tensor
-from workbench.readers.onnx_file import load_external_data, load_onnx
+from workbench.readers.onnx_file import load_external_data
 
 if TYPE_CHECKING:
-    from onnx import AttributeProto
+    from onnx import AttributeProto, NodeProto
 
 _FIRST_OPSET = 13  # It brought scales by channel, and changed Softmax.
 _MAY_HOLD_A_RELU = ("Conv", "Gemm", "MatMul", "Add")
 _NOT_LAYERS = ("QuantizeLinear", "DequantizeLinear")
-_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
 
 
 class OnnxModel(Replay):
@@ -35,12 +34,6 @@ class OnnxModel(Replay):
         outputs = self._run(self._instructions, *(tensors[index] for index in self._order))
         assert isinstance(outputs, tuple)
         return dict(zip(self._names, outputs, strict=True))
-
-
-def quantized_operators(path: Path) -> list[str]:
-    """The types of the file's nodes that work on quantized tensors."""
-    types = dict.fromkeys(str(node.op_type) for node in load_onnx(path).graph.node)
-    return [name for name in types if any(part in name for part in _QUANTIZED)]
 
 
 def onnx_model(path: Path, order: Sequence[int]) -> OnnxModel:
@@ -76,7 +69,7 @@ def _starts_at_zero(node: OnnxNode, graph: OnnxGraph) -> bool:
 
 def _instructions(node: OnnxNode, model: OnnxModel, *, with_relu: bool) -> Iterator[Instruction]:
     proto, first = node.proto, node.outputs[0]
-    attributes = {each.name: _attribute(each) for each in proto.attribute}
+    attributes = attributes_of(proto)
     if proto.op_type == "Constant":
         (value,) = attributes.values()
         model.register_buffer(held := f"constant_{len(model._buffers)}", torch.as_tensor(value))
@@ -109,6 +102,10 @@ def _layer(node: OnnxNode, model: OnnxModel) -> str:
         parts.append(part)
         owner = owner._modules[part]  # type: ignore[assignment]
     return ".".join(parts)
+
+
+def attributes_of(node: NodeProto) -> dict[str, object]:
+    return {each.name: _attribute(each) for each in node.attribute}
 
 
 def _attribute(attribute: AttributeProto) -> object:

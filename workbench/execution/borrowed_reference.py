@@ -21,7 +21,6 @@ from workbench.numerics import gpu
 from workbench.numerics.floor import Floor
 from workbench.numerics.formats import Narrow, dtype_like, is_inexact, is_narrow, parse_dtype, roundoff
 from workbench.numerics.layout import as_real, restride
-from workbench.numerics.metrics import rms
 from workbench.results.errors import UnavailableError
 from workbench.worker.forms import StageForm
 from workbench.worker.steps import Step
@@ -96,7 +95,10 @@ def floors_of_function(
         floor = Floor.from_trials(as_real(output).to(device).double(), (trial[index] for trial in trials), dtype)
         size = floor.expected.abs().nan_to_num(0.0, 0.0, 0.0)
         roundings = _USUAL_ROUNDINGS_NARROW if is_narrow(dtype) else _USUAL_ROUNDINGS_WIDE
-        usual = (size + rms(size)) * (roundings * roundoff(dtype) / 2)
+        signal = torch.zeros_like(size)
+        for scale in floor.scales:
+            signal.masked_fill_(size < scale.below, scale.signal)
+        usual = signal.add_(size).mul_(roundings * roundoff(dtype) / 2)
         worst = max(floor.worst, _WORST_OVER_USUAL * usual.max().item()) if usual.numel() else 0.0
         floors.append(Floor(floor.expected, torch.maximum(floor.spread, usual), worst, dtype).compact().to("cpu"))
     return tuple(floors), outputs

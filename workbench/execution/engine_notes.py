@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -12,6 +13,15 @@ from workbench.execution.session import Session
 from workbench.graph.reference import working_dtype
 from workbench.numerics.formats import dtype_name, roundoff
 from workbench.results.records import Engine
+
+# Nearly all of a model's arithmetic is in these operators, by the names that engines give them.
+_PRODUCTS = {
+    "integer products": re.compile(r"(Conv|MatMul)\w*Integer|QLinear(Conv|MatMul)|QGemm|QuantizeMatMul|MatMulNBits"),
+    "products": re.compile(
+        r"conv(?!ert)|matmul|matrixmul|gemm|fully.?connected|innerproduct|(\b|_)(linear|addmm|b?mm)(\b|_)",
+        re.IGNORECASE,
+    ),
+}
 
 
 class EngineNotes:
@@ -29,12 +39,26 @@ class EngineNotes:
         if told.placement:
             self.placements.setdefault(call.stage, told.placement)
 
-    def ran_elsewhere(self) -> str:
-        """Why a clean result would not clear the named engine; empty if it would."""
-        idle = [stage for stage, (on_engine, fell_back) in self.placements.items() if not on_engine]
-        if not idle or len(idle) < len(self.placements):
+    def ran_elsewhere(self, stage: str) -> str:
+        """Why clean runs of this stage would not clear the named engine; empty if they would."""
+        if stage not in self.placements:
             return ""
-        return f"The whole model fell back to the CPU, so this tells nothing of {self.prepared.target.spec.name}."
+        on_engine, fell_back = self.placements[stage]
+        name = self.prepared.target.spec.name
+        part = "model" if len(self.prepared.stages) == 1 else f"stage {stage}"
+        if not on_engine:
+            return f"The whole {part} fell back to the CPU, so this tells nothing of {name}."
+        # A delegate's compiled blob does not show its operators, and the user's own block list is meant to be obeyed.
+        if any(operator.endswith("Backend") for operator in on_engine) or self.prepared.target.spec.get("blocklist"):
+            return ""
+        for products, pattern in _PRODUCTS.items():
+            names = [operator for operator in fell_back if pattern.search(operator)]
+            if names and not any(pattern.search(operator) for operator in on_engine):
+                return (
+                    f"All the {products} of the {part} fell back to the CPU ({', '.join(names[:3])}), so this tells "
+                    f"nothing of those on {name}."
+                )
+        return ""
 
     def record(self) -> Engine:
         prepared, recording = self.prepared, self.prepared.recording

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import torch
 
-from workbench.backends.files import NO_TENSOR, check_opens, read_model_file, suffix_of
+from workbench.backends.files import NO_TENSOR, ONNX, check_opens, read_model_file, suffix_of
+from workbench.backends.spec import Spec
 from workbench.cases.case import Prebuilt
 from workbench.execution.cache import content_key
 from workbench.execution.call import StageCall
 from workbench.execution.fitting import Given, check_inputs, check_outputs, match_inputs, match_outputs
+from workbench.execution.input_order import keyword_order
 from workbench.execution.job import UNTIMED_CPU_SECONDS, Job
 from workbench.execution.own_export import export_digest
 from workbench.execution.prepared import PreparedCase
@@ -51,7 +53,24 @@ def check_files(target: Target, case: object, *, is_reference: bool) -> None:
             raise InputError(f"The reference takes no {given}=. Pass it as a second backend, to see the two together.")
     if path := case.path if isinstance(case, Prebuilt) else spec.get("file"):
         check_opens(target.backend, spec.name, path)
-        _read(Path(path), target)
+        file = _read(Path(path), target)
+        if spec.get("quantize"):
+            _check_is_quantized(file, spec)
+
+
+def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
+    """With `quantize=`, the file is held against what that recipe makes of the model, so it must be made by it."""
+    name, recipe = file.path.name, f"quantize={spec.get('quantize')}"
+    if not file.quantized_operator and not file.is_opaque:
+        raise InputError(
+            f"{name} is not quantized, and {recipe} does not change a file. Leave out quantize to judge the file, or "
+            "file to judge the quantized model."
+        )
+    if file.path.suffix.lower() == ONNX and spec.get("quantize") == "int8":
+        raise InputError(
+            f"{name} was not quantized by our {recipe}, whose scales would be others than its own. Leave out quantize: "
+            "the file describes its own quantization."
+        )
 
 
 def lone_calls(case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
@@ -129,7 +148,7 @@ def _copied(path: Path, prepared: PreparedCase) -> ModelFile:
 
 
 def _name_what_runs(prepared: PreparedCase, files: Sequence[ModelFile], how: str) -> None:
-    target = prepared.target
+    target, prepared.files = prepared.target, files
     delegates = tuple(dict.fromkeys(name for file in files for name in file.delegates))
     facts = dict(target.facts)
     if hasattr(target.backend, "describe_file"):
@@ -166,7 +185,8 @@ def _serves(file: ModelFile, group: Sequence[StageCall], call: StageCall, prepar
         return True
     try:
         given = _inputs(call, prepared)
-        check_inputs(file, match_inputs(file, given, _unused(call)), given, "")
+        order = keyword_order(file, first, _inputs(first, prepared), _unused(first), prepared)
+        check_inputs(file, order or match_inputs(file, given, _unused(call)), given, "")
     except InputError:
         return False
     return True
@@ -181,9 +201,10 @@ def _fitted(file: ModelFile, calls: Sequence[StageCall], prepared: PreparedCase)
             f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, by fixing "
             "the other arguments in a wrapper's forward."
         )
+    arrangement = keyword_order(file, calls[0], _inputs(calls[0], prepared), _unused(calls[0]), prepared)
     for call in calls:
         given = _inputs(call, prepared)
-        order = match_inputs(file, given, _unused(call))
+        order = arrangement or match_inputs(file, given, _unused(call))
         check_inputs(file, order, given, f"sample {call.sample}" if len(calls) > 1 else "the case")
         if len(orders := orders | {order}) > 1:
             raise InputError(f"Sample {call.sample} has its tensors in another order than the first. Use one order.")

@@ -62,12 +62,13 @@ class CallResult:
     failure: Literal["crash", "hang", "refused"] | None = None
     detail: str = ""
     overwritten: tuple[str, ...] = ()  # the inputs and buffers that the call changed, and the model does not
-    retyped: Mapping[int, str] = field(default_factory=dict)  # a clause on each output that has a wrong dtype
+    # A clause on each output that has a wrong dtype, or shares memory that it should not.
+    defects: Mapping[int, str] = field(default_factory=dict)
 
     @property
     def is_defective(self) -> bool:
         """The call is wrong, whatever values it gave."""
-        return bool(self.overwritten or self.retyped)
+        return bool(self.overwritten or self.defects)
 
 
 @dataclass

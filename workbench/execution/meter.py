@@ -16,7 +16,7 @@ from workbench.execution.parts import part_of, worst_part
 from workbench.execution.prepared import PreparedCase
 from workbench.graph.ir import Tensors
 from workbench.graph.reference import Floors
-from workbench.numerics.assessment import assess, disagreement
+from workbench.numerics.assessment import assess, difference_at_scale, disagreement
 from workbench.numerics.blocks import HUGE
 from workbench.numerics.floor import Floor
 from workbench.numerics.formats import dtype_name, surviving_bits
@@ -116,7 +116,7 @@ class RunMeter:
         rows, wrong = self.rows(call, result.outputs, position), self.blank_row(call, position, "wrong")
         if result.is_defective:
             self.defective.add((call.stage, position.process, position.call))
-        for index, clause in result.retyped.items() if len(rows) == len(result.outputs) else ():
+        for index, clause in result.defects.items() if len(rows) == len(result.outputs) else ():
             rows[index] = dataclasses.replace(rows[index], status="wrong", floor_ratio=math.inf, detail=clause)
         changed = dataclasses.replace(
             wrong, floor_ratio=math.inf, detail="it has changed, though the model leaves it alone"
@@ -157,7 +157,7 @@ class RunMeter:
         if assessment.overflowed:
             self.overflowed.add(call.stage)
         if as_real(output).shape == floor.expected.shape:
-            compared = difference(output, floor.expected, self._peak(call))
+            compared = difference_at_scale(output, floor, assessment.below, self._peak(call))
             row = dataclasses.replace(row, **vars(compared), bits=surviving_bits(compared.error, floor.dtype))
         return dataclasses.replace(
             row, status=assessment.status, floor_ratio=assessment.ratio, detail=assessment.detail

@@ -61,6 +61,7 @@ class Coverage:
             kept_inputs=self.effects.kept_inputs,
             kept_buffers=self.effects.kept_buffers if self.engine.runs_module else (),
             own_outputs=len(self.effects.names) + len(parts) if self.engine.returns_changed_inputs else None,
+            own_memory=self.effects.own_memory if self.engine.runs_module else (),
             on_device=self.engine.runs_module,
         )
         return dataclasses.replace(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import itertools
 import math
 import os
 import sys
@@ -24,7 +26,7 @@ from workbench.execution.job import UNTIMED_CPU_SECONDS, Job, not_a_finding
 from workbench.execution.operators import how_to_register, mentioned_in
 from workbench.execution.packing import libraries_of, pack_case, users_sources
 from workbench.graph.flat import named_tensors, structure
-from workbench.graph.ir import Graph, Tensors
+from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.serial import GraphJson, graph_from_json
 from workbench.numerics.formats import parse_dtype
 from workbench.numerics.layout import Layout, restride
@@ -80,6 +82,18 @@ class PackedModel:
         """Equal for two calls of a stage that differ only in their tensors."""
         like = self.form(stage, sample).sample
         return "" if like is None else structure(self.samples[like])
+
+    def keywords(self, stage: str, sample: int) -> list[list[int]]:
+        """For each keyword argument of a call, in the order of `forward`, where its tensors are among the inputs."""
+        like = self.form(stage, sample).sample
+        args, kwargs = self.samples[like] if like is not None else ((), {})
+        places = itertools.count(len(list(named_tensors(args))))
+        found = {name: [next(places) for _ in named_tensors(value)] for name, value in kwargs.items()}
+        try:
+            declared = list(inspect.signature(self.stages[stage].forward).parameters)
+        except ValueError:  # TorchScript's methods have no signature.
+            declared = []
+        return [found[name] for name in dict.fromkeys([*declared, *found]) if found.get(name)]
 
     def job(self, stage: str, sample: int, inputs: Tensors) -> Job:
         """The key does not cover the code that the model imports, so a build for this job must not last."""
@@ -140,6 +154,13 @@ class PackedModel:
         traced = self.trace(worker, stage, sample, inputs, in_order=in_order)
         graph = self.graph(traced.graph)
         return dataclasses.replace(graph, outputs=graph.outputs[: len(traced.effects.names)])
+
+    def trace_with_results(self, call: StageCall, results: Sequence[tuple[Site, Tensors]]) -> Graph:
+        """The call's graph when some of its operators give these results. Raises UnavailableError if it then fails."""
+        job = call.on_cpu or call.job
+        assert isinstance(job.model, StageForm)
+        with self.on_cpu() as worker, not_a_finding("The model does not run with the engine's results"):
+            return self.graph(worker.ask(command(Reference.trace_with_results, job.model, job.inputs, results)))
 
     def first_unlike_itself(self, calls: Sequence[StageCall]) -> int | None:
         """The position of the first call that, on the CPU, fails after the others or differs from itself alone."""

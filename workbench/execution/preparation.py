@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from workbench.backends.files import read_model_file, suffix_of
 from workbench.backends.protocol import Adapting, Narrowing
 from workbench.backends.recorded import Recorded
 from workbench.backends.spec import Spec
@@ -45,6 +46,7 @@ from workbench.numerics.formats import (
     precision_name,
     roundoff,
 )
+from workbench.readers.model_file import ModelFile
 from workbench.results.errors import InputError
 from workbench.results.records import REFERENCE
 from workbench.results.store import Store
@@ -114,10 +116,9 @@ class Preparer:
     def prepare(self, spec: Spec, label: str, store: Store) -> PreparedCase:
         target = self.target(spec)
         narrow, setting = _documented_precision(target)
-        prepared = PreparedCase(label, target, (), self.clock, store, narrow, measured_floor=self.reference is None)
-        prepared.script, prepared.narrowed_by = self.script, setting
-        if narrow and setting:
-            prepared.facts["computes in"] = f"{precision_name(narrow)}, by {setting}"
+        prepared = PreparedCase(label, target, (), self.clock, store, measured_floor=self.reference is None)
+        prepared.script = self.script
+        _note_precision(prepared, narrow, setting)
         prepared.executes = not isinstance(target.backend, Recorded)
         if spec.release and not spec.release.is_installed:
             prepared.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"
@@ -135,7 +136,11 @@ class Preparer:
             prepared.packed = self._packed[key] = self._packed.get(key) or PackedModel(
                 case, self.blobs, self.clock, key[1]
             )
+            if spec.get("file"):
+                _take_precision_of([read_model_file(Path(spec.get("file")), suffix_of(target.backend))], prepared)
             self._add_calls(prepared)
+            if _take_precision_of(prepared.files, prepared):  # What the user's export gives is known only now.
+                self._add_calls(prepared)
         elif isinstance(self.case, Prebuilt):
             prepared.calls = self._prebuilt_calls(self.case, prepared)
         if not prepared.executes:
@@ -173,6 +178,7 @@ class Preparer:
 
     def _prebuilt_calls(self, case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
         calls = lone_calls(case, prepared)
+        _take_precision_of(prepared.files, prepared)
         if self.reference:
             with self.target(self.reference) as reference, reference.session() as session:
                 for call in calls:
@@ -211,6 +217,29 @@ def _documented_precision(target: Target) -> tuple[Narrow | None, str]:
         name, setting = target.backend.narrows_to(target.facts)
         return parse_narrow(name), setting
     return parse_narrow(target.spec.info.computes_in), target.spec.info.narrowed_by
+
+
+def _note_precision(prepared: PreparedCase, narrow: Narrow | None, setting: str) -> None:
+    prepared.narrow, prepared.narrowed_by = narrow, setting
+    if narrow and setting:
+        prepared.facts["computes in"] = f"{precision_name(narrow)}, by {setting}"
+
+
+def _take_precision_of(files: Sequence[ModelFile], prepared: PreparedCase) -> bool:
+    """A file says what it computes in. Returns whether that is less than the model and the SPEC have said."""
+    declared = next((file.computes_in for file in files if file.computes_in), None)
+    if declared is None or isinstance(prepared.narrow, torch.dtype) or prepared.target.spec.get("computes_in"):
+        return False
+    if prepared.packed and _has_half_precision(prepared.packed):
+        return False
+    _note_precision(prepared, parse_narrow(declared), "the file's own tensors")
+    return True
+
+
+def _has_half_precision(packed: PackedModel) -> bool:
+    weights = [weight for stage in packed.stages.values() for weight in stage.parameters()]
+    dtypes = [*map(parse_dtype, packed.casts), *(tensor.dtype for tensor in (*weights, *packed.inputs(0)))]
+    return any(map(is_narrow, dtypes))
 
 
 def _as_the_backend_gets_it(case: Case, target: Target) -> Case:

@@ -15,6 +15,7 @@ from workbench.execution.packed import PackedModel, Script
 from workbench.execution.target import Target
 from workbench.numerics.blocks import HUGE
 from workbench.numerics.formats import Narrow
+from workbench.readers.model_file import ModelFile
 from workbench.readers.recordings.read import Recording
 from workbench.results.store import Store
 
@@ -35,6 +36,9 @@ class PreparedCase:
     script: Script | None = None  # set when running the case's file again would give the same case
     recording: Recording | None = None
     quantizer: Quantizer | None = None  # that the SPEC names
+    files: Sequence[ModelFile] = ()  # the user's own, which run in place of our export
+    # By file and stage: the order in which a file that names no inputs was found to take them.
+    input_orders: dict[tuple[Path, str], tuple[int, ...]] = field(default_factory=dict)
     file_is_the_model: bool = False  # The model was read from the quantized file that runs.
     unread_quantization: str = ""  # a clause on why that could not be done
     facts: dict[str, str] = field(default_factory=dict)  # for the report, beyond the backend's own

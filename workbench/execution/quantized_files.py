@@ -8,10 +8,9 @@ from pathlib import Path
 
 import torch
 
-from workbench.audit import audit
 from workbench.backends.files import ONNX
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
-from workbench.cases.onnx_model import onnx_model, quantized_operators
+from workbench.cases.onnx_model import onnx_model
 from workbench.execution.fitting import Given, check_inputs, match_inputs
 from workbench.graph.flat import named_tensors
 from workbench.graph.ir import DEFINED_IN
@@ -25,7 +24,7 @@ def described_by(path: Path, case: Case | Prebuilt) -> Case | str:
 
     For a quantized ONNX file that cannot be read so, it is a clause that says why. For any other file it is empty.
     """
-    if path.suffix.lower() != ONNX or not quantized_operators(path) or not _is_one_float_stage(case):
+    if path.suffix.lower() != ONNX or not read_onnx(path).quantized_operator or not _is_one_float_stage(case):
         return ""
     file, samples = read_onnx(path), samples_of(case.inputs)
     args, kwargs = samples[0]
@@ -52,19 +51,6 @@ def described_by(path: Path, case: Case | Prebuilt) -> Case | str:
     return dataclasses.replace(
         case, model=stages, unquantized=case.model, notes=notes, freeze=True, dynamic_shapes=None
     )
-
-
-def sign_of_quantization(path: Path) -> str:
-    """A clause that says how an exported file shows that it is quantized. Empty if it does not."""
-    if path.suffix.lower() == ONNX:
-        names = quantized_operators(path)
-        return f"the file has {', '.join(names[:3])} nodes" if names else ""
-    partitions = [partition for method in audit(path).methods for partition in method.partitions]
-    calls = (operator.name for partition in partitions for operator in partition.operators or ())
-    dtypes = (dtype for partition in partitions for dtype in sorted(partition.dtypes))
-    # XNNPACK's quantized types begin with a q, and Vulkan's kernels have the bits in their names.
-    names = [*(n for n in calls if any(p in n for p in ("quantize", "q4", "q8"))), *(d for d in dtypes if d[:1] == "q")]
-    return f"the file uses {names[0]}" if names else ""
 
 
 def _is_one_float_stage(case: Case | Prebuilt) -> bool:

@@ -111,7 +111,11 @@ class Session:
         history.overwrites |= bool(ran.overwritten)
         own = len(ran.outputs) - len(job.leaves)
         self.state.update(zip(job.leaves, ran.outputs[own:], strict=False))
-        return CallResult(ran.outputs[:own], ran.seconds, overwritten=ran.overwritten, retyped=retyped)
+        shared = {
+            index: f"it shares its memory with {name}, where the model gives a copy, so writing to one changes both"
+            for index, name in ran.shared
+        }
+        return CallResult(ran.outputs[:own], ran.seconds, overwritten=ran.overwritten, defects=shared | retyped)
 
     def _may_only_be_slow(self, job: Job) -> bool:
         """The CPU's time says little of a simulated chip's. A finished call, or the user, must set the limit."""

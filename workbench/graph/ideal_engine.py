@@ -68,6 +68,7 @@ class Rounding(Arithmetic):
         super().__init__(graph, narrow)
         self.lenient, self.narrow_sums = lenient, narrow_sums
         self.readings = {node.inputs[0]: node for node in graph.nodes if quantized.is_reading(node)}
+        self.last_activations = set() if lenient else _last_activations(graph)
         self.direction = 1 if trial % 2 else -1
         seed = _SEED + (trial if gain == 1 else trial // 2)
         self._random_on = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
@@ -98,7 +99,7 @@ class Rounding(Arithmetic):
         if self.narrow == TF32 and dtype == torch.float32 and ops.holds_products(node.site):
             self._as_tf32(arguments)
         results = self.call(node, arguments, work)
-        if self.lenient and ops.saturates(node.site) and dtype.is_floating_point:
+        if (self.lenient or node in self.last_activations) and ops.saturates(node.site) and dtype.is_floating_point:
             results[0] = results[0] + self._tail_error(node, arguments[node.inputs[0]], results[0], dtype)
         names = (*node.outputs, *node.writes)
         pairs = zip(names, results, strict=False)
@@ -188,6 +189,9 @@ class Magnified(Rounding):
                 arguments[name] = self._moved(tensor, sums)
                 return
 
+    def _tail_error(self, node: Node, given: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return super()._tail_error(node, given, exact, dtype) * self.FACTOR
+
     def _round(self, node: Node, exact: torch.Tensor, dtype: torch.dtype, drift: float) -> torch.Tensor:
         if not dtype.is_floating_point or ops.only_moves(node.site) or _is_whole(exact):
             return exact
@@ -215,6 +219,25 @@ class CheckedProducts(Arithmetic):
             if products.is_right(node, arguments, result, roundings * roundoff(torch.float32)):
                 return [result]
         return super().compute(node, values)
+
+
+def _last_activations(graph: Graph) -> set[Node]:
+    """The activations whose values reach an output as they are, or only scaled and shifted.
+
+    The error in their flat tails is part of that output's floor, since its tiny values are judged at their own scale.
+    Elsewhere it is left out, so that an operator which magnifies that error, such as a log, still brings it out.
+    """
+    reaching, found = set(graph.outputs), set()
+    for node in reversed(graph.nodes):
+        if reaching.isdisjoint(node.outputs):
+            continue
+        if ops.saturates(node.site):
+            found.add(node)
+        elif (
+            node.is_view or ops.only_moves(node.site) or not (ops.approximates(node.site) or ops.is_product(node.site))
+        ):
+            reaching.update(node.inputs)
+    return found
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:

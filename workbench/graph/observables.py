@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from workbench.graph.flat import Flat, ResultPath, children, named_tensors, numbers_as_tensor
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.state import tensors_of
-from workbench.graph.trace import Tracer
+from workbench.graph.trace import Tracer, memory_of
 from workbench.numerics.layout import digest
 
 # The functions through which a tensor's values reach Python code.
@@ -55,6 +55,7 @@ class Effects:
     opaque: list[str]  # parts of the result that hold no numbers
     computed_in_python: list[str]  # parts that hold numbers which no value of the graph equals
     changed_unseen: list[str]  # inputs and buffers that an operator changed without declaring it, as batch_norm does
+    own_memory: tuple[int, ...] = ()  # the returned tensors that share no memory with an input, a weight or a buffer
     changes_buffers: bool = False  # or writes to any other tensor that the model holds
     reads_values: bool = True  # Python code read a tensor's values, and may branch on them. True unless watched for.
 
@@ -111,6 +112,7 @@ def trace_observables(
         opaque=opaque,
         computed_in_python=in_python,
         changed_unseen=unseen,
+        own_memory=call.with_own_memory(),
         reads_values=bool(call.escaped) or not watch_reads,
         changes_buffers=not set(held) <= set(kept) or any(map(call.tracer.wrote_to, call.held.values())),
     )
@@ -179,6 +181,12 @@ class _TracedCall:
                 read[name] = path
         own, after = graph.outputs[: len(outputs)], dict(zip(left, graph.outputs[len(outputs) :], strict=True))
         return dataclasses.replace(graph, outputs=own, state_before=read, state_after=after)
+
+    def with_own_memory(self) -> tuple[int, ...]:
+        others = (*self.tracer.given, *self.held.values(), *_plain_tensors(self.model).values())
+        taken = {memory_of(tensor) for tensor in others if is_plain(tensor)}
+        returned = enumerate(self.returned)
+        return tuple(index for index, tensor in returned if is_plain(tensor) and memory_of(tensor) not in taken)
 
     def source_of(self, values: torch.Tensor, in_first_call: object) -> torch.Tensor | None:
         """The tensor that these numbers were read from, or the numbers themselves if they are a constant."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.graph.ir import Graph, Node, Ref, Tensors, identifier, leaves, replace
+from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, identifier, leaves, replace
 from workbench.graph.ops import accumulates
 from workbench.graph.quantized import with_readings
 from workbench.graph.watch import Call, watching
@@ -50,7 +51,7 @@ class Tracer:
 
     def wrote_to(self, tensor: torch.Tensor) -> bool:
         """Whether an operator changed its memory, through whichever view."""
-        return _memory(tensor) in self.writers
+        return memory_of(tensor) in self.writers
 
     def record(self, call: Call) -> object:
         if call.site.short_op in _LITERALS:
@@ -67,10 +68,10 @@ class Tracer:
         unchanged = not written and isinstance(result, torch.Tensor) and any(result is t for t in call.tensors)
         if not outputs or unchanged:
             return result
-        is_view = not written and any(_memory(outputs[0]) == _memory(tensor) for tensor in call.tensors[:1])
+        is_view = not written and any(memory_of(outputs[0]) == memory_of(tensor) for tensor in call.tensors[:1])
         names = tuple(self._define(tensor, identifier(call.site.short_op)) for tensor in outputs)
         for tensor in written:
-            self.writers[_memory(tensor)].append(names[0])
+            self.writers[memory_of(tensor)].append(names[0])
         self.nodes.append(Node(call.site, args, kwargs, names, call.source, is_view, writes, after))
         return result
 
@@ -96,19 +97,34 @@ class Tracer:
         born = self.born[self._name(tensor)]
         return [
             name
-            for name in self.writers.get(_memory(tensor), ())
+            for name in self.writers.get(memory_of(tensor), ())
             if self.born[name] >= born and name != self.names[tensor]
         ]
 
     def _preserve_constants(self, target: torch.Tensor) -> None:
         """The graph needs a buffer's values from before the model changes it."""
-        if _memory(target) not in self.writers:
+        if memory_of(target) not in self.writers:
             for name, constant in self.constants.items():
-                if _memory(constant) == _memory(target):
+                if memory_of(constant) == memory_of(target):
                     self.constants[name] = constant.clone()
 
 
-def _memory(tensor: torch.Tensor) -> StorageWeakRef:
+class SteeredTracer(Tracer):
+    """Some calls give these results in place of their own, so that the model takes the path that an engine took."""
+
+    def __init__(self, inputs: Tensors, results: Mapping[Site, Tensors]) -> None:
+        super().__init__(inputs)
+        self.results = results
+
+    def record(self, call: Call) -> object:
+        result = super().record(call)
+        for own, given in zip(leaves(result, torch.Tensor), self.results.get(call.site, ()), strict=False):
+            if own.shape == given.shape:
+                own.copy_(given)
+        return result
+
+
+def memory_of(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from threading import Thread
 
@@ -31,11 +31,12 @@ from workbench.investigation.obstacles import explain_obstacles
 from workbench.investigation.opening import first_inputs, opening
 from workbench.investigation.replaying import plain_runs_cover, replayed_runs, saved_conditions
 from workbench.investigation.request import Request, new_folder
-from workbench.investigation.ruling import StageVerdict, conclude, rule_on
+from workbench.investigation.ruling import StageVerdict, conclude, nothing_ran, rule_on
 from workbench.investigation.stopping import rule_on_finished_runs
 from workbench.judging.conditions import far_limit, first_to_fail, observe
 from workbench.judging.evidence import Evidence
 from workbench.judging.fault_effect import fault_effect
+from workbench.judging.free_measurements import free_measurements
 from workbench.judging.quantization_loss import split_loss
 from workbench.judging.replay import Replay
 from workbench.numerics import gpu
@@ -43,7 +44,7 @@ from workbench.probes.tools.fault import Fault
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
 from workbench.results.investigation import Investigation, judged_runs, select, store_of
-from workbench.results.records import FAILED, SUSPICIOUS, Closed, Conclusion, Environment, Record, Run
+from workbench.results.records import FAILED, SUSPICIOUS, Closed, Environment, Record, Run
 from workbench.results.store import Store, check_unused
 from workbench.worker.process import warm_up_launcher
 
@@ -119,7 +120,7 @@ class Investigator:
                             self._one_backend(label)
                     except (UnavailableError, InputError) as error:
                         errors.append(error)
-                        self.record(Conclusion(label, "inconclusive", str(error)))
+                        self.record(nothing_ran(label, str(error)))
                     self._note_environment()
                 stopped = False
         finally:
@@ -194,11 +195,13 @@ class Investigator:
         stages = [stage for stage in dict.fromkeys(run.stage for run in runs) if self._runs(label, stage)]
         replays = [self._replay_of_failure(prepared, meter, stage) for stage in stages]
         deadline = time.monotonic() + self.request.budget
-        verdicts = {replay.conditions.stage: self._judge(replay, meter, deadline) for replay in replays}
+        verdicts = {}
+        for stage, replay in zip(stages, replays, strict=True):
+            doubts = filter(None, (problem, notes.ran_elsewhere(stage), prepared.doubt))
+            verdicts[stage] = self._judge(replay, meter, deadline, list(doubts))
         self.record(notes.record())  # Judging adds to what was not checked.
-        self.record(conclude(self.investigation, meter, verdicts, problem or notes.ran_elsewhere() or prepared.doubt))
-
-        faulty = [stage for stage, ruled in verdicts.items() if ruled.verdict == "faulty"]
+        self.record(conclude(self.investigation, meter, verdicts) if verdicts else nothing_ran(label, problem))
+        faulty = [stage for stage, ruled in verdicts.items() if ruled.needs_probes]
         runs = [run for stage in stages for run in self._runs(label, stage)]
         self._record_all(filter(None, (fault_effect(prepared, stage, runs) for stage in faulty)))
 
@@ -209,7 +212,7 @@ class Investigator:
         for stage, ruled in verdicts.items():
             self._record_all(by_step(prepared, stage, self._runs(label, stage)))
             follow_up = self._follow_ups[label, stage] = FollowUp(ruled.fault, self.record)
-            for name in follow_up.plan(self.request.probes, is_faulty=ruled.verdict == "faulty"):
+            for name in follow_up.plan(self.request.probes, is_faulty=ruled.needs_probes):
                 follow_up.run(name, deadline)
             follow_up.finish(deadline)
 
@@ -252,11 +255,12 @@ class Investigator:
                 conditions = dataclasses.replace(earlier, status=seen.status, threshold=seen.threshold)
         return Replay.of(prepared, conditions)
 
-    def _judge(self, replay: Replay, meter: RunMeter, deadline: float) -> StageVerdict:
+    def _judge(self, replay: Replay, meter: RunMeter, deadline: float, doubts: Sequence[str]) -> StageVerdict:
         # An earlier fault may have been one that only the operators showed.
         thorough = self.request.probes != () or any(each.status == "ok" for each in self.request.conditions)
         runs = self._runs(replay.conditions.backend, replay.conditions.stage)
-        evidence = Evidence(replay, runs, meter, thorough=thorough, deadline=deadline, show_layers=self.record)
+        measured = dataclasses.replace(free_measurements(replay, runs, meter, thorough=thorough), doubts=tuple(doubts))
+        evidence = Evidence(replay, runs, measured, deadline=deadline, show_layers=self.record)
         return rule_on(evidence, meter, self.record)
 
     def _runs(self, label: str, stage: str) -> list[Run]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from workbench.execution.clock import OutOfTime
 from workbench.investigation.file_probes import for_what_runs
 from workbench.investigation.journal import Journal
+from workbench.investigation.ruling import rule_on_a_probe
 from workbench.judging.findings import with_relatives
 from workbench.probes.registry import PROBES
 from workbench.probes.tools.experiment import FaultGone, confirm_it_shows
@@ -92,7 +93,8 @@ class FollowUp:
             self.fault = self.fault.after(result)
             if isinstance(result, Finding):
                 result = dataclasses.replace(result, culprits=self._culprits(), sample=self._first_sample())
-            if not isinstance(result, Diagnosis):
+                rule_on_a_probe(result, self.fault, self.record)
+            elif not isinstance(result, Diagnosis):
                 self.record(result)
             elif result.culprits:
                 self._name_culprits()
@@ -120,14 +122,14 @@ class FollowUp:
     def _name_culprits(self) -> None:
         """Every finding of the stage gets them, since its kinds are faces of one fault."""
         culprits = self.fault.diagnosis.culprits
-        findings = [finding for finding in self._saved(Finding) if not finding.note]
+        findings = [finding for finding in self._saved(Finding) if not finding.note and finding.kind != "overflow"]
         if not findings:  # A probe of a stage that looked healthy has found them.
             summary = f"{culprits[0].op} is wrong given its inputs, though the model's output stays near the floor."
             findings = [Finding("wrong", *self.fault.place, summary, sample=self._first_sample())]
         for finding in findings:
             if finding.culprits != culprits:
                 finding = with_relatives(finding, self.fault.diagnosis.suspects)
-                self.record(dataclasses.replace(finding, culprits=culprits))
+                rule_on_a_probe(dataclasses.replace(finding, culprits=culprits), self.fault, self.record)
 
     def _first_sample(self) -> int:
         failed = (run.sample for run in self.fault.runs if run.status in FAILED)

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from workbench.execution.meter import RunMeter
 from workbench.investigation.journal import Journal
 from workbench.judging import findings
-from workbench.judging.decision import Faulty, Healthy, Inconclusive, verdict_of
+from workbench.judging.decision import Faulty, Healthy, Inconclusive, decide, verdict_of
 from workbench.judging.evidence import Evidence
-from workbench.judging.measurements import Need
+from workbench.judging.free_measurements import free_measurements
+from workbench.judging.measurements import Measurements, Need, RunSummary
 from workbench.judging.reasons import left_out, reason_for
 from workbench.numerics.chance import rate_ruled_out
 from workbench.probes import locate, precision, sequence
 from workbench.probes.tools.fault import Diagnosis, Fault
 from workbench.probes.tools.settings import as_workaround
 from workbench.results.investigation import Investigation, judged_runs, select
-from workbench.results.records import FAILED, Conclusion, Conditions, Finding, Record, Ruling, Run, Verdict
+from workbench.results.records import FAILED, Conclusion, Conditions, Finding, Origin, Record, Ruling, Run, Verdict
 from workbench.results.words import count
 
 
@@ -27,14 +28,20 @@ class StageVerdict:
     verdict: Verdict
     reason: str  # For a healthy stage, it holds only what needs explaining.
     fault: Fault  # for probes to go on from
+    doubts: tuple[str, ...] = ()  # as `Measurements` has them
+    needs_probes: bool = False  # It is faulty, and the cause is still to be found.
 
 
 def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdict:
     decision = evidence.decide()
     measured, (backend, stage) = evidence.measurements, (evidence.prepared.label, evidence.stage)
-    if measured.runs.above_floor and measured.reference and not isinstance(decision, Inconclusive):
+    # These two come with their cause, and the engine's runs are not what is wrong.
+    is_explained = decision in (Faulty.OVERFLOW, Faulty.ANOTHER_MODEL)
+    needs_probes = isinstance(decision, Faulty) and not is_explained
+    is_ruled = not isinstance(decision, Inconclusive) and decision is not Faulty.OVERFLOW
+    if measured.runs.above_floor and measured.reference and is_ruled:
         first = evidence.replay.call.sample if evidence.replay.call.step else 0
-        record(Ruling(backend, stage, isinstance(decision, Faulty), first))
+        record(Ruling(backend, stage, needs_probes, first))
     runs = judged_runs(record.investigation, backend, stage)
     fault = Fault(evidence.replay, runs)
 
@@ -46,7 +53,8 @@ def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdic
         for each in found:  # They are saved at once, so that a stop in what follows does not lose them.
             record(each)
         reason = next(each.summary for each in found if isinstance(each, Finding))
-        _prepare_for_probes(evidence)
+        if needs_probes:
+            _prepare_for_probes(evidence)
     else:
         reason = reason_for(decision, measured)
         evidence.prepared.not_checked += left_out(measured) if isinstance(decision, Healthy) else []
@@ -60,9 +68,29 @@ def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdic
         conditions = dataclasses.replace(conditions, status="wrong")
     if isinstance(decision, Faulty):
         record(conditions)
-    return StageVerdict(
-        verdict_of(decision), reason, Fault(evidence.replay.under(conditions), runs, Diagnosis(evidence.taps))
-    )
+    fault = Fault(evidence.replay.under(conditions), runs, Diagnosis(evidence.taps))
+    return StageVerdict(verdict_of(decision), reason, fault, measured.doubts, needs_probes)
+
+
+def rule_on_a_probe(finding: Finding, fault: Fault, record: Journal) -> None:
+    """Records a fault that a probe has shown. In a stage that was not faulty, that is a new ground for the verdict."""
+    standing = select(record.investigation, Finding, backend=finding.backend, stage=finding.stage)
+    if finding.note or any(not each.note for each in standing):
+        record(finding)
+        return
+    measured = free_measurements(fault.replay, fault.runs, RunMeter(fault.prepared), thorough=False)
+    decision = decide(dataclasses.replace(measured, shown_by_probe=True))
+    if isinstance(decision, Faulty):
+        record(finding)
+        concluded = select(record.investigation, Conclusion, backend=finding.backend)
+        if not any(each.verdict == "faulty" for each in concluded):
+            record(Conclusion(finding.backend, verdict_of(decision), finding.summary))
+
+
+def nothing_ran(backend: str, why: str) -> Conclusion:
+    decision = decide(Measurements(RunSummary(count=0, statuses=frozenset()), doubts=(why,)))
+    assert not isinstance(decision, Need)
+    return Conclusion(backend, verdict_of(decision), why)
 
 
 def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: float) -> list[Record]:
@@ -70,6 +98,18 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
     measured = evidence.measurements
     if decision is Faulty.RUNS_DISAGREE:
         return [findings.unstable(fault.runs)]
+    if decision is Faulty.OVERFLOW:
+        assert measured.overflow
+        origin = Origin(*fault.place, f"the model's own values, in {measured.overflow.dtype}", "the model", "model")
+        return [
+            findings.overflow(fault.runs, measured.overflow, measured.narrowed_by),
+            origin,
+            *precision.half_range(fault),
+        ]
+    if decision is Faulty.ANOTHER_MODEL:
+        assert measured.file_as_model
+        origin = Origin(*fault.place, f"the making of {fault.prepared.files[0].path.name}", "the file", "file")
+        return [findings.another_model(fault.runs, measured.file_as_model), origin]
     if decision is Faulty.HIDDEN_OPERATOR:
         assert evidence.taps
         found = findings.hidden(fault.runs, evidence.taps.suspects, fault.replay.call.floors or ())
@@ -81,6 +121,8 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
 
 def _placed(finding: Finding, fault: Fault) -> Finding:
     """With the first sample that fails, and what the reader must know of that sample."""
+    if finding.sample is not None:
+        return finding
     failed = [run for run in fault.runs if run.status in FAILED]
     own = [run for run in failed if run.status == finding.kind] or failed
     call = fault.replay.calls[min((run.sample for run in own), default=fault.conditions.sample)]
@@ -95,9 +137,11 @@ def _placed(finding: Finding, fault: Fault) -> Finding:
 def _prepare_for_probes(evidence: Evidence) -> None:
     """The verdict may not have needed these, but the probes do."""
     measured = evidence.measurements
-    if measured.runs.above_floor and measured.reference:
+    if measured.runs.above_floor and measured.reference and not measured.stopped:
         if measured.setting:  # With TF32 on, every product would look guilty.
             evidence.measure(Need.WITH_SETTING)
+            if evidence.measurements.with_setting == "far":
+                evidence.move_to_the_stricter_setting()
         if measured.thorough:
             evidence.measure(Need.OPERATORS)
 
@@ -125,11 +169,10 @@ def _remarks(decision: Healthy | Inconclusive, evidence: Evidence, fault: Fault)
             yield findings.jitter(fault.runs)
 
 
-def conclude(
-    investigation: Investigation, meter: RunMeter, stages: Mapping[str, StageVerdict], doubt: str
-) -> Conclusion:
-    """The backend's verdict is that of its worst stage. `doubt` says why clean runs would not clear it."""
+def conclude(investigation: Investigation, meter: RunMeter, stages: Mapping[str, StageVerdict]) -> Conclusion:
+    """The backend's verdict is that of its worst stage."""
     prepared = meter.prepared
+    doubts = dict.fromkeys(doubt for ruled in stages.values() for doubt in ruled.doubts)
 
     def reasons(verdict: Verdict) -> list[str]:
         own = {stage: ruled.reason for stage, ruled in stages.items() if ruled.verdict == verdict and ruled.reason}
@@ -137,10 +180,8 @@ def conclude(
 
     worst_first: tuple[Verdict, ...] = ("faulty", "inconclusive")
     for verdict in worst_first:
-        if found := reasons(verdict):
-            return Conclusion(prepared.label, verdict, " ".join(filter(None, [*found, doubt])))
-    if doubt:
-        return Conclusion(prepared.label, "inconclusive", doubt)
+        if any(ruled.verdict == verdict for ruled in stages.values()):
+            return Conclusion(prepared.label, verdict, " ".join([*reasons(verdict), *doubts]))
     runs = select(investigation, Run, backend=prepared.label)
     total, processes = len({run.run for run in runs}), len({run.process for run in runs})
     what = "" if len(stages) == len(prepared.stages) else f" of {' and '.join(stages)}"

@@ -6,15 +6,14 @@ import dataclasses
 
 from workbench.execution.meter import RunMeter
 from workbench.investigation.journal import Journal
-from workbench.judging import findings
+from workbench.investigation.ruling import conclude, rule_on
 from workbench.judging.conditions import far_limit, observe
-from workbench.judging.decision import Faulty, decide
 from workbench.judging.evidence import Evidence
+from workbench.judging.free_measurements import free_measurements
 from workbench.judging.measurements import Obstacle, OperatorCheck
 from workbench.judging.replay import Replay
 from workbench.results.investigation import judged_runs, select
-from workbench.results.records import FAILED, Conclusion, Ruling
-from workbench.results.words import count
+from workbench.results.records import FAILED, Conclusion
 
 
 def rule_on_finished_runs(meter: RunMeter, record: Journal) -> None:
@@ -22,24 +21,20 @@ def rule_on_finished_runs(meter: RunMeter, record: Journal) -> None:
     prepared, found = meter.prepared, record.investigation
     if select(found, Conclusion, backend=prepared.label):
         return
-    every = []
+    if any(not finding.note and finding.backend == prepared.label for finding in found.findings):
+        return  # A stage was ruled on already, and its finding stands.
+    verdicts = {}
     for stage in prepared.stages:
-        every += (runs := judged_runs(found, prepared.label, stage))
-        # Only a process's first call is sure to owe nothing to a state of the model's own, which was not looked for.
-        if not any(run.status in FAILED and run.call == 0 for run in runs):
+        if not (runs := judged_runs(found, prepared.label, stage)):
             continue
         calls = prepared.of_stage(stage)
         replay = Replay.of(prepared, observe(runs, len(calls), far_limit(calls)))
-        measured = Evidence(replay, runs, meter, thorough=False, deadline=0, show_layers=record).measurements
-        unchecked = dataclasses.replace(measured, operators=OperatorCheck(obstacle=Obstacle.OUT_OF_TIME))
-        if isinstance(decide(unchecked), Faulty) and not select(found, Ruling, backend=prepared.label, stage=stage):
-            record(Ruling(prepared.label, stage, faulty=True))
-            for finding in findings.faults(judged_runs(found, prepared.label, stage), meter.disagreement[stage]):
-                record(finding)
-    if every and not any(not each.note and each.backend == prepared.label for each in found.findings):
-        total, failed = len({run.run for run in every}), len({run.run for run in every if run.status in FAILED})
-        reason = (
-            f"It was stopped before the checks that a verdict needs. Of its {count(total, 'run')}, "
-            f"{failed:,} looked wrong."
+        measured = dataclasses.replace(
+            free_measurements(replay, runs, meter, thorough=False),
+            stopped=True,
+            failed_in_a_first_call=any(run.status in FAILED and run.call == 0 for run in runs),
+            operators=OperatorCheck(obstacle=Obstacle.OUT_OF_TIME),
         )
-        record(Conclusion(prepared.label, "inconclusive", reason))
+        verdicts[stage] = rule_on(Evidence(replay, runs, measured, deadline=0, show_layers=record), meter, record)
+    if verdicts:
+        record(conclude(found, meter, verdicts))

@@ -30,6 +30,10 @@ class NotCleared(UnavailableError):
     """Sound operators would not clear this file. The message is a clause that says why."""
 
 
+class DiffersFromModel(NotCleared):
+    """The file is above the floor even when it is computed exactly, so no way of rounding is the cause."""
+
+
 @dataclass(frozen=True)
 class FreshExport:
     """What came of running the same calls on a new export of the model."""
@@ -44,17 +48,17 @@ def runs_a_file(replay: Replay) -> bool:
     return isinstance(replay.call.job.model, FileForm) and replay.prepared.executes
 
 
-def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None) -> TapResult:
+def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overflows: bool = False) -> TapResult:
     """Like `read_taps`. Raises NotCleared where its result would not speak for the file."""
     graph = onnx_graph_of(replay)
     if graph is None:
-        return read_taps(as_exported(replay), follow=follow, attempts=attempts)
-    taps = read_node_taps(replay, graph, attempts)
+        return read_taps(as_exported(replay), follow=follow, attempts=attempts, overflows=overflows)
+    taps = read_node_taps(replay, graph, attempts, overflows=overflows)
     if not taps.is_the_reference and replay.conditions.status == "ok":
         raise NotCleared("ONNX's reference evaluator gives other outputs, though the engine's are right")
     # For a file with no model, it is the reference backend that is in doubt then, and the decision says so.
     if not taps.is_the_reference and replay.call.fresh_job:
-        raise NotCleared("computed exactly, it differs from the model too")
+        raise DiffersFromModel("computed exactly, it differs from the model too")
     return taps
 
 
@@ -95,7 +99,7 @@ def fresh_export(replay: Replay, *, own: bool) -> FreshExport:
     else:
         floors = replay.call.floors or ()
         is_same = (
-            ours.retyped == theirs.retyped
+            ours.defects == theirs.defects
             and len(ours.outputs) == len(theirs.outputs) == len(floors)
             and all(map(are_alike, ours.outputs, theirs.outputs, floors))
         )

@@ -10,13 +10,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from workbench.graph.ir import Site, name_sites
 from workbench.graph.reference import Floors
 from workbench.judging.experiments import NARROW_ACCUMULATOR
+from workbench.judging.measurements import FileAsModel, Overflow
 from workbench.judging.operator_check import TOWARDS_ZERO
+from workbench.judging.reasons import where_it_overflows
 from workbench.judging.taps import Suspect
+from workbench.numerics.assessment import WITHOUT_LARGER_VALUES
 from workbench.numerics.floor import NEAR
-from workbench.results.records import DIED, FAILED, SUSPICIOUS, Finding, Kind, Run
+from workbench.results.records import DIED, FAILED, SUSPICIOUS, Culprit, Finding, Kind, Run
 from workbench.results.words import count
 
 _KINDS: tuple[Kind, ...] = ("crash", "hang", "refused", "non-finite", "all-zero", "wrong")
+_MOST_CULPRITS = 8
 _LONGEST_DETAILS = 120  # characters
 _SHOWN_BY = {
     NARROW_ACCUMULATOR: "its sums are exact until a partial sum needs more bits",
@@ -63,6 +67,38 @@ def hidden(runs: Sequence[Run], suspects: Mapping[Site, Suspect], floors: Floors
         f"little to show there: it is off by {_share(error)} its RMS, and rounding alone gives {_share(floor)} it."
     )
     return Finding("unstable" if distinct(runs) > 1 else "wrong", runs[0].backend, runs[0].stage, text)
+
+
+def overflow(runs: Sequence[Run], found: Overflow, narrowed_by: str) -> Finding:
+    """`narrowed_by` is the setting by which an fp32 model runs in that format, if there is one."""
+    because = f", in which it runs by {narrowed_by}" if narrowed_by else ""
+    what = "The output" if len({run.output for run in runs}) == 1 else f"Output {found.output}"
+    effect = "has NaN or infinity"
+    if math.isfinite(found.error):
+        effect = f"is off by {_share(found.error)} its RMS, where rounding alone gives {_share(found.usual_error)} it"
+    text = (
+        f"The model overflows {found.dtype}{because}: {where_it_overflows(found)}. {what} {effect}. An ideal engine "
+        f"suffers too, so keep {'those layers' if len(found.layers) > 1 else 'that part'} in a wider format."
+    )
+    culprits = tuple(
+        Culprit(
+            layer.op,
+            layer.module,
+            source=layer.source,
+            evidence=f"Its operands fit {layer.dtype}, and its exact result reaches {layer.size:.3g}.",
+        )
+        for layer in found.layers[:_MOST_CULPRITS]
+    )
+    return Finding("overflow", runs[0].backend, runs[0].stage, text, culprits, sample=found.sample)
+
+
+def another_model(runs: Sequence[Run], found: FileAsModel) -> Finding:
+    text = (
+        "The engine runs the file rightly, but no quantization of this model explains it. With its activations left "
+        f"unrounded, the file is off by {_share(found.error)} the float model's RMS, where rounding its weights and "
+        f"clipping to its ranges give {_share(found.explained)} it. Quantize this model again."
+    )
+    return Finding("wrong", runs[0].backend, runs[0].stage, text)
 
 
 def with_relatives(finding: Finding, suspects: Iterable[Suspect]) -> Finding:
@@ -127,10 +163,13 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
         return f"{what} is wrong {often}: {worst.detail}."
     largest = max(run.worst_error for run in bad)
     cosine = f" (cosine {round(worst.cosine, 5):.5g})" if worst.cosine < 0.99999 else ""
-    return (
+    text = (
         f"{what} is wrong {often}: off by {_share(worst.error)} its RMS and by up to {largest:.3g}, which is "
         f"{_round(max(run.floor_ratio for run in bad))} times the noise floor{cosine}."
     )
+    if WITHOUT_LARGER_VALUES in worst.detail:
+        text += " Those figures leave out some far larger values, such as a mask's."
+    return text
 
 
 def _details(bad: Sequence[Run]) -> str:

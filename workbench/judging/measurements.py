@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+from workbench.numerics.floor import NEAR
 from workbench.results.records import DIED, SUSPICIOUS, Status
 
 
@@ -53,6 +55,23 @@ class Obstacle(Enum):
 
 
 @dataclass(frozen=True)
+class Following:
+    """What came of computing the reference again, with the engine's result at each step and each excused operator."""
+
+    crossed: str = ""  # names the first operator at which the engine took the other side of a step
+    ratio: float = 0.0  # of the engine's furthest value, there or in the output, to that reference's floor
+    far: bool = False  # That is more than sound operators add up to.
+    same_calls: bool = True  # The engine ran the very operators that the reference has.
+    is_lost: bool = False  # After the step the model takes a path that the reference could not follow.
+
+    @property
+    def explains(self) -> bool:
+        if self.is_lost or self.far:
+            return False
+        return self.ratio <= NEAR or self.same_calls
+
+
+@dataclass(frozen=True)
 class OperatorCheck:
     """What came of judging each operator on the inputs that it really got."""
 
@@ -64,15 +83,74 @@ class OperatorCheck:
     free_choice: bool = False  # Some operator gave another of its several right answers.
     incomplete: bool = False  # Some operators have no reference.
     unsure: str = ""  # names those that are as far off as a narrow accumulator would be, for no cause that was shown
+    following: Following | None = None  # measured when every operator is right, and yet the runs are above the floor
     obstacle: Obstacle | None = None
     detail: str = ""  # the engine's own words on the obstacle
+    file_differs: bool = False  # The user's file is above the floor even when it is computed exactly.
 
     @property
     def hindrance(self) -> str:
         """The obstacle as a clause, or nothing."""
-        if self.unsure and not self.obstacle:
+        if self.obstacle and self.detail:
+            return f"{self.obstacle.value} ({self.detail})"
+        if self.obstacle:
+            return self.obstacle.value
+        if self.unsure:
             return f"no experiment could tell a narrow accumulator from a small fault in {self.unsure}"
-        return f"{self.obstacle.value}{f' ({self.detail})' if self.detail else ''}" if self.obstacle else ""
+        return ""
+
+    @property
+    def was_cut_short(self) -> bool:
+        """It was begun, and did not finish. A recording or an opaque file never has it begun."""
+        return self.obstacle in (Obstacle.OUT_OF_TIME, Obstacle.NO_TAPS)
+
+    @property
+    def explains_the_runs(self) -> bool:
+        """Sound operators account for an output that is as far off as that of the plain runs."""
+        is_whole = not self.wrong and not self.incomplete and self.as_bad_as_runs
+        return is_whole and self.following is not None and self.following.explains
+
+
+@dataclass(frozen=True)
+class OverflowingLayer:
+    op: str
+    module: str
+    source: str
+    size: float  # of its largest exact value
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """Where the model's exact values leave the range of their format in one sample, and what that does."""
+
+    sample: int = 0
+    layers: tuple[OverflowingLayer, ...] = ()
+    given: str = ""  # "an input" or "a weight", if one is beyond fp16 from the start
+    # These are measured against an ideal engine with the same mantissa and no limit to its range.
+    spoils_ideal_engine: bool = False
+    spoils_runs: bool = False
+    output: str = ""  # that suffers most
+    error: float = math.nan  # of that output, as a share of its RMS; infinite if it is not finite
+    usual_error: float = math.nan  # that rounding alone gives it
+
+    @property
+    def was_found(self) -> bool:
+        return bool(self.layers or self.given)
+
+    @property
+    def dtype(self) -> str:
+        return self.layers[0].dtype if self.layers else "float16"
+
+
+@dataclass(frozen=True)
+class FileAsModel:
+    """How a quantized file, with its rounding taken out, compares with the float model that it should be made from."""
+
+    error: float = math.nan  # as a share of the output's RMS
+    explained: float = math.nan  # the share that rounding its weights and clipping its activations can give
+    far: bool = False  # The error is far beyond that.
+    doubt: str = ""  # why it may be another model, though the error does not show it
 
 
 class Need(Enum):
@@ -85,7 +163,8 @@ class Need(Enum):
     WITH_SETTING = auto()
     OPERATORS_WITH_SETTING = auto()
     WITHIN_TEN_BITS = auto()
-    BEYOND_RANGE = auto()
+    OVERFLOW = auto()
+    FILE_AS_MODEL = auto()
 
 
 @dataclass(frozen=True)
@@ -93,7 +172,16 @@ class Measurements:
     runs: RunSummary
     reference: Literal["float64", "backend"] | None = "float64"
     thorough: bool = True  # False to check operators only where the verdict depends on it
+    stopped: bool = False  # by the user, so nothing more can be measured
+    # After a stop, only a process's first call is sure to owe nothing to a state of the model's own.
+    failed_in_a_first_call: bool = False
+    doubts: tuple[str, ...] = ()  # sentences on why clean runs would not clear the backend, such as a fallback
+    shown_by_probe: bool = False  # A probe that was asked for later made a fault show, against its control.
     draws_random_numbers: bool = False
+    random_node: str = ""  # the type of a node that does so in the user's file
+    nothing_to_compare: str = ""  # a clause on why no sample gives a value that could be wrong
+    runs_a_file: bool = False  # of the user's, which may not be the model
+    file_is_its_reference: bool = False  # It is quantized, and judged by its own nodes, beside a float model.
     dtype: str = "float32"  # of the outputs
     half_precision: bool = False
     integer_kernels: bool = False  # The model rounds activations to grids that were fixed beforehand.
@@ -109,18 +197,19 @@ class Measurements:
     )
     other_shapes: int = 0  # how many samples have shapes on which the operators are not checked under the floor
     setting: str = ""  # a documented one that would make fp32 stricter, such as "turning TF32 off"
+    in_float16: bool = False  # Some of the model is computed in it, whose range real models leave.
     narrowed_by: str = ""  # the documented setting by which it computes in fp16 behind fp32 tensors, if it does
-    visibly_off: bool = False  # Some output is further from the reference than fp16's rounding usually puts it.
 
     # These are None until they have been measured.
     operators: OperatorCheck | None = None
     operators_of_every_sample: OperatorCheck | None = None
     overwritten: tuple[str, ...] | None = None  # inputs, weights or earlier outputs that a call changed
-    within_a_step: bool | None = None  # Trials that cross the model's steps get as far from the reference.
+    within_a_step: str | None = None  # names a step that ideal trials cross, if they then get as far as the runs
     with_setting: Literal["right", "above", "far"] | None = None  # the output under `setting`
     operators_with_setting: OperatorCheck | None = None
     within_ten_bits: bool | None = None  # The output is as good as an ideal TF32 engine's.
-    beyond_range: str | None = None  # names the first value of the model that fp16 cannot hold
+    overflow: Overflow | None = None
+    file_as_model: FileAsModel | None = None
 
     @property
     def coarse(self) -> bool:
@@ -134,4 +223,7 @@ class Measurements:
     @property
     def survives_setting(self) -> bool:
         """The fault is still there under the stricter setting, where it stands out better."""
-        return self.with_setting == "far" or bool(self.operators_with_setting and self.operators_with_setting.wrong)
+        check = self.operators_with_setting
+        if check is None or check.explains_the_runs:
+            return False
+        return bool(check.wrong) or (self.with_setting == "far" and not (check.obstacle and self.has_steps))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.tap import Observation
+from workbench.numerics.assessment import MASK
 from workbench.numerics.formats import TF32_MANTISSA, Narrow, keep_bits, roundoff
 from workbench.numerics.metrics import rms, statistics
 
@@ -22,7 +22,6 @@ _LEFT_UNEXPLAINED = 0.3
 # With fewer elements, low bits are zero by chance.
 _FEWEST_FOR_BITS = 8
 _HALF = torch.finfo(torch.float16)
-_MASK = 1e8  # A value beyond this is a mask, which is meant to saturate.
 
 
 def has_only(output: torch.Tensor, bits: int) -> bool:
@@ -104,26 +103,7 @@ def magnitudes(graph: Graph, inputs: Tensors, check: Callable[[], None]) -> Iter
         value = values[node.outputs[0]]
         if node.is_view or node.outputs[0] not in varying or not value.is_floating_point() or not value.numel():
             continue
-        value = value[value.abs() < _MASK]
-        absmax = statistics(value).absmax if value.numel() else math.inf
+        value = value[value.isfinite() & (value > MASK)]
+        absmax = statistics(value).absmax if value.numel() else 0.0
         problem = "overflows" if absmax > _HALF.max else "underflows" if 0 < rms(value) < _HALF.tiny else ""
         yield Magnitude(node.site, absmax, problem)
-
-
-def first_overflow(graph: Graph, inputs: Tensors, expected: Tensors, check: Callable[[], None]) -> str:
-    """Names the first value of the exact model that fp16 cannot hold, with its size. Empty if there is none."""
-    for what, tensors in (("an input", inputs), ("a weight", tuple(graph.constants.values()))):
-        if size := _beyond_half(tensors, _MASK):
-            return f"{what} reaches {size:.3g}"
-    for site, absmax, problem in magnitudes(graph, inputs, check):
-        if problem == "overflows":
-            return f"{site.op} in {site.module or 'the model'} reaches {absmax:.3g}"
-    # A mask may saturate within the model, but one that is returned is seen to.
-    return f"its output reaches {size:.3g}" if (size := _beyond_half(expected, None)) else ""
-
-
-def _beyond_half(tensors: Iterable[torch.Tensor], limit: float | None) -> float:
-    """The largest size that is beyond fp16's range and under the limit, or 0."""
-    sizes = (tensor.abs() for tensor in tensors if tensor.dtype in (torch.float32, torch.float64))
-    beyond = (size[(size > _HALF.max) & (size < limit if limit else True)] for size in sizes)
-    return max((each.max().item() for each in beyond if each.numel()), default=0.0)

@@ -21,16 +21,21 @@ from workbench.execution.job import CallResult, Job
 from workbench.execution.session import Session
 from workbench.graph.ir import Site, Tensors
 from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, Value, Values, to_array, to_tensor
+from workbench.graph.quantized import has_readings
 from workbench.graph.reference import Floors
 from workbench.judging.layers import Row
+from workbench.judging.measurements import Following
+from workbench.judging.node_following import NodeFollower
+from workbench.judging.node_sums import NodeSums
 from workbench.judging.operator_check import Judgement
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.taps import Suspect, TapResult
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_like, dtype_name, is_narrow, roundoff
-from workbench.numerics.metrics import difference, rms, statistics
+from workbench.numerics.metrics import difference, statistics
 from workbench.numerics.patterns import describe_error
+from workbench.numerics.scales import ordinary_size
 from workbench.results.errors import UnavailableError
 from workbench.worker.forms import FileForm
 from workbench.worker.wiring import picked
@@ -47,11 +52,14 @@ class NodeTaps(TapResult):
     held: Mapping[Site, Mapping[str, Value]] = field(default_factory=dict)  # the inputs that the first suspects got
     # Whether the file, computed exactly, gives what the reference does. A node with no reference is taken as it came.
     is_the_reference: bool = True
+    following: Following | None = None  # if the runs were above the floor
 
 
 def onnx_graph_of(replay: Replay) -> OnnxGraph | None:
     """That of the file which the replay runs, if it is an ONNX file whose nodes can be tapped one by one."""
-    if replay.prepared.file_is_the_model:  # Taps between its nodes would take its integer kernels apart.
+    prepared = replay.prepared
+    has_integer_kernels = bool(replay.call.trace) and prepared.measured_floor and has_readings(replay.call.graph)
+    if prepared.file_is_the_model or has_integer_kernels:  # Taps between its nodes would take those apart.
         return None
     form = replay.call.job.model
     is_onnx = isinstance(form, FileForm) and form.path.lower().endswith(".onnx") and replay.prepared.executes
@@ -96,9 +104,11 @@ def node_floors(
     return floors_of_function(run, inputs, max(filter(None, [*dtypes, narrow]), key=roundoff, default=None))[0]
 
 
-def read_node_taps(replay: Replay, graph: OnnxGraph, attempts: int | None = None) -> NodeTaps:
+def read_node_taps(
+    replay: Replay, graph: OnnxGraph, attempts: int | None = None, *, overflows: bool = False
+) -> NodeTaps:
     """Tap run after run, until one shows the fault. Raises UnavailableError if the engine does not take that."""
-    tapper = _Tapper(replay, graph)
+    tapper = _Tapper(replay, graph, overflows)
     runs, status, ratio = 0, None, 0.0
     for result in dataclasses.replace(replay, make_call=tapper.make_call).attempts(attempts):
         if result.failure:
@@ -117,6 +127,10 @@ def read_node_taps(replay: Replay, graph: OnnxGraph, attempts: int | None = None
         unjudged=tapper.unjudged,
         held=tapper.held,
         is_the_reference=tapper.is_the_reference,
+        excused=tapper.excused,
+        unsure=tapper.unsure,
+        out_of_time=tapper.sums.engine.out_of_time,
+        following=None if tapper.suspects else tapper.following,
     )
 
 
@@ -132,7 +146,11 @@ def run_tapped(session: Session, call: StageCall, graph: OnnxGraph, names: Colle
 
 
 class _Tapper:
-    def __init__(self, replay: Replay, graph: OnnxGraph) -> None:
+    def __init__(self, replay: Replay, graph: OnnxGraph, overflows: bool) -> None:
+        self.overflows, self.sums, self.follows = overflows, NodeSums(replay), replay.conditions.status != "ok"
+        self.excused: dict[Site, str] = {}
+        self.unsure: set[Site] = set()
+        self.following: Following | None = None
         self.prepared, self.graph, self.narrow = replay.prepared, graph, dtype_like(replay.prepared.narrow)
         self.suspects: dict[Site, Suspect] = {}
         self.held: dict[Site, Mapping[str, Value]] = {}
@@ -150,17 +168,24 @@ class _Tapper:
         if result.failure or not is_last:
             return result
         real, exact = Values(graph, arrays), Values(graph, arrays)
-        self._walk(real, exact, session.kept_outputs(len(names)))
+        follower = NodeFollower(graph, arrays, self.narrow) if self.follows else None
+        self._walk(real, exact, follower, session.kept_outputs(len(names)))
+        if follower:
+            theirs, ours = (judged_outputs(call, graph, values).outputs for values in (real, follower.values))
+            self.following = follower.result(theirs, ours, call.floors or ())
         self.is_the_reference = judge_call(judged_outputs(call, graph, exact), call.floors, NEAR)[0] is None
         return judged_outputs(call, graph, real)
 
-    def _walk(self, real: Values, exact: Values, taps: Iterator[torch.Tensor]) -> None:
+    def _walk(self, real: Values, exact: Values, follower: NodeFollower | None, taps: Iterator[torch.Tensor]) -> None:
         graph, self.layers = self.graph, []
         for done, node in enumerate(graph.nodes):
             self.prepared.progress("checking each node", done, len(graph.nodes))
             given = real.inputs_of(node)
             if not node.can_be_tapped:
-                real.advance(node, graph.compute(node, given, wide=False))
+                results = graph.compute(node, given, wide=False)
+                if follower:
+                    follower.advance(node, given, results, is_excused=False)
+                real.advance(node, results)
                 exact.advance(node, graph.compute(node, exact.inputs_of(node)))
                 continue
             outputs = tuple(next(taps) for _ in node.outputs)
@@ -175,6 +200,12 @@ class _Tapper:
                 if len(self.held) < _MOST_HELD:
                     self.held.setdefault(node.site, given)
             self.layers.append(self._row(node, outputs[0], to_tensor(ideal[0]), judgement, is_suspect))
+            if judgement.excuse:
+                self.excused[node.site] = judgement.excuse
+            if judgement.unsure and not is_suspect:
+                self.unsure.add(node.site)
+            if follower:
+                follower.advance(node, given, arrays, is_excused=bool(judgement.excuse or judgement.unsure))
             real.advance(node, arrays)
             exact.advance(node, ideal)
 
@@ -188,6 +219,10 @@ class _Tapper:
         varying = [to_tensor(given[name]) for name in given if name in self.graph.varying]
         if self.suspects and not all((tensor.double() < _GARBAGE).all() for tensor in varying):
             return Judgement("inherited", math.nan)  # An engine owes nothing to inputs like these.
+        if self.overflows and not all(tensor.isfinite().all() for tensor in varying):
+            return Judgement("inherited", math.nan)
+        if in_half_precision := self.sums.judge(self.graph, node, given, outputs):
+            return in_half_precision
         floors = node_floors(self.graph, [node], given, self.narrow)
         judged = [(assess(output, floor), output, floor) for output, floor in zip(outputs, floors, strict=True)]
         worst, output, floor = max(judged, key=lambda each: each[0].ratio)
@@ -220,8 +255,8 @@ def _is_close(output: torch.Tensor, exact: torch.Tensor, narrow: torch.dtype | N
     if not output.is_floating_point():
         return torch.equal(output, exact.to(output.dtype))
     share = _FEW_ROUNDINGS * max(roundoff(output.dtype), roundoff(narrow or output.dtype))
-    typical = rms(exact.double().nan_to_num(0.0, 0.0, 0.0).clamp(-1, 1)) if exact.numel() else 0.0  # Masks are huge.
-    return torch.allclose(output.double(), exact.double(), rtol=share, atol=share * typical, equal_nan=True)
+    slack = share * ordinary_size(exact)
+    return torch.allclose(output.double(), exact.double(), rtol=share, atol=slack, equal_nan=True)
 
 
 def _why(judgement: Judgement) -> str:

@@ -17,13 +17,14 @@ from workbench.graph.tap import Observation, quickest
 from workbench.judging import exact_sums, integer_kernels, many_answers, narrower_format
 from workbench.judging.relatives import closest_relative
 from workbench.numerics import rounding
-from workbench.numerics.assessment import assess
+from workbench.numerics.assessment import assess, difference_at_scale
 from workbench.numerics.blocks import blocks_of
 from workbench.numerics.floor import Floor, error_of
 from workbench.numerics.formats import Narrow, is_inexact, is_narrow, roundoff
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference, rms
 from workbench.numerics.patterns import describe_error
+from workbench.numerics.scales import ordinary_size
 from workbench.results.records import Status
 
 TOWARDS_ZERO = "rounds towards zero"
@@ -56,8 +57,6 @@ _STRAYS = 0.01
 _PAST_THE_BEND = 3
 # Rounding twice, as for a bias that is added afterwards, gives √2 times the error of rounding once.
 _TWICE_ROUNDED = 1.6
-# The median of this many elements is steady enough for a scale.
-_MEDIAN_SAMPLE = 1 << 14
 # Another order of the same running sum may drift this many times as far as ours.
 _OTHER_ORDER = 2
 # The floor of a narrow accumulator is a model of that very thing, so it needs less margin than LIMIT.
@@ -214,6 +213,7 @@ def _against_the_floor(seen: Observation, exact: Tensors, narrow: Narrow | None,
         fine,
         status="wrong" if rough else worst.status,
         ratio=worst.ratio,
+        error=fine.error if math.isinf(worst.below) else difference_at_scale(output, floor, worst.below).error,
         pattern=describe_error(output, floor) or sign or "",
         subtle=is_narrow(floor.dtype) and worst.ratio < _PLAIN_TO_SEE,
     )
@@ -281,9 +281,7 @@ def _closeness(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype, is
     output, exact = as_real(output), as_real(exact)
     if not is_inexact(dtype) or not exact.numel():
         return 0.0 if torch.equal(output.to(exact.dtype), exact) else math.inf
-    # The scale uses the median, so that a mask of huge values does not raise it for the rest.
-    some = exact.flatten()[:: max(1, exact.numel() // _MEDIAN_SAMPLE) | 1].double()
-    typical = some.abs().nan_to_num_(0.0, 0.0, 0.0).median().item() + torch.finfo(torch.float32).tiny
+    typical = ordinary_size(exact) + torch.finfo(torch.float32).tiny
     worst = 0.0
     for block in blocks_of(exact):
         got, want = output[block].double(), exact[block].double()

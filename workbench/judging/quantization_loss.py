@@ -5,15 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 
-from workbench.backends.files import ONNX
 from workbench.cases.task import task_of
 from workbench.execution.call import StageCall
 from workbench.execution.prepared import PreparedCase
-from workbench.execution.quantized_files import sign_of_quantization
 from workbench.execution.quantizing import warnings_for
 from workbench.execution.reference import rounded_reference
 from workbench.execution.unquantized import Unquantized, is_quantized, own_calls
@@ -23,16 +20,14 @@ from workbench.numerics.effect import Outputs, measure_effect
 from workbench.numerics.grids import grid_step
 from workbench.numerics.metrics import decibels
 from workbench.numerics.tasks import Task, percent
-from workbench.readers.onnx_file import read_onnx
 from workbench.results.effect import Effect
 from workbench.results.errors import InputError, UnavailableError
-from workbench.results.records import SUSPICIOUS, Conclusion, Hypothesis, Quantization, Record, Run
+from workbench.results.records import SUSPICIOUS, Hypothesis, Quantization, Record, Run
 from workbench.results.words import count
 from workbench.worker.forms import FileForm
 
 _QUESTION = "Does quantization itself, on any backend, change the output?"
 _SAME = 1e-6  # A smaller relative error is the rounding of fp32.
-_USUAL_LOSS = 0.1  # Int8 seldom costs more of an output's RMS.
 NO_FLOAT_MODEL = (
     "What quantization itself costs is unknown, since the case has no float model. Give it one, with "
     "Case(quantized, inputs, unquantized=model), or pass the float model with quantize=FILE.py:FUNC."
@@ -72,18 +67,15 @@ def split_loss(prepared: PreparedCase, stage: str, runs: Sequence[Run], *, is_fa
     if math.isnan(own):
         summary = f"{backend} No one figure says how far the ideal quantized model is from the float model."
     assert plain is not None
-    if prepared.file_is_the_model and (foreign := _foreign_weights(calls[0].graph, plain.graphs[0])):
+    if prepared.file_is_the_model and (foreign := foreign_weights(calls[0].graph, plain.graphs[0])):
         loss = dataclasses.replace(loss, warnings=(*warnings, foreign))
-        if not is_faulty and not own <= _USUAL_LOSS:
-            reason = f"The engine runs the file rightly, but the file is {percent(own)} from the model. {foreign}"
-            yield Conclusion(prepared.label, "inconclusive", reason)
     yield dataclasses.replace(loss, summary=f"{summary} {effect.summary}", error=own, effect=effect)
     if not math.isnan(own):
         evidence = f"By {own:.2%} of its RMS (SQNR {decibels(1.0, own):.1f} dB). The backend is not judged on that."
         yield Hypothesis(prepared.label, stage, "precision", _QUESTION, "confirmed" if own else "ruled out", evidence)
 
 
-def _foreign_weights(quantized: Graph, unquantized: Graph) -> str:
+def foreign_weights(quantized: Graph, unquantized: Graph) -> str:
     """Sentences on the stored weights that no weight of the float model rounds to. Empty if there are none."""
     stored = [each for each in roundings_of(quantized) if not each.quantize]
     matrices = [each for each in stored if len(quantized.layouts[each.readers[0].outputs[0]].shape) > 1]
@@ -128,11 +120,13 @@ def looks_quantized(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> 
     is_off = any(run.status in SUSPICIOUS for run in runs)
     if not (is_theirs and is_off) or not call.floors or prepared.packed is None or is_quantized(prepared, stage):
         return ""
-    if isinstance(call.job.model, FileForm) and (sign := sign_of_quantization(Path(call.job.model.path))):
-        return ", and ".join(filter(None, [sign, prepared.unread_quantization]))
-    # An ONNX file shows all its nodes, so a grid there is the engine's doing, such as an NPU's table for tanh.
-    path = Path(call.job.model.path if isinstance(call.job.model, FileForm) else "")
-    if path.suffix.lower() == ONNX and not read_onnx(path).native_code:
+    for file in prepared.files:
+        if file.quantized_operator:
+            return ", and ".join(
+                filter(None, [f"the file has {file.quantized_operator}", prepared.unread_quantization])
+            )
+    # Where a file shows all its nodes, a grid is the engine's doing, such as an NPU's table for tanh.
+    if prepared.files and not any(file.is_opaque for file in prepared.files):
         return ""
     got, want = outputs_of(prepared, call, runs), ideal_outputs(call)
     if got and want[0].is_floating_point() and (step := grid_step(got[0])) and not grid_step(want[0]):

@@ -12,18 +12,21 @@ from workbench.execution.call import StageCall
 from workbench.execution.carried import CarriedState, Measure
 from workbench.execution.prepared import PreparedCase
 from workbench.graph import cut, ops
+from workbench.graph.ideal_engine import Rounding
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.reference import measure_floors, working_dtype
+from workbench.graph.reference import Floors, measure_floors, working_dtype
 from workbench.graph.wide_weights import WideWeights
+from workbench.judging.crossings import first_crossing
 from workbench.judging.findings import distinct
 from workbench.judging.measurements import RunSummary
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR, Floor
-from workbench.numerics.formats import is_narrow
+from workbench.numerics.formats import is_inexact, is_narrow
 from workbench.results.records import DIED, SUSPICIOUS, Run
 
 # With a floor of this share of the signal, even an output of zeros is only ten floors off.
 _ILL_CONDITIONED = 0.1
+_FEWEST_FOR_A_SCALE = 16  # elements
 # A flipped quantization step moves an output by about 0.1%, and a narrow accumulator by up to some 30 floors.
 # An output that is beyond both of these figures is out of their reach.
 _GROSS_ERROR, _GROSS_RATIO = 0.05, 50
@@ -73,7 +76,10 @@ def tells_little(floor: Floor) -> bool:
     """Whether rounding alone decides this output, so that no engine can be judged by it."""
     half = floor.spread.numel() / 2
     undecided = floor.judged_count < half and floor.spread.isinf().sum() > half
-    return bool(undecided) or (floor.relative > _ILL_CONDITIONED and bool(floor.spread.any()))
+    # A few values far under the rest may be all that is left of a sum that cancels, which says nothing of the rest.
+    scales = [scale for scale in floor.scales if scale is floor or scale.judged_count >= _FEWEST_FOR_A_SCALE]
+    is_noise = any(scale.relative > _ILL_CONDITIONED for scale in scales) and bool(floor.spread.any())
+    return bool(undecided) or is_noise
 
 
 def failing_outputs(prepared: PreparedCase, runs: Sequence[Run], sample: int) -> Tensors:
@@ -84,8 +90,9 @@ def failing_outputs(prepared: PreparedCase, runs: Sequence[Run], sample: int) ->
     return () if any(tensor is None for tensor in tensors) else tuple(t for t in tensors if t is not None)
 
 
-def is_within_a_step(prepared: PreparedCase, runs: Sequence[Run]) -> bool:
-    """Whether every suspicious output is near a floor whose trials cross each step that is within reach."""
+def step_within_reach(prepared: PreparedCase, runs: Sequence[Run]) -> str:
+    """Names a step that rounding can cross, if every suspicious output is near a floor whose trials do cross it."""
+    crossed = None
     above = [run for run in runs if run.status in SUSPICIOUS]
     noisy, finer = CarriedState(), CarriedState()
     wide = WideWeights() if prepared.keeps_state and not prepared.narrow else None
@@ -99,15 +106,21 @@ def is_within_a_step(prepared: PreparedCase, runs: Sequence[Run]) -> bool:
         gain = _GAIN_IN_HALF_PRECISION if in_half else _GAIN_IN_FP32
         with_gain = _measure(prepared, wide, least_trials=_WIDER_TRIALS, lenient=not in_half, gain=gain)
         wider = [noisy.step(graph, inherited, inputs, (), with_gain)[0]]
+        trials = [Rounding(graph, prepared.narrow, n, lenient=not in_half, gain=gain) for n in range(_WIDER_TRIALS)]
+        if not call.step:  # Only a model that keeps state carries a crossing on to later calls.
+            crossed = None
+        crossed = crossed or first_crossing(graph, inputs, trials, prepared.clock.control.check)
+        if suspicious and crossed is None:
+            return ""
         if exact := cut.with_exact_activations(graph):
             wider.append(finer.step(exact, inherited, inputs, (), _measure(prepared, wide))[0])
         for name, run in suspicious.items():
             if (output := prepared.fetch(name)) is None or run.output not in call.names:
-                return False
+                return ""
             index = list(call.names).index(run.output)
             if min(assess(output, floors[index]).ratio for floors in wider) > NEAR:
-                return False
-    return True
+                return ""
+    return str(crossed or "")
 
 
 def _measure(
@@ -130,8 +143,30 @@ def is_within_ten_bits(prepared: PreparedCase, call: StageCall, outputs: Tensors
     if not outputs or not call.floors or not call.trace:
         return False
     coarse, _ = measure_floors(call.graph, call.job.inputs, torch.bfloat16, check=prepared.clock.control.check)
-    for output, own, wide in zip(outputs, call.floors, coarse, strict=True):
-        scale = _TF32_IN_BFLOAT16 if output.is_floating_point() else 1.0
-        if assess(output, Floor(own.expected, wide.spread * scale, wide.worst * scale, own.dtype)).ratio > 2 * NEAR:
-            return False
-    return True
+    floors = ten_bit_floors(coarse, torch.float32)
+    return all(assess(output, floor).ratio <= 2 * NEAR for output, floor in zip(outputs, floors, strict=True))
+
+
+def ten_bit_floors(in_bfloat16: Floors, dtype: torch.dtype) -> Floors:
+    """Those of a format with fp16's mantissa and fp32's range, whose outputs are stored in `dtype`."""
+    floors = []
+    for floor in in_bfloat16:
+        if is_inexact(floor.dtype):
+            floor = Floor(floor.expected, floor.spread * _TF32_IN_BFLOAT16, floor.worst * _TF32_IN_BFLOAT16, dtype)
+        floors.append(floor)
+    return tuple(floors)
+
+
+def nothing_to_compare(call: StageCall) -> str:
+    """A clause on why no fault could show in this call. Empty if one could."""
+    inputs = call.job.inputs
+    if inputs and not any(tensor.numel() for tensor in inputs):
+        return "its inputs are empty"
+    if inputs and all(tensor.is_floating_point() and tensor.isnan().all() for tensor in inputs):
+        return "its inputs are all NaN"
+    floors = (call.floors or ())[: call.returned or None]
+    if floors and not any(floor.expected.numel() for floor in floors):
+        return "its outputs are empty"
+    if floors and not any(floor.judged_count or floor.expected.isfinite().any() for floor in floors):
+        return "the reference's outputs are all NaN or infinite"
+    return ""

@@ -16,12 +16,12 @@ from workbench.execution.carried import names_left, state_of
 from workbench.execution.clock import OutOfTime
 from workbench.execution.job import CallResult
 from workbench.execution.session import Session
-from workbench.graph import cut
+from workbench.graph import cut, ops
 from workbench.graph import replay as whole_graph
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.state import with_state_passed
 from workbench.graph.tap import Observation
-from workbench.judging import experiments
+from workbench.judging import experiments, following
 from workbench.judging.layers import LayerRows, Row, with_edges
 from workbench.judging.operator_check import Judgement, judge_operator
 from workbench.judging.replay import Replay, judge_call
@@ -56,6 +56,9 @@ class TapResult:
     unjudged: Collection[str] = ()  # operators that have no reference
     unsure: Collection[Site] = ()  # as far off as a narrow accumulator would be, which no experiment could settle
     died_in: Site | None = None
+    out_of_time: bool = False  # The time budget ended before the experiments did.
+    # For testing an excuse, if the runs were above the floor: the last run, or each step of a model that keeps state.
+    calls: Sequence[following.TappedCall] = ()
 
 
 def read_taps(
@@ -65,6 +68,7 @@ def read_taps(
     follow: bool = True,
     attempts: int | None = None,
     pinned: Collection[Site] = (),
+    overflows: bool = False,
 ) -> TapResult:
     """Tap run after run, until one shows the fault. Raises UnavailableError if the engine cannot be tapped.
 
@@ -72,8 +76,9 @@ def read_taps(
         deferred: Keep the copies on the device until the run ends, so that no race is hidden by waiting for them.
         follow: Also measure the error that has built up at each layer.
         pinned: Operators to compute on the CPU, which uncovers a fault that their garbage was hiding.
+        overflows: The model's own values do, so that an operator which gets NaN or infinity is not judged.
     """
-    tapper = _Tapper(replay, deferred, follow, pinned)
+    tapper = _Tapper(replay, deferred, follow, pinned, overflows)
     runs, status, ratio, died = 0, None, 0.0, False
     for result in dataclasses.replace(replay, make_call=tapper.make_call).attempts(attempts):
         if result.failure and not replay.dies:
@@ -83,17 +88,18 @@ def read_taps(
         if status or (tapper.suspects and replay.conditions.status == "ok"):
             break
     found = tapper.result(replay.call)
+    died_in = tapper.started if died else None
     return dataclasses.replace(
-        found, runs=runs, shown=status is not None, ratio=ratio, died_in=tapper.started if died else None
+        found, runs=runs, shown=status is not None, ratio=ratio, died_in=died_in, calls=found.calls[-1:]
     )
 
 
-def read_steps(replay: Replay) -> tuple[TapResult, int]:
+def read_steps(replay: Replay, *, overflows: bool = False) -> tuple[TapResult, int]:
     """For a model that keeps state: tap every step up to the replay's, each on the state that the engine itself left.
 
     An operator may spoil the state many steps before an output shows it. Also returns the first step with a suspect.
     """
-    tapper, ratio, first_seen = _Tapper(replay, False, False, ()), 0.0, dict[Site, int]()
+    tapper, ratio, first_seen = _Tapper(replay, False, False, (), overflows), 0.0, dict[Site, int]()
     with replay.session() as session:
         for call in (*replay.earlier, replay.call):
             if (result := tapper.make_call(session, call, True)).failure:
@@ -106,8 +112,30 @@ def read_steps(replay: Replay) -> tuple[TapResult, int]:
     return found, min((first_seen.get(site, call.sample) for site in found.suspects), default=call.sample)
 
 
+class ExperimentRunner:
+    """An `experiments.Engine` on the replay's backend."""
+
+    def __init__(self, replay: Replay) -> None:
+        self.replay, self.out_of_time = replay, False
+
+    def __call__(self, graph: Graph, feeds: Sequence[Tensors]) -> list[Tensors]:
+        try:
+            self.replay.prepared.progress("running some operators on inputs that tell a fault from rounding")
+            job, outputs = self.replay.job_for(graph, feeds[0]), []
+            with self.replay.session() as session:
+                for inputs in feeds:
+                    if (result := session.run(job, inputs)).failure:
+                        raise UnavailableError(result.detail)
+                    outputs.append(result.outputs)
+        except OutOfTime:  # What the taps found by themselves still stands.
+            self.out_of_time = True
+            raise UnavailableError("the time budget ran out") from None
+        return outputs
+
+
 class _Tapper:
-    def __init__(self, replay: Replay, deferred: bool, follow: bool, pinned: Collection[Site]) -> None:
+    def __init__(self, replay: Replay, deferred: bool, follow: bool, pinned: Collection[Site], overflows: bool) -> None:
+        self.overflows, self.out_of_time = overflows, False
         self.replay, self.prepared, self.follow, self.pinned = replay, replay.prepared, follow, pinned
         self.instruments = Instruments(tap="deferred" if deferred else "now", pins=tuple(pinned))
         self.table = LayerRows(self.prepared)
@@ -121,6 +149,12 @@ class _Tapper:
         self.kinds: dict[Hashable, Observation] = {}  # one call of each of those kinds
         self.layers: list[Row] = []
         self.sites: list[Site] = []
+        # For the reference to follow: what is kept of each call, and of the operators of the one that is running.
+        self.keeps_calls = replay.conditions.status != "ok" and not replay.dies
+        self.calls: list[following.TappedCall] = []
+        self.known_calls: dict[tuple[Site, tuple[str, ...]], tuple[str, Observation | None]] = {}
+        self.operators: dict[Site, Observation] = {}
+        self.signatures: list[str] = []
 
     def make_call(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
         watchable = session.target.can(Watchable)
@@ -129,12 +163,19 @@ class _Tapper:
         # An earlier call can leave something behind only in the program that it ran on.
         if not is_last and (watchable or call.static_job or call.job.key != self.replay.call.job.key):
             return self.replay.plain_call(session, call)
-        self.layers, self.sites = [], []
+        self.layers, self.sites, self.operators, self.signatures = [], [], {}, []
         if self.follow and is_last:
             self.table.follow(call)
         if watchable:
-            return dataclasses.replace(self.replay, instruments=self.instruments).plain_call(session, call, self)
-        return self._with_every_value_as_an_output(session, call, is_last)
+            result = dataclasses.replace(self.replay, instruments=self.instruments).plain_call(session, call, self)
+        else:
+            result = self._with_every_value_as_an_output(session, call, is_last)
+        if self.keeps_calls and is_last:
+            if not call.step:
+                self.calls.clear()
+            signatures = self.signatures if watchable else None
+            self.calls.append(following.TappedCall(call, self.operators, result.outputs, signatures))
+        return result
 
     def result(self, last: StageCall) -> TapResult:
         self.settle()
@@ -145,6 +186,8 @@ class _Tapper:
             excused=self.excused,
             unjudged=self.unjudged,
             unsure=self.unsure,
+            out_of_time=self.out_of_time,
+            calls=() if self.suspects else self.calls,
         )
 
     def starting(self, site: Site) -> None:
@@ -158,12 +201,28 @@ class _Tapper:
             judgement = self._judge(seen)
             is_held = site in self.suspects and self.suspects[site].seen is seen
             self.known_rows[site, contents] = self.table.row(seen, judgement, always_save=is_held)
+            if self.keeps_calls:
+                kept = following.without_weights(seen) if self._may_be_followed(seen, judgement) else None
+                self.known_calls[site, contents] = following.signature(seen.node, seen.graph), kept
+        if self.keeps_calls:
+            signature, kept = self.known_calls[site, contents]
+            self.signatures.append(signature)
+            if kept:
+                self.operators[site] = kept
         self.sites.append(site)
         self.layers.append({"index": len(self.layers), **self.known_rows[site, contents]})
 
+    def _may_be_followed(self, seen: Observation, judgement: Judgement) -> bool:
+        if self.suspects.keys() - self.open.keys():  # One operator is wrong beyond doubt, so no excuse will be tested.
+            return False
+        may_be_excused = judgement.excuse or judgement.unsure or seen.node.site in self.open
+        return bool(may_be_excused) or ops.has_steps(seen.graph)
+
     def settle(self) -> None:
         """Experiment once on each kind of open call, and judge all the calls of that kind by it."""
-        outcomes = experiments.run_experiments(self.kinds, self.prepared.narrow, self._run_on_the_engine)
+        engine = ExperimentRunner(self.replay)
+        outcomes = experiments.run_experiments(self.kinds, self.prepared.narrow, engine)
+        self.out_of_time = engine.out_of_time
         for site, (kind, before) in self.open.items():
             judgement, failure = experiments.settle(before, outcomes[kind]), outcomes[kind].failure
             self._note(site, judgement)
@@ -182,19 +241,6 @@ class _Tapper:
                 row["suspect"] = site in self.suspects
         order = {site: index for index, site in enumerate(self.sites)}
         self.suspects = dict(sorted(self.suspects.items(), key=lambda item: order.get(item[0], len(order))))
-
-    def _run_on_the_engine(self, graph: Graph, feeds: Sequence[Tensors]) -> list[Tensors]:
-        try:
-            self.prepared.progress("running some operators on inputs that tell a fault from rounding")
-            job, outputs = self.replay.job_for(graph, feeds[0]), []
-            with self.replay.session() as session:
-                for inputs in feeds:
-                    if (result := session.run(job, inputs)).failure:
-                        raise UnavailableError(result.detail)
-                    outputs.append(result.outputs)
-        except OutOfTime:  # What the taps found by themselves still stands.
-            raise UnavailableError("the time budget ran out") from None
-        return outputs
 
     def _with_every_value_as_an_output(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
         own = call.graph if call.step else self.replay.call.graph
@@ -220,6 +266,8 @@ class _Tapper:
         after_a_suspect = bool(self.suspects) and any(row["suspect"] for row in self.layers)
         if after_a_suspect and any(t.is_floating_point() and _is_garbage(t) for t in seen.inputs):
             return Judgement("inherited", math.nan)  # An engine owes nothing to inputs like these.
+        if self.overflows and not all(tensor.isfinite().all() for tensor in seen.inputs):
+            return Judgement("inherited", math.nan)
         if seen.overwrote:
             judgement, why = Judgement("wrong"), f"It changed {seen.overwrote}, which it has no right to write"
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +12,20 @@ import torch
 from workbench.numerics import gpu
 from workbench.numerics.blocks import Block, blocks_of
 from workbench.numerics.floor import NEAR, Floor, signed_error
-from workbench.numerics.formats import is_inexact
+from workbench.numerics.formats import is_inexact, is_narrow
 from workbench.numerics.layout import as_real
+from workbench.numerics.metrics import Difference, difference
 from workbench.results.records import Status
+
+MASK = -1e8  # A value from here down is a mask, which is meant to saturate in a narrow format.
+WITHOUT_LARGER_VALUES = "measured without some far larger values"
 
 # The RMS of fewer elements than this is mostly chance.
 _SMALLEST_SLICE = 16
 # A few trials tell little about one element's own floor, so its error is divided by this wide margin.
 _ELEMENT_MARGIN = 16
+# A row or channel far smaller than the rest is judged at its own scale, with this margin over its own floor.
+_SLICE_MARGIN = 64
 # A row or element counts in full only once the whole output is this share of the way to the far limit.
 _SUPPORTED = 0.5
 # Until then it is held just under that limit.
@@ -37,6 +44,7 @@ class Assessment:
     ratio: float  # the highest of the RMS error, the worst element and the worst slice, each ÷ the floor's
     detail: str = ""
     overflowed: bool = False  # it is not finite where an ideal engine of its dtype is not either
+    below: float = math.inf  # If it is off at one of its lower scales, the size that those elements stay under.
 
 
 def assess(output: torch.Tensor, floor: Floor) -> Assessment:
@@ -49,6 +57,16 @@ def assess(output: torch.Tensor, floor: Floor) -> Assessment:
     if not is_inexact(floor.dtype):
         return _assess_integers(output, floor)
 
+    worst = _assess_one_scale(output, floor)
+    for lower in floor.scales[1:]:
+        found = _assess_one_scale(output, lower)
+        if found.status != "ok" and found.ratio > worst.ratio:
+            detail = found.detail or WITHOUT_LARGER_VALUES
+            worst = dataclasses.replace(found, detail=detail, overflowed=worst.overflowed, below=lower.below)
+    return worst
+
+
+def _assess_one_scale(output: torch.Tensor, floor: Floor) -> Assessment:
     errors = _Errors(output, floor)
     if errors.spoiled:
         detail = f"{errors.spoiled:,} of {output.numel():,} values are NaN or infinite where the reference is finite"
@@ -65,6 +83,14 @@ def assess(output: torch.Tensor, floor: Floor) -> Assessment:
     if zeros := _dead_region(output, floor):
         return Assessment("all-zero", ratio, zeros)
     return Assessment("wrong" if ratio >= floor.far else "elevated", ratio, overflowed=errors.overflowed)
+
+
+def difference_at_scale(output: torch.Tensor, floor: Floor, below: float, peak: float | None = None) -> Difference:
+    """The figures of the elements under an assessment's `below`. `peak` is PSNR's."""
+    if math.isinf(below):
+        return difference(output, floor.expected, peak)
+    chosen = floor.expected.abs() < below
+    return difference(as_real(output)[chosen.to(output.device)], floor.expected[chosen], peak)
 
 
 def disagreement(output: torch.Tensor, other: torch.Tensor) -> tuple[float, float]:
@@ -106,9 +132,11 @@ class _Errors:
         self.spoiled = self.lost = 0
         self.overflowed = False
         self.squares = self.worst = self._worst_against_its_own = 0.0
-        # For each way to slice: the squared errors, and the squared allowances.
+        # Half precision has each operator checked anyway, and its engines promise less for very small values.
+        self._has_own_scales = not is_narrow(floor.dtype)
+        # For each way to slice: the squared errors, the squared allowances, and the same at the slice's own scale.
         self._slices = {
-            dims: output.new_zeros(2, *(1 if d in dims else n for d, n in enumerate(output.shape)), dtype=torch.float64)
+            dims: output.new_zeros(3, *(1 if d in dims else n for d, n in enumerate(output.shape)), dtype=torch.float64)
             for dims in _slicings(output.shape)
         }
         for block in blocks_of(output):
@@ -116,7 +144,9 @@ class _Errors:
 
     def local_ratios(self) -> Iterator[float]:
         yield self._worst_against_its_own / _ELEMENT_MARGIN
-        for squares, allowed in self._slices.values():
+        for squares, allowed, at_own_scale in self._slices.values():
+            if self._has_own_scales:
+                allowed = torch.minimum(allowed, at_own_scale)
             yield (squares / allowed).nan_to_num_(0.0).max().sqrt().item()
 
     def _add(self, output: torch.Tensor, floor: Floor, block: Block) -> None:
@@ -132,16 +162,19 @@ class _Errors:
         self.worst = max(self.worst, worst)
         self._worst_against_its_own = max(self._worst_against_its_own, (error / allowance).max().item())
         self.squares += error.square_().sum().item()
+        # An element that is exactly zero, or too small for its dtype, tells nothing of its slice's scale.
+        own = floor.own_floor(part).mul_(_SLICE_MARGIN)
+        own = torch.where(own > torch.finfo(floor.dtype).tiny, own, allowance).square_()
         allowance.square_()
         for dims, sums in self._slices.items():
             place = tuple(slice(None) if dim in dims else index for dim, index in enumerate(block))
-            for total, squares in zip(sums, (error, allowance), strict=True):
+            for total, squares in zip(sums, (error, allowance, own), strict=True):
                 total[place].add_(squares.sum(dims, keepdim=True))
 
     def _count_unjudged(self, output: torch.Tensor, expected: torch.Tensor, certain: torch.Tensor) -> None:
         finite = output.isfinite()
         self.lost += int((certain & ~expected.isfinite() & (finite | (output.isinf() & (output == -expected)))).sum())
-        self.overflowed |= bool((~certain & ~finite & expected.isfinite()).any())
+        self.overflowed |= bool((~certain & ~finite & expected.isfinite() & (expected > MASK)).any())
 
 
 def _slicings(shape: torch.Size) -> set[tuple[int, ...]]:
@@ -159,15 +192,15 @@ def _dead_region(output: torch.Tensor, floor: Floor) -> str:
         mask = clearly_wrong(output, floor, block)
         wrong += int(mask.sum())
         dead[block] &= mask
-    count = int(torch.count_nonzero(dead))
-    if not count or not output.any():
-        return "every value is zero" if count else ""
+    zeros = int(torch.count_nonzero(dead))
+    if not zeros or not output.any():
+        return "every value is zero" if zeros else ""
     # A wrong input to a ReLU scatters zeros too, but among other errors and never over a whole slice.
-    only_zeros = count >= max(_FEWEST_ZEROS, _NEARLY_ALL * wrong)
+    only_zeros = zeros >= max(_FEWEST_ZEROS, _NEARLY_ALL * wrong)
     whole_slices = (~output.any(d) & (dead.float().mean(d) > _NEARLY_ALL) for d in _slicings(output.shape))
     if not (only_zeros or any(slices.any() for slices in whole_slices)):
         return ""
-    return f"{count:,} of {output.numel():,} values are zero where the reference is not, within {extent(dead)}"
+    return f"{zeros:,} of {output.numel():,} values are zero where the reference is not, within {extent(dead)}"
 
 
 def _assess_integers(output: torch.Tensor, floor: Floor) -> Assessment:

@@ -14,6 +14,7 @@ from workbench.numerics import gpu
 from workbench.numerics.blocks import HUGE, Block, blocks_of
 from workbench.numerics.formats import is_inexact, is_narrow, roundoff
 from workbench.numerics.layout import as_real
+from workbench.numerics.scales import count_by_octave, gaps
 
 # Up to this multiple of the floor, an output is near it. Sound engines measure 0.4 to 1.3 on real models.
 NEAR = 2.5
@@ -26,6 +27,10 @@ _TYPICAL_ROUNDING = 0.5
 _FLOAT16_TINY = torch.finfo(torch.float16).tiny
 # Rounding in earlier operators can push a value of up to this many times the smallest normal number under it.
 _NEARLY_SUBNORMAL = 2
+# In fp16, phones compute functions such as softmax to an absolute accuracy, so values under this have no scale apart.
+_LEAST_SCALE_IN_FLOAT16 = 1 / 64
+# An element's worst error in up to eight trials is under this many times its RMS error.
+_WORST_OF_TRIALS = 3
 # The median of this many elements is steady to a fraction of a percent.
 _MEDIAN_SAMPLE = 1 << 16
 
@@ -45,6 +50,8 @@ class _Sizes:
     signal: float
     spread: float
     largest: float
+    largest_spread: float
+    gaps: list[float]  # between the scales of the judged elements
     medians: tuple[float, float] | None  # of the spread and the size of elements that are not zero
 
 
@@ -56,6 +63,7 @@ class Floor:
     dtype: torch.dtype  # what the engine claims to compute in
     quantized: bool = False  # The model rounds its activations to integers, which is what sets this floor.
     how: str = ""  # `expected` was computed, if not by plain float64 on the CPU
+    below: float = math.inf  # Only elements that are smaller than this are judged. See `scales`.
 
     @classmethod
     def from_trials(cls, expected: torch.Tensor, trials: Iterable[torch.Tensor], dtype: torch.dtype) -> Floor:
@@ -101,7 +109,15 @@ class Floor:
     @property
     def judged(self) -> torch.Tensor:
         """Where the value is finite whichever way the rounding falls."""
-        return self.expected.isfinite() & self.spread.isfinite()
+        judged = self.expected.isfinite() & self.spread.isfinite()
+        if math.isfinite(self.below):
+            judged &= self.expected.abs() < self.below
+        return judged
+
+    @property
+    def scales(self) -> tuple[Floor, ...]:
+        """This floor, and then one for the elements under each gap in their sizes, such as the scores under a mask."""
+        return (self, *self._lower_scales)
 
     @property
     def judged_count(self) -> int:
@@ -119,7 +135,10 @@ class Floor:
     @property
     def peak(self) -> float:
         """The floor of the worst element, and at least the rounding of the largest."""
-        return max(self.worst, _LEAST_PEAK * self.noise, roundoff(self.dtype) * self._sizes.largest)
+        worst = self.worst
+        if math.isfinite(self.below):  # The worst error of all may be that of a larger element.
+            worst = min(worst, _WORST_OF_TRIALS * self._sizes.largest_spread)
+        return max(worst, _LEAST_PEAK * self.noise, roundoff(self.dtype) * self._sizes.largest)
 
     @property
     def relative(self) -> float:
@@ -135,38 +154,56 @@ class Floor:
 
     def part(self, block: Block = ()) -> Part:
         expected, spread = self.expected[block].double(), self.spread[block].double()
-        if math.isfinite(expected.sum().item() + spread.sum().item()):
+        if math.isinf(self.below) and math.isfinite(expected.sum().item() + spread.sum().item()):
             return Part(expected, spread, None)
-        judged = expected.isfinite() & spread.isfinite()
+        judged = (expected.abs() < self.below) & spread.isfinite()
         return Part(expected.masked_fill(~judged, 0.0), spread.masked_fill(~judged, 0.0), judged)
 
     def allowance(self, part: Part | None = None) -> torch.Tensor:
-        """Each element's own floor."""
+        """Each element's own floor. That rests on few trials, so the typical floor of its scale is added."""
         part = part or self.part()
-        own_rounding = part.expected.abs().mul_(roundoff(self.dtype) * _TYPICAL_ROUNDING)
-        allowed = torch.maximum(part.spread, own_rounding, out=own_rounding).add_(self.typical)
+        allowed = self.own_floor(part)
+        typical: torch.Tensor | float = self.typical
+        for lower in self._lower_scales:
+            typical = torch.where(part.expected.abs() < lower.below, allowed.new_tensor(lower.typical), typical)
+        allowed += typical
         # XNNPACK's softmax, for one, flushes fp16's subnormal numbers. Beside large values that is less than rounding.
         if self.dtype == torch.float16 and self.peak >= _FLOAT16_TINY:
             allowed += (part.expected.abs() < _NEARLY_SUBNORMAL * _FLOAT16_TINY) * _FLOAT16_TINY
         return allowed
 
+    def own_floor(self, part: Part) -> torch.Tensor:
+        """Each element's error in the trials, and at least its own rounding."""
+        own_rounding = part.expected.abs().mul_(roundoff(self.dtype) * _TYPICAL_ROUNDING)
+        return torch.maximum(part.spread, own_rounding, out=own_rounding)
+
+    @cached_property
+    def _lower_scales(self) -> tuple[Floor, ...]:
+        if not is_inexact(self.dtype) or math.isfinite(self.below):
+            return ()
+        least = _LEAST_SCALE_IN_FLOAT16 if self.dtype == torch.float16 else self._smallest_step
+        return tuple(dataclasses.replace(self, below=gap) for gap in self._sizes.gaps if gap >= least)
+
     @cached_property
     def _sizes(self) -> _Sizes:
         if not self.expected.is_cuda and (device := gpu.device_for(self.expected.numel())):
             return self.to(device)._sizes
-        count, signal, noise, largest = 0, 0.0, 0.0, 0.0
+        count, signal, noise, largest, largest_spread = 0, 0.0, 0.0, 0.0, 0.0
+        octaves = count_by_octave(torch.empty(0, dtype=torch.float64))
         # An odd step does not keep to one column of a tensor whose width is a power of two.
         step, samples = max(1, self.expected.numel() // _MEDIAN_SAMPLE) | 1, []
         for part in map(self.part, blocks_of(self.expected)) if self.expected.numel() else ():
             size, spread = part.expected.abs().flatten(), part.spread.flatten()
             count += len(size) if part.judged is None else int(part.judged.sum())
             signal, noise = signal + size.dot(size).item(), noise + spread.dot(spread).item()
-            largest = max(largest, size.max().item())
+            largest, largest_spread = max(largest, size.max().item()), max(largest_spread, spread.max().item())
+            octaves += count_by_octave(size if part.judged is None else size[part.judged.flatten()])
             live = slice(None) if size.min() > 0 else size > 0
             samples.append(torch.stack([spread[live][::step], size[live][::step]]))
         sample = torch.cat(samples, 1) if samples else torch.empty(0)
         medians = (sample[0].median().item(), sample[1].median().item()) if sample.numel() else None
-        return _Sizes(count, math.sqrt(signal / max(1, count)), math.sqrt(noise / max(1, count)), largest, medians)
+        signal, noise = (math.sqrt(squares / max(1, count)) for squares in (signal, noise))
+        return _Sizes(count, signal, noise, largest, largest_spread, gaps(octaves), medians)
 
     @property
     def _smallest_step(self) -> float:

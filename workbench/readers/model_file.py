@@ -49,6 +49,10 @@ class ModelFile:
     delegates: tuple[str, ...] = ()  # the ids of the runtime's backends that it needs
     data: Mapping[str, Path] = field(default_factory=dict)  # the files that hold its weights, by the name that it uses
     native_code: str = ""  # names a part that is a compiled program, which loading the file would run
+    computes_in: str = ""  # float16 or bfloat16, if some of its own operators work in that
+    quantized_operator: str = ""  # one that works on quantized tensors, or such a tensor's type
+    random_operator: str = ""  # one that draws random numbers
+    is_opaque: bool = False  # It holds a vendor's compiled part, of which the three fields above know nothing.
 
     @property
     def is_dynamic(self) -> bool:

@@ -25,6 +25,8 @@ _FOREIGN = (
 )
 # The first holds a provider's compiled engine, or the path of one. The second calls a Python function by name.
 _RUN_CODE = ("EPContext", "PythonOp")
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _MOST_BYTES = 1 << 31  # protobuf's limit, beyond which weights must be external data
 _TORCH_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are torch's, in upper case
 
@@ -34,7 +36,12 @@ def read_onnx(path: Path) -> ModelFile:
     onnx = require("onnx", path.name)
     data: dict[str, Path] = {}
     native_code = ""
+    operators: dict[str, None] = {}
+    dtypes: set[int] = set()
     for part in _parts(model):
+        if isinstance(part, onnx.NodeProto):
+            operators[part.op_type] = None
+            dtypes.update(each.i for each in part.attribute if part.op_type == "Cast" and each.name == "to")
         if isinstance(part, onnx.TensorProto) and (part.external_data or part.data_location == part.EXTERNAL):
             name, file = _data_file(part, path)
             data[name] = file
@@ -42,7 +49,20 @@ def read_onnx(path: Path) -> ModelFile:
             native_code = f"its {part.op_type} node"
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = tuple(_port(value) for value in model.graph.input if value.name not in weights)
-    return ModelFile(path, inputs, tuple(map(_port, model.graph.output)), (), dict(sorted(data.items())), native_code)
+    # A value gets into half precision through a cast or from a weight, unless it is an input.
+    half = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
+    dtypes.update(tensor.data_type for tensor in model.graph.initializer)
+    return ModelFile(
+        path,
+        inputs,
+        tuple(map(_port, model.graph.output)),
+        data=dict(sorted(data.items())),
+        native_code=native_code,
+        is_opaque=bool(native_code),
+        computes_in=next((name for number, name in half.items() if number in dtypes), ""),
+        quantized_operator=next((name for name in operators if any(part in name for part in _QUANTIZED)), ""),
+        random_operator=next((name for name in operators if name.startswith(_RANDOM)), ""),
+    )
 
 
 def load_onnx(path: Path) -> ModelProto:

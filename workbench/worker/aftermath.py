@@ -12,6 +12,7 @@ from workbench.graph.flat import Flat
 from workbench.graph.ir import Tensors
 from workbench.graph.observables import is_plain
 from workbench.graph.tap import on_cpu, to_host
+from workbench.graph.trace import memory_of
 from workbench.numerics.layout import digest
 from workbench.worker.device import upload
 
@@ -26,6 +27,8 @@ class Aftermath:
     # The model leaves these alone, and so must the engine.
     kept_inputs: tuple[int, ...] = ()
     kept_buffers: tuple[str, ...] = ()
+    # The model gives these outputs in memory of their own, so that a later write to an input cannot change them.
+    own_memory: tuple[int, ...] = ()
     # For an engine that returns the changed inputs first: how many outputs of the model's own follow them.
     own_outputs: int | None = None
     on_device: bool = False  # The engine works on torch tensors, so it gets inputs that are on its device already.
@@ -63,6 +66,19 @@ class Observer:
         after = self._hashes(aftermath.kept_buffers)
         overwritten += [f"buffer {name}" for name, known in buffer_hashes.items() if after.get(name, known) != known]
         return tuple(outputs), tuple(overwritten)
+
+    def sharing_memory(self, outputs: Sequence[torch.Tensor], inputs: Tensors, aftermath: Aftermath) -> dict[int, str]:
+        """For each output that should have memory of its own and has not, the name of what it shares that with."""
+        if not aftermath.own_memory:
+            return {}
+        others = {f"input {index}": tensor for index, tensor in enumerate(inputs)}
+        if self.model:
+            others |= {f"buffer {name}": tensor for name, tensor in self.model.named_buffers()}
+            others |= {f"the weight {name}": tensor for name, tensor in self.model.named_parameters()}
+        owners = {memory_of(tensor): name for name, tensor in others.items() if is_plain(tensor) and tensor.numel()}
+        own = {index: outputs[index] for index in aftermath.own_memory if index < len(outputs)}
+        memories = {index: memory_of(tensor) for index, tensor in own.items() if is_plain(tensor)}
+        return {index: owners[memory] for index, memory in memories.items() if memory in owners}
 
     def _is_as_stored(self, now: str, original: torch.Tensor, given: torch.Tensor) -> bool:
         """A device may store a tensor in fewer bits, such as float64 as float32. That is not the call's doing."""

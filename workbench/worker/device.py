@@ -56,7 +56,8 @@ class DeviceProgram:
             return self.run(inputs, handle)
         self.synchronize()
         # A model with every operator tapped has gigabytes of outputs, which are fetched from a GPU one at a time.
-        return tuple(tensor if tensor.is_cuda else to_host(tensor) for tensor in outputs)
+        # Those on the CPU stay as they are too, since what they share memory with is judged.
+        return tuple(tensor.detach() if tensor.is_cuda or tensor.is_cpu else to_host(tensor) for tensor in outputs)
 
     def _upload(self, inputs: Tensors) -> Tensors:
         stays = (self._sizes_stay_on_host and t.dtype == torch.int64 and t.dim() <= 1 for t in inputs)

@@ -51,6 +51,7 @@ class Ran:
     outputs: Tensors
     seconds: float
     overwritten: tuple[str, ...]  # the inputs and buffers that the call changed, and the model does not
+    shared: tuple[tuple[int, str], ...]  # each output that should have memory of its own, and what it shares that with
 
 
 @dataclass(frozen=True)
@@ -140,17 +141,20 @@ class Engine:
                 "--server_mode."
             )
 
+        shared: dict[int, str] = {}
+
         def call(given: Tensors) -> Sequence[torch.Tensor]:
             nonlocal seconds
             kept, start = {f"input {index}": given[index] for index in watched.kept_inputs}, time.perf_counter()
             outputs = self._instrumented(program, given, instruments, kept) if instruments else program(*given)
-            outputs = list(outputs if keep else map(on_cpu, outputs))
+            fetched = list(outputs if keep else map(on_cpu, outputs))
             seconds = time.perf_counter() - start
-            return outputs
+            shared.update(self.observers[key].sharing_memory(outputs, given, watched))
+            return fetched
 
         with torch.no_grad():
             self.kept, overwritten = self.observers[key].call(call, inputs, watched)
-        return Ran(() if keep else self.kept, seconds, overwritten)
+        return Ran(() if keep else self.kept, seconds, overwritten, tuple(shared.items()))
 
     def take(self, index: int) -> torch.Tensor:
         return on_cpu(self.kept[index])

@@ -13,13 +13,13 @@ import torch
 from workbench.cases.torch_settings import TorchSettings
 from workbench.graph import cut
 from workbench.graph.capture import capture
-from workbench.graph.ir import Tensors
+from workbench.graph.ir import Site, Tensors
 from workbench.graph.observables import Effects
 from workbench.graph.program import Program
 from workbench.graph.reference import Floors, measure_floors, passes_for
 from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
 from workbench.graph.sizes import Sizes, settled
-from workbench.graph.trace import Tracer
+from workbench.graph.trace import SteeredTracer, Tracer
 from workbench.graph.wide_weights import WideWeights
 from workbench.numerics import gpu
 from workbench.numerics.formats import Narrow
@@ -70,6 +70,12 @@ class Reference:
         return Traced(
             graph_to_json(graph, self.blobs.put), call.effects, call.hashes, call.seconds, call.random, call.step
         )
+
+    def trace_with_results(
+        self, model: StageForm, inputs: Tensors, results: Sequence[tuple[Site, Tensors]]
+    ) -> GraphJson:
+        tracer = SteeredTracer(tuple(tensor.clone() for tensor in inputs), dict(results))
+        return graph_to_json(tracer.finish(tracer.run(Models(self.blobs).stage(model))), self.blobs.put)
 
     def settle(self, model: StageForm, inputs: Tensors, sizes: Sizes) -> Sizes:
         return settled(Models(self.blobs).stage(model), inputs, sizes)

@@ -1,0 +1,84 @@
+"""The measurements of a stage that cost nothing: what its plain runs show, and what kind of model it is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from workbench.backends.protocol import Switch, Watchable
+from workbench.execution.meter import RunMeter
+from workbench.graph import ops, quantized
+from workbench.graph.reference import working_dtype
+from workbench.judging import screen
+from workbench.judging.file_taps import runs_a_file
+from workbench.judging.measurements import Measurements
+from workbench.judging.quantization_loss import looks_quantized
+from workbench.judging.replay import Replay, switches
+from workbench.numerics.formats import dtype_like, dtype_name, is_inexact, is_narrow
+from workbench.numerics.layout import Layout
+from workbench.results.records import Run
+
+# On an engine that builds, each shape costs a build. Three cover a prefill, a decoding step and one other size.
+_MOST_SHAPES_TO_BUILD = 3
+
+
+def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, thorough: bool) -> Measurements:
+    prepared, call, calls, stage = replay.prepared, replay.call, replay.calls.values(), replay.conditions.stage
+    # Against another backend, the model is traced only once its operators must be checked, since that is costly.
+    graph = call.graph if call.trace and prepared.measured_floor else None
+    in_fp32 = any(floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in call.floors or ())
+    switch = stricter_setting(replay) if in_fp32 else None
+    random_node = next((file.random_operator for file in prepared.files if file.random_operator), "")
+    blind = [screen.nothing_to_compare(each) for each in calls]
+    has_float_model = prepared.packed is not None and prepared.packed.case.unquantized is not None
+    reference: Literal["float64", "backend"] = "float64" if prepared.measured_floor else "backend"
+    return Measurements(
+        runs=screen.summarise(runs, call.sample, meter.disagreement[stage]),
+        reference=None if call.floors is None else reference,
+        thorough=thorough,
+        draws_random_numbers=any(each.random for each in calls) or bool(random_node),
+        random_node=random_node,
+        nothing_to_compare=blind[0] if all(blind) else "",
+        runs_a_file=runs_a_file(replay) and call.fresh_job is not None and not prepared.file_is_the_model,
+        file_is_its_reference=prepared.file_is_the_model and has_float_model,
+        dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
+        half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(prepared.narrow))),
+        in_float16=graph is not None and working_dtype(graph, prepared.narrow) == torch.float16,
+        integer_kernels=graph is not None and quantized.has_readings(graph),
+        looks_quantized=looks_quantized(prepared, stage, runs),
+        defective=any((run.stage, run.process, run.call) in meter.defective for run in runs),
+        hides_numbers=any(each.hides_numbers for each in calls),
+        overflows=stage in meter.overflowed,
+        rounding_decides=any(screen.tells_little(floor) for each in calls for floor in each.floors or ()),
+        has_steps=graph is not None and ops.has_steps(graph),
+        has_large_steps=graph is not None and screen.has_large_steps(graph),
+        decomposes=graph is not None and any(ops.decomposes(node.site) for node in graph.nodes),
+        other_shapes=len(_one_of_each_shape(replay)) - len(shapes_to_check(replay)),
+        setting=switch.title if switch else "",
+        narrowed_by=prepared.narrowed_by if graph is not None and prepared.narrow == torch.float16 else "",
+    )
+
+
+def stricter_setting(replay: Replay) -> Switch | None:
+    prepared = replay.prepared
+    # An engine that was asked for a narrow dtype is judged by that one already.
+    if not prepared.executes or not replay.call.trace or prepared.narrow:
+        return None
+    return next(iter(switches(prepared.target, "precision")), None)
+
+
+def shapes_to_check(replay: Replay) -> list[int]:
+    """The samples whose operators are checked under coarse rounding, beginning with the replay's own."""
+    samples = _one_of_each_shape(replay)
+    if replay.prepared.target.can(Watchable) and not replay.call.step:
+        return samples
+    return samples[:_MOST_SHAPES_TO_BUILD]
+
+
+def _one_of_each_shape(replay: Replay) -> list[int]:
+    shapes: dict[tuple[Layout, ...], int] = {}
+    for call in (replay.call, *replay.calls.values()):
+        shapes.setdefault(tuple(map(Layout.of, call.job.inputs)), call.sample)
+    return list(shapes.values())

@@ -1,0 +1,146 @@
+"""Finds where a model's own values leave the range of its format, and tests whether its output suffers from that."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from workbench.execution.call import StageCall
+from workbench.execution.packed import PackedModel
+from workbench.execution.prepared import PreparedCase
+from workbench.graph import cost, cut
+from workbench.graph.evaluate import Arithmetic
+from workbench.graph.ideal_engine import Rounding
+from workbench.graph.ir import Graph, Tensors
+from workbench.graph.reference import Floors, measure_floors
+from workbench.graph.source import source_line
+from workbench.judging.measurements import Overflow, OverflowingLayer
+from workbench.judging.screen import ten_bit_floors
+from workbench.numerics.assessment import MASK, assess
+from workbench.numerics.floor import NEAR, Floor
+from workbench.numerics.formats import dtype_name
+from workbench.numerics.metrics import difference
+from workbench.results.errors import InputError, UnavailableError
+from workbench.results.records import Run
+
+# A value this near to the end of the range is a mask, or was clamped there. What grows from it is no new overflow.
+_AT_THE_LIMIT = 0.98
+_SUFFERS = 2 * NEAR  # times the floor of the same format with no limit to its range
+
+
+def measure_overflow(prepared: PreparedCase, calls: Sequence[StageCall], runs: Sequence[Run]) -> Overflow:
+    """That of the first of these calls whose output suffers. Failing that, of the first that overflows at all."""
+    harmless = Overflow()
+    for done, call in enumerate(calls):
+        prepared.progress("checking the range of each value", done, len(calls))
+        layers = tuple(_overflowing_layers(prepared, call))
+        given = _given_beyond_range(prepared, call)
+        if not layers and not given:
+            continue
+        found = _with_its_effect(Overflow(call.sample, layers, given), prepared, call, runs)
+        if found.spoils_runs:
+            return found
+        if not harmless.was_found:
+            harmless = found
+    return harmless
+
+
+def _overflowing_layers(prepared: PreparedCase, call: StageCall) -> Iterator[OverflowingLayer]:
+    """The operators whose exact result is beyond its dtype's range, though their operands are within theirs."""
+    graph = call.graph
+    exact, claimed = Arithmetic(graph), Arithmetic(graph, prepared.narrow).claimed
+    values = exact.start(tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs))
+    beyond: set[str] = set()
+    for node in exact.steps(values):
+        prepared.clock.control.check()
+        inherits = not beyond.isdisjoint(node.inputs)
+        for name in node.outputs:
+            value, dtype = values[name], claimed(name)
+            if not dtype.is_floating_point or not value.numel():
+                continue
+            largest = torch.finfo(dtype).max
+            if value.abs().max() < _AT_THE_LIMIT * largest:
+                continue
+            beyond.add(name)
+            if not inherits and not node.is_view and (size := _largest_but_masks(value)) > largest:
+                yield OverflowingLayer(
+                    node.site.op, node.site.module, source_line(node.source), size, dtype_name(dtype)
+                )
+
+
+def _given_beyond_range(prepared: PreparedCase, call: StageCall) -> str:
+    """Says so if an input or a weight does not fit fp16. One that was cast to it has become infinite."""
+    for what, tensors in (("an input", call.job.inputs), ("a weight", tuple(call.graph.constants.values()))):
+        for tensor in tensors:
+            if tensor.dtype == torch.float16 and tensor.isinf().any():
+                return what
+            is_narrowed = tensor.dtype == torch.float32 and prepared.narrow == torch.float16
+            if is_narrowed and _largest_but_masks(tensor) > torch.finfo(torch.float16).max:
+                return what
+    return ""
+
+
+def _largest_but_masks(value: torch.Tensor) -> float:
+    sizes = value[value.isfinite() & (value > MASK)].abs()
+    return sizes.max().item() if sizes.numel() else 0.0
+
+
+def _with_its_effect(found: Overflow, prepared: PreparedCase, call: StageCall, runs: Sequence[Run]) -> Overflow:
+    """The control is an ideal engine with as many bits of mantissa, whose range has no end."""
+    check = prepared.clock.control.check
+    unlimited = _floors_with_no_limit(found, prepared, call)
+    ideal = Rounding(call.graph, prepared.narrow, 0).run(call.job.inputs, check)
+    found = dataclasses.replace(found, spoils_ideal_engine=any(map(_suffers, ideal, unlimited)))
+
+    floors = dict(zip(call.names, unlimited, strict=False))
+    names = {run.hash: run.output for run in runs if run.sample == call.sample and run.output in floors}
+    for tensor, name in names.items():
+        output, floor = prepared.fetch(tensor), floors[name]
+        if output is None or output.shape != floor.expected.shape or not _suffers(output, floor):
+            continue
+        error = difference(output, floor.expected).error
+        if (floor.judged & ~output.isfinite() & (floor.expected > MASK)).any():
+            error = math.inf
+        if not found.spoils_runs or error > found.error:
+            found = dataclasses.replace(found, spoils_runs=True, output=name, error=error, usual_error=floor.relative)
+    return found
+
+
+def _floors_with_no_limit(found: Overflow, prepared: PreparedCase, call: StageCall) -> Floors:
+    check = prepared.clock.control.check
+    if found.dtype != "float16":  # Only float64 has more range than these.
+        floors = call.floors or ()
+        return tuple(dataclasses.replace(floor, spread=floor.spread.nan_to_num(posinf=0.0)) for floor in floors)
+    graph, inputs = _in_float32(prepared, call)
+    return ten_bit_floors(measure_floors(graph, inputs, torch.bfloat16, check=check)[0], torch.float16)
+
+
+def _in_float32(prepared: PreparedCase, call: StageCall) -> tuple[Graph, Tensors]:
+    """The model is traced anew where it can be, since some clamp their values in fp16 only, as T5 does."""
+    inputs = tuple(tensor.float() if tensor.dtype == torch.float16 else tensor for tensor in call.job.inputs)
+    packed, traced = prepared.packed, call.graph
+    has_half = any(layout.dtype == torch.float16 for layout in traced.layouts.values())
+    if packed is None or call.step or not has_half:
+        return cut.in_float32(traced), inputs
+
+    wide = PackedModel(packed.case, packed.blobs, prepared.clock, "float32")
+    if call.stage == prepared.stages[0] and call.sample < len(wide.samples):
+        inputs = wide.inputs(call.sample)
+    with contextlib.suppress(InputError, UnavailableError), wide.on_cpu() as worker:
+        graph = wide.returning_graph(worker, call.stage, call.sample, inputs)
+        if len(graph.outputs) == call.returned:
+            return cut.in_float32(graph), inputs
+    return cut.in_float32(traced), inputs
+
+
+def _suffers(output: torch.Tensor, floor: Floor) -> bool:
+    if output.shape == floor.expected.shape and output.is_floating_point():
+        # A mask does its work whether it saturates or becomes infinite.
+        expected = floor.expected.to(output.device)
+        is_mask = (expected <= MASK) & (output < -torch.finfo(torch.float16).max / 2)
+        output = torch.where(is_mask, expected, output.double())
+    return assess(output, floor).ratio > _SUFFERS
