@@ -112,6 +112,16 @@ def test_a_hang_is_a_finding(investigate, planted_device, mlp):
     assert inv.runs.status.tolist() == ["hang", "hang"]
 
 
+def test_a_first_call_that_compiles_for_longer_than_the_limit_is_no_hang(investigate, mlp, tmp_path):
+    (plugin := tmp_path / "compiles.py").write_text(
+        "import functools, subprocess, torch\n"
+        "gelu = torch.nn.functional.gelu\n"
+        "build = functools.cache(lambda: [subprocess.run(['sleep', '0.2']) for _ in range(12)])\n"
+        "torch.nn.functional.gelu = lambda *args, **options: build() and gelu(*args, **options)\n"
+    )
+    assert investigate(*mlp, f"cpu,plugin={plugin}", timeout=1, runs=1, probes=()).verdict == "healthy"
+
+
 @pytest.mark.parametrize("fact", [{"emulator": "of a chip"}, {"Vulkan device": "llvmpipe (software)"}])
 def test_a_first_call_that_does_not_end_in_software_is_a_hang_only_by_the_users_limit(
     investigate, planted_device, mlp, monkeypatch, fact

@@ -83,6 +83,7 @@ class History:
     retypes: bool = False
     overwrites: bool = False
     in_software: bool = False  # Its device is an emulator or a software driver.
+    spins: bool = False  # A call was given longer and only kept the CPU busy, so no other need be.
     plugin_first: bool = False  # Its plugin is imported before torch.
     fingerprints: dict[str, str | None] = field(default_factory=dict)  # of what each job's model exports to
 

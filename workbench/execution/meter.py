@@ -16,6 +16,7 @@ from workbench.execution.parts import part_of, worst_part
 from workbench.execution.prepared import PreparedCase
 from workbench.graph.ir import Tensors
 from workbench.graph.reference import Floors
+from workbench.graph.weights import revealing_values
 from workbench.numerics.assessment import assess, difference_at_scale, disagreement
 from workbench.numerics.blocks import HUGE
 from workbench.numerics.floor import Floor
@@ -66,8 +67,8 @@ class RunMeter:
                     call.stage,
                     call.sample,
                     output=_name(call, index, len(call.floors or ())),
-                    tensor="" if is_huge else self._save(_for_plots(floor.expected, floor)),
-                    floor_tensor="" if is_huge else self._save(floor.spread.float()),
+                    tensor="" if is_huge else self._save(_for_plots(floor.expected, floor), call, index),
+                    floor_tensor="" if is_huge else self._save(floor.spread.float(), call, index),
                     floor_error=floor.relative,
                     floor_worst=floor.worst,
                     floor_psnr=decibels(peak, floor.noise) if peak else math.nan,
@@ -90,12 +91,14 @@ class RunMeter:
             part = worst_part(next(iter(kept.values()), floor.expected), floor.expected)
             expected = dataclasses.replace(
                 expected,
-                tensor=self._save(_for_plots(part_of(floor.expected, part), floor)),
-                floor_tensor=self._save(part_of(floor.spread, part).float()),
+                tensor=self._save(_for_plots(part_of(floor.expected, part), floor), call, index),
+                floor_tensor=self._save(part_of(floor.spread, part).float(), call, index),
                 part=part,
             )
             for name, tensor in kept.items():
-                self.prepared.keep(expected.saved_name(name), part_of(tensor, part))
+                self.prepared.keep(
+                    expected.saved_name(name), part_of(tensor, part), holds_weights=_holds_weights(call, index)
+                )
             self.prepared.facts[f"saved of {expected.output} of {call.stage}, sample {call.sample}"] = (
                 f"only {index_of(part)} of {list(floor.expected.shape)}, which has the worst error; "
                 "every figure is of the whole"
@@ -179,11 +182,11 @@ class RunMeter:
         kind = (*key[:2], self._measured[key].status)
         self._kept[kind] += 1
         if self._kept[kind] <= (_KEPT_OUTPUTS if output.numel() <= HUGE else _KEPT_HUGE_OUTPUTS):
-            self.prepared.keep(key[2], output)
+            self.prepared.keep(key[2], output, holds_weights=_holds_weights(*key[:2]))
 
-    def _save(self, tensor: torch.Tensor) -> str:
+    def _save(self, tensor: torch.Tensor, call: StageCall, index: int) -> str:
         name = digest(tensor)
-        self.prepared.keep(name, tensor)
+        self.prepared.keep(name, tensor, holds_weights=_holds_weights(call, index))
         return name
 
     def _peak(self, call: StageCall) -> float | None:
@@ -195,6 +198,11 @@ class RunMeter:
         if not (peak := self._peak(call)) or not images or images[0].shape != output.shape:
             return math.nan
         return difference(output, images[0], peak).psnr
+
+
+def _holds_weights(call: StageCall, index: int) -> bool:
+    """A model may return a weight. Without `names` it has not been traced, which would be costly."""
+    return index < len(call.names) and call.graph.outputs[index] in revealing_values(call.graph)
 
 
 def _for_plots(expected: torch.Tensor, floor: Floor) -> torch.Tensor:

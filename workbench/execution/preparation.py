@@ -110,8 +110,16 @@ class Preparer:
             )
         else:
             check_files(target, self.given, is_reference=spec is self.reference)
+            self._keep_shipped_files()
             provide_release(target, self.clock.control)
             assert target.facts
+
+    def _keep_shipped_files(self) -> None:
+        """One backend's export may write, by any means, where another's file lies."""
+        targets = self._targets.values()
+        if export := next((target.own_export for target in targets if target.own_export), None):
+            for file in filter(None, (target.spec.get("file") for target in targets)):
+                export.kept.keep(file)
 
     def prepare(self, spec: Spec, label: str, store: Store) -> PreparedCase:
         target = self.target(spec)

@@ -47,20 +47,20 @@ class PreparedCase:
     doubt: str = ""  # why clean runs would not clear the backend, since it runs another form than the user's
     in_any_order: bool = False  # The samples are of dynamic sizes, and each process takes them in an order of its own.
     gpu: str | None = None  # that does our own arithmetic on large tensors
-    _huge: dict[str, torch.Tensor] = field(default_factory=dict)  # outputs of which the store gets only a part
+    _unsaved: dict[str, torch.Tensor] = field(default_factory=dict)  # outputs that the store gets a part or none of
 
     @property
     def folder(self) -> Path:
         return self.store.folder
 
-    def keep(self, name: str, tensor: torch.Tensor) -> None:
-        if tensor.numel() > HUGE:
-            self._huge[name] = tensor
+    def keep(self, name: str, tensor: torch.Tensor, *, holds_weights: bool = False) -> None:
+        if holds_weights or tensor.numel() > HUGE:
+            self._unsaved[name] = tensor
         else:
             self.store.put(name, tensor)
 
     def fetch(self, name: str) -> torch.Tensor | None:
-        return self.store.get(name) if self.store.has(name) else self._huge.get(name)
+        return self.store.get(name) if self.store.has(name) else self._unsaved.get(name)
 
     @property
     def stages(self) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from workbench.execution.call import StageCall
@@ -15,12 +15,16 @@ from workbench.readers.recordings.read import RecordedRun, Recording
 from workbench.results.records import Run, Status
 
 _SOUND = ("ok", "unjudged")
+_EXTREMES, _MOMENTS = ("min", "max", "absmax"), ("mean", "std")
+# Rounding, even to bfloat16, moves no statistic by this share of the output's size.
+_GROSS_SHARE = 0.25
 
 
 def judge_recording(prepared: PreparedCase, meter: RunMeter, recording: Recording) -> Iterator[Run]:
     """We cannot know how the app spread its runs over processes, so they all count as calls of one process."""
     spoiled_run = None
     calls: dict[int, int] = {}
+    logged: dict[str, list[RecordedRun]] = {}  # the runs of each stage whose statistics show nothing wrong
     for done, recorded in enumerate(recording.runs):
         prepared.progress(f"reading {recorded.name}", done, len(recording.runs))
         call = prepared.of_stage(recorded.stage)[0]
@@ -36,7 +40,28 @@ def judge_recording(prepared: PreparedCase, meter: RunMeter, recording: Recordin
             rows = [row if row.status in _SOUND else dataclasses.replace(row, status="inherited") for row in rows]
         elif any(row.status not in _SOUND for row in rows):
             spoiled_run = recorded.run
+        if recorded.outputs is None and rows[0].status == "unjudged":
+            logged.setdefault(recorded.stage, []).append(recorded)
         yield from rows
+    for stage, runs in logged.items():
+        if _differ_grossly(runs):
+            meter.disagreement[stage] = math.inf
+
+
+def _differ_grossly(runs: Sequence[RecordedRun]) -> bool:
+    """The mean and the deviation are held against the RMS, since one outlier can be 50 times that."""
+    values: dict[str, list[float]] = {}
+    for run in runs:
+        for name, value in (run.statistics or {}).items():
+            if name in (*_EXTREMES, *_MOMENTS) and math.isfinite(value):
+                values.setdefault(name, []).append(value)
+    sizes = {name: max(map(abs, own)) for name, own in values.items()}
+    largest, printing = max(sizes.values(), default=0.0), 2 * max(run.rounding for run in runs)
+    rms = math.hypot(sizes["mean"], sizes["std"]) if sizes.keys() >= set(_MOMENTS) else largest
+    return any(
+        max(own) - min(own) - printing > _GROSS_SHARE * (rms if name in _MOMENTS else largest)
+        for name, own in values.items()
+    )
 
 
 def _as_printed(floor: Floor, rounding: float) -> Floor:

@@ -12,6 +12,7 @@ import torch
 from workbench.backends.protocol import Compiler
 from workbench.backends.spec import Spec
 from workbench.execution.job import CallResult, History, Job, MayOnlyBeSlow, not_a_finding
+from workbench.execution.patience import Patience
 from workbench.graph.ir import Tensors
 from workbench.numerics.formats import dtype_name
 from workbench.results.errors import Crashed, Hung, UnavailableError
@@ -88,11 +89,19 @@ class Session:
         history, is_plain = self.target.history, instruments is None and not keep
         timeout = self.target.timeout(job, job.key not in self._called)
         self._called.add(job.key)
+        patience = Patience(self.worker, timeout, may_be_compiling=self._may_be_compiling(job))
         run = command(Engine.run, job.key, self.given(job, inputs), instruments, keep, job.aftermath)
         try:
-            ran = self.worker.ask(run, timeout=timeout, listener=listener)
+            # The worker of an engine that runs elsewhere is always busy with asking after it.
+            ran = self.worker.ask(run, timeout=timeout if self.relaunchable else patience.is_over, listener=listener)
         except (Crashed, Hung) as error:
             self.dead = True
+            history.spins |= patience.spins
+            if isinstance(error, Hung) and patience.doubt:
+                raise MayOnlyBeSlow(
+                    f"{self.target.spec.name} gave {error}, but {patience.doubt}. It may only be compiling, so that is "
+                    "no verdict. Run it again once its kernels are cached, or put a longer timeout=SECONDS in the SPEC."
+                ) from None
             if isinstance(error, Hung) and self._may_only_be_slow(job):
                 raise MayOnlyBeSlow(
                     f"{self.target.spec.name} gave {error}. An emulator or a software driver may only be slow, so that "
@@ -116,6 +125,11 @@ class Session:
             for index, name in ran.shared
         }
         return CallResult(ran.outputs[:own], ran.seconds, overwritten=ran.overwritten, defects=shared | retyped)
+
+    def _may_be_compiling(self, job: Job) -> bool:
+        history = self.target.history
+        has_a_limit = job.key in history.succeeded or self.target.spec.get("timeout")
+        return not (has_a_limit or history.spins or history.in_software or self.relaunchable)
 
     def _may_only_be_slow(self, job: Job) -> bool:
         """The CPU's time says little of a simulated chip's. A finished call, or the user, must set the limit."""

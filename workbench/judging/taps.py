@@ -164,6 +164,7 @@ class _Tapper:
         if not is_last and (watchable or call.static_job or call.job.key != self.replay.call.job.key):
             return self.replay.plain_call(session, call)
         self.layers, self.sites, self.operators, self.signatures = [], [], {}, []
+        self.table.begin(call.graph)
         if self.follow and is_last:
             self.table.follow(call)
         if watchable:

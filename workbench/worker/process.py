@@ -70,7 +70,8 @@ class Worker:
         self.check = check
         self._safe_to_preload = (*_SAFE_TO_PRELOAD, *safe_to_preload)
         self._log = scratch_root() / f"{uuid.uuid4().hex}.log"
-        self._deadline = math.inf
+        self._is_over: Callable[[float], bool] | None = None
+        self._waiting_since = 0.0
         self._busy = self._closed = False
         self._status: int | None = None
         forked = self._forked = (python is None or forkable) and not fresh and sys.platform == "linux"
@@ -101,23 +102,32 @@ class Worker:
     def usable(self) -> bool:
         return not self._closed and not self._busy
 
+    @property
+    def printed(self) -> int:
+        """How many bytes it has written to its standard output and error."""
+        return self._log.stat().st_size if self._log.exists() else 0
+
     def ask(
         self,
         command: Command[Result],
         *,
-        timeout: float = math.inf,
+        timeout: float | Callable[[float], bool] = math.inf,
         listener: TapListener | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> Result:
-        """The command's result. `listener` hears of taps meanwhile, and each of those restarts the timeout."""
+        """The command's result. `listener` hears of taps meanwhile, and each of those restarts the timeout.
+
+        That is in seconds, or is a function which says whether so many seconds are too long.
+        """
         self._busy = True
         held: HeldTensors = {}
-        logged = self._log.stat().st_size if self._log.exists() else 0
+        logged = self.printed
         try:
-            self._deadline = math.inf
+            self._is_over = None
             wire.write(command, self._send)
+            self._is_over = timeout if callable(timeout) else lambda waited: waited > timeout
             while True:
-                self._deadline = time.monotonic() + timeout
+                self._waiting_since = time.monotonic()
                 reply = wire.read(self._receive_into)
                 if isinstance(reply, Reply):
                     break
@@ -128,10 +138,11 @@ class Worker:
         except (EOFError, ConnectionError):
             raise self._death() from None
         except TimeoutError:
+            waited = time.monotonic() - self._waiting_since
             if self._wait(_POLL_SECONDS) is not None:  # it was suspended, or its children hold the connection open
                 raise self._death() from None
             self.close()
-            raise Hung(f"no result after {timeout:.0f} s") from None
+            raise Hung(f"no result after {int(waited)} s") from None
         self._busy = False
         if self._forked:
             self._launcher.worth_preloading += [m for m in reply.imported if m.startswith(self._safe_to_preload)]
@@ -204,7 +215,7 @@ class Worker:
             try:
                 return transfer(view)
             except TimeoutError:
-                if time.monotonic() > self._deadline:
+                if self._is_over and self._is_over(time.monotonic() - self._waiting_since):
                     raise
 
 

@@ -35,6 +35,8 @@ _NOT_THE_USERS = (
 )
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, PurePath, torch.dtype, torch.device)
 _WRAPPERS = (staticmethod, classmethod, MethodType)
+# Libraries keep these about a model's origin, and they differ from process to process.
+_UNSTEADY = ("name_or_path", "_hash", "_use_default_values")
 _LONGEST_PATH = 1024  # characters
 
 
@@ -139,7 +141,10 @@ class Reach:
         if isinstance(value, CodeType):
             return value.co_code, value.co_names, self.describe(value.co_consts)
         if isinstance(value, dict):
-            return [(self.describe(key), self.describe(item)) for key, item in list(value.items())]
+            items = [(key, item) for key, item in list(value.items()) if not str(key).endswith(_UNSTEADY)]
+            pairs = [(self.describe(key), self.describe(item)) for key, item in items]
+            # The order of layers counts. That of other keys may come from a set, which each process orders anew.
+            return pairs if any(isinstance(item, nn.Module) for item in value.values()) else sorted(pairs)
         if isinstance(value, list | tuple):
             return [self.describe(item) for item in value]
         if isinstance(value, set | frozenset):
@@ -202,9 +207,13 @@ def _held_by(value: Any) -> object:
     is_settings = dataclasses.is_dataclass(value) or kind.__name__.endswith(("Config", "Namespace"))
     if not (is_users or is_settings or isinstance(value, nn.Module | SimpleNamespace)):
         return state.get("__wrapped__")
-    # Hooks are numbered through the whole process, and a checkpoint's folder differs between machines.
+    if isinstance(value, torch.jit.ScriptModule):
+        return value.state_dict()
+    if isinstance(value, nn.Module) and "_orig_mod" in value._modules:  # torch.compile has wrapped it.
+        return value._orig_mod
+    # Hooks are numbered through the whole process.
     hooks = {key: list(item.values()) for key, item in state.items() if "_hooks" in key and isinstance(item, dict)}
-    return sorted((key, item) for key, item in (dict(state) | hooks).items() if not key.endswith("name_or_path"))
+    return dict(state) | hooks
 
 
 def _contents(tensor: torch.Tensor) -> object:
