@@ -34,7 +34,6 @@ def test_the_qnn_delegate_resizes_by_sizes_and_not_by_the_scale(resized):
     culprit = resized.culprit
     assert (resized.verdict, culprit.op, culprit.proven) == ("faulty", "aten.upsample_bilinear2d.vec", True)
     assert select(resized, Workaround)[0].title == "Keep upsample_bilinear2d out of QNN"
-    assert "template=bug-report.yml" in (resized.folder / "issue.md").read_text()
 
 
 def test_every_file_says_that_it_was_an_emulator(resized):

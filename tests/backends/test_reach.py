@@ -131,7 +131,7 @@ def test_a_backend_from_outside_gets_a_culprit_a_reproducer_and_its_own_issue(in
     monkeypatch.setenv("ACME_LEVEL", "3")
 
     assert investigate(*mlp, "acme", runs=1).verdict == "healthy"
-    inv = investigate(*mlp, "acme,fast_math=true", runs=2, probes=["locate", "reduce"])
+    inv = investigate(*mlp, "acme,fast_math=true", runs=2, probes=["locate", "reduce", "origin"])
 
     assert (inv.verdict, inv.culprit.op, inv.culprit.proven) == ("faulty", "aten.gelu.default", True)
     script = (inv.folder / "repro.py").read_text()

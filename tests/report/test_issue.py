@@ -174,7 +174,7 @@ def test_a_text_map_shows_where_the_error_is_only_with_data(located):
 @pytest.mark.parametrize(
     ("spec", "origin", "project", "form", "second_field"),
     [
-        ("executorch-xnnpack", None, "pytorch/executorch", "bug-report.yml", "Versions"),
+        ("executorch-xnnpack", "pytorch/executorch", "pytorch/executorch", "bug-report.yml", "Versions"),
         ("executorch-xnnpack", "pytorch/pytorch", "pytorch/pytorch", "bug-report.yml", "Versions"),
         ("inductor", "pytorch/pytorch", "pytorch/pytorch", "pt2-bug-report.yml", "Error logs"),
         ("vulkan", "microsoft/onnxruntime or the vendor", "microsoft/onnxruntime", "08-general.yml", "To reproduce"),
@@ -182,7 +182,7 @@ def test_a_text_map_shows_where_the_error_is_only_with_data(located):
     ],
 )
 def test_links_to_the_form_of_the_project_at_fault(tmp_path, spec, origin, project, form, second_field):
-    origins = [r.Origin(spec, "model", "a step", origin)] if origin else []
+    origins = [r.Origin(spec, "model", "a step", origin, "engine")]
     result = issue(builders.Builder(tmp_path, backends=(spec,)).add(fault(backend=spec), *origins), title="a&b #c 日")
     url = urlsplit(result.link)
 
@@ -194,6 +194,16 @@ def test_links_to_the_form_of_the_project_at_fault(tmp_path, spec, origin, proje
 @pytest.mark.parametrize("project", ["the device's vendor", "a/..", "a/b?labels=x", "a/b\n"])
 def test_no_link_unless_the_project_is_a_repository(builder, project):
     assert issue(builder.add(fault(), r.Origin(BACKEND, "model", "a step", project))).link is None
+
+
+@pytest.mark.parametrize("party", [None, "unknown", "model", "file", "plugin"])
+def test_no_project_is_linked_until_its_part_has_failed_alone(builder, party):
+    origins = [r.Origin(BACKEND, "model", "a step", "", party, "It was run.")] if party else []
+    result = issue(builder.add(fault(), *origins))
+
+    assert result.link is None
+    assert "pytorch/executorch" not in result.markdown
+    assert ("**Whose fault:** not known. It was run." in result.markdown) == (party == "unknown")
 
 
 def test_hostile_text_stays_text(hostile):

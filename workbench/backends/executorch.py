@@ -236,7 +236,8 @@ class ExecuTorch:
         return found
 
     def steps(self) -> Sequence[LoweringStep]:
-        steps = [*export_steps(), LoweringStep("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"})]
+        edge = LoweringStep("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"}, "exporter")
+        steps = [*export_steps(), edge]
         if self.delegate or self.runner:
             steps.append(LoweringStep("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
         label = f"the {self.kernels} delegate" if self.delegate else "ExecuTorch's CPU kernels"

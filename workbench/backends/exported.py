@@ -62,8 +62,8 @@ class Exported:
 
 def export_steps() -> list[LoweringStep]:
     return [
-        LoweringStep("the exported program", "pytorch/pytorch", Exported),
-        LoweringStep("torch's decompositions", "pytorch/pytorch", Exported, {"upto": "decomposed"}),
+        LoweringStep("the exported program", "pytorch/pytorch", Exported, party="exporter"),
+        LoweringStep("torch's decompositions", "pytorch/pytorch", Exported, {"upto": "decomposed"}, "exporter"),
     ]
 
 

@@ -29,6 +29,11 @@ _STEPS = {
     "aot_eager_decomp_partition": "Inductor's decompositions",
     "inductor": "Inductor's generated code",
 }
+# The entries of torch._inductor.config that turn on a pass, and are true by default.
+_PASSES = (
+    "pattern_matcher", "joint_graph_constant_folding", "constant_and_index_propagation", "epilogue_fusion",
+    "split_reductions", "layout_optimization", "inplace_buffers", "allow_buffer_reuse",
+)  # fmt: skip
 
 # Far more than any investigation needs. Past its limit, torch.compile runs eagerly without a word.
 _RECOMPILE_LIMIT = 4096
@@ -114,15 +119,26 @@ class Inductor:
 
     def steps(self) -> Sequence[LoweringStep]:
         plain = dataclasses.replace(self, mode="default", options=None)
-        return [
-            LoweringStep(
-                label,
-                "pytorch/pytorch",
-                Inductor,
-                vars(self) if name == self.compiler else {**vars(plain), "compiler": name},
-            )
-            for name, label in _STEPS.items()
-        ]
+        steps = list(self._eager.steps()) if self.on != "cpu" else []
+        for name, label in _STEPS.items():
+            options = vars(self) if name == self.compiler else {**vars(plain), "compiler": name}
+            steps.append(LoweringStep(label, "pytorch/pytorch", Inductor, options, optimizes=name == "inductor"))
+            if name == self.compiler:
+                return steps
+        # It is someone else's compiler, which gets what dynamo has captured.
+        steps = steps[: 1 - len(_STEPS)]
+        return [*steps, LoweringStep(self.compiler, f"the makers of {self.compiler}", Inductor, vars(self))]
+
+    @property
+    def optimizer_passes(self) -> Sequence[str]:
+        if self.mode != "default":  # torch.compile takes either a mode or options.
+            return []
+        return [name for name in _PASSES if (self.options or {}).get(name, True)]
+
+    def turning_off(self, passes: Sequence[str]) -> Switch:
+        options = {**(self.options or {}), **dict.fromkeys(passes, False)}
+        code = f"model = torch.compile(model, options={options!r})"
+        return Switch("optimizer", f"turning off Inductor's {' and '.join(passes)}", {"options": options}, code=code)
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         return self._eager.switches(facts)

@@ -103,8 +103,11 @@ class LiteRt:
     def steps(self) -> Sequence[LoweringStep]:
         steps = export_steps()[:1]
         for kernels, (_, name, project) in _KERNELS.items():
-            label = "litert-torch's conversion" if project == _CONVERTER else f"LiteRT's {name}"
-            steps.append(LoweringStep(label, project, LiteRt, vars(dataclasses.replace(self, kernels=kernels))))
+            options = vars(dataclasses.replace(self, kernels=kernels))
+            if project == _CONVERTER:
+                steps.append(LoweringStep("litert-torch's conversion", project, LiteRt, options, "exporter"))
+            else:
+                steps.append(LoweringStep(f"LiteRT's {name}", project, LiteRt, options))
             if kernels == self.kernels:
                 break
         return steps

@@ -152,8 +152,8 @@ class Ncnn:
         # No second program runs ncnn's layers, so a wrong choice of layer looks just like a wrong plain kernel.
         plain = "pnnx's choice of ncnn layers, or their plain kernels"
         return [
-            LoweringStep("the TorchScript trace", "pytorch/pytorch", Traced),
-            LoweringStep("pnnx's own graph", PROJECT, PnnxGraph, {"fp16": False}),
+            LoweringStep("the TorchScript trace", "pytorch/pytorch", Traced, party="exporter"),
+            LoweringStep("pnnx's own graph", PROJECT, PnnxGraph, {"fp16": False}, "exporter"),
             LoweringStep(plain, PROJECT, Ncnn, {"fp16": False, "optimized": False}),
             *[LoweringStep("ncnn's optimized CPU kernels", PROJECT, Ncnn, {"fp16": False})] * self.optimized,
             *[LoweringStep("ncnn's fp16 mode", PROJECT, Ncnn, {"optimized": self.optimized})] * self.fp16,

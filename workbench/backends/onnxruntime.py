@@ -18,6 +18,7 @@ from torch import nn
 from workbench.backends.eager import processor
 from workbench.backends.exported import Decomposition, decomposing, export, export_steps, installed
 from workbench.backends.layouts import InputLayouts
+from workbench.backends.onnxruntime_passes import DISABLE_PASSES, PASSES
 from workbench.backends.onnxruntime_placement import CPU, RECORD_PLACEMENT, Node, assigned, profiled
 from workbench.backends.onnxruntime_precision import Precision, precision_of
 from workbench.backends.protocol import (
@@ -48,6 +49,7 @@ LEVELS = {
 }
 
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+_PLAIN_EXPORT, _PLAIN_SESSION = "Export with optimize=False", "Turn off graph optimizations"
 _ERRORS_ONLY = 3  # a log severity
 _BFLOAT16 = 16  # ONNX's number for it
 
@@ -60,6 +62,7 @@ class OnnxRuntime:
     provider_options: Mapping[str, object] | None = None
     optimization: str = "all"
     arena: bool = True
+    disabled_optimizers: str = ""  # ONNX Runtime's names for them, joined by "+"
 
     build_imports: ClassVar = (
         "torch._dynamo",
@@ -121,9 +124,11 @@ class OnnxRuntime:
         onnxruntime.disable_telemetry_events()
         return str(onnxruntime.__version__)
 
-    def load(self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> Program:
+    def load(
+        self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None, optimize: bool = True
+    ) -> Program:
         """`build` and `open` in one, as a script does it."""
-        converted = convert(model, inputs, decompose=decompose)
+        converted = convert(model, inputs, decompose=decompose, optimize=optimize)
         options = self.make_options()
         with tempfile.TemporaryDirectory() as folder:
             onnx_model = Path(folder, "model.onnx")
@@ -158,6 +163,8 @@ class OnnxRuntime:
             options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, self._level)
         if not self.arena:
             options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+        if self.disabled_optimizers:
+            options.add_session_config_entry(DISABLE_PASSES, self._disabled)
         return options
 
     def start(self, onnx_model: Path | bytes, options: SessionOptions) -> InferenceSession:
@@ -179,22 +186,45 @@ class OnnxRuntime:
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         found = decomposing(self.load, ops)
         if self.optimization != "none":
-            found.append(("Turn off graph optimizations", self.unoptimized().recipe()))
-        return found
+            found.append((_PLAIN_SESSION, self.unoptimized().recipe()))
+        return [*found, (_PLAIN_EXPORT, print_recipe(self.load, optimize=False))]
+
+    @property
+    def optimizer_passes(self) -> Sequence[str]:
+        if self.optimization == "none":
+            return []
+        return [name for name in PASSES if name not in self._disabled.split(";")]
+
+    def turning_off(self, passes: Sequence[str]) -> Switch:
+        names = ";".join(filter(None, [self._disabled, *passes]))
+        code = f'options.add_session_config_entry("{DISABLE_PASSES}", {names!r})  # on the SessionOptions'
+        title = f"turning off ONNX Runtime's {' and '.join(passes)}"
+        return Switch("optimizer", title, {"disabled_optimizers": names}, code=code)
 
     def unoptimized(self) -> OnnxRuntime:
         return dataclasses.replace(self, optimization="none")
 
     def steps(self) -> Sequence[LoweringStep]:
         ours = "microsoft/onnxruntime"
+        as_given = {"optimization": self.optimization, "disabled_optimizers": self.disabled_optimizers}
         steps = [
             *export_steps()[:1],
-            LoweringStep("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator),
+            LoweringStep("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator, {"optimize": False}, "exporter"),
+            LoweringStep(
+                "onnxscript's optimizer",
+                "microsoft/onnxscript",
+                OnnxEvaluator,
+                {},
+                "exporter",
+                turned_off_by=_PLAIN_EXPORT,
+            ),
             LoweringStep("ONNX Runtime's CPU kernels", ours, OnnxRuntime, {"optimization": "none"}),
-            LoweringStep("ONNX Runtime's graph optimizations", ours, OnnxRuntime),
         ]
+        if self.optimization != "none":
+            label = "ONNX Runtime's graph optimizations"
+            steps.append(LoweringStep(label, ours, OnnxRuntime, as_given, optimizes=True, turned_off_by=_PLAIN_SESSION))
         if type(self) is not OnnxRuntime or self._kind != "cpu":
-            steps.append(LoweringStep("the execution provider", ours, type(self), vars(self)))
+            steps.append(LoweringStep("the execution provider", ours, type(self), vars(self), optimizes=True))
         return steps
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
@@ -218,12 +248,20 @@ class OnnxRuntime:
         return f"{self._kind}executionprovider"
 
     @property
+    def _disabled(self) -> str:
+        return str(self.disabled_optimizers).replace("+", ";")
+
+    @property
     def _level(self) -> str:
         return LEVELS[self.optimization]
 
 
-def convert(model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> ONNXProgram:
+def convert(
+    model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None, optimize: bool = True
+) -> ONNXProgram:
     program = export(model, inputs, decompose=decompose)
+    if not optimize:
+        return torch.onnx.export(program, verbose=False, optimize=False)  # type: ignore[return-value]
     return torch.onnx.export(program, verbose=False)  # type: ignore[return-value]
 
 
@@ -269,8 +307,18 @@ class _OnnxProgram:
         return tuple(map(_from_ort, values))
 
 
+@dataclass(frozen=True)
 class OnnxEvaluator(OnnxRuntime):
     """The converted graph in ONNX's own reference evaluator. It tells the converter's faults from the runtime's."""
+
+    optimize: bool = True  # The exporter runs onnxscript's optimizer.
+
+    @property
+    def build_settings(self) -> Mapping[str, object]:  # type: ignore[override]
+        return {"optimize": self.optimize}
+
+    def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
+        convert(model, inputs, optimize=self.optimize).save(folder / "model.onnx", external_data=True)
 
     def open(self, folder: Path) -> Program:
         from onnx.reference import ReferenceEvaluator

@@ -154,7 +154,7 @@ class OpenVino:
         form = self.build_settings
         steps = [
             *export_steps()[: not self.traced],
-            LoweringStep("OpenVINO's converter", PROJECT, OpenVinoEvaluator, form),
+            LoweringStep("OpenVINO's converter", PROJECT, OpenVinoEvaluator, form, "exporter"),
         ]
         if self._device != "CPU":
             steps.append(LoweringStep("OpenVINO's CPU plugin", PROJECT, OpenVino, {**form, "precision": "f32"}))

@@ -19,6 +19,7 @@ from torch import nn
 
 from workbench.results.errors import InputError
 from workbench.results.issue_forms import IssueForm
+from workbench.results.records import Party
 
 Tensors = tuple[torch.Tensor, ...]
 # Lists the names of the variables that the SPEC sets, for a backend that passes them on to another machine.
@@ -246,6 +247,9 @@ class LoweringStep:
     project: str  # whose fault it is if this is the first wrong step
     backend: type
     options: Mapping[str, object] = field(default_factory=dict)
+    party: Party = "engine"  # or "exporter"
+    optimizes: bool = False  # The passes of an `Optimizing` backend run in it.
+    turned_off_by: str = ""  # the title of the workaround that leaves this step out
 
 
 @runtime_checkable
@@ -258,7 +262,7 @@ class Layered(Protocol):
 class Switch:
     """A documented setting that is not in force now, and might change a result."""
 
-    about: Literal["precision", "memory", "race"]
+    about: Literal["precision", "memory", "race", "optimizer"]
     title: str  # "turning TF32 off"
     options: Mapping[str, object] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
@@ -272,3 +276,14 @@ ONE_THREAD = Switch("race", "using one thread", {"threads": 1}, code="torch.set_
 class Switchable(Protocol):
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         """`facts` are what `describe` gave."""
+
+
+@runtime_checkable
+class Optimizing(Protocol):
+    """Rewrites the graph in passes that can be turned off one by one."""
+
+    @property
+    def optimizer_passes(self) -> Sequence[str]:
+        """Those that are on now."""
+
+    def turning_off(self, passes: Sequence[str]) -> Switch: ...

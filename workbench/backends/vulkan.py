@@ -46,8 +46,9 @@ class Vulkan(OnnxRuntime):
         device: str | int | None = None,
         provider_options: Mapping[str, object] | None = None,
         optimization: str = "all",
+        disabled_optimizers: str = "",
     ) -> None:
-        super().__init__(PROVIDER, provider_options, optimization)
+        super().__init__(PROVIDER, provider_options, optimization, disabled_optimizers=disabled_optimizers)
         self.wanted = None if device is None else str(device)
 
     @property
@@ -107,20 +108,16 @@ class Vulkan(OnnxRuntime):
         return Vulkan(self.wanted, self.provider_options, "none")
 
     def steps(self) -> Sequence[LoweringStep]:
-        options = {"device": self.wanted, "provider_options": self.provider_options, "optimization": self.optimization}
-        steps, project = list(OnnxRuntime().steps()), "microsoft/onnxruntime"
+        shared = {"optimization": self.optimization, "disabled_optimizers": self.disabled_optimizers}
+        options = {"device": self.wanted, "provider_options": self.provider_options, **shared}
+        steps = list(OnnxRuntime(optimization=self.optimization, disabled_optimizers=self.disabled_optimizers).steps())
+        where, project = "this Vulkan driver", "microsoft/onnxruntime"
         if software_vulkan.installed() and not all(device.software for device in self._plugin.route.devices):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
-            steps.append(
-                LoweringStep(
-                    "the WebGPU plugin on a software driver", project, Vulkan, {**options, "device": "software"}
-                )
-            )
-            return [
-                *steps,
-                LoweringStep("the WebGPU plugin on this GPU", f"{project} or the GPU's vendor", Vulkan, options),
-            ]
-        return [*steps, LoweringStep("the WebGPU plugin on this Vulkan driver", project, Vulkan, options)]
+            label, software = "the WebGPU plugin on a software driver", {**options, "device": "software"}
+            steps.append(LoweringStep(label, project, Vulkan, software, optimizes=True))
+            where, project = "this GPU", f"{project} or the GPU's vendor"
+        return [*steps, LoweringStep(f"the WebGPU plugin on {where}", project, Vulkan, options, optimizes=True)]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         given = dict(self.provider_options or {})

@@ -115,8 +115,9 @@ def summary(found: Investigation) -> str:
         ]
         details += [f"The report lists {len(culprits) - 4} more."] * (len(culprits) > 4)
         asked = select(found, records.Hypothesis, backend=name)
-        details += [each.evidence for each in asked if each.probe == "export" and each.answer != "not tested"]
-        details += [f"First wrong in {o.step} ({o.project})" for o in select(found, records.Origin, backend=name)]
+        origins = [f"Whose fault: {origin.statement}" for origin in select(found, records.Origin, backend=name)]
+        exports = [each.evidence for each in asked if each.probe == "export" and each.answer != "not tested"]
+        details += [evidence for evidence in exports if not any(evidence in origin for origin in origins)] + origins
         details += [
             f"Trigger{t.culprit and ' of ' + t.culprit}: {t.summary}"
             for t in select(found, records.Trigger, backend=name)

@@ -10,10 +10,11 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from workbench.backends.protocol import Layered, OpensFiles, Switch
+from workbench.backends.protocol import Switch
 from workbench.graph.onnx_graph import OnnxGraph
 from workbench.judging.file_taps import runs_a_file
 from workbench.judging.node_taps import NodeTaps, onnx_graph_of
+from workbench.judging.party import Trials
 from workbench.probes import locate, origin, reduce, workaround
 from workbench.probes.tools.fault import Diagnosis, Fault, FileDiagnosis, Pending, Probe, ProbeResults
 from workbench.probes.tools.node_script import write_node_script
@@ -25,7 +26,7 @@ from workbench.results.records import Culprit, Hypothesis, Record, Reproducer, W
 from workbench.results.words import count
 
 _UNOPTIMIZED = Switch(
-    "precision",
+    "optimizer",
     "turning off graph optimizations",
     {"optimization": "none"},
     code="options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL",
@@ -154,20 +155,28 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
 def _origin(probe: Probe, fault: Fault) -> ProbeResults:
     """The steps on the way to an engine are those of the workbench's own export."""
     known, target = _known(fault), fault.replay.target
-    if known.is_blamed:
-        yield fault.answer(origin.QUESTION, "confirmed", "It is first wrong in the export.")
-    elif known.nodes and target.can(Layered):
-        # The first step that opens a file is ONNX's own evaluator, which these nodes are judged by.
-        _, *steps = [step for step in target.backend.steps() if issubclass(step.backend, OpensFiles)]
-        yield from origin.first_wrong_step(fault, steps, known.nodes.replay)
+    if known.at_fault:
+        yield from origin.conclude(fault, Trials(file=known.at_fault))
+    elif known.nodes:
+        # These nodes were judged by ONNX's own evaluator, so what comes before the engine has no part in it.
+        steps = [step for step in origin.steps_of(target) if step.party != "exporter"]
+        yield from origin.find_party(fault, steps, known.nodes.replay, Trials(fails_alone=True))
     elif known.ours:
         yield from probe.run(dataclasses.replace(fault, replay=known.ours.under(fault.conditions)))
+    elif fault.shows_in_output:
+        yield from origin.conclude(fault, Trials())
     else:
-        yield fault.answer(origin.QUESTION, "not tested", "The workbench's own export does not show the same fault.")
+        yield fault.answer(origin.QUESTION, "not tested", "There is no fault to trace.")
 
 
 def _workaround(probe: Probe, fault: Fault) -> ProbeResults:
     """One that needs no new export comes first."""
+    if found := workaround.without_guilty_passes(fault):
+        yield from found
+        return
+    if fault.diagnosis.blame and fault.diagnosis.blame.party == "file":
+        yield fault.answer(workaround.QUESTION, "not tested", "No setting of the engine can mend the export.")
+        return
     if fault.shows_in_output and getattr(fault.replay.target.backend, "optimization", "none") != "none":
         if (trial := try_switch(fault, _UNOPTIMIZED)).healed:
             yield fault.answer(workaround.QUESTION, "confirmed", f"After {_UNOPTIMIZED.title}, the file is {trial}.")

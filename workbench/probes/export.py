@@ -18,6 +18,7 @@ from workbench.execution.one_program import carries_state
 from workbench.graph.onnx_graph import NotComputable, OnnxGraph, Values, to_array
 from workbench.judging.file_taps import FreshExport, are_alike, fresh_export, runs_a_file
 from workbench.judging.node_taps import file_inputs, judged_outputs, onnx_graph_of
+from workbench.judging.party import FileTrial, Trials, decide_party
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.screen import failing_outputs
 from workbench.probes.tools import file_differences
@@ -25,10 +26,14 @@ from workbench.probes.tools.experiment import confirm_it_shows
 from workbench.probes.tools.fault import Diagnosis, Fault, FileDiagnosis, Probe, ProbeResults, Question
 from workbench.readers.model_file import ModelFile
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Answer, Culprit, Origin, Workaround
+from workbench.results.records import FAILED, Answer, Culprit, Workaround
 from workbench.worker.forms import FileForm
 
 QUESTION = Question("export", "Is it how the model was exported, and not the engine?")
+_NO_STATE = (
+    "The model keeps state between calls, and such a file cannot: pass it in and out as tensors. "
+    "The file is right at the first step, which needs none."
+)
 _USE = "\n\nrun = load(model, inputs)  # then run(*inputs)\n"
 
 
@@ -45,6 +50,10 @@ def export(fault: Fault) -> ProbeResults:
     replay = fault.replay
     if not _applies(fault):
         yield fault.answer(QUESTION, "not tested", "It needs the model as the case, and file= or export= in the SPEC.")
+        return
+    if fault.shows_in_output and _fails_for_lack_of_state(fault):
+        yield fault.answer(QUESTION, "confirmed", _NO_STATE)
+        yield from _blame(fault, FileDiagnosis(), _NO_STATE)
         return
     has_export, is_file = replay.target.own_export is not None, bool(replay.target.spec.get("file"))
     ours, theirs = fresh_export(replay, own=False), fresh_export(replay, own=True) if has_export else None
@@ -73,22 +82,39 @@ def export(fault: Fault) -> ProbeResults:
         return
 
     clauses, lacks_weights = _differences(fault, graph, fresh)
-    is_certain = exact.outcome == "wrong" or lacks_weights
     sentences += [f"{clause[0].upper()}{clause[1:]}." for clause in clauses]
-    if not is_certain:
+    proof = exact.sentence if exact.outcome == "wrong" else ""
+    if lacks_weights:
+        proof = f"{proof} Its weights are not the model's.".strip()
+    if not proof:
         sentences.append("So the fault is in how this file was made, or in a part of the engine that only it reaches.")
     yield fault.answer(QUESTION, "confirmed", " ".join(filter(None, sentences)))
     # torch's exporter may be at fault too, and then the workbench's own export shows it.
     if ours.outcome != "same":
-        yield Diagnosis(file=dataclasses.replace(known, is_blamed=True))
-        step = f"the export of {_file_of(replay).path.name}" if is_file else "your export"
-        yield Origin(*fault.place, step, "the export's author" + ", or else the engine's" * (not is_certain))
+        yield from _blame(fault, known, proof)
     if exact.culprit:
         yield Diagnosis(culprits=(exact.culprit,))
     if is_file and fresh.outcome == "right" and fresh.replay.target.can(Scripted) and not _loses_state(replay):
         with contextlib.suppress(UnavailableError):
             title = f"Export the model again{' for these shapes' * _file_of(replay).is_dynamic}"
             yield Workaround(*fault.place, title, fresh.replay.target.recipe() + _USE)
+
+
+def _blame(fault: Fault, known: FileDiagnosis, proof: str) -> ProbeResults:
+    is_file = bool(fault.replay.target.spec.get("file"))
+    trial = FileTrial(f"the export of {_file_of(fault.replay).path.name}" if is_file else "your export", proof)
+    blame = decide_party(Trials(file=trial))
+    yield Diagnosis(file=dataclasses.replace(known, at_fault=trial), blame=blame)
+    yield blame.origin(*fault.place)
+
+
+def _fails_for_lack_of_state(fault: Fault) -> bool:
+    """The file is right at the first step, and wrong only once the model has state that the file was never given."""
+    failed = [run.sample for run in fault.runs if run.status in FAILED]
+    if not _loses_state(fault.replay) or min(failed, default=0) == 0:
+        return False
+    graph = onnx_graph_of(fault.replay)
+    return graph is None or _computed_exactly(fault, graph).outcome != "right"
 
 
 def _applies(fault: Fault) -> bool:

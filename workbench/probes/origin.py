@@ -1,62 +1,177 @@
-"""Whose fault is it? Runs each step on the way to the engine, so that the report goes to the right project."""
+"""Whose fault is it? This takes the measurements, and `judging/party.py` decides.
+
+1. Run the failing operators without the SPEC's plugin.
+2. Run each step on the way to the engine, from the last one back, until one does not show the fault.
+3. If no operator fails away from the model, compare the calls that the model makes there with those on the CPU.
+4. If it is the engine's, search for the fewest of its optimizer passes without which it is right.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
-from workbench.backends.protocol import Layered, LoweringStep
+from workbench.backends.protocol import Layered, LoweringStep, Optimizing, Switch, Watchable
+from workbench.execution.job import CallResult
+from workbench.execution.target import Target
+from workbench.graph.ir import DEFINED_IN
+from workbench.judging.file_taps import are_alike
+from workbench.judging.party import Outcome, StepTrial, Trials, decide_party, is_apart_from_the_model
 from workbench.judging.replay import Replay
-from workbench.probes.tools.experiment import confirm_it_shows
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.numerics.assessment import disagreement
+from workbench.numerics.floor import NEAR
+from workbench.probes.tools.call_logs import find_branch
+from workbench.probes.tools.experiment import FaultGone, confirm_it_shows, experiment
+from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.plugins import without_plugin
+from workbench.probes.tools.search import smallest
 from workbench.probes.tools.subgraph import replay_of
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Origin
 
 QUESTION = Question("origin", "Can the fault be traced to one step on the way to the engine?")
+_TORCHS_OWN = ("aten", "prims", "higher_order", *DEFINED_IN)
 
 
 def origin(fault: Fault) -> ProbeResults:
-    shows = fault.shows_in_output or fault.diagnosis.subgraph is not None
-    if not shows or not fault.replay.target.can(Layered):
-        reason = "This backend names no steps." if shows else "There is no fault to trace."
-        yield fault.answer(QUESTION, "not tested", reason)
-        return
     subgraph = fault.diagnosis.subgraph
+    if not fault.shows_in_output and subgraph is None:
+        yield fault.answer(QUESTION, "not tested", "There is no fault to trace.")
+        return
     replay = replay_of(subgraph, fault.replay) if subgraph else fault.replay
-    yield from first_wrong_step(fault, fault.replay.target.backend.steps(), replay)
+    trials = Trials(fails_alone=subgraph is not None, foreign_operator=_foreign_operator(replay) if subgraph else "")
+    yield from find_party(fault, steps_of(fault.replay.target), replay, trials)
 
 
-def first_wrong_step(fault: Fault, steps: Sequence[LoweringStep], replay: Replay) -> ProbeResults:
-    results = []
-    for done, step in enumerate(steps[:-1]):
-        fault.prepared.progress(f"running {step.label}", done, len(steps) - 1)
-        results.append(_result_at(step, replay))
-    confirm_it_shows(replay)  # The last step is the engine itself, and so the control.
-    results.append("wrong")
-    yield fault.table("steps", [{"step": s.label, "result": result} for s, result in zip(steps, results, strict=True)])
-
-    # A wrong step before a right one is a fault of the stand-in that ran it, since the engine never meets that.
-    last_right = max((index for index, result in enumerate(results) if result == "right"), default=-1)
-    first_wrong = results.index("wrong", last_right + 1)
-    evidence = f"It is first wrong in {steps[first_wrong].label}"
-    if last_right >= 0:
-        evidence += f", and still right in {steps[last_right].label}"
-    if skipped := [step.label for step in steps[last_right + 1 : first_wrong]]:
-        yield fault.answer(QUESTION, "undecided", f"{evidence}; but {' and '.join(skipped)} could not run.")
-    else:
-        yield fault.answer(QUESTION, "confirmed", f"{evidence}.")
-    yield Origin(*fault.place, " or ".join([*skipped, steps[first_wrong].label]), steps[first_wrong].project)
+def steps_of(target: Target) -> Sequence[LoweringStep]:
+    if target.can(Layered):
+        return target.backend.steps()
+    project = target.spec.info.issue_form.project or f"the makers of {target.spec.name}"
+    return [LoweringStep(f"the backend {target.spec.name}", project, target.kind, target.options)]
 
 
-def _result_at(step: LoweringStep, replay: Replay) -> str:
-    stopping_there = dataclasses.replace(
-        replay, change_backend=lambda target: target.replaced(step.backend, step.options)
-    )
+def find_party(fault: Fault, steps: Sequence[LoweringStep], replay: Replay, trials: Trials) -> ProbeResults:
+    """`replay` runs what fails, and `trials` holds what is known of that already."""
+    if plugin := replay.target.spec.get("plugin"):
+        trials = dataclasses.replace(trials, plugin=Path(plugin).name)
+    bare = without_plugin(replay.prepared.target)
+    if bare is None:
+        yield from _by_steps(fault, steps, replay, trials)
+        return
+    with bare:
+        fault.prepared.progress("running without the plugin")
+        unplugged = dataclasses.replace(replay, prepared=dataclasses.replace(replay.prepared, target=bare))
+        trials = dataclasses.replace(trials, without_plugin=_outcome(unplugged))
+        if trials.without_plugin == "right":
+            confirm_it_shows(replay)
+            yield from conclude(fault, trials)
+        else:
+            yield from _by_steps(fault, steps, unplugged if trials.without_plugin == "wrong" else replay, trials)
+
+
+def conclude(fault: Fault, trials: Trials) -> ProbeResults:
+    blame = decide_party(trials)
+    is_one_step = blame.party != "unknown" and "could not run" not in (step.outcome for step in trials.steps)
+    yield fault.answer(QUESTION, "confirmed" if is_one_step else "undecided", blame.evidence)
+    yield blame.origin(*fault.place)
+    yield Diagnosis(blame=blame)
+
+
+def _by_steps(fault: Fault, steps: Sequence[LoweringStep], replay: Replay, trials: Trials) -> ProbeResults:
+    trials = dataclasses.replace(trials, steps=_run_steps(steps, replay))
+    yield fault.table("steps", [{"step": step.label, "result": step.outcome} for step in trials.steps])
+    if not is_apart_from_the_model(trials):
+        trials = dataclasses.replace(trials, branch=find_branch(replay))
+    yield from conclude(fault, trials)  # It stands if the time runs out during the search below.
+
+    first_wrong = next(step for step in steps if (step.label, "wrong") in ((s.label, s.outcome) for s in trials.steps))
+    yield Diagnosis(step=first_wrong)
+    is_the_engines = decide_party(trials).party == "engine"
+    if is_the_engines and first_wrong.optimizes and (passes := _guilty_passes(replay)):
+        yield Diagnosis(without_passes=_turning_off(replay, passes))
+        yield from conclude(fault, dataclasses.replace(trials, passes=passes))
+
+
+def _run_steps(steps: Sequence[LoweringStep], replay: Replay) -> list[StepTrial]:
+    last = steps[-1]
+    trials = [StepTrial(last.label, last.party, last.project, "wrong")]
+    shown = _showing(replay)
+    for done, step in enumerate(reversed(steps[:-1])):
+        replay.prepared.progress(f"running {step.label}", done, len(steps) - 1)
+        stopping_there = _stopping_at(step, replay)
+        outcome = _outcome(stopping_there, shown)
+        if outcome in ("right", "wrong in another way"):
+            # The engine itself is the control. If its own wrong values vary, no step could have matched them.
+            again = _showing(replay)
+            if outcome != "right" and not _is_the_same_fault(again, shown, replay):
+                outcome = "wrong"
+        trials.insert(0, StepTrial(step.label, step.party, step.project, outcome, stopping_there.target.can(Watchable)))
+        if outcome in ("right", "wrong in another way"):
+            break
+    return trials
+
+
+def _stopping_at(step: LoweringStep, replay: Replay) -> Replay:
+    return dataclasses.replace(replay, change_backend=lambda target: target.replaced(step.backend, step.options))
+
+
+def _outcome(replay: Replay, shown: CallResult | None = None) -> Outcome:
+    """`shown` is what the backend itself gave."""
     try:
-        return "wrong" if stopping_there.run().failed else "right"
+        result = _failing_call(replay)
     except UnavailableError:
         return "could not run"
+    if result is None:
+        return "right"
+    return "wrong" if shown is None or _is_the_same_fault(result, shown, replay) else "wrong in another way"
+
+
+def _failing_call(replay: Replay) -> CallResult | None:
+    return next((result for result in replay.attempts() if replay.judge(result)[0]), None)
+
+
+def _showing(replay: Replay) -> CallResult:
+    if (result := _failing_call(replay)) is None:
+        raise FaultGone("The fault no longer shows: under the conditions in which it did, the output is right.")
+    return result
+
+
+def _is_the_same_fault(one: CallResult, other: CallResult, replay: Replay) -> bool:
+    """A stand-in, such as a reference kernel, can have a fault of its own on the inputs that trouble the engine."""
+    floors = replay.call.floors or ()
+    if one.failure or other.failure or one.is_defective or other.is_defective:
+        return replay.judge(one)[0] == replay.judge(other)[0]  # Such faults leave no values to compare.
+    if replay.judge(one)[0] == replay.judge(other)[0] == "non-finite":  # Kernels differ in where they give out.
+        return True
+    if not len(one.outputs) == len(other.outputs) == len(floors):
+        return len(one.outputs) == len(other.outputs)
+    return all(
+        are_alike(ours, theirs, floor) or disagreement(ours, theirs)[0] <= NEAR * floor.noise
+        for ours, theirs, floor in zip(one.outputs, other.outputs, floors, strict=True)
+    )
+
+
+def _guilty_passes(replay: Replay) -> list[str]:
+    def is_right_without(passes: list[str]) -> bool:
+        replay.prepared.progress(f"turning off {len(passes)} of the engine's optimizer passes")
+        return _outcome(replay.switched(_turning_off(replay, passes))) == "right"
+
+    passes = list(replay.target.backend.optimizer_passes) if replay.target.can(Optimizing) else []
+    if not passes or not is_right_without(passes):
+        return []
+    guilty = smallest(passes, is_right_without)
+    return guilty if experiment(replay, replay.switched(_turning_off(replay, guilty))).healed else []
+
+
+def _turning_off(replay: Replay, passes: Sequence[str]) -> Switch:
+    return replay.target.backend.turning_off(passes)
+
+
+def _foreign_operator(replay: Replay) -> str:
+    if not replay.target.spec.info.runs_module:  # An engine that converts an operator answers for it.
+        return ""
+    ops = (node.site.op for node in replay.call.graph.nodes)
+    return next((op for op in ops if op.partition(".")[0] not in _TORCHS_OWN), "")
 
 
 PROBE = Probe(origin, QUESTION, "Find whose fault it is", "Runs each step on the way to the engine.", after=("locate",))

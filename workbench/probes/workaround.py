@@ -23,8 +23,9 @@ from workbench.judging.replay import Replay
 from workbench.numerics.layout import Layout
 from workbench.probes.tools.experiment import experiment
 from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.settings import as_workaround, try_switch
 from workbench.results.errors import UnavailableError
-from workbench.results.records import Run, Workaround
+from workbench.results.records import Record, Run, Workaround
 from workbench.results.words import count
 
 QUESTION = Question("workaround", "Is there a workaround?")
@@ -98,6 +99,12 @@ def workaround(fault: Fault) -> ProbeResults:
     if not fault.shows_in_output:
         yield fault.answer(QUESTION, "not tested", "The output shows no fault to heal.")
         return
+    if found := without_guilty_passes(fault):
+        yield from found
+        return
+    if fault.diagnosis.blame and fault.diagnosis.blame.party == "model":
+        yield fault.answer(QUESTION, "not tested", "It is the model's own code that needs mending.")
+        return
     tried, not_applied = [], []
     for title, code, changed, controls, placement in _candidates(fault):
         fault.prepared.progress(f"trying a workaround: {title}")
@@ -127,6 +134,15 @@ def workaround(fault: Fault) -> ProbeResults:
         yield fault.answer(
             QUESTION, "not tested", f"{fault.replay.target.spec.name} offers no way to avoid an operator."
         )
+
+
+def without_guilty_passes(fault: Fault) -> list[Record]:
+    """The answer and the workaround, if turning off the passes that `origin` found heals the whole model."""
+    switch = fault.diagnosis.without_passes
+    if switch is None or not fault.shows_in_output or not (trial := try_switch(fault, switch)).healed:
+        return []
+    answer = fault.answer(QUESTION, "confirmed", f"After {switch.title}, the output is {trial}.")
+    return [answer, as_workaround(fault, switch)]
 
 
 def _duration(seconds: float) -> str:
@@ -162,6 +178,8 @@ def _candidates(fault: Fault) -> Iterator[_Candidate]:
         recipes = list(target.workarounds(ops))
         if any(culprit.op == "higher_order.cond" for culprit in fault.diagnosis.culprits):
             recipes.insert(0, ("Compute both branches, and choose with torch.where", target.recipe() + _BOTH_BRANCHES))
+        if step := fault.diagnosis.step:
+            recipes.sort(key=lambda recipe: recipe[0] != step.turned_off_by)
         for title, recipe in recipes:
             changed = _through(recipe, replay)
             placement = _Placement(recipe, changed) if isinstance(recipe, KeepsOff) else None

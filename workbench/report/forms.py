@@ -46,12 +46,8 @@ def _project_at_fault(summary: Summary) -> str | None:
     worst = summary.outcomes[0]
     if worst.engine and worst.engine.simulated:
         return None
-    blamed = next((origin.project for origin in summary.origins if origin.backend == worst.backend), None)
-    if blamed is None and "plugin=" not in summary.case.spec_of(
-        summary.outcomes[0].backend
-    ):  # a plugin can change any engine
-        blamed = _engines_form(summary).project
-    named = _REPOSITORY.match(blamed or "")
+    blamed = next((origin.project for origin in summary.origins if origin.backend == worst.backend), "")
+    named = _REPOSITORY.match(blamed)
     return named[0] if named else None
 
 

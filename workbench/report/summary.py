@@ -212,6 +212,9 @@ def _title(inv: Investigation) -> str:
     subject = clip(case.name, 60)
     if backends == ["recorded"]:  # It names no device, and with no model it names no case either.
         subject, where = "a model" if case.name == "recording" else subject, "a device, as recorded"
+    for origin in select(inv, records.Origin, party="plugin"):
+        if fault and (origin.backend, origin.stage) == (fault.backend, fault.stage):
+            where += f" with {clip(origin.step, 60)}"
     if fault is None:
         opening = {"healthy": "No fault found in", "inconclusive": "No verdict for", "faulty": "Fault in"}[inv.verdict]
         return f"{prefix}{opening} {subject} on {where}"

@@ -252,6 +252,19 @@ class Origin:
     party: Party = "unknown"
     evidence: str = ""  # sentences on what was run to tell
 
+    @property
+    def statement(self) -> str:
+        """What every view says after "Whose fault:"."""
+        if self.project:
+            return f"{self.project}. The first step that goes wrong: {self.step}."
+        subject = "not known" if self.party == "unknown" else self.step
+        return f"{subject}{'' if subject.endswith(':') else '.'} {self.evidence}".strip()
+
+    @property
+    def is_the_users(self) -> bool:
+        """No release of the engine can mend it."""
+        return self.party in ("model", "file", "plugin")
+
 
 @dataclass(frozen=True)
 class Workaround:

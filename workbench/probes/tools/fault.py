@@ -8,8 +8,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.backends.protocol import LoweringStep, Switch
 from workbench.execution.prepared import PreparedCase
 from workbench.graph.ir import Site
+from workbench.judging.party import Blame, FileTrial
 from workbench.judging.replay import Replay
 from workbench.judging.taps import Suspect, TapResult
 from workbench.probes.tools.node_search import FailingNodes
@@ -24,7 +26,7 @@ class FileDiagnosis:
 
     stand_in: Replay | None = None  # a fresh export that shows the same fault, and can be cut up
     ours: Replay | None = None  # the workbench's own export, if that shows the same fault
-    is_blamed: bool = False  # The fault is the export's, and not the engine's.
+    at_fault: FileTrial | None = None  # set when the fault is this export's, and a fresh one does not share it
     nodes: FailingNodes | None = None
 
 
@@ -39,6 +41,9 @@ class Diagnosis:
     healing: frozenset[Site] = frozenset()  # Pinning these to the CPU heals the model.
     reduced: Reduced | None = None
     file: FileDiagnosis | None = None
+    blame: Blame | None = None
+    step: LoweringStep | None = None  # the first one that is wrong
+    without_passes: Switch | None = None  # turns off the optimizer passes without which the failing operators are right
     # `subgraph` and `reduced` are those of the first culprit. Each further one has its own, by its operator.
     others: Mapping[str, Diagnosis] = dataclasses.field(default_factory=dict)
 

@@ -36,6 +36,9 @@ class Pins:
     def __init__(self, replay: Replay, to: str = "cpu") -> None:
         self.replay, self.to = replay, to
         self.rows: dict[frozenset[Site], dict[str, object]] = {}  # of the table "pins"
+        # A plugin on the CPU may have replaced the very kernels that the worker would pin an operator to.
+        spec = replay.target.spec
+        self.in_the_worker = replay.target.can(Watchable) and not (spec.get("plugin") and spec.info.device == "cpu")
 
     def trial(self, sites: Collection[Site], *, cuts_may_heal: bool = False) -> Trial:
         """Pin these, beside a control. With `cuts_may_heal`, it counts too if keeping them apart is what heals."""
@@ -70,13 +73,13 @@ class Pins:
 
     def _pinned(self, sites: frozenset[Site]) -> Replay:
         self.replay.prepared.progress(f"pinning {name_sites(sites)} {PLACES[self.to]}")
-        if self.replay.target.can(Watchable):
+        if self.in_the_worker:
             return dataclasses.replace(self.replay, instruments=Instruments(pins=tuple(sites), pin_to=self.to))
         return self._in_parts(cuts=sites, pinned=sites)
 
     def _controls(self, sites: frozenset[Site], cuts_may_heal: bool) -> Iterator[Replay]:
         """The model in the same form, since watching it, tracing it or cutting it up may each hide a fault."""
-        if self.replay.target.can(Watchable):
+        if self.in_the_worker:
             yield dataclasses.replace(self.replay, instruments=Instruments())
             return
         stretches = [part.sites for part in _parts(self.replay.call.graph, sites) if part.sites]

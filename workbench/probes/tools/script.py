@@ -179,7 +179,7 @@ def _importing(plugin: str, comment: str = "") -> list[str]:
         return [*lines, f"    import {plugin}"]
     # It may import its neighbours, as it could in the worker.
     lines.append(f"    sys.path.insert(0, os.path.dirname(plugin := os.path.expanduser({plugin!r})))")
-    return [*lines, "    runpy.run_path(plugin)"]
+    return [*lines, "    loaded = runpy.run_path(plugin)  # kernels stay registered only while their library is held"]
 
 
 def _model(subgraph: FailingSubgraph, names: dict[str, str], case: Synthetic | None, forward: Sequence[str]) -> str:

@@ -1,0 +1,55 @@
+import torch
+from torch import nn
+
+from workbench.report.issue import issue
+from workbench.results.investigation import select
+from workbench.results.records import Origin
+
+OVERRIDES_SILU = """
+import torch
+
+library = torch.library.Library("aten", "IMPL")
+library.impl("silu", lambda x: x * torch.sigmoid(1.1 * x), "CPU")
+"""
+
+
+class Branching(nn.Module):
+    def __init__(self, bound):
+        super().__init__()
+        self.bound = bound
+
+    def forward(self, x):
+        if not x.is_cpu:
+            x = x.clone()
+        x = x.tanh()
+        if x.device.type == "cpu":
+            return x.clamp(max=0.5)
+        return -(-x).clamp(min=-self.bound)
+
+
+def sample():
+    return (torch.linspace(-3, 3, 64).view(4, 16),)
+
+
+def test_a_branch_of_the_models_own_is_named_by_its_line(investigate, planted_device):
+    inv = investigate(Branching(0.7), sample(), planted_device(), runs=1, probes=["origin"])
+
+    (origin,) = select(inv, Origin)
+    assert (origin.party, origin.project, inv.culprit) == ("model", "", None)
+    assert origin.step.endswith(': if x.device.type == "cpu":')
+
+
+def test_a_harmless_branch_is_not_blamed_for_a_kernel(investigate, planted_device):
+    inv = investigate(
+        Branching(0.5), sample(), planted_device(dict(effect="scale", op="neg")), runs=1, probes=["origin"]
+    )
+
+    assert ([origin.party for origin in select(inv, Origin)], inv.culprit.op) == (["engine"], "aten.neg.default")
+
+
+def test_a_kernel_that_a_plugin_replaced_is_the_plugins(investigate, tmp_path):
+    (plugin := tmp_path / "kernels.py").write_text(OVERRIDES_SILU)
+    inv = investigate(nn.Sequential(nn.Tanh(), nn.SiLU()), sample(), f"cpu,plugin={plugin}", runs=1, probes=["origin"])
+
+    assert [(origin.party, origin.step) for origin in select(inv, Origin)] == [("plugin", "the plugin kernels.py")]
+    assert (inv.culprit.op, inv.culprit.proven, issue(inv).link) == ("aten.silu.default", True, None)

@@ -1,0 +1,125 @@
+"""Whose fault is it? A pure function of what the probes have run. A project is named only when its part fails alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from workbench.results.records import Origin, Party
+
+# "wrong" is the very fault that the backend shows.
+Outcome = Literal["right", "wrong", "wrong in another way", "could not run"]
+
+
+@dataclass(frozen=True)
+class StepTrial:
+    """The failing operators, run as far as one step on the way to the engine."""
+
+    label: str
+    party: Party
+    project: str
+    outcome: Outcome
+    is_eager: bool = False  # It runs the model's own Python, which may take another path at the next step.
+
+
+@dataclass(frozen=True)
+class FileTrial:
+    """A file of the user's, where a fresh export of the model does not clear it."""
+
+    made_by: str  # "the export of m.onnx", or "your export"
+    proof: str = ""  # a sentence on why no engine could have been right with it, if that was shown
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The model makes other calls than in a plain run on the CPU, and those are wrong with the CPU's kernels too."""
+
+    line: str  # "model.py:12: if x.is_cuda:"
+    difference: str  # sentences on the calls that differ
+
+
+@dataclass(frozen=True)
+class Trials:
+    """What was run to find the party. Whatever was not run keeps its default."""
+
+    file: FileTrial | None = None
+    plugin: str = ""
+    without_plugin: Outcome = "could not run"
+    steps: Sequence[StepTrial] = ()  # in order; the last is the backend itself
+    fails_alone: bool = False  # The steps ran a few operators, away from the model's own code.
+    foreign_operator: str = ""  # one of those that is not torch's own, and that the engine only calls
+    passes: Sequence[str] = ()  # the fewest of the engine's optimizer passes without which it is right
+    branch: Branch | None = None
+
+
+@dataclass(frozen=True)
+class Blame:
+    party: Party
+    evidence: str
+    step: str = ""
+    project: str = ""
+
+    def origin(self, backend: str, stage: str) -> Origin:
+        return Origin(backend, stage, self.step, self.project, self.party, self.evidence)
+
+
+def decide_party(trials: Trials) -> Blame:
+    if trials.file and trials.file.proof:
+        return Blame("file", trials.file.proof, trials.file.made_by)
+    if trials.file:
+        evidence = "It is in how this file was made, or in a part of the engine that only this file reaches."
+        return Blame("unknown", evidence, trials.file.made_by)
+    if trials.plugin and trials.without_plugin == "right":
+        subject = "The failing operators are" if trials.fails_alone else "The model is"
+        return Blame("plugin", f"{subject} right on the same backend without it.", f"the plugin {trials.plugin}")
+    if trials.branch:
+        return Blame("model", trials.branch.difference, f"the model's own branch at {trials.branch.line}")
+    if trials.foreign_operator:
+        evidence = f"{trials.foreign_operator} is not one of torch's own operators. Start with whoever defines it."
+        return Blame("unknown", evidence)
+    if not is_apart_from_the_model(trials):
+        return Blame("unknown", "No part of the model was found to fail away from the model's own code.")
+    return _by_steps(trials)
+
+
+def is_apart_from_the_model(trials: Trials) -> bool:
+    """Whether the model's own Python is ruled out: the fault shows without it, or its capture is still right."""
+    return trials.fails_alone or any(step.outcome == "right" and not step.is_eager for step in trials.steps)
+
+
+def _by_steps(trials: Trials) -> Blame:
+    steps = trials.steps
+    # A wrong step before a right one is a fault of the stand-in that ran it, since the engine never meets that.
+    start = len(steps)
+    while start and steps[start - 1].outcome in ("wrong", "could not run"):
+        start -= 1
+    end = next(index for index in range(start, len(steps)) if steps[index].outcome == "wrong")
+    before, skipped, wrong = steps[start - 1] if start else None, steps[start:end], steps[end]
+
+    label = " or ".join(step.label for step in (*skipped, wrong))
+    projects = {step.project for step in (*skipped, wrong)}
+    evidence = f"It is first wrong in {wrong.label}"
+    if before and before.outcome == "right":
+        evidence += f", and still right in {before.label}"
+    elif before:
+        evidence = f"This fault first shows in {wrong.label}. With {before.label} it is wrong too, but in another way"
+        if before.project not in projects:
+            label = f"{before.label} or {label}"
+        projects.add(before.project)
+    if skipped:
+        evidence += f"; but {' and '.join(step.label for step in skipped)} could not run"
+    evidence += "."
+    if len(projects) > 1:
+        return Blame("unknown", evidence, label)
+
+    if trials.passes:
+        label = f"the optimizer {'passes' if trials.passes[1:] else 'pass'} {' and '.join(trials.passes)}"
+        label += f", in {wrong.label}"
+        evidence += f" It is right with only {' and '.join(trials.passes)} turned off."
+    project = wrong.project
+    # A plugin can change any part of an engine, so an engine that does not run without it has not failed alone.
+    if trials.plugin and trials.without_plugin == "could not run" and "/" in project:
+        evidence += f" It does not run without the plugin {trials.plugin}, so the fault may be the plugin's."
+        return Blame("unknown", evidence, label)
+    return Blame(wrong.party, evidence, label, project)
