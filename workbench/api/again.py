@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -11,14 +12,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from workbench.api.carried_settings import carried_settings
 from workbench.api.investigate import Replaying, investigate
 from workbench.api.progress import watched
 from workbench.backends.spec import is_harmless, parse_spec
 from workbench.cases.case import Case
 from workbench.cases.load import CATALOGUE, earlier_defaults
+from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import SECRET
 from workbench.graph.module import to_module
 from workbench.investigation.conduct import Investigator
+from workbench.investigation.identity import check_identity
 from workbench.investigation.replaying import conditions_of_faults, conditions_of_reduced
 from workbench.investigation.request import BUDGET, Request
 from workbench.probes.registry import options_of
@@ -28,6 +32,7 @@ from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, NotTrusted
 from workbench.results.investigation import Investigation, load, opened, select
 from workbench.results.records import Reproducer, Run
+from workbench.results.words import LEFT_OUT
 
 Saved = Investigation | str | os.PathLike[str]
 
@@ -76,6 +81,8 @@ def probe(
         investigator = found._live
         if investigator is None or label not in investigator.specs or case is not None or spec is not None:
             investigator = _revived(found, label, spec, case, control)
+        else:  # Some probes read the user's own objects again.
+            check_identity(investigator.preparer.given, opened(found).identity)
         investigator.listen(control)
         try:
             with contextlib.suppress(Cancelled):
@@ -90,14 +97,29 @@ def rerun(
 ) -> Investigation:
     """Investigate the same case on another backend, or on a newer release of the same. Options as for `investigate`.
 
-    Where the plain runs are clean, it also replays what the fault needed: earlier calls, repeats, poisoned memory.
+    It keeps the result's settings, and the dtype and quantization of its worst backend, unless you name others. Where
+    the plain runs are clean, it also replays what the fault needed: earlier calls, repeats, poisoned memory.
 
     Args:
         case: Its Case, CASE text or `(model, inputs)`, where the folder cannot be trusted to supply it.
         reduced: Run the reduced case that the folder holds, which needs no model. By default, only if the whole
             case is not to be had.
+
+    Raises:
+        InputError: The model or its inputs have changed, or that backend cannot quantize it in the same way.
     """
-    found = _opened(investigation)
+    return _rerun(_opened(investigation), backend, case, reduced, options, is_the_same_case=True)
+
+
+def _rerun(
+    found: Investigation,
+    backend: str | Sequence[str],
+    case: Any,
+    reduced: bool | None,
+    options: Mapping[str, Any],
+    *,
+    is_the_same_case: bool,
+) -> Investigation:
     saved = next((record for record in select(found, Reproducer) if record.graph), None)
     if reduced and saved is None:
         raise InputError(f"{found.folder} holds no reduced case. Leave out reduced, or run the reduce probe first.")
@@ -105,9 +127,22 @@ def rerun(
     if saved and (reduced or is_default):
         small = _reduced_case(found, saved)
         conditions = [conditions_of_reduced(found, saved, len(small.inputs))]
-        return investigate(Replaying(small, conditions), backend=backend, **options)
-    arguments = {**_case_arguments(found, case), **options}
-    return investigate(Replaying(arguments.pop("model"), conditions_of_faults(found)), backend=backend, **arguments)
+        return investigate(Replaying(small, conditions, _torch_settings(found)), backend=backend, **options)
+
+    arguments = _case_arguments(found, case, options.get("settings") or {})
+    is_the_same_case = is_the_same_case and options.keys().isdisjoint(("inputs", "settings"))
+    identity = opened(found).identity if is_the_same_case else None
+    earlier = Replaying(arguments.pop("model"), conditions_of_faults(found), _torch_settings(found), identity)
+    own = {key: value for key, value in options.items() if key != "settings"}
+    of_the_spec = {key: value for key, value in own.items() if key not in inspect.signature(investigate).parameters}
+    own |= carried_settings(
+        found, worst_backend(found), [backend] if isinstance(backend, str) else backend, of_the_spec
+    )
+    return investigate(earlier, backend=backend, **arguments | own)
+
+
+def _torch_settings(found: Investigation) -> TorchSettings:
+    return TorchSettings(tuple(opened(found).torch_settings.items()))
 
 
 def assert_fixed(investigation: Saved, backend: str | Sequence[str], **options: Any) -> None:
@@ -127,7 +162,10 @@ def assert_fixed(investigation: Saved, backend: str | Sequence[str], **options: 
         )
     with tempfile.TemporaryDirectory() as folder:
         defaults = {"out": folder, "probes": (), "progress": False, "reduced": is_reduced}
-        now = rerun(found, backend, **{**defaults, **options})
+        given = {**defaults, **options}
+        case, reduced = given.pop("case", None), given.pop("reduced")
+        # The model of a committed test goes on being developed, and must stay healthy.
+        now = _rerun(found, backend, case, reduced, given, is_the_same_case=case is None and found._live is not None)
         if now.verdict != "healthy":
             raise AssertionError(f"{opened(found).name} is {now.verdict} on {backend}: {now.reason}")
 
@@ -151,10 +189,14 @@ def _opened(investigation: Saved) -> Investigation:
     return investigation if isinstance(investigation, Investigation) else load(investigation)
 
 
+def worst_backend(found: Investigation) -> str:
+    return found.findings[0].backend if found.findings else opened(found).backends[0]
+
+
 def _label(found: Investigation, backend: str | None) -> str:
     start = opened(found)
     if backend is None:
-        return found.findings[0].backend if found.findings else start.backends[0]
+        return worst_backend(found)
     named = [label for label in start.backends if label.partition(",")[0] == backend.partition(",")[0]]
     exact = [label for label, spec in zip(start.backends, start.specs, strict=True) if backend in (label, spec)]
     if len(exact or named) != 1:
@@ -178,7 +220,8 @@ def _revived(found: Investigation, label: str, spec: str | None, case: Any, cont
     request = Request(
         specs=[parse_spec(spec) if spec else live or parse_spec(saved)],
         reference=reference,
-        **_case_arguments(found, case),
+        torch_settings=_torch_settings(found),
+        **_case_arguments(found, case, {}),
     )
     investigator = Investigator(request, control)
     investigator.resume(found, label)
@@ -191,21 +234,27 @@ def _can_reload(found: Investigation) -> bool:
     return found._live is not None or (start.source in CATALOGUE and not reads_files)
 
 
-def _case_arguments(found: Investigation, case: Any) -> dict[str, Any]:
+def _case_arguments(found: Investigation, case: Any, changed: Mapping[str, Any]) -> dict[str, Any]:
+    """`changed` are settings in place of the saved ones."""
     start = opened(found)
     if isinstance(case, tuple):
-        return dict(zip(("model", "inputs"), case, strict=True))
+        return dict(zip(("model", "inputs", "settings"), (*case, changed), strict=True))
     if isinstance(case, Case):
-        return {"model": case}
+        return {"model": case, "settings": changed}
     if case is None and found._live is not None:
         request = found._live.request
-        return {"model": request.model, "inputs": request.inputs, "settings": request.settings}
+        return {"model": request.model, "inputs": request.inputs, "settings": {**request.settings, **changed}}
     if case is None and not _can_reload(found):
         example = repr(start.source) if start.source else "(model, inputs)"
         raise NotTrusted(f"A saved investigation holds no model, and none is loaded unasked. Pass case={example}.")
     # A secret was not saved, so the case falls back on its own default for it.
     settings = {name: value for name, value in start.settings.items() if value != SECRET}
-    settings = earlier_defaults(case or start.source, start.version) | settings
+    settings = earlier_defaults(case or start.source, start.version) | settings | dict(changed)
+    if missing := [name for name, value in settings.items() if value == LEFT_OUT]:
+        raise InputError(
+            f"This export has left out the {missing[0]}, and the case's default would be another input. Pass the built "
+            f"Case as case=, or to wb.rerun settings={{{missing[0]!r}: ...}}."
+        )
     return {"model": case or start.source, "inputs": start.input_paths or None, "settings": settings}
 
 

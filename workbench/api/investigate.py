@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from workbench.api.progress import watched
 from workbench.api.recent import remember
 from workbench.backends.spec import parse_spec
+from workbench.cases.torch_settings import TorchSettings
 from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import BUDGET, Request
 from workbench.report.files import write_reports
@@ -18,10 +19,12 @@ from workbench.results.records import Conditions
 
 
 class Replaying(NamedTuple):
-    """What `rerun` passes as the model: the case, and the conditions under which its faults showed."""
+    """What `rerun` passes as the model: the case, and as `Request` takes them, what it keeps of the earlier result."""
 
     model: object
-    conditions: Sequence[Conditions]
+    conditions: Sequence[Conditions] = ()
+    torch_settings: TorchSettings | None = None
+    identity: Mapping[str, str] | None = None
 
 
 def investigate(
@@ -58,10 +61,10 @@ def investigate(
         InputError: The call is wrong or a file cannot be read.
         UnavailableError: No backend could run the model.
     """
-    model, conditions = model if isinstance(model, Replaying) else (model, ())
+    earlier = model if isinstance(model, Replaying) else Replaying(model)
     texts = backend if isinstance(backend, list | tuple) else [backend]
     request = Request(
-        model,
+        earlier.model,
         [parse_spec(str(text), options) for text in texts],
         inputs,
         dict(settings or {}),
@@ -70,7 +73,9 @@ def investigate(
         parse_spec(reference) if reference else None,
         None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes),
         budget,
-        conditions,
+        earlier.conditions,
+        torch_settings=earlier.torch_settings,
+        identity=earlier.identity or {},
     )
     with watched(progress) as control:
         investigator = Investigator(request, control)

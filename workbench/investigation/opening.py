@@ -16,6 +16,7 @@ from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import without_secrets
 from workbench.execution.preparation import Preparer
 from workbench.graph.flat import named_tensors
+from workbench.investigation.identity import identity_of
 from workbench.investigation.request import Request
 from workbench.numerics.layout import Layout, digest
 from workbench.results.records import Opened
@@ -57,6 +58,7 @@ def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Op
         else "",
         command=request.command(),
         reference_spec=str(request.reference or ""),
+        identity=identity_of(preparer.given),
     )
     if case is None:
         recordings = (preparer.target(spec).backend.read(None) for spec in request.specs)

@@ -23,6 +23,7 @@ from workbench.cases.case import Case, Prebuilt
 from workbench.cases.load import load_case
 from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact, remember_secrets
+from workbench.investigation.identity import check_identity
 from workbench.probes.registry import probe_named
 from workbench.results.errors import InputError
 from workbench.results.records import Conditions
@@ -42,6 +43,7 @@ class Request:
         conditions: Those of earlier faults, to replay where the plain runs are clean.
         one_size: As `Preparer` takes it.
         torch_settings: Those of the caller, if the case is loaded elsewhere or later; None for this thread's.
+        identity: That of an earlier result's case, which this one must still be.
     """
 
     model: Any
@@ -56,6 +58,7 @@ class Request:
     conditions: Sequence[Conditions] = ()
     one_size: bool = False
     torch_settings: TorchSettings | None = None
+    identity: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         specs = filter(None, [*self.specs, self.reference])
@@ -105,6 +108,7 @@ class Request:
         """A `Case` comes with its `torch_settings` filled in."""
         with LOADING, self.torch_settings.applied() if self.torch_settings else contextlib.nullcontext():
             case = self._case()
+            check_identity(case, self.identity)
             if not isinstance(case, Case):
                 return case
             settings = case.torch_settings or TorchSettings.current()

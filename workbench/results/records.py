@@ -59,6 +59,7 @@ class Opened:
     random_weights: str = ""  # a warning that they stand in for a checkpoint, which every view must start with
     libraries: tuple[str, ...] | None = None  # the packages that define the model's modules; None if unknown
     torch_settings: dict[str, bool | str] = field(default_factory=dict)  # the caller's, where not torch's defaults
+    identity: dict[str, str] = field(default_factory=dict)  # hashes of the case's parts, which a rerun must match
 
     def spec_of(self, backend: str) -> str:
         return dict(zip(self.backends, self.specs, strict=False)).get(backend, backend)

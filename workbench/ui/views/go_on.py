@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from workbench.api import again
+from workbench.api.carried_settings import keys_of
 from workbench.backends.spec import is_harmless
 from workbench.plots import selection
 from workbench.probes.registry import PROBES
@@ -168,10 +169,25 @@ def rerun(state: PanelState) -> None:
         raise InputError("No backend is given. Type a SPEC, such as cpu or executorch-xnnpack.")
     case = _trusted_case(state, inv) if state.text("go.trust") and not reduced else None
     name, _, own = spec.partition(",")
-    dtype = state.text("go.dtype") and f"dtype={state.text('go.dtype')}"
-    spec = spec if name == "recorded" else ",".join(filter(None, [name, dtype, own]))  # Its own keys win.
+    if name != "recorded":  # Its own keys win.
+        spec = ",".join(filter(None, [name, *_keys_to_name(state, inv), own]))
     options = {"runs": form.number(state, "go.runs"), "reference": state.text("go.reference") or None}
     state.produce(Call("wb.rerun", again.rerun, state.inv, spec, case=case, reduced=reduced, **options))
+
+
+def _keys_to_name(state: PanelState, inv: Investigation) -> list[str]:
+    """A rerun takes over the worst backend's dtype and quantization, unless the page asks for others."""
+    places = targets(inv)
+    backend, _ = choice(state, "go.target", "on", places, places[worst_target(inv)]).value
+    chosen, worst = (keys_of(opened(inv).spec_of(each)) for each in (backend, again.worst_backend(inv)))
+    keys = {}
+    if state.text("go.dtype") or "dtype" in worst:
+        keys["dtype"] = state.text("go.dtype") or "none"
+    if chosen.get("quantize") != worst.get("quantize"):
+        if "quantize" in chosen and "quantize" not in keys_of(state.text("go.other")):
+            raise InputError(f"{backend} is quantized. Add quantize= to the SPEC: a quantizer, or none for floats.")
+        keys["quantize"] = "none"
+    return [f"{key}={value}" for key, value in keys.items()]
 
 
 def _conditions(inv: Investigation, backend: str) -> dict[str, str]:
