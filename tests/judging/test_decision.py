@@ -104,6 +104,7 @@ TABLE = [
     (OK, dict(rounding_decides=True, operators=NO_TAPS), Inconclusive.ROUNDING_DECIDES),
     (OK, dict(rounding_decides=True, operators=OperatorCheck(incomplete=True)), Inconclusive.ROUNDING_DECIDES),
     (OK, dict(hides_numbers=True, thorough=False), Need.OPERATORS),
+    (OK, dict(high_floor=True, thorough=False), Need.OPERATORS),
     (OK, dict(half_precision=True, thorough=False), Need.OPERATORS),
     (OK, dict(half_precision=True, operators=WRONG), Faulty.HIDDEN_OPERATOR),
     (OK, dict(half_precision=True, operators=NO_TAPS), Inconclusive.CHECK_CUT_SHORT),

@@ -82,6 +82,7 @@ class History:
     # an engine may do either inside a model where no user would see it, and that must not pass for another fault.
     retypes: bool = False
     overwrites: bool = False
+    shares_memory: bool = False  # It gave an output that shares an input's memory, so a reproducer must look for that.
     in_software: bool = False  # Its device is an emulator or a software driver.
     spins: bool = False  # A call was given longer and only kept the CPU busy, so no other need be.
     plugin_first: bool = False  # Its plugin is imported before torch.

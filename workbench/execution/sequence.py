@@ -14,8 +14,6 @@ from workbench.execution.prepared import PreparedCase
 from workbench.graph.sizes import Sizes
 from workbench.results.errors import InputError, UnavailableError
 
-# A floor of this share of the output is worth a warning. Activations that are quantized as they come can reach it.
-_HIGH_FLOOR = 0.02
 _UNTOLD = (
     "Any size below the smallest sample's, or in a dimension in which every sample is at its bound. A .pte does not "
     "say which sizes vary, nor how small they may be: give the case dynamic_shapes."
@@ -38,11 +36,6 @@ def sequence_of(
             own = [call for call in every if call.stage == stage]
             share_program(own, packed, target, sizes if stage == calls[0].stage else (), at_bounds=one_size)
 
-    noise = max((call.floors[0].relative for call in calls if call.step and call.floors), default=0.0)
-    if noise > _HIGH_FLOOR:
-        prepared.not_checked.append(
-            f"A fault that stays within rounding, which moves some steps' outputs by {noise:.0%} of their RMS."
-        )
     sizes = exported = settled_sizes(packed, target, first, packed.sizes)
     share(calls, sizes)
     is_own = bool(lone or target.spec.get("file") or target.spec.get("export"))

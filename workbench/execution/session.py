@@ -118,6 +118,7 @@ class Session:
         retyped = self._retyped(job, ran.outputs) if history.retypes or not self.target.is_stand_in else {}
         history.retypes |= bool(retyped)
         history.overwrites |= bool(ran.overwritten)
+        history.shares_memory |= bool(ran.shared)
         own = len(ran.outputs) - len(job.leaves)
         self.state.update(zip(job.leaves, ran.outputs[own:], strict=False))
         shared = {

@@ -22,6 +22,8 @@ from workbench.results.records import Run
 
 # On an engine that builds, each shape costs a build. Three cover a prefill, a decoding step and one other size.
 _MOST_SHAPES_TO_BUILD = 3
+# Activations that are quantized as they come can give a floor of this share of the output, and so can cancellation.
+_HIGH_FLOOR = 0.01
 
 
 def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, thorough: bool) -> Measurements:
@@ -47,6 +49,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(prepared.narrow))),
         in_float16=graph is not None and working_dtype(graph, prepared.narrow) == torch.float16,
         integer_kernels=graph is not None and quantized.has_readings(graph),
+        high_floor=graph is not None and any(f.relative > _HIGH_FLOOR for each in calls for f in each.floors or ()),
         looks_quantized=looks_quantized(prepared, stage, runs),
         defective=any((run.stage, run.process, run.call) in meter.defective for run in runs),
         hides_numbers=any(each.hides_numbers for each in calls),

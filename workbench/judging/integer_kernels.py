@@ -177,7 +177,7 @@ def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: Grid) -> str:
     scales = weights.step if weights.step.numel() == 1 else _through_views(seen.graph, operands[1], node, weights.step)
     results = torch.broadcast_tensors(seen.outputs[0].double(), exact, grid.low, grid.high, grid.step)
     channels = right.shape[1] if right.dim() == 4 else None
-    if (matrices := _as_matrices(node, left, right, scales.expand_as(right), *results)) is None:
+    if (matrices := as_matrices(node, left, right, scales.expand_as(right), *results)) is None:
         return ""
     left, right, scales, got, exact, low, high, step = matrices
     rows = (got - exact.clamp(low, high)).abs().amax(1).topk(min(_MOST_ROWS, len(got))).indices
@@ -209,7 +209,7 @@ def _through_views(graph: Graph, dequantize: Node, product: Node, tensor: torch.
     return tensor if product.inputs[1] in dequantize.outputs else Arithmetic(views).run((tensor,))[0]
 
 
-def _as_matrices(
+def as_matrices(
     node: Node, left: torch.Tensor, right: torch.Tensor, scales: torch.Tensor, *results: torch.Tensor
 ) -> list[torch.Tensor] | None:
     """The operands and the weight's scales with their terms along each row, and the results with a row for `left`'s."""

@@ -185,6 +185,7 @@ class Measurements:
     dtype: str = "float32"  # of the outputs
     half_precision: bool = False
     integer_kernels: bool = False  # The model rounds activations to grids that were fixed beforehand.
+    high_floor: bool = False  # Rounding moves an output as far as half precision would, whatever the cause.
     looks_quantized: str = ""  # why a recording or a file seems to be so, though the model is not
     defective: bool = False  # A call gave a wrong dtype, or changed an input or buffer that the model leaves alone.
     hides_numbers: bool = False  # Python code computes some outputs, so only the operators behind them can be judged.
@@ -214,7 +215,7 @@ class Measurements:
     @property
     def coarse(self) -> bool:
         """Its rounding is large enough for a small fault to hide under."""
-        return self.half_precision or self.integer_kernels
+        return self.half_precision or self.integer_kernels or self.high_floor
 
     @property
     def gross(self) -> bool:

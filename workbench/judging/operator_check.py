@@ -6,15 +6,14 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from workbench.graph import cut, ops
 from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Tensors, named_arguments
+from workbench.graph.ir import Graph, Tensors
 from workbench.graph.reference import Floors, measure_floors
 from workbench.graph.tap import Observation, quickest
-from workbench.judging import exact_sums, integer_kernels, many_answers, narrower_format
+from workbench.judging import exact_sums, integer_kernels, many_answers, narrower_format, running_sums
 from workbench.judging.relatives import closest_relative
 from workbench.numerics import rounding
 from workbench.numerics.assessment import assess, difference_at_scale
@@ -57,8 +56,6 @@ _STRAYS = 0.01
 _PAST_THE_BEND = 3
 # Rounding twice, as for a bias that is added afterwards, gives √2 times the error of rounding once.
 _TWICE_ROUNDED = 1.6
-# Another order of the same running sum may drift this many times as far as ours.
-_OTHER_ORDER = 2
 # The floor of a narrow accumulator is a model of that very thing, so it needs less margin than LIMIT.
 _ACCUMULATOR_LIMIT = 2.0
 # Mean size ÷ RMS is 0.8 for Gaussian noise. It falls under this when a few elements hold most of the error.
@@ -201,7 +198,7 @@ def _against_the_floor(seen: Observation, exact: Tensors, narrow: Narrow | None,
     )
     limit = _FLOAT16_LIMIT if floor.dtype == torch.float16 else LIMIT
     sign = _steady_error(seen, floors[0])
-    if (worst.ratio <= limit and sign is None) or _is_a_plain_running_sum(seen, exact):
+    if (worst.ratio <= limit and sign is None) or running_sums.is_a_plain_running_sum(seen, exact):
         return dataclasses.replace(fine, ratio=min(worst.ratio, LIMIT))
     if finer := cut.with_exact_activations(seen.graph):
         ratio = _ratio(seen.outputs, measure_floors(finer, seen.inputs, narrow, lenient=True)[0])
@@ -292,28 +289,15 @@ def _closeness(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype, is
     return worst / (few * roundoff(dtype))
 
 
-def _is_a_plain_running_sum(seen: Observation, exact: Tensors) -> bool:
-    """Adding similar terms one by one rounds the same way each time, so its error grows with n and not with √n."""
-    node = seen.node
-    if node.site.short_op not in ("sum", "mean", "cumsum") or len(seen.graph.nodes) > 1 or not seen.inputs:
-        return False
-    if not seen.inputs[0].dtype == seen.outputs[0].dtype == torch.float32 or not seen.inputs[0].dim():
-        return False
-    terms, dim = seen.inputs[0], named_arguments(node).get("dim")
-    dims = [dim] if isinstance(dim, int) else list(dim or range(terms.dim()))
-    rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims)).numpy()
-    drift = np.abs(np.cumsum(rows, -1, dtype=np.float32) - np.cumsum(rows, -1, dtype=np.float64)).max(initial=0.0)
-    drift /= rows.shape[-1] if node.site.short_op == "mean" else 1
-    return bool((seen.outputs[0] - exact[0]).abs().max() <= _OTHER_ORDER * drift)
-
-
 def _could_be_a_narrow_accumulator(seen: Observation, narrow: Narrow | None, dtype: torch.dtype, error: float) -> bool:
     site = seen.node.site
     most = _MOST_EXCUSED if ops.only_sums(site) else MOST_UNEXPLAINED if dtype == torch.float16 else 0.0
     if not ops.accumulates(site) or not error < most:
         return False
     floors, _ = measure_floors(seen.graph, seen.inputs, narrow, lenient=True, narrow_sums=True)
-    return _looks_like_rounding(seen, floors, biased=not ops.is_product(site))
+    if _looks_like_rounding(seen, floors, biased=not ops.is_product(site)):
+        return True
+    return running_sums.errs_like_a_narrow_running_sum(seen, floors[0].expected, dtype)
 
 
 def _looks_like_rounding(seen: Observation, floors: Floors, *, biased: bool = False) -> bool:

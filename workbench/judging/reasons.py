@@ -165,5 +165,7 @@ def left_out(m: Measurements) -> list[str]:
     gaps = [why] if why else []
     if m.other_shapes:
         gaps.append(f"operators were not checked on the shapes of {count(m.other_shapes, 'further sample')}")
-    rounding = "integer kernels" if m.integer_kernels else "half precision"
+    rounding = "this model"
+    if m.integer_kernels or m.half_precision:
+        rounding = "integer kernels" if m.integer_kernels else "half precision"
     return [f"A small fault can hide under the rounding of {rounding}, and {gap}." for gap in gaps]

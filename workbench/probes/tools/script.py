@@ -78,6 +78,11 @@ _CHECK_OF_INPUTS = """\
 run(*(given := [x.to({device}, copy=True) for x in inputs]))
 if not all(torch.allclose(given[i].cpu(), inputs[i], rtol=0, atol=0, equal_nan=True) for i in {kept}):
     sys.exit("Wrong: the call changed an input that the model leaves alone")"""
+_CHECK_OF_MEMORY = """\
+outputs = bare(*(given := [x.clone() for x in inputs]))
+memory = [x.untyped_storage().data_ptr() for x in (*given, *model.buffers(), *model.parameters())]
+if any(outputs[i].untyped_storage().data_ptr() in memory for i in {own}):
+    sys.exit("Wrong: an output shares its memory with an input or a buffer, where the model gives a copy")"""
 
 
 def check_of_worst(tolerance: float) -> list[str]:
@@ -254,6 +259,9 @@ def _main(
     if flags:
         lines += ['if "--cpu" not in sys.argv:  # as the model\'s caller had set them', _indented([*flags.values()], 1)]
     lines.append(f'run = model if "--cpu" in sys.argv else load(model, {example})')
+    own_memory = replay.call.job.aftermath.own_memory if replay.target.history.shares_memory else ()
+    if own_memory:
+        lines.append("bare = run")
     if writes:
         lines.append("run = with_inputs(run)")
     if replay.dies and subgraph.status != "hang":
@@ -274,6 +282,8 @@ def _main(
         body += _CHECK_OF_DTYPES.format(dtypes=dtypes, count=len(dtypes)).splitlines()
     if replay.target.history.overwrites and (kept := replay.call.job.aftermath.kept_inputs):
         body += _CHECK_OF_INPUTS.format(device=device, kept=list(kept)).splitlines()
+    if own_memory:
+        body += _CHECK_OF_MEMORY.format(own=list(own_memory)).splitlines()
     body += check
     if (repeats := replay.conditions.attempts_per_process) > 1:
         body = [f"for repeat in range({repeats}):  # it does not fail every time", *_indented(body, 1).splitlines()]
