@@ -35,6 +35,9 @@ class _Module(_DummyBackendModule):
             buffer, result = _in_flight.pop()
             buffer.copy_(result)
 
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
     def get_device_name(self, index=0):
         return "a simulated test device"
 
@@ -169,6 +172,8 @@ def _dispatch(op, args, kwargs):
 
 def _compute(op, args, kwargs):
     """Half-precision products accumulate in fp32, as on an accelerator, and far quicker than a CPU's own."""
+    if op is aten.histc.default:  # It counts integers too, as CUDA does.
+        return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     narrow = args and isinstance(args[0], torch.Tensor) and args[0].dtype in (torch.float16, torch.bfloat16)
     if not narrow or op.overloadpacket not in (aten.mm, aten.addmm, aten.bmm, aten.convolution):
         return op(*args, **kwargs)
@@ -384,3 +389,27 @@ for _name in ("arange", "arange.start", "arange.start_step"):
     _packet, _, _overload = _name.partition(".")
     _op = getattr(getattr(aten, _packet), _overload or "default")
     _library.impl(_name, lambda *args, _op=_op, **kwargs: _dispatch(_op, args, kwargs))
+
+
+def _autocast(op, narrows):
+    def kernel(*args, **kwargs):
+        dtype = torch.get_autocast_dtype(NAME) if narrows else torch.float32
+
+        def cast(tensor):
+            return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != dtype else tensor
+
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+            args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+            return op(*args, **kwargs)
+
+    return kernel
+
+
+# As on CUDA, autocast narrows products and keeps some other operators in fp32, which the CPU's autocast does not.
+_others = torch.library.Library("_", "IMPL")
+_others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+_autocasts = torch.library.Library("aten", "IMPL", "AutocastPrivateUse1")
+for _op in (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.conv2d, aten.scaled_dot_product_attention):
+    _autocasts.impl(_op.default, _autocast(_op.default, narrows=True))
+for _op in (aten.softmax.int, aten.layer_norm.default, aten.exp.default):
+    _autocasts.impl(_op, _autocast(_op, narrows=False))

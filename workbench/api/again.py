@@ -130,6 +130,7 @@ def _rerun(
         return investigate(Replaying(small, conditions, _torch_settings(found)), backend=backend, **options)
 
     arguments = _case_arguments(found, case, options.get("settings") or {})
+    arguments["against"] = options["against"] if "against" in options else _twin(found, case)
     is_the_same_case = is_the_same_case and options.keys().isdisjoint(("inputs", "settings"))
     identity = opened(found).identity if is_the_same_case else None
     earlier = Replaying(arguments.pop("model"), conditions_of_faults(found), _torch_settings(found), identity)
@@ -139,6 +140,18 @@ def _rerun(
         found, worst_backend(found), [backend] if isinstance(backend, str) else backend, of_the_spec
     )
     return investigate(earlier, backend=backend, **arguments | own)
+
+
+def _twin(found: Investigation, case: Any) -> Any:
+    """The one that the result was judged against, unless the case that is given holds its own."""
+    if not opened(found).against or getattr(case, "against", None) is not None:
+        return None
+    if found._live is None:
+        raise NotTrusted(
+            f"This was judged against {opened(found).against}, which is not loaded unasked. Pass it to wb.rerun as "
+            "against=, or give the case as wb.Case(model, inputs, against=twin)."
+        )
+    return found._live.request.against
 
 
 def _torch_settings(found: Investigation) -> TorchSettings:
@@ -220,6 +233,7 @@ def _revived(found: Investigation, label: str, spec: str | None, case: Any, cont
     request = Request(
         specs=[parse_spec(spec) if spec else live or parse_spec(saved)],
         reference=reference,
+        against=_twin(found, case),
         torch_settings=_torch_settings(found),
         **_case_arguments(found, case, {}),
     )

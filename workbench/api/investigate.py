@@ -36,6 +36,7 @@ def investigate(
     out: str | os.PathLike[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     reference: str | None = None,
+    against: Any = None,
     probes: Sequence[str] | None = None,
     budget: float = BUDGET,
     progress: bool = True,
@@ -53,6 +54,7 @@ def investigate(
         out: A folder for the investigation and its reports. By default a new one under ./investigations.
         settings: Keyword arguments for the case, as `--set` gives them.
         reference: A SPEC to judge against, in place of float64 on the CPU.
+        against: The model's plain twin, as a module or FILE.py:FUNC, which gives the reference in the model's place.
         probes: Which may follow up a fault. By default all; `()` stops at the verdict.
         budget: Seconds that the follow-up may take on each backend. The report says what was skipped.
         options: Keys of the SPEC, for every backend given: `dtype="bfloat16"`, `env={"NAME": "1"}`.
@@ -74,6 +76,7 @@ def investigate(
         None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes),
         budget,
         earlier.conditions,
+        against=against,
         torch_settings=earlier.torch_settings,
         identity=earlier.identity or {},
     )

@@ -31,6 +31,7 @@ def sweep(
     settings: Mapping[str, object] | None = None,
     inputs: PathLike | Sequence[PathLike] = (),
     reference: str | None = None,
+    against: Source | None = None,
     runs: int | None = None,
     max_points: int | None = None,
     exhaustive: bool = False,
@@ -51,6 +52,7 @@ def sweep(
             "sample" picks one of the case's samples.
         settings: Keywords of the case that stay fixed.
         inputs: Files to use in place of the case's own inputs.
+        against: FILE.py:FUNC or a function that builds the model's plain twin, from the settings that it takes.
         runs: At each point; 3 by default. A fault that comes and goes needs more.
         max_points: The most points to try; 200 by default.
         exhaustive: Try every point, and do not search.
@@ -78,6 +80,7 @@ def sweep(
         exhaustive,
         _points_of(include, params),
         seed,
+        os.fspath(against) if isinstance(against, os.PathLike) else against,
     )
     folder = new_folder(f"sweep-{request.name}") if out is None else Path(out).expanduser()
     remember(folder)

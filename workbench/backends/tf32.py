@@ -38,8 +38,8 @@ def allow_tf32(*, kind: str, allowed: bool) -> None:
     elif kind == "musa":
         torch.backends.mudnn.allow_tf32 = allowed  # type: ignore[attr-defined]
     elif kind == "cpu":
-        for flag in (torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn, torch.backends.mkldnn.matmul):
-            flag.fp32_precision = "tf32" if allowed else "ieee"
+        for name in ("conv", "rnn", "matmul"):
+            getattr(torch.backends.mkldnn, name).fp32_precision = "tf32" if allowed else "ieee"
     else:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = allowed
 

@@ -39,6 +39,8 @@ class Case:
         metric: Your own measure of that effect. `metric(output, expected)` gets one sample's output and the
             reference's, each a tensor or a tuple of them, and returns a number or a dict of numbers.
         dynamic_shapes: What `torch.export.export` takes, for the first stage. One program then runs every sample.
+        against: The model's plain twin, which gives the reference in its place. For a model with fused kernels, or with
+            ones that run only on a GPU.
         torch_settings: Leave it out. It is filled in with the default dtype, the precision flags and the autocast that
             hold when the case is investigated, or that its function has set.
     """
@@ -55,6 +57,7 @@ class Case:
     task: TaskName | None = None
     metric: Metric | None = field(default=None, repr=False)
     dynamic_shapes: Any = field(default=None, repr=False)
+    against: nn.Module | Mapping[str, nn.Module] | None = field(default=None, repr=False)
     torch_settings: TorchSettings | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

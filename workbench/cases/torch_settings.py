@@ -44,6 +44,10 @@ def _attribute(default: Value, name: str) -> _Flag:
     return _Flag(default, read, lambda value: setattr(_in_torch(owner), leaf, value), f"torch.{owner}.{leaf} = {{!r}}")
 
 
+def _attributes(defaults: Mapping[str, Value]) -> dict[str, _Flag]:
+    return {name: _attribute(default, name) for name, default in defaults.items()}
+
+
 def _in_torch(path: str) -> Any:
     return functools.reduce(getattr, path.split("."), torch)
 
@@ -57,9 +61,8 @@ _FLAGS = {
         "torch.set_default_dtype(torch.{})",
     ),
     _MATMUL: _function("highest", "get_float32_matmul_precision", "set_float32_matmul_precision"),
-    **{
-        name: _attribute(default, name)
-        for name, default in {
+    **_attributes(
+        {
             _CUDNN_TF32: True,
             "cuda.matmul.fp32_precision": "ieee",
             "cudnn.conv.fp32_precision": "tf32",
@@ -74,8 +77,8 @@ _FLAGS = {
             "cudnn.benchmark": False,
             "cudnn.deterministic": False,
             "mkldnn.enabled": True,
-        }.items()
-    },
+        }
+    ),
     **{
         f"{kernel}_sdp": _function(True, f"backends.cuda.{kernel}_sdp_enabled", f"backends.cuda.enable_{kernel}_sdp")
         for kernel in ("flash", "mem_efficient", "cudnn", "math")

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 import torch
 
 from workbench.cases.decoding import Decoding
+from workbench.execution.autocast import CastSurvey
 from workbench.execution.call import StageCall
 from workbench.execution.job import Job
 from workbench.execution.packed import PackedModel, Script
 from workbench.execution.reference import for_another_python, rounded_reference
 from workbench.execution.session import Session
 from workbench.execution.target import Target
+from workbench.graph.device_casts import dtypes_of
 from workbench.graph.ir import Graph, Tensors
 from workbench.numerics import gpu
 from workbench.numerics.floor import Floor
@@ -35,7 +37,7 @@ _RETURNED_ONLY = "Against another backend, only the values of the tensors that t
 
 
 def borrowed_calls(
-    packed: PackedModel, reference: Target, narrow: Narrow | None, script: Script | None
+    packed: PackedModel, reference: Target, narrow: Narrow | None, script: Script | None, survey: CastSurvey
 ) -> list[StageCall]:
     """The reference gets the weights and inputs as the backend does, widened again so that it adds little error."""
     wide = reference.spec.get("dtype") or ("float32" if packed.casts else None)
@@ -46,6 +48,7 @@ def borrowed_calls(
         for sample in range(len(packed.samples)):
             inputs = packed.sample_after(calls, sample)
             for stage in packed.stages:
+                survey.ask(stage, sample, inputs)
                 job = packed.job(stage, sample, inputs)
                 trace = functools.cache(
                     functools.partial(_trace, packed, stage, sample, inputs, calls[:] if step else [])
@@ -56,6 +59,7 @@ def borrowed_calls(
                     for_another_python([on_reference], packed, reference, script)
                 theirs = _widened(on_reference.job, wide)
                 dtypes = [dtype_like(narrow), *map(parse_dtype, packed.casts), *(t.dtype for t in inputs)]
+                dtypes += dtypes_of(packed.device_casts.get((stage, sample), ()))
                 call.floors, outputs = estimate_floors(
                     session, theirs, max(filter(None, dtypes), key=roundoff, default=None)
                 )

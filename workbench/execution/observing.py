@@ -26,10 +26,13 @@ class Coverage:
     effects: Effects
     executes: bool  # False for a recording, which holds only the tensors that were returned
     engine: EngineInfo
+    of_a_twin: bool = False  # The effects are the twin's, whose buffers need not be the model's.
 
     def shows(self, observable: Observable) -> bool:
         if observable.kind == "tensor":
             return self.executes
+        if observable.kind == "buffer" and self.of_a_twin:
+            return False
         if observable.kind == "input" and self.engine.returns_changed_inputs:
             return True
         return self.engine.runs_module
@@ -59,7 +62,7 @@ class Coverage:
             changed_inputs=tuple(int(each.path[0]) for each, _ in further if each.kind == "input"),
             changed_buffers=tuple(str(each.path[0]) for each, _ in further if each.kind == "buffer"),
             kept_inputs=self.effects.kept_inputs,
-            kept_buffers=self.effects.kept_buffers if self.engine.runs_module else (),
+            kept_buffers=self.effects.kept_buffers if self.engine.runs_module and not self.of_a_twin else (),
             own_outputs=len(self.effects.names) + len(parts) if self.engine.returns_changed_inputs else None,
             own_memory=self.effects.own_memory if self.engine.runs_module else (),
             on_device=self.engine.runs_module,

@@ -174,7 +174,7 @@ def _sizes_that_serve_all(calls: Sequence[StageCall], packed: PackedModel, targe
 def _settle(packed: PackedModel, calls: Sequence[StageCall], sizes: Sizes) -> Sizes:
     form, example = packed.form(calls[0].stage, calls[0].sample), _example(calls, sizes)
     with packed.on_cpu() as worker, not_a_finding("The model does not export with its dynamic shapes"):
-        return worker.ask(command(Reference.settle, form, example, sizes))
+        return worker.ask(command(Reference.settle, packed.for_the_reference(form), example, sizes))
 
 
 def _on_one_export(calls: Sequence[StageCall], sizes: Sizes, at_bounds: bool, are_ours: bool) -> None:

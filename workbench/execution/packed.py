@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
 import itertools
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -25,6 +27,7 @@ from workbench.execution.clock import Clock
 from workbench.execution.job import UNTIMED_CPU_SECONDS, Job, not_a_finding
 from workbench.execution.operators import how_to_register, mentioned_in
 from workbench.execution.packing import libraries_of, pack_case, users_sources
+from workbench.graph.device_casts import DeviceCasts
 from workbench.graph.flat import named_tensors, structure
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.serial import GraphJson, graph_from_json
@@ -44,6 +47,10 @@ Script = tuple[str, Mapping[str, object]]  # FILE.py:FUNC and its settings
 # The SPEC's `timeout` is meant for the backend. The CPU may be slower, and must also load and trace the model.
 _CPU_SLOWDOWN, _CPU_LOAD_SECONDS = 3, 15.0
 _TIMES_AN_EARLIER_CALL = 20  # A call that is made again on the CPU hangs once it takes this much longer.
+_PASS_A_TWIN = (
+    " If it has kernels that need a GPU, pass its plain twin as --against FILE.py:FUNC, or in Python as against=module."
+)
+_MIXED_DTYPES = re.compile(r"dtype|scalar type|(input|weight) type", re.IGNORECASE)
 
 
 class PackedModel:
@@ -53,9 +60,17 @@ class PackedModel:
         self.torch_settings = case.torch_settings or TorchSettings()
         self.sizes = declared_sizes(case)
         self.casts = (dtype,) if dtype else ()
+        self.casts_attributes = False  # as `StageForm` has it
+        self.device_casts: dict[tuple[str, int], DeviceCasts] = {}  # by stage and sample
+        self.script: Script | None = None  # set when running the case's file again would give the same case
         self._mapped = functools.cache(lambda named: blobs.get_constant(named[1]))
-        self.libraries = libraries_of(self.stages)
-        self.pickled = pack_case(self.stages, self.samples, blobs, parse_dtype(dtype) if dtype else None)
+        narrowed, twins = (
+            parse_dtype(dtype) if dtype else None,
+            stages_of(case.against) if case.against is not None else {},
+        )
+        self.libraries = libraries_of(twins or self.stages)
+        self.pickled = pack_case(self.stages, self.samples, blobs, narrowed)
+        self.twin = pack_case(twins, self.samples, blobs, narrowed) if twins else None
         self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes(), users_sources())
         self.operators = how_to_register(self._operator_names, blobs)
 
@@ -63,8 +78,24 @@ class PackedModel:
         """A sample that we made is called as the first one is."""
         is_first, like = stage == next(iter(self.stages)), sample if sample < len(self.samples) else 0
         return StageForm(
-            self.pickled, stage, like if is_first else None, self.casts, autocasts=self.torch_settings.autocasts
+            self.pickled,
+            stage,
+            like if is_first else None,
+            self.casts,
+            autocasts=self.torch_settings.autocasts,
+            device_casts=self.device_casts.get((stage, sample)),
+            casts_attributes=self.casts_attributes,
         )
+
+    def for_the_reference(self, form: StageForm) -> StageForm:
+        """The same call of the twin, if there is one."""
+        return dataclasses.replace(form, case=self.twin) if self.twin else form
+
+    def for_one_backend(self, script: Script | None) -> PackedModel:
+        """A copy that shares the pickle, and takes what is learned on one device."""
+        own = copy.copy(self)
+        own.device_casts, own.script = {}, script
+        return own
 
     def inputs(self, sample: int) -> Tensors:
         tensors = [tensor.detach().cpu() for _, tensor in named_tensors(self.samples[sample])]
@@ -122,17 +153,25 @@ class PackedModel:
     ) -> Traced:
         limit = _CPU_LOAD_SECONDS + _CPU_SLOWDOWN * timeout if timeout else math.inf
         what = "The model" if len(self.stages) == 1 else f"The stage {stage}"
+        what = f"{what}'s twin" if self.twin else what
         what += f" does not run on the CPU{f' in {self.casts[0]}' if self.casts else ''}"
         what += f" on sample {sample}" if sample else ""
         try:
-            traced = worker.ask(command(Reference.trace, self.form(stage, sample), inputs, in_order), timeout=limit)
+            form = self.for_the_reference(self.form(stage, sample))
+            traced = worker.ask(command(Reference.trace, form, inputs, in_order), timeout=limit)
         except Raised as error:
+            if self.casts and not self.casts_attributes and not sample and _MIXED_DTYPES.search(str(error)):
+                self.casts_attributes = True  # It may hold a table from before the cast.
+                return self.trace(worker, stage, sample, inputs, timeout, in_order=in_order)
             if "'_OpNamespace'" in str(error):
                 raise InputError(
                     f"{what} ({error}): a worker cannot find where this operator is defined. Define it with "
                     "torch.library.custom_op, or at the top of a module or of the case's file."
                 ) from None
-            raise InputError(f"{what} ({error}). Check its inputs: it must work there to be a reference.") from None
+            advice = "" if self.twin else _PASS_A_TWIN
+            raise InputError(
+                f"{what} ({error}). Check its inputs: it must work there to be a reference.{advice}"
+            ) from None
         except Hung as error:
             raise UnavailableError(
                 f"{what}, so there is no reference: {error}. If it is only slow there, raise timeout, or judge against "

@@ -7,19 +7,22 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from workbench.backends.files import read_model_file, suffix_of
-from workbench.backends.protocol import Adapting, Narrowing
+from workbench.backends.protocol import Adapting, Compiler, Narrowing
 from workbench.backends.recorded import Recorded
 from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt, stages_of
 from workbench.cases.decoding import Decoding
 from workbench.cases.dynamic import declared_sizes
+from workbench.cases.experts import with_batched_experts
 from workbench.cases.torch_settings import TorchSettings
+from workbench.execution.autocast import CastSurvey
 from workbench.execution.borrowed_reference import borrowed_calls, estimate_floors
 from workbench.execution.call import StageCall
 from workbench.execution.clock import Clock
@@ -35,6 +38,7 @@ from workbench.execution.reference import for_another_python, measured_calls
 from workbench.execution.releases import provide_release
 from workbench.execution.sequence import sequence_of
 from workbench.execution.target import Target
+from workbench.execution.twin import check_goes_with_a_twin, check_runs_the_model
 from workbench.graph.reference import ON_A_GPU
 from workbench.numerics import gpu
 from workbench.numerics.formats import (
@@ -96,6 +100,8 @@ class Preparer:
         """Raises at once, before any slow work, if the backend cannot run here."""
         target = self.target(spec)
         quantizer_for(spec, target.backend)
+        if getattr(self.given, "against", None) is not None:
+            check_goes_with_a_twin(spec, self.reference)
         if isinstance(target.backend, Recorded):
             if not os.path.exists(target.backend.path):
                 target.backend.read(None)
@@ -141,9 +147,9 @@ class Preparer:
             prepared.feed, prepared.image_range = case.feed, case.image_range
             prepared.progress("copying the model")
             key = (case, spec.get("dtype") if prepared.executes else None)
-            prepared.packed = self._packed[key] = self._packed.get(key) or PackedModel(
-                case, self.blobs, self.clock, key[1]
-            )
+            if key not in self._packed:
+                self._packed[key] = PackedModel(case, self.blobs, self.clock, key[1])
+            prepared.packed = self._packed[key].for_one_backend(self.script)
             if spec.get("file"):
                 _take_precision_of([read_model_file(Path(spec.get("file")), suffix_of(target.backend))], prepared)
             self._add_calls(prepared)
@@ -160,24 +166,29 @@ class Preparer:
         assert packed is not None
         if self.reference:
             prepared.progress(f"running the reference on {self.reference.name}")
-            with self.target(self.reference) as reference:
+            with self.target(self.reference) as reference, CastSurvey(packed, prepared.target) as survey:
                 reference.operators = packed.operators
                 prepared.gpu = reference.gpu if reference.gpu and torch.cuda.is_available() else None
                 with gpu.helping(prepared.gpu):
-                    calls = borrowed_calls(packed, reference, prepared.narrow, script)
+                    calls = borrowed_calls(packed, reference, prepared.narrow, script, survey)
             if prepared.gpu:
                 prepared.facts["large operators are judged in"] = ON_A_GPU.format(device=prepared.gpu)
         else:
             calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress, prepared.executes)
             if ways := dict.fromkeys(floor.how for call in calls for floor in call.floors or () if floor.how):
                 prepared.facts[REFERENCE] = "; ".join(ways)
-            prepared.gpu = prepared.target.gpu if ON_A_GPU.format(device=prepared.target.gpu) in ways else None
+            on_a_gpu = ON_A_GPU.format(device=prepared.target.gpu)
+            prepared.gpu = prepared.target.gpu if any(way.startswith(on_a_gpu) for way in ways) else None
         prepared.target.operators = packed.operators
+        if packed.casts_attributes:
+            prepared.facts["cast"] = "with the tensors in its plain attributes, without which it does not run"
         if prepared.executes:
             calls = sequence_of(calls, prepared, self.lone_file, one_size=self.one_size)
         if prepared.target.spec.get("python"):
             prepared.facts["model in that environment"] = for_another_python(calls, packed, prepared.target, script)
         prepared.calls = calls = on_own_files(calls, prepared, self.lone_file if prepared.executes else None)
+        if packed.twin:
+            check_runs_the_model(calls, prepared.target.spec)
         if prepared.executes:
             note_forms(prepared)
         for call in calls:
@@ -252,13 +263,17 @@ def _has_half_precision(packed: PackedModel) -> bool:
 
 def _as_the_backend_gets_it(case: Case, target: Target) -> Case:
     """The case quantized as the SPEC asks, and with its weights as the engine will store them."""
+    if target.can(Compiler) and not (target.own_export or target.spec.get("file")):
+        case = _adapted(case, with_batched_experts)
     with target.torch_settings.applied():  # The user's own quantizer runs the model in this process.
         case = quantized(case, target)
-    if not target.can(Adapting):
+    return _adapted(case, target.backend.adapt) if target.can(Adapting) else case
+
+
+def _adapted(case: Case, adapt: Callable[[nn.Module], tuple[nn.Module, str] | None]) -> Case:
+    changed = {name: adapted for name, stage in stages_of(case.model).items() if (adapted := adapt(stage))}
+    if not changed:
         return case
-    stages, notes = stages_of(case.model), list(case.notes)
-    for name, stage in stages.items():
-        if adapted := target.backend.adapt(stage):
-            stages[name] = adapted[0]
-            notes.append(adapted[1])
-    return dataclasses.replace(case, model=stages, notes=tuple(dict.fromkeys(notes)))
+    stages = stages_of(case.model) | {name: stage for name, (stage, _) in changed.items()}
+    notes = dict.fromkeys([*case.notes, *(note for _, note in changed.values())])
+    return dataclasses.replace(case, model=stages, notes=tuple(notes))

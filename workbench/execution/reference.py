@@ -14,6 +14,7 @@ import torch
 
 from workbench.backends.protocol import Compiler
 from workbench.cases.decoding import Decoding
+from workbench.execution.autocast import CastSurvey
 from workbench.execution.cache import cached, content_key
 from workbench.execution.call import StageCall
 from workbench.execution.carried import CarriedState, step_job
@@ -59,8 +60,8 @@ def measured_calls(
     calls: list[StageCall] = []
     stages, own = len(packed.stages), len(packed.samples)
     total = (own if made is None else len(made)) * stages
-    with packed.on_cpu() as worker:
-        measurer = _Measurer(packed, worker, target, narrow, executes)
+    with packed.on_cpu() as worker, CastSurvey(packed, target) as survey:
+        measurer = _Measurer(packed, worker, target, narrow, executes, survey)
         for number in range(total // stages):
             sample = number if made is None else own + len(calls) // stages
             inputs, trials = packed.sample_after(calls, sample) if made is None else made[number], list[Tensors]()
@@ -87,8 +88,15 @@ class _Measurer:
     progress: Callable[[int, int], None]
 
     def __init__(
-        self, packed: PackedModel, worker: Worker, target: Target, narrow: Narrow | None, executes: bool
+        self,
+        packed: PackedModel,
+        worker: Worker,
+        target: Target,
+        narrow: Narrow | None,
+        executes: bool,
+        survey: CastSurvey,
     ) -> None:
+        self.survey = survey
         self.packed, self.worker, self.target, self.narrow, self.executes = packed, worker, target, narrow, executes
         self.states = {stage: CarriedState() for stage in packed.stages}
         self._last: tuple[Traced, Coverage, Graph] | None = None
@@ -96,6 +104,7 @@ class _Measurer:
     def call(self, stage: str, sample: int, inputs: Tensors, trials: list[Tensors]) -> tuple[StageCall, list[Tensors]]:
         """`trials` are what the floor's trials gave in the stage before. Those of this stage are returned."""
         packed, target = self.packed, self.target
+        self.survey.ask(stage, sample, inputs)
         traced, coverage, graph = self._last = self._trace(stage, sample, inputs)
         returned = len(traced.effects.names)
         if not returned and set(graph.outputs) <= graph.constants.keys():
@@ -118,7 +127,7 @@ class _Measurer:
         elif target.can(Compiler):
             # Samples share a build only if they take the same path through the model.
             key = content_key(stage, packed.arguments(stage, sample), traced.graph)
-            job = dataclasses.replace(job, key=key, lasting=calls_only_known_operators(graph))
+            job = dataclasses.replace(job, key=key, lasting=calls_only_known_operators(graph) and not packed.twin)
         call = StageCall(
             stage,
             sample,
@@ -128,7 +137,7 @@ class _Measurer:
             trace=functools.partial(_itself, graph),
             random=traced.random,
             traced_outputs=traced.hashes,
-            on_cpu=own,
+            on_cpu=dataclasses.replace(own, model=packed.for_the_reference(cast(StageForm, own.model))),
             returned=returned,
             not_checked=list(coverage.left_out()),
             hides_numbers=bool(traced.effects.computed_in_python) and coverage.engine.runs_module,
@@ -142,7 +151,7 @@ class _Measurer:
         if isinstance(packed.case, Decoding) and self._last and (step := self._last[0].step) and step.is_straight:
             return self._last
         traced = packed.trace(self.worker, stage, sample, inputs, spec.get("timeout"), in_order=True)
-        coverage = Coverage(traced.effects, self.executes, spec.info)
+        coverage = Coverage(traced.effects, self.executes, spec.info, of_a_twin=packed.twin is not None)
         traced = _with_outputs(traced, coverage.positions)
         return traced, coverage, packed.graph(traced.graph)
 

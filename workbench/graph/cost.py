@@ -7,6 +7,7 @@ import math
 import torch
 
 from workbench.graph import ops
+from workbench.graph.contractions import contracted
 from workbench.graph.ir import Graph, Node
 from workbench.numerics import gpu
 
@@ -43,6 +44,7 @@ def gpu_for(graph: Graph) -> torch.device | None:
 
 def peak_bytes(graph: Graph) -> int:
     """About the most that a float64 pass holds at once, beside the weights, which are mapped from their files."""
+    graph = contracted(graph)
     dropped, held, peak = graph.last_uses(), dict[str, int](), 0
     for node in graph.nodes:
         if not node.is_view:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from workbench.graph import ops, products, quantized
+from workbench.graph.contractions import contracted
 from workbench.graph.ir import Graph, Node, Tensors, leaves, named_arguments, replace, resolve
 from workbench.numerics import gpu
-from workbench.numerics.formats import Narrow, is_inexact
+from workbench.numerics.formats import Narrow, is_inexact, roundoff
 from workbench.numerics.layout import restride
 
 Values = dict[str, torch.Tensor]
@@ -22,15 +25,33 @@ _SAME_IN_FLOAT64 = 1e-10
 _MEDIAN_SAMPLE = 1 << 14  # elements
 
 
+def _histc(values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
+
+
+# For calls that a GPU takes and the CPU does not: counting integers, and a product with a wider result.
+_EQUIVALENTS: dict[str, Callable[..., torch.Tensor]] = {
+    "aten.histc.default": _histc,
+    "aten.mm.dtype": lambda left, right, _: left @ right,
+    "aten.bmm.dtype": lambda left, right, _: left @ right,
+    "aten.addmm.dtype": lambda bias, left, right, _, **scales: torch.addmm(bias, left, right, **scales),
+    "aten.baddbmm.dtype": lambda bias, left, right, _, **scales: torch.baddbmm(bias, left, right, **scales),
+}
+
+
 class Arithmetic:
     """Computes in float64. Weights are widened one operator at a time, so no float64 copy of the model exists.
 
     `narrow` is set for an engine that computes an fp32 model in less. If it is a dtype, weights and inputs are rounded
-    to that. An operator runs on a GPU if one of its operands is there.
+    to that. An operator runs on a GPU if one of its operands is there. One that has no kernel in float64 runs in
+    the widest dtype that it takes, which `without_float64` then has.
     """
 
+    undefined = 0.0  # stands for what an operator leaves unwritten
+
     def __init__(self, graph: Graph, narrow: Narrow | None = None) -> None:
-        self.graph, self.narrow = graph, narrow
+        self.graph, self.narrow = contracted(graph), narrow
+        self.without_float64: dict[Node, torch.dtype] = {}
         # Engines hold the scales of their integer kernels in fp32, whatever else they narrow.
         nodes = graph.nodes if narrow and any(map(quantized.is_added, graph.nodes)) else ()
         self._scales = {name for node in nodes if ops.is_quantization(node.site) for name in node.inputs[1:]}
@@ -85,11 +106,42 @@ class Arithmetic:
         """One operator in the dtype `work`, on copies of whatever it would change. Those follow its own outputs."""
         device = next((tensor.device for tensor in arguments.values() if tensor.device != _CPU), _CPU)
         on_gpu = self._call_on_gpu(node, arguments, device) if device != _CPU else None
-        return on_gpu or [tensor.to(device) for tensor in self._call(node, arguments, work, _CPU)]
+        return on_gpu or [tensor.to(device) for tensor in self._call_on_cpu(node, arguments, work)]
+
+    def _call_on_cpu(self, node: Node, arguments: Values, work: torch.dtype) -> list[torch.Tensor]:
+        if ops.is_quantization(node.site):
+            return self._call(node, arguments, torch.float32, _CPU)  # torchao refuses float64
+        if ops.holds_products(node.site) and _fp32_products_are_lowered():
+            work = torch.float64
+        try:
+            return self._call(node, arguments, work, _CPU)
+        except Exception as refusal:  # A user's own operator may refuse a dtype in any way.
+            floats = [name for name in (*node.inputs, *node.outputs) if is_inexact(self.graph.layouts[name].dtype)]
+            if not floats:
+                raise
+            traced = max((self.graph.layouts[name].dtype for name in floats), key=roundoff)
+            attempts = [
+                (torch.float32, functools.partial(self._call, node, arguments, torch.float32, _CPU)),
+                (traced, functools.partial(self._call_as_traced, node, arguments)),
+            ]
+            for dtype, attempt in attempts:
+                with contextlib.suppress(Exception):
+                    results = [_widen(tensor, work) for tensor in attempt()]
+                    self.without_float64[node] = dtype
+                    return results
+            raise refusal from None
+
+    def _call_as_traced(self, node: Node, arguments: Values) -> list[torch.Tensor]:
+        """With the very dtypes and strides that it is known to take."""
+        layouts = self.graph.layouts
+        given = {name: tensor.to(_CPU, layouts[name].dtype, copy=True) for name, tensor in arguments.items()}
+        for name, tensor in given.items():
+            if tuple(tensor.shape) == layouts[name].shape:
+                given[name] = restride(tensor, layouts[name].stride)
+        args, kwargs = node.bind(given.__getitem__)
+        return _results(node, resolve(node.site.op)(*args, **kwargs), given)
 
     def _call(self, node: Node, arguments: Values, work: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-        if ops.is_quantization(node.site):
-            work = torch.float32  # torchao refuses float64
         wide = {name: tensor.to(device) for name, tensor in arguments.items()}
         if not ops.only_picks(node.site):  # A table of embeddings is far larger than what is read from it.
             wide = {name: _widen(tensor, work) for name, tensor in wide.items()}
@@ -101,18 +153,22 @@ class Arithmetic:
             args, kwargs = replace((args, kwargs), torch.device, lambda _: device)
         elif node.site.op == products.CONV2D and work == torch.float64 and not kwargs:
             op = products.conv2d_in_bands
-        results = list(leaves(op(*args, **kwargs), torch.Tensor)) or [wide[name] for name in node.writes]
-        changed = [] if node.results_in_place else [wide[name] for name in node.writes]
-        return [_widen(tensor, work) for tensor in (*results, *changed)]
+        elif node.site.op == products.GROUPED_MM:
+            op = functools.partial(products.grouped_mm, undefined=self.undefined)
+        elif node.site.op in _EQUIVALENTS:
+            op = _EQUIVALENTS[node.site.op]
+        return [_widen(tensor, work) for tensor in _results(node, op(*args, **kwargs), wide)]
 
     def _call_on_gpu(self, node: Node, arguments: Values, device: torch.device) -> list[torch.Tensor] | None:
         """None if the CPU must do it. The first call of each kind is checked there, since the GPU is the suspect."""
         helper = gpu.current()
+        if helper is None or ops.is_quantization(node.site):
+            return None
         # An index out of range would end all use of CUDA in this process.
-        if helper is None or not all(t.is_floating_point() or t.dtype == torch.bool for t in arguments.values()):
+        if not all(t.is_floating_point() or t.dtype == torch.bool for t in arguments.values()):
             return None
         kind = node.site.op, repr(node.bind(lambda name: (arguments[name].shape, arguments[name].stride())))
-        with contextlib.suppress(RuntimeError):  # It has no such kernel in float64, or no memory.
+        with contextlib.suppress(Exception):  # It has no such kernel in float64, or no memory.
             if helper.agrees.get(kind, True):
                 results = self._call(node, arguments, torch.float64, device)
                 if kind not in helper.agrees:
@@ -155,6 +211,19 @@ class Arithmetic:
             base = restride(base, layout.stride)
         args, kwargs = node.bind(lambda name: base if name == source else values[name])
         return [resolve(node.site.op)(*args, **kwargs)]
+
+
+def _results(node: Node, returned: object, arguments: Values) -> list[torch.Tensor]:
+    """What the operator returned, and then what else it changed."""
+    written = [arguments[name] for name in node.writes]
+    results = list(leaves(returned, torch.Tensor)) or written
+    return results if node.results_in_place else [*results, *written]
+
+
+def _fp32_products_are_lowered() -> bool:
+    """Whether the user lets this process's CPU compute them in TF32 or bfloat16."""
+    flags = (getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv", "rnn"))
+    return any(flag.fp32_precision in ("tf32", "bf16") for flag in flags)
 
 
 def _is_same(got: torch.Tensor, want: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from workbench.graph.state import SharedBuffers
 from workbench.numerics.layout import Layout
 
 ResultPath = tuple[str | int, ...]  # keys, positions and names of attributes
+_Context = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -49,23 +51,21 @@ class Flat(nn.Module):
         self.results: list[object] | None = None  # Set it to a list, to keep what the model returns.
         self.dynamic_shapes: object = None  # what torch.export takes for this module
         self.sizes_are_ours = False  # as `StageForm` has it
-        self.autocasts: Sequence[tuple[str, torch.dtype]] = ()  # that the model is called under
+        self.contexts: Sequence[_Context] = ()  # that the model is called in, such as an autocast
         self.shared_buffers = SharedBuffers(model)
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         remaining = iter(tensors)
         args, kwargs = (tensors, {}) if self.template is None else _map(self.template, _Slot, lambda _: next(remaining))
-        result = self._call(args, kwargs, self.autocasts)
+        result = self._call(args, kwargs, self.contexts)
         if self.results is not None:
             self.results.append(result)
         return (*[tensor for _, tensor in named_tensors(result)], *[part.read(result) for part in self.parts])
 
-    def _call(
-        self, args: Sequence[object], kwargs: Mapping[str, object], autocasts: Sequence[tuple[str, torch.dtype]]
-    ) -> object:
-        if autocasts:
-            with torch.autocast(*autocasts[0]):
-                return self._call(args, kwargs, autocasts[1:])
+    def _call(self, args: Sequence[object], kwargs: Mapping[str, object], contexts: Sequence[_Context]) -> object:
+        if contexts:
+            with contexts[0]():
+                return self._call(args, kwargs, contexts[1:])
         if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             return self._call_for_export(args, kwargs)
         return self.model(*args, **kwargs)

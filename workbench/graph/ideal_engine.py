@@ -55,6 +55,8 @@ class Rounding(Arithmetic):
             it in one of the two.
     """
 
+    undefined = math.nan  # No floor then judges those elements.
+
     def __init__(
         self,
         graph: Graph,
@@ -99,11 +101,29 @@ class Rounding(Arithmetic):
         if self.narrow == TF32 and dtype == torch.float32 and ops.holds_products(node.site):
             self._as_tf32(arguments)
         results = self.call(node, arguments, work)
+        if node in self.without_float64:
+            results, drift = self._with_its_own_error(node, arguments, work, inner)
         if (self.lenient or node in self.last_activations) and ops.saturates(node.site) and dtype.is_floating_point:
             results[0] = results[0] + self._tail_error(node, arguments[node.inputs[0]], results[0], dtype)
         names = (*node.outputs, *node.writes)
         pairs = zip(names, results, strict=False)
         return [self._round(node, tensor, self.claimed(name), drift) for name, tensor in pairs]
+
+    def _with_its_own_error(
+        self, node: Node, arguments: Values, work: torch.dtype, inner: float
+    ) -> tuple[list[torch.Tensor], float]:
+        """For a kernel that has no float64 form, so that the reference errs as it does. Also returns its drift.
+
+        On inputs that are a rounding away, its errors are drawn anew. What it computes is unknown, so it is allowed
+        a sum over the longest dimension that it gets.
+        """
+        rounding = roundoff(self.without_float64[node])
+        moved = dict(arguments)
+        for name, tensor in arguments.items():
+            if tensor.is_floating_point() and tensor.itemsize > 1 and not _is_whole(tensor):
+                moved[name] = tensor.to(work) * (1 + self._noise(tensor).to(work) * rounding)
+        longest = max((size for tensor in arguments.values() for size in tensor.shape), default=1)
+        return self.call(node, moved, work), inner * (1 + _SUM_GROWTH * math.sqrt(longest))
 
     def _work(self, floats: list[str]) -> torch.dtype:
         """A dtype whose own rounding is far below that of these values."""

@@ -14,7 +14,7 @@ import torch
 
 from workbench.graph.ir import Graph, Node, Site, named_arguments, resolve
 
-_PRODUCT = re.compile(r"linear|_?(add|badd|addb)?b?m[mv]|matmul|v?dot|inner|tensordot|einsum|bilinear")
+_PRODUCT = re.compile(r"linear|_?(add|badd|addb)?b?m[mv]|_grouped_mm|matmul|v?dot|inner|tensordot|einsum|bilinear")
 _RESAMPLING = re.compile(r"_?upsample_(bi|tri)?(linear|cubic).*|grid_sampler.*")
 _OTHER_SUMS = re.compile(
     r".*(conv|attention|norm|softmax|sum|avg_pool|lstm|gru|rnn|fft|stft|dist|loss|transformer|embedding_bag).*"
@@ -158,7 +158,7 @@ def terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int
         return max(first[2:]) ** 2  # the source coordinate is rounded, so its error grows with the size itself
     if "conv" in op and len(shapes) > 1:
         return math.prod(shapes[1][2:]) * first[1 - len(shapes[1])]
-    if op in ("linear", "matmul", "mm", "bmm"):
+    if op in ("linear", "matmul", "mm", "bmm", "_grouped_mm"):
         return first[-1]
     if "normalized_shape" in named:
         return math.prod(named["normalized_shape"])

@@ -12,6 +12,7 @@ from workbench.graph.ir import Node, Ref, named_arguments, replace
 from workbench.numerics.metrics import rms
 
 _LINEAR, CONV2D = "aten.linear.default", "aten.conv2d.default"
+GROUPED_MM = "aten._grouped_mm.default"
 # The C library reuses a block of up to 32 MiB, and gets a larger one from the system each time, which is slow.
 _UNFOLDED_BYTES = 24 << 20
 _SEED = 0x5EED_F2E1
@@ -40,6 +41,35 @@ def conv2d_in_bands(
     return torch.cat(
         [functional.conv2d(x, weight, bias, stride, (0, padding[-1]), dilation, groups) for x in bands], -2
     )
+
+
+def grouped_mm(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    offs: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    *,
+    undefined: float = 0.0,
+) -> torch.Tensor:
+    """The product of a mixture of experts, in any dtype. The groups end at `offs`, in each operand that is a matrix.
+
+    Torch leaves what lies past the last group unwritten. Here that is `undefined`.
+    """
+    ends = [] if offs is None else offs.tolist()
+    groups = list(map(slice, [0, *ends], ends))
+    if offs is None:
+        result = left @ right
+    elif left.dim() == right.dim():
+        result = torch.stack([left[:, group] @ right[group] for group in groups])
+    else:
+        result = left.new_full((left.shape[-2], right.shape[-1]), undefined)
+        for index, group in enumerate(groups):
+            if left.dim() == 2:
+                result[group] = left[group] @ right[index]
+            else:
+                result[:, group] = left[index] @ right[:, group]
+    return result if bias is None else result + bias
 
 
 def can_be_checked(node: Node, arguments: Mapping[str, torch.Tensor]) -> bool:

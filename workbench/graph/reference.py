@@ -13,7 +13,7 @@ from workbench.graph.evaluate import Arithmetic
 from workbench.graph.ideal_engine import CheckedProducts, Magnified, Rounding
 from workbench.graph.ir import Graph, Tensors
 from workbench.numerics.floor import Floor
-from workbench.numerics.formats import Narrow, is_inexact, roundoff
+from workbench.numerics.formats import Narrow, dtype_name, is_inexact, roundoff
 
 Floors = tuple[Floor, ...]
 
@@ -63,8 +63,7 @@ def measure_floors(
         with contextlib.suppress(torch.OutOfMemoryError):
             given = [tuple(tensor.to(device) for tensor in each) for each in (inputs, *trial_inputs)]
             floors, trials = _measure(exact, engines, given[0], given[1:], check)
-            how = ON_A_GPU.format(device=device)
-            on_cpu = tuple(dataclasses.replace(floor.compact().to("cpu"), how=how) for floor in floors)
+            on_cpu = _saying_how([floor.compact().to("cpu") for floor in floors], exact, ON_A_GPU.format(device=device))
             return on_cpu, [tuple(tensor.cpu() for tensor in each) for each in trials if keep_trials]
     if not (lenient or least_trials) and _can_be_quicker(graph):
         return _measure_quickly(graph, narrow, engines, inputs, trial_inputs, check)
@@ -97,11 +96,12 @@ def _measure_quickly(
 ) -> tuple[Floors, list[Tensors]]:
     """An output that this leaves in doubt has its operators checked, and that is always done in float64."""
     engines = engines[:1] if _smallest_output(graph) >= _LARGE_OUTPUT else engines
-    expected, trials = CheckedProducts(graph).run(inputs, check), None
+    exact = CheckedProducts(graph)
+    expected, trials = exact.run(inputs, check), None
     if narrow is None and working_dtype(graph) == torch.float32:
         trials = _magnified_trials(graph, len(engines), inputs, trial_inputs, expected, check)
     floors = _floors(engines[0], expected, trials := trials or _trials(engines, inputs, trial_inputs, check))
-    return tuple(dataclasses.replace(floor.compact(), how=_WITH_FP32_PRODUCTS) for floor in floors), trials
+    return _saying_how([floor.compact() for floor in floors], exact, _WITH_FP32_PRODUCTS), trials
 
 
 def _magnified_trials(
@@ -136,7 +136,14 @@ def _measure(
     check: Callable[[], None],
 ) -> tuple[Floors, list[Tensors]]:
     expected, trials = exact.run(inputs, check), _trials(engines, inputs, trial_inputs, check)
-    return _floors(engines[0], expected, trials), trials
+    return _saying_how(_floors(engines[0], expected, trials), exact), trials
+
+
+def _saying_how(floors: Sequence[Floor], exact: Arithmetic, how: str = "") -> Floors:
+    narrower = dict.fromkeys(f"{node.site.op} in {dtype_name(dtype)}" for node, dtype in exact.without_float64.items())
+    if narrower:
+        how = f"{how or 'float64 on the CPU'}, but for lack of a wider kernel {' and '.join(narrower)}"
+    return tuple(dataclasses.replace(floor, how=how) for floor in floors)
 
 
 def _trials(

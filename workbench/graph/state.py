@@ -88,6 +88,16 @@ def buffers_stay_shared(model: nn.Module) -> Iterator[None]:
     shared.follow(model)
 
 
+def cast_attributes(model: nn.Module, dtype: torch.dtype) -> None:
+    """Casts the tensors that `to` does not reach, such as a table that an earlier call has cached."""
+    made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # Places that share a tensor go on sharing one.
+    for path, holder, key, value in list(_places(model)):
+        if type(value) is not torch.Tensor or not isinstance(holder, dict | list) or not value.is_floating_point():
+            continue
+        if "freq" not in path.rpartition(".")[2]:  # Rotary frequencies stay in fp32, as they do among the buffers.
+            holder[key] = made.setdefault(id(value), (value, value.to(dtype)))[1]
+
+
 def with_state_passed(graph: Graph) -> Graph:
     """The state that it finds follows its inputs, and the state that it leaves follows its outputs.
 

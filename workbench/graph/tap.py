@@ -7,11 +7,12 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.graph import contractions
 from workbench.graph.cost import gpu_for
 from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, leaves, replace
 from workbench.graph.quantized import main_node
@@ -94,11 +95,15 @@ class Tap:
         self.pending: list[Observation] = []
         self.copies = WeakIdKeyDictionary()  # of each tensor that is alive, so that it goes to the CPU only once
         self.watched = WeakIdKeyDictionary()  # what to call each tensor that owns its memory
+        self.product: tuple[Call, Tensors, torch.Tensor] | None = None  # a huge one that waits for its sum
         for name, tensor in kept.items() if kept and not deferred else ():
             self.copies[tensor], self.watched[tensor] = _Copy.of(tensor), name
 
     def __call__(self, call: Call) -> object:
         self.announce(call.site)
+        if self.product and call.site.op == contractions.SUM and call.args[0] is self.product[2]:
+            return self._sum_of_product(call)
+        self._observe_product()
         tensors = call.tensors
         before = tuple(map(self._input, tensors))
         result = call.run()
@@ -106,18 +111,41 @@ class Tap:
         unchanged = not call.written and any(result is tensor for tensor in tensors)
         if not outputs or unchanged or _UNINITIALISED.fullmatch(call.site.short_op):
             return result
+        shapes = [tensor.shape for tensor in tensors]
+        if call.site.op == contractions.PRODUCT and contractions.is_huge_product(shapes, outputs[0].shape):
+            self.product = call, before, outputs[0]
+        else:
+            self._observe(call, self._graph(call, outputs), before, outputs)
+        return result
 
-        graph = self._graph(call, outputs)
+    def _sum_of_product(self, call: Call) -> object:
+        """The two are observed as one, so that the product is never copied."""
+        assert self.product
+        (first, before, product), self.product = self.product, None
+        result = cast(torch.Tensor, call.run())
+        graph = self._graph(first, [product])
+        args, kwargs = replace((call.args, call.kwargs), torch.Tensor, lambda _: Ref(graph.outputs[0]))
+        total = Node(call.site, args, kwargs, ("sum",), call.source)
+        both = Graph(graph.inputs, (*graph.nodes, total), total.outputs, {**graph.layouts, "sum": Layout.of(result)})
+        self._observe(call, both, before, [result])
+        return result
+
+    def _observe_product(self) -> None:
+        """By itself, since no sum has followed."""
+        if self.product:
+            (call, before, product), self.product = self.product, None
+            self._observe(call, self._graph(call, [product]), before, [product])
+
+    def _observe(self, call: Call, graph: Graph, before: Tensors, outputs: list[torch.Tensor]) -> None:
         if self.deferred:
             self.pending.append(Observation(graph, before, tuple(map(torch.clone, outputs))))
-            return result
+            return
         copies, overwrote = list(map(_Copy.of, outputs)), self._overwritten(call)
         for tensor, copy in zip(outputs, copies, strict=True):
             self.copies[tensor] = copy
             if not call.may_alias:
                 self.watched[tensor] = f"the output of {call.site}"
         self.report(Observation(graph, before, tuple(copy.on_host for copy in copies), overwrote))
-        return result
 
     def _input(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.deferred:
@@ -126,6 +154,7 @@ class Tap:
         return known.on_host if known and known.is_of(tensor) else to_host(tensor)
 
     def flush(self) -> None:
+        self._observe_product()
         while self.pending:
             seen = self.pending.pop(0)
             self.report(Observation(seen.graph, tuple(map(to_host, seen.inputs)), tuple(map(to_host, seen.outputs))))

@@ -24,6 +24,7 @@ from workbench.graph.module import MODULE_PATH
 
 Kwargs = dict[str, object]
 
+CAST = torch.ops.aten.to.dtype  # as autocast calls it
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OURS, _WORKER = (str(Path(__file__).parents[1] / name) + os.sep for name in ("graph", "worker"))
@@ -44,9 +45,13 @@ class Call:
         return list({id(t): t for t in leaves((self.args, self.kwargs), torch.Tensor)}.values())
 
     @property
+    def named_arguments(self) -> Kwargs:
+        names = (argument.name for argument in self.op._schema.arguments)
+        return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
+
+    @property
     def written(self) -> list[torch.Tensor]:
-        schema = self.op._schema.arguments
-        given = {**{argument.name: value for argument, value in zip(schema, self.args, strict=False)}, **self.kwargs}
+        schema, given = self.op._schema.arguments, self.named_arguments
         targets = [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
         return list(leaves(targets, torch.Tensor))
 
@@ -102,11 +107,22 @@ class _Watcher(TorchDispatchMode):
         if any(kind.__module__.startswith("torchao") for kind in types):
             return NotImplemented
         module, source = caller_of(sys._getframe(1), self.paths)
-        site = Site(str(op), module, self.counts[str(op), module])
-        self.counts[str(op), module] += 1
+
+        def handle(op: torch._ops.OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> object:
+            site = Site(str(op), module, self.counts[str(op), module])
+            self.counts[str(op), module] += 1
+            return self.handle(Call(op, args, kwargs, site, source))
+
+        def cast(tensor: torch.Tensor) -> object:
+            is_eligible = tensor.is_floating_point() and tensor.dtype not in (dtype, torch.float64)
+            return handle(CAST, (tensor, dtype), {}) if is_eligible else tensor
+
+        autocast = _autocast_inside(op, args) if is_inside_autocast() else None
         # With the keys put back, the device gets the same kernels as in a run that nobody watches.
         with torch._C._ForceDispatchKeyGuard(*self.plain_keys):
-            return self.handle(Call(op, args, kwargs, site, source))
+            if autocast and (dtype := _dtype_under(autocast, op, args, kwargs)):
+                args, kwargs = replace((args, kwargs), torch.Tensor, cast)
+            return handle(op, args, kwargs)
 
     def _control_flow(self, op: torch._ops.HigherOrderOperator, args: Sequence[Any], kwargs: Kwargs) -> object:
         """A branch or a loop is followed as it runs, so only the calls that it makes are seen."""
@@ -123,6 +139,43 @@ class _Watcher(TorchDispatchMode):
             raise NotImplementedError(f"the control-flow operator {op.name()} cannot be followed")
         with self:
             return follow(*args, **kwargs)
+
+
+def is_inside_autocast() -> bool:
+    """Whether the code that is running has entered one, be it switched on or off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def _autocast_inside(op: torch._ops.OpOverload, args: Sequence[object]) -> torch.autocast | None:
+    """The autocast that would act on the parts of a composite operator, as it does on the products inside an einsum."""
+    first = next((tensor for tensor in leaves(args, torch.Tensor) if tensor.is_floating_point()), None)
+    is_pure = not any(result.alias_info for result in op._schema.returns) and not op._schema.is_mutable
+    if first is None or not is_pure or torch.Tag.nondeterministic_seeded in op.tags or not op._can_decompose():
+        return None
+    device = first.device.type
+    with torch.overrides.enable_reentrant_dispatch():  # A dispatch mode runs with autocast held off.
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    key = f"Autocast{torch._C._dispatch_key_for_device(device)}"
+    if not is_on or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return None
+    return torch.autocast(device, torch.get_autocast_dtype(device))
+
+
+def _dtype_under(
+    autocast: torch.autocast, op: torch._ops.OpOverload, args: Sequence[object], kwargs: Kwargs
+) -> torch.dtype | None:
+    """The dtype that the operator gives under that autocast, if it is another than without."""
+
+    def result_dtype() -> torch.dtype | None:
+        return next((t.dtype for t in leaves(op(*args, **kwargs), torch.Tensor) if t.is_floating_point()), None)
+
+    with autocast:
+        dtype = result_dtype()
+    try:
+        return None if result_dtype() == dtype else dtype
+    except RuntimeError:  # Its operands have different dtypes, which only autocast brings together.
+        return dtype
 
 
 def module_paths(model: nn.Module) -> dict[int, str]:

@@ -11,6 +11,7 @@ from workbench.execution.clock import OutOfTime
 from workbench.investigation.file_probes import for_what_runs
 from workbench.investigation.journal import Journal
 from workbench.investigation.ruling import rule_on_a_probe
+from workbench.investigation.twin_probes import for_a_twin
 from workbench.judging.findings import with_relatives
 from workbench.probes.registry import PROBES
 from workbench.probes.tools.experiment import FaultGone, confirm_it_shows
@@ -62,7 +63,7 @@ class FollowUp:
             self._resume(wait=True)
 
     def _run(self, probe: Probe, later: bool, options: dict[str, object]) -> None:
-        probe = for_what_runs(probe, self.fault)
+        probe = for_a_twin(for_what_runs(probe, self.fault), self.fault)
         if why := self._cannot_run(probe):
             self.record(self.fault.answer(probe.question, "not tested", why))
             return

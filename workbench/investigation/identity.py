@@ -29,6 +29,7 @@ def identity_of(case: Case | Prebuilt | None) -> dict[str, str]:
     return {
         "inputs": reach.describe(samples),
         "modules, weights or attributes": reach.describe(stages),
+        **({} if case.against is None else {"twin's modules or weights": reach.describe(case.against)}),
         "code or globals": reach.digest(),
         _SOFTWARE: _software(),
     }

@@ -31,6 +31,8 @@ _MOST_OBSTACLES, _MOST_GUESSES = 4, 3
 def explain_obstacles(prepared: PreparedCase, error: UnavailableError, deadline: float) -> str:
     """Sentences on which operators are behind this error. Empty if it is not about the model, or none was found."""
     sentences: list[str] = []
+    if prepared.packed and prepared.packed.twin:  # Our graph is then the twin's, and not the model's.
+        return ""
     # Our graph of the model says nothing of why the user's own file does not load.
     if _is_about_the_model(error) and not prepared.target.spec.get("file"):
         with contextlib.suppress(OutOfTime, UnavailableError), prepared.clock.until(deadline):

@@ -13,6 +13,7 @@ from workbench.backends.spec import labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.cases.stand_in import StandIn
 from workbench.cases.torch_settings import TorchSettings
+from workbench.cases.twin import name_of
 from workbench.environment.redact import without_secrets
 from workbench.execution.preparation import Preparer
 from workbench.graph.flat import named_tensors
@@ -38,6 +39,10 @@ def _libraries(case: Case) -> tuple[str, ...]:
 
 def _note_on(settings: TorchSettings) -> list[str]:
     return [f"It runs as its caller has set torch: {settings}."] if settings.changed else []
+
+
+def _reference_of(case: Case) -> str:
+    return "float64 on the CPU" if case.against is None else "its plain twin, in float64 on the CPU"
 
 
 def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Opened:
@@ -72,7 +77,8 @@ def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Op
         samples=len(samples_of(case.inputs)),
         notes=(*case.notes, *_note_on(preparer.torch_settings)),
         torch_settings=dict(preparer.torch_settings.changed),
-        reference=opened.reference or "float64 on the CPU",
+        reference=opened.reference or _reference_of(case),
+        against="" if request.against is None else name_of(request.against),
         image_range=case.image_range and (float(case.image_range[0]), float(case.image_range[1])),
         input_image=digest(inputs[0]) if case.image_range and inputs else None,
         libraries=_libraries(case),

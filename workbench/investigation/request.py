@@ -22,6 +22,7 @@ from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt
 from workbench.cases.load import load_case
 from workbench.cases.torch_settings import TorchSettings
+from workbench.cases.twin import load_twin, with_twin
 from workbench.environment.redact import redact, remember_secrets
 from workbench.investigation.identity import check_identity
 from workbench.probes.registry import probe_named
@@ -42,6 +43,7 @@ class Request:
         budget: Seconds for that follow-up, for each backend.
         conditions: Those of earlier faults, to replay where the plain runs are clean.
         one_size: As `Preparer` takes it.
+        against: The model's plain twin, in any form that `load_twin` takes.
         torch_settings: Those of the caller, if the case is loaded elsewhere or later; None for this thread's.
         identity: That of an earlier result's case, which this one must still be.
     """
@@ -57,6 +59,7 @@ class Request:
     budget: float = BUDGET
     conditions: Sequence[Conditions] = ()
     one_size: bool = False
+    against: Any = None
     torch_settings: TorchSettings | None = None
     identity: Mapping[str, str] = field(default_factory=dict)
 
@@ -107,7 +110,7 @@ class Request:
     def case(self) -> Case | Prebuilt | None:
         """A `Case` comes with its `torch_settings` filled in."""
         with LOADING, self.torch_settings.applied() if self.torch_settings else contextlib.nullcontext():
-            case = self._case()
+            case = self._case_with_its_twin()
             check_identity(case, self.identity)
             if not isinstance(case, Case):
                 return case
@@ -115,6 +118,17 @@ class Request:
         if self.torch_settings:
             settings = settings.with_autocast_of(self.torch_settings)
         return dataclasses.replace(case, torch_settings=settings)
+
+    def _case_with_its_twin(self) -> Case | Prebuilt | None:
+        # The twin comes first, since a library of fused kernels may replace the very classes that it is built from.
+        twin: object = None if self.against is None else load_twin(self.against, self.settings)
+        case = self._case()
+        if isinstance(case, Case):
+            twin = case.against if twin is None else twin
+            return case if twin is None else with_twin(case, twin)
+        if twin is not None:
+            raise InputError("against is for a torch model. Pass the twin as the case, and this as the backend's file.")
+        return case
 
     def _case(self) -> Case | Prebuilt | None:
         if not self.is_loaded:
@@ -138,13 +152,15 @@ class Request:
             # A function is no part of a SPEC's text. It came as a keyword, and so is that of every backend.
             export = self.specs[0].get("export")
             keyword = f", export={export}" if isinstance(export, ExportFunction) else ""
+            twin = "" if self.against is None else ", against=twin"
             specs = [str(spec).replace(f",export={export}", "") if keyword else str(spec) for spec in self.specs]
             options = {
                 "backend": specs if len(specs) > 1 else specs[0],
                 "runs": self.runs,
                 "reference": self.reference and str(self.reference),
             }
-            return f"wb.investigate(model, inputs{''.join(f', {k}={v!r}' for k, v in options.items() if v)}{keyword})"
+            given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+            return f"wb.investigate(model, inputs{given}{keyword}{twin})"
         words = ["workbench", "investigate", *filter(None, [self.source])]
         flags: list[tuple[str, object]] = [("--backend", spec) for spec in self.specs]
         flags += [
@@ -153,6 +169,8 @@ class Request:
         ]
         flags += [("--input", path) for path in self.input_paths]
         flags += [("--runs", self.runs), ("--reference", self.reference)]
+        if self.against is not None:
+            flags.append(("--against", self.against if isinstance(self.against, str | os.PathLike) else "FILE.py:FUNC"))
         return shlex.join(words + [word for flag, value in flags if value for word in (flag, str(value))])
 
 

@@ -26,6 +26,7 @@ from workbench.judging.operator_check import OTHER_ANSWER
 from workbench.judging.overflow import measure_overflow
 from workbench.judging.replay import Replay
 from workbench.judging.taps import TapResult, read_steps, read_taps
+from workbench.judging.twin_taps import TwinTaps, has_twin, read_twin_taps
 from workbench.numerics.floor import NEAR
 from workbench.numerics.metrics import difference
 from workbench.results.errors import UnavailableError
@@ -147,7 +148,7 @@ class Evidence:
             self.replay = self._at(steps[first]) if first < len(before) else self.replay
             check, self.taps = self._check(self.replay)
             self._show(self.taps)
-        if check.wrong or check.obstacle or self.replay.dies or steps == [0]:
+        if check.wrong or check.obstacle or self.replay.dies or steps == [0] or has_twin(self.replay):
             return check
         try:
             with self.prepared.clock.until(self.deadline):
@@ -229,13 +230,13 @@ class Evidence:
         # Following the error from layer to layer triples the work, and shows nothing in a run that looks right.
         m = self.measurements
         by_layer, taps = m.thorough and (m.runs.above_floor or m.runs.vary or m.rounding_decides), None
-        read = read_file_taps if runs_a_file(replay) else read_taps
+        read = _reader_for(replay)
         try:
             with self.prepared.clock.until(self.deadline):
                 taps = read(replay, follow=by_layer, attempts=attempts, overflows=self._overflows)
                 # Copying each value to the CPU makes the device wait, which heals a race.
                 vanished = replay.conditions.status != "ok" and not taps.suspects and not taps.shown
-                if vanished and replay.target.can(Watchable) and not replay.dies:
+                if vanished and read is read_taps and replay.target.can(Watchable) and not replay.dies:
                     deferred = read_taps(replay, follow=by_layer, deferred=True, overflows=self._overflows)
                     taps = deferred if deferred.suspects or deferred.shown else taps
                 elif (
@@ -257,7 +258,7 @@ class Evidence:
         return self._summary(taps, replay.conditions, following), dataclasses.replace(taps, calls=())
 
     def _following(self, taps: TapResult) -> Following | None:
-        if isinstance(taps, NodeTaps):
+        if isinstance(taps, NodeTaps | TwinTaps):
             return taps.following
         if not taps.calls or self._overflows:
             return None
@@ -299,6 +300,12 @@ class Evidence:
             following=following,
             obstacle=Obstacle.OUT_OF_TIME if taps.out_of_time else None,
         )
+
+
+def _reader_for(replay: Replay) -> Callable[..., TapResult]:
+    if has_twin(replay):
+        return read_twin_taps
+    return read_file_taps if runs_a_file(replay) else read_taps
 
 
 def overwritten(replay: Replay) -> tuple[str, ...] | None:

@@ -11,6 +11,7 @@ from workbench.execution.call import StageCall
 from workbench.execution.parts import PART_ELEMENTS, part_of, worst_part
 from workbench.execution.prepared import PreparedCase
 from workbench.graph import cost
+from workbench.graph.contractions import contracted
 from workbench.graph.evaluate import Arithmetic, Values
 from workbench.graph.ideal_engine import Rounding
 from workbench.graph.ir import Graph, Node, Site
@@ -59,7 +60,7 @@ class LayerRows:
         """Walk the reference and one ideal engine in step with the taps, holding only the values still needed."""
         graph, narrow = call.graph, self.prepared.narrow
         self.begin(graph)
-        self.ahead, self.walks = {node.site for node in graph.nodes}, []
+        self.ahead, self.walks = {node.site for node in contracted(graph).nodes}, []
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
         for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
             values = arithmetic.start(inputs)

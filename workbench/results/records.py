@@ -58,6 +58,7 @@ class Opened:
     input_image: str | None = None  # tensor hash of the first sample's image
     random_weights: str = ""  # a warning that they stand in for a checkpoint, which every view must start with
     libraries: tuple[str, ...] | None = None  # the packages that define the model's modules; None if unknown
+    against: str = ""  # the name of the twin, if one was passed beside the case
     torch_settings: dict[str, bool | str] = field(default_factory=dict)  # the caller's, where not torch's defaults
     identity: dict[str, str] = field(default_factory=dict)  # hashes of the case's parts, which a rerun must match
 

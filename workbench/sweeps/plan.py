@@ -70,6 +70,8 @@ class Plan:
         request = dataclasses.replace(request, input_paths=tuple(local.get(path, path) for path in request.input_paths))
         if isinstance(request.source, str) and (file := _case_file(request.source, local)):
             request = dataclasses.replace(request, source=local[file] + request.source.removeprefix(file))
+        if isinstance(request.against, str) and (file := _case_file(request.against, local)):
+            request = dataclasses.replace(request, against=local[file] + request.against.removeprefix(file))
         if (plugin := _plugin(request)) in local:
             request = dataclasses.replace(request, options={**request.options, "plugin": local[plugin]})
         return dataclasses.replace(self, request=request, shipped={})
@@ -105,7 +107,8 @@ def _case_file(source: str, among: Mapping[str, str]) -> str | None:
 
 
 def _files_to_ship(request: SweepRequest) -> dict[str, tuple[str, bytes]]:
-    given = filter(None, (request.file, _plugin(request), *request.input_paths))
+    twin = request.against.rpartition(":")[0] if isinstance(request.against, str) else ""
+    given = filter(None, (request.file, twin, _plugin(request), *request.input_paths))
     paths = {name: Path(name).expanduser().absolute() for name in given}
     small = {name: path for name, path in paths.items() if path.is_file() and path.stat().st_size <= MAX_SHIPPED_BYTES}
     return {name: (os.fspath(path), path.read_bytes()) for name, path in small.items()}

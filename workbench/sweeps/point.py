@@ -97,7 +97,7 @@ def _request(plan: Plan, values: dict[str, object], folder: Path) -> Request:
     common: dict[str, Any] = {"runs": asked.runs, "out": folder, "reference": reference, "probes": ()}
     common |= {"one_size": True, "torch_settings": plan.torch_settings}
     settings = {**asked.settings, **{name: values[name] for name in plan.settings}}
-    request = Request(asked.source, [spec], asked.input_paths or None, settings, **common)
+    request = Request(asked.source, [spec], asked.input_paths or None, settings, against=asked.against, **common)
     if not plan.picks_sample:
         return request
     case, index = request.case(), values["sample"]

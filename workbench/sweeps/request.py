@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from workbench.backends.files import ExportFunction
+from workbench.cases.twin import name_of
 from workbench.environment.redact import redact, remember_secrets
 from workbench.results.errors import InputError
 from workbench.rules.space import Space
@@ -34,6 +35,7 @@ class SweepRequest:
     exhaustive: bool = False
     include: tuple[dict[str, object], ...] = ()  # points to try first, with their values as a log holds them
     seed: int = 0
+    against: str | Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
         typed = dict(re.findall(r",\s*([\w.]+)\s*=([^,]*)", f"{self.backend},{self.reference}"))
@@ -43,6 +45,8 @@ class SweepRequest:
                 f"The case is a {type(self.source).__name__}, which has no settings to vary. Pass CASE text, or a "
                 "function that takes the parameters as keywords and returns (module, inputs)."
             )
+        if isinstance(self.against, nn.Module):
+            raise InputError("A sweep builds the twin anew at each point. Pass against as FILE.py:FUNC or a function.")
         if not isinstance(self.backend, str):
             raise InputError("A sweep takes one backend, such as 'cpu'. Sweep each, and pass the two to wb.compare.")
         for name, value, least in (("runs", self.runs, 1), ("max_points", self.max_points, 1), ("seed", self.seed, 0)):
@@ -84,6 +88,8 @@ class SweepRequest:
         """A shell command, or for a function a Python call, that makes this sweep again. Redacted."""
         given = {"runs": self.runs, "max_points": self.max_points, "reference": self.reference, "seed": self.seed}
         extra: dict[str, object] = {name: value for name, value in given.items() if value}
+        if self.against is not None:
+            extra["against"] = self.against if isinstance(self.against, str) else name_of(self.against)
         if callable(self.source):
             extra |= {"settings": dict(self.settings), "inputs": self.input_paths, "exhaustive": self.exhaustive}
             keywords = {"backend": self.spec, "params": dict(self.params)} | {k: v for k, v in extra.items() if v}

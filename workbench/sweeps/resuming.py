@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import inspect
 import os
@@ -42,7 +43,7 @@ def request_hashes(request: SweepRequest) -> dict[str, str]:
     in_spec = [*_values_in(request.spec), *filter(callable, request.options.values())]
     in_reference = _values_in(request.reference or "")
     listed = {name: () if isinstance(values, range) else values for name, values in request.params.items()}
-    parts = {
+    parts: dict[str, object] = {
         "case": (_code(request.source), _contents([request.file])),
         "backend": (request.spec, _contents(in_spec)),
         "parameters": [(name, param_text(values), _contents(listed[name])) for name, values in request.params.items()],
@@ -55,6 +56,8 @@ def request_hashes(request: SweepRequest) -> dict[str, str]:
         parts["settings"] = (parts["settings"], torch_settings)
     others = [*in_spec, *in_reference, *(value for values in listed.values() for value in values)]
     held, files = _of_the_case(request)
+    if request.against is not None:
+        parts["twin"] = _of_the_case(dataclasses.replace(request, source=request.against))
     for value in others:  # An export or a quantizer of the user's may be among them.
         if isinstance(value, str) and ".py:" in value:
             files.append(imports_digest([script.split_source(value)[0]]))
@@ -131,7 +134,8 @@ def _of_the_case(request: SweepRequest) -> tuple[list[str], list[str]]:
     """Its function as this process holds it; and on disk, the code that it imports and the data that it names."""
     source, reach, files = request.source, Reach(), []
     if isinstance(source, str) and ".py:" in source:
-        source, files = script.import_function(source), [script.split_source(source)[0]]
+        files = [script.split_source(source)[0]]
+        source = script.import_function(source)
     given = [source, *request.settings.values(), *(v for v in request.params.values() if not isinstance(v, range))]
     described = reach.describe(given)
     folders = [Path(text).expanduser() for text in given if isinstance(text, str) and text]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from workbench.graph.device_casts import DeviceCasts
 from workbench.graph.flat import ResultPart
 from workbench.graph.serial import GraphJson
 from workbench.graph.sizes import Sizes
@@ -40,6 +41,10 @@ class StageForm:
     sizes: Sizes = ()  # those of its inputs that an export is to leave dynamic
     sizes_are_ours: bool = False  # We chose them, so an engine may export in whichever way keeps them dynamic.
     autocasts: tuple[tuple[str, str], ...] = ()  # that enclose its calls, each as a type of device and a dtype
+    device_casts: DeviceCasts | None = None  # that autocast makes on the backend's device, for the CPU to repeat
+    casts_attributes: bool = False  # `casts` also reach the tensors that are neither parameters nor buffers.
+    twin: Pickled | None = None  # the model's plain twin
+    from_twin: tuple[str, ...] = ()  # the paths of the modules that are replaced by the twin's
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import pickle
 import sys
@@ -13,12 +14,13 @@ from torch.nn.utils import parametrize
 
 from workbench.cases.case import Sample, samples_of, stages_of
 from workbench.cases.script import call_file
+from workbench.graph.device_casts import as_on_the_device
 from workbench.graph.flat import Flat, cast
 from workbench.graph.ir import identifier
 from workbench.graph.module import to_module
 from workbench.graph.serial import graph_from_json
 from workbench.graph.sizes import dynamic_shapes
-from workbench.graph.state import buffers_stay_shared
+from workbench.graph.state import buffers_stay_shared, cast_attributes
 from workbench.numerics.formats import parse_dtype
 from workbench.worker.blobs import Blob, Blobs
 from workbench.worker.forms import CaseFile, GraphForm, ModelForm, Pickled, StageForm
@@ -32,7 +34,7 @@ class Models:
 
     def __init__(self, blobs: Blobs, device: str = "cpu") -> None:
         self.blobs, self.device = blobs, device
-        self._bundles: dict[tuple[str, tuple[str, ...]], Bundle] = {}
+        self._bundles: dict[tuple[object, ...], Bundle] = {}
 
     def get(self, form: ModelForm) -> nn.Module:
         if isinstance(form, GraphForm):
@@ -41,11 +43,16 @@ class Models:
 
     def stage(self, form: StageForm) -> Flat:
         case = form.case
-        key = (case.name if isinstance(case, Pickled) else repr((case.source, case.settings)), form.casts)
+        name = case.name if isinstance(case, Pickled) else repr((case.source, case.settings))
+        key = (name, form.casts, form.casts_attributes, form.from_twin)
         if key not in self._bundles:
             stages, _ = self._bundles[key] = (
                 typing.cast(Bundle, unpickle(case, self.blobs)) if isinstance(case, Pickled) else self._rerun(case)
             )
+            if form.twin:
+                twin = typing.cast(Bundle, unpickle(form.twin, self.blobs))[0][form.stage]
+                for path in form.from_twin:
+                    stages[form.stage].set_submodule(path, twin.get_submodule(path))
             for stage in stages.values():
                 _keep_padding(stage)
                 _forget_lost_modules(stage)
@@ -53,11 +60,17 @@ class Models:
                 for dtype in form.casts:
                     with buffers_stay_shared(stage):
                         cast(stage, parse_dtype(dtype))
+                    if form.casts_attributes:
+                        cast_attributes(stage, parse_dtype(dtype))
         stages, samples = self._bundles[key]
         flat = Flat(stages[form.stage], None if form.sample is None else samples[form.sample], form.parts)
         flat.dynamic_shapes = (dynamic_shapes(form.sizes),) if form.sizes else None
         flat.sizes_are_ours = form.sizes_are_ours
-        flat.autocasts = [(device, parse_dtype(dtype)) for device, dtype in form.autocasts if _is_known(device)]
+        if form.device_casts is not None and self.device == "cpu":
+            flat.contexts = [functools.partial(as_on_the_device, flat.model, form.device_casts)]
+        else:
+            autocasts = [(device, parse_dtype(dtype)) for device, dtype in form.autocasts if _is_known(device)]
+            flat.contexts = [functools.partial(torch.autocast, *each) for each in autocasts]
         return flat
 
     def _rerun(self, file: CaseFile) -> Bundle:

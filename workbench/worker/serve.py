@@ -20,6 +20,7 @@ from workbench.cases.torch_settings import TorchSettings
 from workbench.results.errors import WorkbenchError
 from workbench.worker import wire
 from workbench.worker.blobs import Blobs
+from workbench.worker.eager import Eager
 from workbench.worker.engine import Engine, EngineSettings
 from workbench.worker.forms import Operators, Pickled
 from workbench.worker.imported_files import imports_digest
@@ -29,6 +30,7 @@ from workbench.worker.models import unpickle
 from workbench.worker.operators import register
 from workbench.worker.reach import file_of, is_users_module
 from workbench.worker.reference import Reference
+from workbench.worker.twin import Twin
 
 
 class _Terminated(BaseException):
@@ -59,6 +61,8 @@ class Server:
     """Has the commands that set a worker up, and passes the others on."""
 
     reference: Reference
+    twin: Twin
+    eager: Eager
 
     def __init__(self, link: socket.socket) -> None:
         self.link = link
@@ -77,9 +81,10 @@ class Server:
         """`scratch` is the folder of the blobs, and `path` is added to `sys.path`."""
         sys.path[:0] = [entry for entry in path if entry not in sys.path]
         blobs = Blobs(Path(scratch))
-        self.reference = Reference(blobs, self._send)
+        self.reference, self.twin = Reference(blobs, self._send), Twin(blobs)
         if engine:
             self.engine = Engine(blobs, self._send, engine)
+            self.eager = Eager(self.engine.models, self.engine.backend)
         register(operators, blobs)
         settings.apply()
 
@@ -119,7 +124,7 @@ class Server:
         owner, method = command.method.split(".")
         result, error, error_class = None, None, ""
         try:
-            service = self if owner == "Server" else self.engine if owner == "Engine" else self.reference
+            service = self if owner == "Server" else getattr(self, owner.lower())
             result = getattr(service, method)(*command.args, **command.kwargs)
         except Exception as raised:
             error, error_class = _explain(raised), type(raised).__name__ if isinstance(raised, WorkbenchError) else ""

@@ -1,0 +1,31 @@
+"""The command of the reference's worker that traces a model's twin, module by module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from workbench.graph.ir import Tensors
+from workbench.graph.module_calls import ModuleCall, module_calls
+from workbench.graph.serial import GraphJson, graph_to_json
+from workbench.graph.trace import Tracer
+from workbench.worker.blobs import Blobs
+from workbench.worker.forms import StageForm
+from workbench.worker.models import Models
+
+
+class Twin:
+    def __init__(self, blobs: Blobs) -> None:
+        self.blobs = blobs
+
+    def trace(self, calls: Sequence[tuple[StageForm, Tensors]]) -> tuple[GraphJson, list[ModuleCall[str]]]:
+        """The graph of the last call, and its modules' calls by the graph's names. One that it lacks is empty."""
+        models, (*earlier, (form, inputs)) = Models(self.blobs), calls
+        with torch.no_grad():
+            for each, given in earlier:
+                models.stage(each)(*given)
+        flat, tracer = models.stage(form), Tracer(tuple(tensor.clone() for tensor in inputs))
+        with module_calls(flat.model, lambda tensor: tracer.names.get(tensor, "")) as modules:
+            outputs = tracer.run(flat)
+        return graph_to_json(tracer.finish(outputs), self.blobs.put), modules
