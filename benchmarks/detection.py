@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import faults
+import library_models
 import operator_samples
 import peers
 import quantized_models
@@ -27,6 +28,7 @@ from architectures import AWKWARD, PRETRAINED, REAL, build
 from planted_device import device
 from tables import summary
 
+from workbench import Case
 from workbench.backends.spec import parse_spec
 from workbench.investigation.conduct import conduct
 from workbench.investigation.request import Request
@@ -35,7 +37,7 @@ from workbench.results.investigation import not_checked, select
 from workbench.results.records import Finding, Reproducer
 
 PLANTED, SMALL = 201, 120
-SETS = ("real", "planted", "small", "healthy", "samples", "quantized-planted", "quantized-healthy")
+SETS = ("real", "planted", "small", "healthy", "samples", "architectures", "quantized-planted", "quantized-healthy")
 PROBES = ("sequence", "stale-memory", "locate", "precision", "reduce")  # those that name a kind, a culprit or a script
 DTYPES = ("float32", "bfloat16", "float16")
 cases = functools.cache(build)
@@ -169,6 +171,15 @@ def sample(name, dtype, folder, with_peers):
     return measure(case, on, folder, None, runs=1, probes=["locate"], usual_checks=False) if case else {}
 
 
+def architecture(name, spec, folder, with_peers):
+    try:
+        model, inputs = library_models.build(name)
+        library_models.run_on_cpu(model, inputs, parse_spec(spec).get("dtype"))
+    except Exception as error:  # Plain torch cannot run it either, so it is counted apart.
+        return {"verdict": "does not run", "reason": f"{type(error).__name__}: {error}"}
+    return measure(Case(model, inputs, name=name), spec, folder, None, runs=1, probes=["locate"], usual_checks=False)
+
+
 def quantized_healthy(name, spec, folder, with_peers):
     return measure(
         quantized_models.case_for(name, spec), spec, folder, None, runs=1, probes=["locate"], usual_checks=False
@@ -182,7 +193,7 @@ def quantized_planted(number, folder, with_peers):
     return {**result, "architecture": name, "plant": spec, "culprit_right": is_right}
 
 
-def jobs(sets):
+def jobs(sets, backends):
     """The set, name, function and arguments of each."""
     for name, bug in real_bugs.BUGS.items():
         yield "real", name, real, (name, bug.spec, False)
@@ -196,6 +207,9 @@ def jobs(sets):
     yield from (
         ("quantized-healthy", ", ".join(c), quantized_healthy, c) for c in quantized_models.healthy_combinations()
     )
+    if "architectures" in sets:
+        for name, spec in itertools.product(library_models.names(), backends):
+            yield "architectures", f"{name}, {spec}", architecture, (name, spec)
     if "samples" in sets:  # Listing them imports PyTorch's test suite.
         yield from (("samples", ", ".join(each), sample, each) for each in operator_samples.combinations())
 
@@ -214,6 +228,7 @@ def main():
     parser.add_argument("--log", type=Path, default=Path("detection.jsonl"))
     parser.add_argument("--sets", nargs="*", choices=SETS, default=SETS)
     parser.add_argument("--only", default="", help="a regular expression that a case's name must match")
+    parser.add_argument("--backend", action="append", metavar="SPEC", help="for the architectures; may be repeated")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to run at once")
     parser.add_argument("--no-peers", action="store_true", help="leave out the other tools that name an operator")
     args = parser.parse_args()
@@ -223,9 +238,8 @@ def main():
         return list(map(json.loads, args.log.read_text().splitlines()))
 
     done = {(row["set"], row["name"]) for row in logged()}
-    left = [
-        job for job in jobs(args.sets) if job[0] in args.sets and job[:2] not in done and re.search(args.only, job[1])
-    ]
+    every = jobs(args.sets, args.backend or ("cpu", "cpu,dtype=bfloat16"))
+    left = [job for job in every if job[0] in args.sets and job[:2] not in done and re.search(args.only, job[1])]
     with concurrent.futures.ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         for future in concurrent.futures.as_completed([pool.submit(run, job, not args.no_peers) for job in left]):
             with args.log.open("a") as log:

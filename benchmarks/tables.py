@@ -6,7 +6,7 @@ from statistics import median
 from peers import CHECKS
 
 _FAULTY = ("real", "planted", "small", "quantized-planted")
-_SOUND = ("healthy", "samples", "quantized-healthy")
+_SOUND = ("healthy", "samples", "architectures", "quantized-healthy")
 _SIZES = (
     (0, 0.005),
     (0.005, 0.01),
@@ -16,6 +16,8 @@ _SIZES = (
 
 
 def summary(results):
+    unrunnable = [row["name"] for row in results if row["verdict"] == "does not run"]
+    results = [row for row in results if row["verdict"] != "does not run"]
     sets = {name: rows for name in (*_FAULTY, *_SOUND) if (rows := [row for row in results if row["set"] == name])}
     titles = ["Called faulty", "Inconclusive", "Errors", "Kind right", "Culprit right", "Proven", "Reproducer verified"]
     yield from _table(["Set", "Cases", *titles, "Median s to culprit", *CHECKS], map(_ours, sets.items()))
@@ -27,6 +29,8 @@ def summary(results):
         if problem := _problem(row):
             about = {key: row[key] for key in ("architecture", "dtype", "plant", "size") if key in row}
             yield f"- {row['set']} {row['name']}: {problem} {about or ''}"
+    if unrunnable:
+        yield f"- Left out, since plain torch does not run them on the CPU: {'; '.join(unrunnable)}"
 
 
 def _ours(named_rows):
