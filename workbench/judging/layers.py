@@ -59,7 +59,6 @@ class LayerRows:
     def follow(self, call: StageCall) -> None:
         """Walk the reference and one ideal engine in step with the taps, holding only the values still needed."""
         graph, narrow = call.graph, self.prepared.narrow
-        self.begin(graph)
         self.ahead, self.walks = {node.site for node in contracted(graph).nodes}, []
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
         for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
