@@ -80,3 +80,20 @@ def test_no_single_operator_is_blamed_for_a_limit_on_the_whole(stopped_by):
 
 def test_there_is_no_search_without_probes(stopped_by):
     assert stopped_by("lacks=gelu", probes=()) == ""
+
+
+class Counting(nn.Module):
+    def forward(self, x):
+        return x[: int(x.count_nonzero())].tanh()
+
+
+def test_an_operator_that_raises_is_named_though_its_result_only_reaches_python(investigate, tmp_path):
+    lines = ["import torch", "library = torch.library.Library('aten', 'IMPL')"]
+    lines.append("library.impl('count_nonzero.dim_IntList', lambda x, dim: 1 / 0, 'CPU')")
+    (plugin := tmp_path / "kernels.py").write_text("\n".join(lines))
+
+    with pytest.raises(wb.UnavailableError, match="ZeroDivisionError") as error:
+        investigate(Counting(), (torch.arange(4.0),), f"cpu,plugin={plugin}")
+
+    assert "The operator that stops it is aten.count_nonzero.default, on float32[4] (test_" in str(error.value)
+    assert "That is the plugin's doing" in str(error.value)

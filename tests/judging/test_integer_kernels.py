@@ -92,3 +92,27 @@ def test_freezing_leaves_the_weights_as_integers():
     x = torch.randn(2, 3, 6, 6)
     graph, _ = trace(Flat(Int8(nn.Sequential(nn.Conv2d(3, 4, 3, padding=1)), x)), (x,))
     assert torch.int8 in {tensor.dtype for tensor in cut.fold_bookkeeping(graph, []).constants.values()}
+
+
+def test_sums_that_overflow_beside_a_bias_at_the_limit_of_int32_are_named():
+    ops, bytes_ = torch.ops.quantized_decomposed, (0, 255, torch.uint8)
+    weight, bias = torch.full((3, 64), 60, dtype=torch.int8), torch.tensor([0, 2**31 - 1000, 0], dtype=torch.int32)
+    scales, zeros = torch.tensor([1e-4, 1e-8, 1e-4]), torch.zeros(3, dtype=torch.int64)
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            x = ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 0.01, 0, *bytes_), 0.01, 0, *bytes_)
+            w = ops.dequantize_per_channel(weight, scales, zeros, 0, -127, 127, torch.int8)
+            b = ops.dequantize_per_channel(bias, scales * 0.01, zeros, 0, -(2**31), 2**31 - 1, torch.int32)
+            y = ops.quantize_per_tensor(nn.functional.linear(x, w, b), 0.005, 100, *bytes_)
+            return ops.dequantize_per_tensor(y, 0.005, 100, *bytes_)
+
+    x = torch.linspace(0, 2, 512).view(8, 64)
+    graph = trace(Flat(Layer()), (x,))[0]
+    unit = next(unit for node, unit in cut.units(graph).items() if node.site.short_op == "linear")
+    given = cut.values_at(graph, (x,), unit.inputs)
+    (output,) = cut.run_exactly(unit, given)
+    assert judge_operator(Observation(unit, given, (output,))).status == "ok"
+
+    output[:, 1] *= -1  # One turn of int32 takes a value at its upper limit to the lower one.
+    assert "overflowed int32, in channel 1," in judge_operator(Observation(unit, given, (output,))).relative

@@ -164,7 +164,7 @@ def test_real_values_are_saved_only_when_asked(investigate, planted_device):
     device = planted_device(dict(effect="zero", op="tanh", when="(call.args[0] == 0.123456).any()"))
     inv = investigate(torch.nn.Tanh(), (x,), device, runs=6, probes=["reduce"])
 
-    assert "needs the real values" in answer(inv, "reproduce")[1]
+    assert "No random tensors" in answer(inv, "reproduce")[1]
     assert not list(inv.folder.glob("repro*"))
     wb.probe(inv, "reduce", real_values=True, progress=False)
     assert sorted(path.name for path in inv.folder.glob("repro*")) == ["repro.py", "repro_data.pt"]

@@ -158,5 +158,5 @@ def test_each_of_two_culprits_gets_its_own_script_and_trigger(investigate, plant
     issue = (inv.folder / "issue.md").read_text()
     assert "Trigger (aten.gelu.default)" in issue
     assert "Trigger (aten.tanh.default)" in issue
-    assert "the reduced case takes \\[length=" in issue
+    assert "sizes tried" in issue
     assert inv.culprit.source == ""  # The user wrote no line that makes the call, and torch's own would tell nothing.

@@ -53,3 +53,35 @@ def test_a_kernel_that_a_plugin_replaced_is_the_plugins(investigate, tmp_path):
 
     assert [(origin.party, origin.step) for origin in select(inv, Origin)] == [("plugin", "the plugin kernels.py")]
     assert (inv.culprit.op, inv.culprit.proven, issue(inv).link) == ("aten.silu.default", True, None)
+
+
+class NormAcrossRows(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.linspace(1, 2, 8))
+
+    def forward(self, x):
+        return x / (x.pow(2).mean(-1) + 1e-5).sqrt() * self.gain
+
+
+def test_onnx_runtime_1_32_fuses_a_mean_that_drops_its_axis(investigate):
+    x = torch.linspace(-1, 3, 64).view(8, 8)
+    inv = investigate(NormAcrossRows(), (x,), "onnxruntime", runs=1, probes=["origin", "workaround"])
+
+    (origin,) = select(inv, Origin)
+    assert (inv.culprit.op, inv.culprit.proven) == ("aten.mean.dim", True)
+    assert "from the fused pattern pow → mean → add → sqrt → div → mul on" in issue(inv).title
+    assert (origin.party, origin.project) == ("engine", "microsoft/onnxruntime")
+    assert "SimplifiedLayerNormFusion" in origin.step and "SimplifiedLayerNormFusion" in inv.workarounds[0].code
+
+
+class Guarded(nn.Module):
+    def forward(self, x):
+        return (x + 1e-8).log()
+
+
+def test_the_optimizer_of_onnxscript_0_7_drops_a_small_guard(investigate):
+    inv = investigate(Guarded(), (sample()[0].relu(),), "onnxruntime", runs=1, probes=["origin", "workaround"])
+
+    assert [(origin.party, origin.project) for origin in select(inv, Origin)] == [("exporter", "microsoft/onnxscript")]
+    assert "optimize=False" in inv.workarounds[0].change

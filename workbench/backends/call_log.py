@@ -6,6 +6,7 @@ import dataclasses
 import json
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class LoggedCall:
     lines: Sequence[Line] = ()  # of the model's code, that ran since the call before
     sketch: Sequence[float] = ()  # its result's norm and a few projections, which tell how far two results are apart
     stayed_on_device: bool = False  # The CPU has no kernel for it.
-    error: str = ""  # what it raised
+    raised: bool = False  # The run ended with its error. With no `op`, it was the model's Python that raised.
 
     @classmethod
     def read(cls, facts: Mapping[str, str]) -> list[LoggedCall]:
@@ -70,13 +71,26 @@ class _Logged:
         self.settings, self.program = settings, program
         self.calls: list[LoggedCall] = []
         self.lines: list[Line] = []
+        self.failed: tuple[Exception, LoggedCall] | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         self.calls, self.lines = [], []
         with _compiler_flags(self.settings), _tracing(self._trace):
-            outputs = self.program.run(inputs, self._handle)
+            try:
+                outputs = self.program.run(inputs, self._handle)
+            except Exception as error:
+                self.calls.append(self._raising(error))
+                raise
         self.calls += [LoggedCall(OUTPUT, "", "", ("", 0), self.lines, _sketch(tensor)) for tensor in outputs]
         return outputs
+
+    def _raising(self, error: Exception) -> LoggedCall:
+        """The call that this error came out of, or else the innermost line of the model's that it passed."""
+        if self.failed and self.failed[0] is error:
+            return self.failed[1]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [(frame.filename, frame.lineno or 0) for frame in frames if _is_the_models(frame.filename)]
+        return LoggedCall("", "", "", lines[-1] if lines else ("", 0), raised=True)
 
     def facts(self) -> Mapping[str, str]:
         return {CALLS: json.dumps([vars(call) for call in self.calls])}
@@ -97,7 +111,7 @@ class _Logged:
                 result, stayed = self._compute(call)
                 self.program.synchronize()
             except Exception as error:
-                self.calls.append(dataclasses.replace(logged, error=type(error).__name__))
+                self.failed = error, dataclasses.replace(logged, raised=True)  # The model may yet catch it.
                 raise
             if call.site.short_op not in _TRANSFERS or _changes_dtype(call, result):
                 self.calls.append(dataclasses.replace(logged, sketch=_sketch(result), stayed_on_device=stayed))

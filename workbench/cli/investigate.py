@@ -87,6 +87,7 @@ def _offers(found: Investigation, case: str | None, typed_specs: list[str]) -> I
 
 
 def summary(found: Investigation) -> str:
+    from workbench.report.summary import distinct_culprits
     from workbench.report.text import printable
     from workbench.results import records
     from workbench.results.investigation import conclusions, effects, opened, scripts, select
@@ -108,11 +109,10 @@ def summary(found: Investigation) -> str:
         own = [finding for finding in found.findings if finding.backend == name]
         details += [conclusion.reason, *(f"{f.kind}: {f.summary}" for f in own if f.summary not in conclusion.reason)]
         details += [f"Does it matter? {text}" for text in effects(found, name)]
-        culprits = list(dict.fromkeys(culprit for finding in own for culprit in finding.culprits))
-        details += [
-            f"{'Culprit' if c.proven else 'Suspect'}: {c.op}{' in module ' * bool(c.module)}{c.module}"
-            for c in culprits[:4]
-        ]
+        culprits = [each.culprit for each in distinct_culprits(own)]
+        for culprit in culprits[:4]:
+            place = f" in module {culprit.module}" if culprit.module else ""
+            details.append(f"{'Culprit' if culprit.proven else 'Suspect'}: {culprit.pattern or culprit.op}{place}")
         details += [f"The report lists {len(culprits) - 4} more."] * (len(culprits) > 4)
         asked = select(found, records.Hypothesis, backend=name)
         origins = [f"Whose fault: {origin.statement}" for origin in select(found, records.Origin, backend=name)]

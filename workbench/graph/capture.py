@@ -24,6 +24,8 @@ from workbench.graph.watch import Call, is_users_file, watching
 
 # Exporters add these to check their own assumptions about sizes and dtypes.
 _CHECKS = re.compile(r"_assert_|sym_constrain_range")
+# These only wrap or flag a tensor, such as one that torch.tensor has made. They compute nothing.
+_LEFT_BY_TRACING = ("lift_fresh", "lift_fresh_copy", "detach", "detach_", "requires_grad_")
 _PUBLIC_HOMES = (("F.", nn.functional), ("torch.", torch), ("math.", math), ("operator.", operator), ("", builtins))
 
 
@@ -146,7 +148,8 @@ def _with_sites(statements: Mapping[fx.Node, Statement], values: dict[str, objec
     calls: list[Call] = []
 
     def note(call: Call) -> object:
-        calls.append(call)
+        if call.site.short_op not in _LEFT_BY_TRACING:
+            calls.append(call)
         return call.run()
 
     def named(node: fx.Node, statement: Statement) -> Statement:
@@ -166,7 +169,9 @@ def _with_sites(statements: Mapping[fx.Node, Statement], values: dict[str, objec
         path, source = node.meta.get(CALLER) or _caller_in_export(node)
         counts[op, path] += 1
         site = Site(op, path, counts[op, path] - 1)
-        return dataclasses.replace(statement, site=site, source=source, beyond_graph=beyond_graph)
+        is_composite = len(calls) > 1 and node.target not in (operator.getitem, operator.setitem)
+        composite = getattr(node.target, "__name__", str(node.target)) if is_composite else ""
+        return dataclasses.replace(statement, site=site, source=source, beyond_graph=beyond_graph, composite=composite)
 
     return tuple(named(node, statement) for node, statement in statements.items())
 

@@ -12,7 +12,7 @@ import torch
 from workbench.numerics.layout import Layout
 from workbench.numerics.metrics import statistics
 
-LIKENESS = ("plain", "same spread", "same range", "special values")
+LIKENESS = ("plain", "same spread", "same range", "zeros", "special values")
 
 # Positive values whose mean is under so many standard deviations are drawn uniformly: a Gaussian would go negative.
 _SAFELY_POSITIVE = 4
@@ -20,6 +20,8 @@ _SAFELY_POSITIVE = 4
 _NEGLIGIBLE_MEAN = 0.25
 # Plain positive values above this bound are drawn from 0.5 to 1.5, which gives nothing of the real ones away.
 _LARGEST_PLAIN = 2
+# Integers up to this size are sizes and indices, and larger ones may be times or identifiers.
+_LEAST_ROUNDED = 10**6
 # Masks hold a dtype's largest number, which two digits would round to infinity.
 _LARGEST = {torch.finfo(dtype).max for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
@@ -57,6 +59,9 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
     """Only a few statistics of `tensor`, to two digits, are given away."""
     if tensor.is_complex():
         return Fill("torch.randn({sizes}, dtype=torch.complex64)")
+    if likeness == "zeros":
+        has_zeros = tensor.dtype != torch.bool and bool((tensor == 0).any())
+        return zeros_like(tensor) if has_zeros else fill_like(tensor, "same range")
     edits = _special_values(tensor) if likeness == "special values" else ()
     if tensor.dtype == torch.bool:
         share = _two_digits(tensor.float().mean().item()) if likeness in ("same spread", "same range") else 0.5
@@ -65,6 +70,7 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
         low, high = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, 0)
         if tensor.dim() == 1 and low < high and (tensor.diff() == 1).all():
             return Fill(f"torch.arange({{sizes}}){_plus(low)}")  # Positions in a cache must not repeat.
+        low, high = _rounded_inwards(low, high)
         return Fill(
             f"torch.randint({low}, {high + 1}, {{shape}})" if low < high else f"torch.full({{shape}}, {low})", edits
         )
@@ -86,6 +92,10 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
         return Fill(f"torch.rand({{sizes}}) * {span}{_plus(start)}", edits)
     mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std * _NEGLIGIBLE_MEAN else 0.0
     return Fill(f"torch.randn({{sizes}}) * {_two_digits(figures.std)}{_plus(mean)}", edits)
+
+
+def zeros_like(tensor: torch.Tensor) -> Fill:
+    return Fill("torch.full({shape}, 0.0)" if tensor.is_floating_point() else "torch.full({shape}, 0)")
 
 
 def holds_only_signs(tensor: torch.Tensor) -> bool:
@@ -126,12 +136,23 @@ def _special_values(tensor: torch.Tensor) -> tuple[str, ...]:
         ]
         values = [*extremes, *([math.nan] if tensor.isnan().any() else []), *([0.0] if (tensor == 0).any() else [])]
         edits += [f"{{name}}.view(-1)[{-1 - i} % {{name}}.numel()] = {_number(v)}" for i, v in enumerate(values)]
+    elif tensor.dtype != torch.bool:
+        ends = [end for end in (int(tensor.min()), int(tensor.max())) if abs(end) >= _LEAST_ROUNDED]
+        edits += [f"{{name}}.view(-1)[{-1 - i} % {{name}}.numel()] = {end}" for i, end in enumerate(ends)]
     if tensor.dim() > 1 and tensor.shape[-1] > 1:
         rows = tensor.reshape(-1, tensor.shape[-1])
         even = rows[(rows == rows[:, :1]).all(1), 0]
         if 0 < len(even) < len(rows):
             edits.append(f"{{name}}[..., 0, :] = {_number(even.min().item())}")
     return tuple(edits)
+
+
+def _rounded_inwards(low: int, high: int) -> tuple[int, int]:
+    """A range of large integers, to two digits of its width. It never grows, since they may be indices."""
+    if high - low < _LEAST_ROUNDED:
+        return low, high
+    unit = 10 ** (len(str(high - low)) - 2)
+    return -(-low // unit) * unit, high // unit * unit
 
 
 def _number(value: float) -> str:

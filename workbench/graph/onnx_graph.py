@@ -253,7 +253,17 @@ def _operator_and_module(node: NodeProto) -> tuple[str, str]:
     """torch's exporter notes both on each node. Its older exporter names a node such as /layer.0/dense/MatMul."""
     notes = {entry.key: str(entry.value) for entry in node.metadata_props}
     operator = re.search(r"target=torch\.ops\.(\w+\.\w+\.\w+)", notes.get("pkg.torch.onnx.fx_node", ""))
-    module = ".".join(str(node.name).split("/")[1:-1]) if str(node.name).startswith("/") else ""
+    module = _module_path(str(node.name).split("/")[1:-1]) if str(node.name).startswith("/") else ""
     with contextlib.suppress(ValueError, SyntaxError, IndexError, TypeError, KeyError, MemoryError, RecursionError):
         module = str(ast.literal_eval(notes["pkg.torch.onnx.name_scopes"])[-2])
     return operator[1] if operator else f"onnx.{node.op_type}", module
+
+
+def _module_path(scopes: Sequence[str]) -> str:
+    """A numbered module's scope repeats its parent's name, so /layer1/layer1.0/conv1 is layer1.0.conv1."""
+    kept: list[str] = []
+    for scope in scopes:
+        if kept and re.fullmatch(rf"{re.escape(kept[-1])}(\.\d+)+", scope):
+            kept.pop()
+        kept.append(scope)
+    return ".".join(kept)

@@ -23,10 +23,11 @@ class Statement:
     name: str  # of the value that it gives
     code: str  # with "$name" for each value, its own too
     uses: tuple[str, ...]
-    site: Site | None = None  # None for glue, which calls no operator: a size, a branch's body, an item of a tuple
+    site: Site | None = None  # None for glue, which calls no operator: a size, a literal, a branch, a tuple's item
     source: tuple[str, int] = ("", 0)  # file and line
     # How it differs from the same call in a Graph, which takes one branch, copies before writing and fixes all sizes.
     beyond_graph: Literal["", "control flow", "writes in place", "takes a size"] = ""
+    composite: str = ""  # the function that it calls, if that runs several operators. `site` is then the last of them.
 
     def run(self, values: dict[str, object]) -> object:
         """Adds its value to `values`, and returns it."""
@@ -82,15 +83,17 @@ class Program:
         by_name = {statement.name: statement for statement in self.statements}
         kept = {step.name for step in steps}
         for statement in self.statements:  # An item of a tuple goes with the step that gave the tuple.
-            if not statement.site and statement.name in tensors and kept.issuperset(statement.uses):
+            if not statement.site and statement.name in tensors and statement.uses and kept.issuperset(statement.uses):
                 kept.add(statement.name)
+        # A literal stays one, since an engine treats a constant in another way than an input.
+        given = {name for name in tensors if name not in by_name or by_name[name].site or by_name[name].uses}
         for statement in reversed(self.statements):
             if statement.name in kept:
-                kept.update(name for name in statement.uses if name in by_name and name not in tensors)
+                kept.update(name for name in statement.uses if name in by_name and name not in given)
         statements = tuple(statement for statement in self.statements if statement.name in kept)
 
         wanted = {*self.outputs, *(name for each in self.statements if each.name not in kept for name in each.uses)}
-        made = [statement.name for statement in statements if statement.name in tensors]
+        made = [statement.name for statement in statements if statement.name in given]
         taken = {name for statement in statements for name in statement.uses} - kept
         return dataclasses.replace(
             self,

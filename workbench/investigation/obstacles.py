@@ -1,5 +1,7 @@
 """Names the operators that stop an engine from building, loading or running a model.
 
+On an eager device, the model's own run is watched for the call that raises. Then, and on any other engine:
+
 1. Give the engine the model's graph. If it takes that, no operator is the cause.
 2. Halve the graph until one operator is left that the engine does not take alone. That costs at most two builds of the
    model, and less when the engine's error already holds the operator's name.
@@ -13,35 +15,75 @@ import dataclasses
 import re
 from collections.abc import Collection, Sequence
 
+from workbench.backends.call_log import LoggedCall
+from workbench.backends.protocol import Watchable
 from workbench.execution.call import StageCall
 from workbench.execution.clock import OutOfTime
 from workbench.execution.job import Job, MayOnlyBeSlow
 from workbench.execution.prepared import PreparedCase
+from workbench.execution.target import Target
 from workbench.graph import cut, ops
-from workbench.graph.ir import Node, name_sites
+from workbench.graph.ir import Node, Site, name_sites
 from workbench.graph.source import source_line
+from workbench.probes.tools.call_logs import find_raising_call
+from workbench.probes.tools.plugins import without_plugin
 from workbench.probes.tools.search import first
 from workbench.results.errors import Crashed, Hung, UnavailableError
 from workbench.worker.process import Raised
 
 # These bound the time and the length of the answer.
 _MOST_OBSTACLES, _MOST_GUESSES = 4, 3
+_FIRST = "The operator that stops it is"
 
 
 def explain_obstacles(prepared: PreparedCase, error: UnavailableError, deadline: float) -> str:
     """Sentences on which operators are behind this error. Empty if it is not about the model, or none was found."""
     sentences: list[str] = []
-    if prepared.packed and prepared.packed.twin:  # Our graph is then the twin's, and not the model's.
-        return ""
     # Our graph of the model says nothing of why the user's own file does not load.
-    if _is_about_the_model(error) and not prepared.target.spec.get("file"):
-        with contextlib.suppress(OutOfTime, UnavailableError), prepared.clock.until(deadline):
-            # What stops our graph of the model says nothing of a file that the user exported.
-            calls = list({call.job.key: call for call in prepared.calls if call.trace and not call.fresh_job}.values())
-            stopped = (call for call in calls if len(calls) == 1 or _complaint(prepared, call.job))
-            if call := next(stopped, None):
-                _Search(prepared, call).explain(sentences)
+    if not _is_about_the_model(error) or prepared.target.spec.get("file"):
+        return ""
+    with contextlib.suppress(OutOfTime, UnavailableError), prepared.clock.until(deadline):
+        found = _watch_it_raise(prepared, sentences) if prepared.target.can(Watchable) else None
+        if found and _runs_without_the_plugin(prepared):
+            return " ".join([*sentences, "That is the plugin's doing: without it, the model runs on this device."])
+        # With a twin, our graph is the twin's and not the model's.
+        if (prepared.packed and prepared.packed.twin) or (found and not found.op):
+            return " ".join(sentences)
+        # What stops our graph of the model says nothing of a file that the user exported.
+        calls = list({call.job.key: call for call in prepared.calls if call.trace and not call.fresh_job}.values())
+        stopped = (call for call in calls if len(calls) == 1 or _complaint(prepared.target, call.job))
+        if call := next(stopped, None):
+            _Search(prepared, call, blocked={found.op} if found else set()).explain(sentences)
     return " ".join(sentences)
+
+
+def _watch_it_raise(prepared: PreparedCase, sentences: list[str]) -> LoggedCall | None:
+    """This takes one run, and also sees the calls that our graph lacks, such as those on the device's own branch."""
+    prepared.progress("looking for the operator that raises")
+    found = find_raising_call(prepared.target, prepared.calls)
+    if found is None:
+        return None
+    call, raising = found
+    line = source_line(raising.source)
+    if raising.op:
+        where = f"{Site(raising.op, raising.module)}{_of_stage(prepared, call)}, on {raising.arguments}"
+        sentences.append(f"{_FIRST} {where} ({line})." if line else f"{_FIRST} {where}.")
+    elif line:
+        sentences.append(f"The error comes from no operator of torch's, but from {line}")
+    return raising
+
+
+def _runs_without_the_plugin(prepared: PreparedCase) -> bool:
+    bare = without_plugin(prepared.target)
+    if bare is None:
+        return False
+    with bare, contextlib.suppress(UnavailableError):  # The plugin may be what provides the device.
+        return not any(_complaint(bare, call.job) for call in prepared.calls)
+    return False
+
+
+def _of_stage(prepared: PreparedCase, call: StageCall) -> str:
+    return f" of {call.stage}" if len(prepared.stages) > 1 else ""
 
 
 def _is_about_the_model(error: UnavailableError) -> bool:
@@ -49,10 +91,10 @@ def _is_about_the_model(error: UnavailableError) -> bool:
     return isinstance(error.__context__, Raised | Crashed | Hung) and not isinstance(error, MayOnlyBeSlow)
 
 
-def _complaint(prepared: PreparedCase, job: Job) -> str:
+def _complaint(target: Target, job: Job) -> str:
     """What the engine says against this job. Empty if it takes it."""
     try:
-        with prepared.target.session() as session:
+        with target.session() as session:
             session.run(job)
     except UnavailableError as error:
         if not _is_about_the_model(error):
@@ -62,10 +104,10 @@ def _complaint(prepared: PreparedCase, job: Job) -> str:
 
 
 class _Search:
-    def __init__(self, prepared: PreparedCase, call: StageCall) -> None:
+    def __init__(self, prepared: PreparedCase, call: StageCall, blocked: set[str]) -> None:
         self.prepared, self.call, self.graph = prepared, call, call.graph
         self.observable = cut.observable(self.graph)
-        self.blocked: set[str] = set()  # operators that were found, and are left out from then on
+        self.blocked = blocked  # operators that were found, and are left out from then on
         self.complaints: dict[str, str] = {}  # by job
 
     def explain(self, sentences: list[str]) -> None:
@@ -89,8 +131,8 @@ class _Search:
             sentences.append("The engine takes every operator, once they are traced at fixed sizes.")
 
     def _name(self, node: Node) -> str:
-        lead = "The operator that stops it is" if len(self.blocked) == 1 else "So does"
-        stage = f" of {self.call.stage}" * (len(self.prepared.stages) > 1)
+        lead = _FIRST if len(self.blocked) == 1 else "So does"
+        stage = _of_stage(self.prepared, self.call)
         inputs = ", ".join(str(self.graph.layouts[name]) for name in node.inputs)
         line = source_line(node.source)
         return f"{lead} {node.site}{stage}{f', on {inputs}' * bool(inputs)}{f' ({line})' * bool(line)}."
@@ -136,5 +178,5 @@ class _Search:
         part = dataclasses.replace(part, inputs=inputs, constants={**part.constants, **constants})
         job = self.prepared.target.graph_job(part, tuple(values[name] for name in inputs), self.call.job.cpu_seconds)
         if job.key not in self.complaints:
-            self.complaints[job.key] = _complaint(self.prepared, job)
+            self.complaints[job.key] = _complaint(self.prepared.target, job)
         return self.complaints[job.key]

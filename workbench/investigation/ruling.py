@@ -13,13 +13,14 @@ from workbench.judging.decision import Faulty, Healthy, Inconclusive, decide, ve
 from workbench.judging.evidence import Evidence
 from workbench.judging.free_measurements import free_measurements
 from workbench.judging.measurements import Measurements, Need, RunSummary
+from workbench.judging.party import FileTrial, Trials, decide_party
 from workbench.judging.reasons import left_out, reason_for
 from workbench.numerics.chance import rate_ruled_out
 from workbench.probes import locate, precision, sequence
 from workbench.probes.tools.fault import Diagnosis, Fault
 from workbench.probes.tools.settings import as_workaround
 from workbench.results.investigation import Investigation, judged_runs, select
-from workbench.results.records import FAILED, Conclusion, Conditions, Finding, Origin, Record, Ruling, Run, Verdict
+from workbench.results.records import FAILED, Conclusion, Conditions, Finding, Record, Ruling, Run, Verdict
 from workbench.results.words import count
 
 
@@ -100,7 +101,7 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
         return [findings.unstable(fault.runs)]
     if decision is Faulty.OVERFLOW:
         assert measured.overflow
-        origin = Origin(*fault.place, f"the model's own values, in {measured.overflow.dtype}", "the model", "model")
+        origin = decide_party(Trials(overflows=measured.overflow.dtype)).origin(*fault.place)
         return [
             findings.overflow(fault.runs, measured.overflow, measured.narrowed_by),
             origin,
@@ -108,7 +109,9 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
         ]
     if decision is Faulty.ANOTHER_MODEL:
         assert measured.file_as_model
-        origin = Origin(*fault.place, f"the making of {fault.prepared.files[0].path.name}", "the file", "file")
+        made_by = f"the making of {fault.prepared.files[0].path.name}"
+        file = FileTrial(made_by, "It is off when it is computed exactly too, with no engine.")
+        origin = decide_party(Trials(file=file)).origin(*fault.place)
         return [findings.another_model(fault.runs, measured.file_as_model), origin]
     if decision is Faulty.HIDDEN_OPERATOR:
         assert evidence.taps

@@ -79,7 +79,8 @@ def step_error(seen: Observation, narrow: Narrow | None) -> StepError:
         return StepError(worst)
     if _skips_rounding(seen, unrounded, grid, step * (1 + slack)):
         return StepError(worst, unrounded=True)
-    relative = _wrong_grid(got, exact.double(), grid, step) or _clipped_pairs(seen, exact.double(), grid)
+    relative = _wrapped_sums(seen, unrounded, want, grid) or _wrong_grid(got, exact.double(), grid, step)
+    relative = relative or _clipped_pairs(seen, exact.double(), grid)
     return StepError(worst, is_wrong=True, relative=relative)
 
 
@@ -163,6 +164,32 @@ def _wrong_grid(got: torch.Tensor, exact: torch.Tensor, grid: Grid, step: torch.
         return f"as if its output's zero point were off by {offset:+d}"
     factor = ((got * exact)[inside].sum() / exact[inside].square().sum()).item()
     return f"as if a scale were off by a factor of {factor:.3g}" if leaves_rounding(exact * factor) else ""
+
+
+def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid: Grid) -> str:
+    """A quantizer puts the bias of a channel with tiny weights at the end of int32, which leaves its sums no room."""
+    node = seen.node
+    bias = cut.producers(seen.graph).get(node.inputs[2]) if _operands(seen) and len(node.inputs) > 2 else None
+    if bias is None or not quantized.dequantizes(bias) or seen.graph.layouts[bias.inputs[0]].dtype != torch.int32:
+        return ""
+    sums = _value(seen, node.outputs[0]).double()
+    channel_dim = 1 if "conv" in node.site.op else sums.dim() - 1
+    span = _grid(bias, seen).step.view(-1, *[1] * (sums.dim() - 1 - channel_dim)) * 2**32
+    turns = (sums / span).round()
+    if not turns.any():
+        return ""
+    activation = [] if unrounded.outputs == node.outputs else cut.needed_for(unrounded, unrounded.outputs, node.outputs)
+    after = cut.piece(unrounded, activation, unrounded.outputs)
+    if after.inputs != node.outputs:
+        return ""
+    wrapped = grid.clamp(Arithmetic(after).run((sums - turns * span,))[0].double())
+    got, near = seen.outputs[0].double(), MOST_STEPS * grid.usable_step
+    is_telling = ((wrapped - want).abs() > near) | ((got - want).abs() > near)
+    if not ((got - wrapped).abs() <= near)[is_telling].double().mean().item() >= _NEARLY_ALL:
+        return ""
+    channels = turns.movedim(channel_dim, 0).reshape(sums.shape[channel_dim], -1).any(1).nonzero().flatten().tolist()
+    where = f"channel {channels[0]}" if len(channels) == 1 else f"{len(channels)} channels"
+    return f"as if its sums overflowed int32, in {where}, where the int32 bias is near that type's limit"
 
 
 def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: Grid) -> str:

@@ -244,7 +244,7 @@ def _with_relative(seen: Observation, exact: torch.Tensor, narrow: Narrow | None
     if judgement.status == "ok" and match.support < _FEWEST_TO_CONVICT:
         return judgement
     # Being nearer is not enough. The output must be right for the relative.
-    floor = measure_floors(match.relative.graph, seen.inputs, narrow, lenient=True)[0][0]
+    floor = measure_floors(match.relative.graph, match.relative.inputs or seen.inputs, narrow, lenient=True)[0][0]
     if assess(seen.outputs[0], floor).ratio > LIMIT:
         return judgement
     if judgement.status == "ok":

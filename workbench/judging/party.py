@@ -43,6 +43,7 @@ class Branch:
 class Trials:
     """What was run to find the party. Whatever was not run keeps its default."""
 
+    overflows: str = ""  # the format whose range the model's own values leave, which was shown to spoil its output
     file: FileTrial | None = None
     plugin: str = ""
     without_plugin: Outcome = "could not run"
@@ -65,6 +66,9 @@ class Blame:
 
 
 def decide_party(trials: Trials) -> Blame:
+    if trials.overflows:
+        evidence = "They leave its range when they are computed exactly too."
+        return Blame("model", evidence, f"the model's own values, in {trials.overflows}")
     if trials.file and trials.file.proof:
         return Blame("file", trials.file.proof, trials.file.made_by)
     if trials.file:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Node, Ref, Site, named_arguments, resolve
+from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, named_arguments, resolve
 from workbench.graph.tap import Observation
-from workbench.numerics.formats import Narrow
+from workbench.numerics.formats import Narrow, dtype_name
 from workbench.numerics.rounding import nearest, sample
 
 # The values that an argument can take, where its schema says only "str", "int" or "Scalar".
@@ -57,6 +57,7 @@ _MOST_TELLING = 0.75
 class Relative:
     graph: Graph
     clause: str  # completes "It behaves ...", as in "as if `bias` were not given"
+    inputs: Tensors = ()  # set where it is these that differ, and not the call
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,9 @@ def closest_relative(seen: Observation, exact: torch.Tensor, narrow: Narrow | No
     if exact.is_complex() or not exact.numel():
         return None
     matches = []
-    for relative in relatives(seen.graph):
+    for relative in (*relatives(seen.graph), *_narrower_integers(seen)):
         try:
-            other = Arithmetic(relative.graph, narrow).run(seen.inputs)[0]
+            other = Arithmetic(relative.graph, narrow).run(relative.inputs or seen.inputs)[0]
         except (RuntimeError, IndexError, ValueError, TypeError):  # The operator refuses that argument.
             continue
         if other.shape == exact.shape:
@@ -90,6 +91,17 @@ def relatives(graph: Graph) -> Iterator[Relative]:
         layouts = {name: graph.layouts[node.outputs[0]] for new in nodes for name in new.outputs}
         changed = dataclasses.replace(graph, nodes=(*graph.nodes[:-1], *nodes), layouts={**layouts, **graph.layouts})
         yield Relative(changed, clause)
+
+
+def _narrower_integers(seen: Observation) -> Iterator[Relative]:
+    """Many engines have no 64-bit integers, and some compute all of them in floats."""
+    if not _CHECKS_ITS_ARGUMENTS.fullmatch(seen.node.site.op):
+        return
+    for held, clause in ((torch.int32, "cut to 32 bits"), (torch.float32, "rounded to float32")):
+        inputs = tuple(x.to(held).to(x.dtype) if x.dtype in (torch.int32, torch.int64) else x for x in seen.inputs)
+        changed = [x.dtype for x, new in zip(seen.inputs, inputs, strict=True) if new is not x and not x.equal(new)]
+        if changed:
+            yield Relative(seen.graph, f"as if its {dtype_name(changed[0])} input were {clause}", inputs)
 
 
 def _compare(got: torch.Tensor, exact: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> tuple[float, int]:

@@ -47,13 +47,18 @@ def describe_error(output: torch.Tensor, floor: Floor, earlier: Sequence[torch.T
             return "the wrong values are a copy of an earlier call's output"
     got, want = output.double(), floor.expected.double()
     place = _place(wrong) if wrong.sum() < _EVERYWHERE * (want != 0).sum() or not got.isfinite().all() else None
-    values = _relation(got[wrong], want[wrong]) or _permutation(got, want, rms(error))
+    values = _relation(got[wrong], want[wrong], is_integer=not output.is_floating_point())
+    if values and not place and not wrong.all():
+        return f"{int(wrong.sum()):,} of {wrong.numel():,} values are clearly wrong, and there {values}"
+    values = values or _permutation(got, want, rms(error))
     if place and values:
         return f"{place}, and there {values}"
     return place or values or _slice_by_slice(got, want) or _stripes(error)
 
 
-def _relation(got: torch.Tensor, want: torch.Tensor) -> str | None:
+def _relation(got: torch.Tensor, want: torch.Tensor, *, is_integer: bool) -> str | None:
+    if is_integer and ((got - want) % 2**32 == 0).all():
+        return "the values are off by multiples of 2**32, as when arithmetic is done in 32 bits"
     if not got.isfinite().all() or len(got) < _FEWEST_FOR_RELATION:
         return None
     if (got == got[0]).all():

@@ -62,7 +62,7 @@ def export(fault: Fault) -> ProbeResults:
     known = FileDiagnosis(stand_in, ours.replay if ours.outcome == "same" else None)
     yield Diagnosis(file=known)
     if not fault.shows_in_output:
-        yield fault.answer(QUESTION, "not tested", "The output shows no fault.")
+        yield fault.answer(QUESTION, "not tested", "The output is too near the reference to tell two exports apart.")
         return
     confirm_it_shows(replay)
 

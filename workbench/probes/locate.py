@@ -11,12 +11,14 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Collection
 
 from workbench.backends.protocol import NeedsNoBuild, Watchable
 from workbench.graph import cut
 from workbench.graph.ir import Site, name_sites
+from workbench.graph.ops import accumulates
 from workbench.graph.source import source_line
 from workbench.judging.operator_check import Judgement
 from workbench.judging.taps import Suspect, TapResult, read_taps
@@ -39,7 +41,8 @@ _PROOFS_OF_EACH_TYPE, _PROOFS_OF_EACH_TYPE_IF_BUILT = 6, 2
 _MOST_SEARCHES_FOR_COMPANY = 2
 # An operator that the taps caught needs at most a fused neighbour or two. Bisection only says where a stretch ends.
 _COMPANY_IF_TAPPED, _COMPANY_IF_BISECTED = 4, 64
-_MOST_ACCOMPLICES = 2  # A subgraph with more operators beside the suspect does not point at any of them.
+_LONGEST_PATTERN = 12  # A subgraph with more operators does not point at any of them.
+_MOST_STAND_INS = 2  # With up to so many operators beside the suspect, each is also swapped for another.
 
 
 def locate(fault: Fault) -> ProbeResults:
@@ -103,6 +106,8 @@ class _Search:
         self.pins_refused = False
         self.healing: frozenset[Site] = frozenset()
         self.bisection: list[dict[str, object]] = []
+        self.patterns: dict[Site, list[Site]] = {}  # for an operator that is wrong only with others, all of them
+        self.is_fused = False  # Tapping every operator heals the model, on an engine that compiles it.
 
     def tap(self, *, follow: bool = False, deferred: bool = False, pinned: Collection[Site] = ()) -> TapResult:
         try:
@@ -113,6 +118,8 @@ class _Search:
     def find_more(self, taps: TapResult) -> bool:
         """Whether there are new suspects."""
         known = len(self.suspects)
+        if not known:
+            self.is_fused = bool(taps.runs) and not taps.shown and not self.watchable
         self._take(taps)
         if len(self.suspects) == known and not taps.suspects:
             if self.watchable and not self.replay.dies:
@@ -188,12 +195,16 @@ class _Search:
 
     def answer(self) -> Hypothesis:
         fault, names = self.fault, name_sites(self.suspects)
+        patterns = {self._name_pattern(site) for site in self.suspects}
+        if len(patterns) == 1 and all(patterns):
+            names = patterns.pop()
         if not self.suspects:
             return fault.answer(QUESTION, "undecided", "Neither taps nor bisection led to an operator.")
         if not self.healing or not self._failing_alone():
             return fault.answer(QUESTION, "undecided", f"Suspected, but not proven both ways: {names}.")
         pinned = "only that" if self.healing == self.suspects.keys() else name_sites(self.healing)
         right = "the model" if fault.shows_in_output else "every operator"
+        names = re.sub("^the ", "The ", names)
         return fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, {right} is right.")
 
     def graph_fell_short(self) -> bool:
@@ -237,14 +248,34 @@ class _Search:
         self.alone[site] = subgraph
         if subgraph is None:
             return
+        # The taps did not catch this suspect, so the operators that it needs for company may be just as guilty.
+        if not suspect.seen and 0 < len(self._company(site)) < _LONGEST_PATTERN:
+            subgraph = self.alone[site] = isolation.without_bystanders(replay, subgraph)
+            self._suspect_together(site, subgraph)
         if site.op not in self.engine_ops:
             self.engine_ops[site.op] = isolation.engine_operators(replay, subgraph)
-        # The taps did not catch this suspect, so the operators that it needs for company may be just as guilty.
+        for other in self.patterns.get(site, ()):
+            self.engine_ops.setdefault(other.op, self.engine_ops[site.op])
+
+    def _suspect_together(self, site: Site, subgraph: FailingSubgraph) -> None:
         others = self._company(site)
-        for other in others if len(others) <= _MOST_ACCOMPLICES and not suspect.seen else ():
-            if not isolation.fails_with_a_stand_in(replay, subgraph, other):
-                self._suspect(other, f"It is right alone, and so is {site}, but together they are wrong")
-                self.alone.setdefault(other, subgraph)
+        if len(others) <= _MOST_STAND_INS:
+            others = [other for other in others if not isolation.fails_with_a_stand_in(self.replay, subgraph, other)]
+        if not others:
+            return
+        pattern = [node.site for node in subgraph.graph.nodes if node.site in (site, *others)]
+        why = "These operators are wrong only together"
+        if self.is_fused:
+            why += ": the model is right once each one's result is read, which keeps the engine from fusing them"
+        del self.suspects[site]
+        members = [site, *others]
+        # A long pattern ends in whatever scales or shifts its result. Its product or reduction says more of it.
+        if len(others) > _MOST_STAND_INS:
+            members.sort(key=lambda each: not accumulates(each))
+        for member in members:
+            self._suspect(member, why)
+            self.alone.setdefault(member, subgraph)
+            self.patterns[member] = pattern
 
     def _failing_alone(self) -> set[str]:
         return {site.op for site, subgraph in self.alone.items() if subgraph}
@@ -262,7 +293,10 @@ class _Search:
         sentences = [suspect.why + (f": {suspect.judgement.pattern}" if suspect.judgement.pattern else "")]
         if suspect.judgement.relative:
             sentences.append(f"It behaves {suspect.judgement.relative}")
-        if site in self.alone:
+        pattern = self.patterns.get(site, [])
+        if pattern and set(self._company(site)) <= set(pattern):
+            sentences.append("They fail away from the model")
+        elif site in self.alone:
             company = f"with {name_sites(others)}" if (others := self._company(site)) else "alone"
             sentences.append(f"It fails {company}, away from the model" if subgraph else "It does not fail alone")
         if self.pinning and self.pinning.tells_nothing:
@@ -270,6 +304,8 @@ class _Search:
         elif self.pinning or self.healing:
             more = len(self.healing or self.suspects) - 1
             what = f"it and {count(more, 'other call')} are" if more else "it is"
+            if pattern and more == len(pattern) - 1:
+                what = "they are"
             result = f"The model {'heals' if self.healing else 'is still wrong'}"
             sentences.append(f"{result if self.pinning else 'Every operator is right'} when {what} pinned to the CPU")
         elif self.pins_refused:
@@ -283,7 +319,13 @@ class _Search:
             inputs=tuple(str(graph.layouts[name]) for name in node.inputs) if node else (),
             evidence=". ".join(sentences) + ".",
             behaves=suspect.judgement.relative,
+            pattern=self._name_pattern(site),
         )
+
+    def _name_pattern(self, site: Site) -> str:
+        if site not in self.patterns:
+            return ""
+        return isolation.name_pattern([member.op for member in self.patterns[site]], is_fused=self.is_fused)
 
 
 # It is automatic for a recording too, so that the report says once why no operator is named.

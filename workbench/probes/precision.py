@@ -60,7 +60,7 @@ def _narrower(fault: Fault) -> ProbeResults:
         yield fault.answer(NARROWER, "confirmed", summary)
         yield Finding("lower-precision", *fault.place, summary)
     elif good := [run.bits for run in fault.runs if run.status == "ok" and run.bits > _BEYOND_HALF_PRECISION]:
-        evidence = f"{min(good):.0f} bits of mantissa survive in the runs that are right; fp16 and TF32 keep 10."
+        evidence = f"{min(good):.0f} bits of mantissa survive in the outputs that are right; fp16 and TF32 keep 10."
         yield fault.answer(NARROWER, "ruled out", evidence)
     elif sized := next(filter(None, (suspect.judgement.as_large_as for suspect in suspects)), ""):
         evidence = f"The error is as large as {sized}'s, but no experiment showed that the engine works in that format."
@@ -68,6 +68,8 @@ def _narrower(fault: Fault) -> ProbeResults:
     elif suspects:
         evidence = "The wrong operators' errors match the rounding of no narrower format, and the rest keep fp32's."
         yield fault.answer(NARROWER, "ruled out", evidence)
+    elif fault.diagnosis.taps and fault.diagnosis.taps.layers:
+        yield fault.answer(NARROWER, "undecided", "No run is right, but each operator keeps fp32's bits when tapped.")
     else:
         yield fault.answer(NARROWER, "undecided", "No run is right, and no operator could be measured.")
 
@@ -186,6 +188,10 @@ def half_range(fault: Fault) -> Iterator[Record]:
     if not rows:
         yield fault.answer(_RANGE, "ruled out", f"The largest is {largest:.3g}; fp16 reaches {_HALF.max:,.0f}.")
         return
+    if other := _format_with_more_range(fault):
+        evidence = f"Not in this run, which computes in {other}. In fp16, {count(len(rows), 'layer')} would."
+        yield fault.answer(_RANGE, "ruled out", evidence)
+        return
     first = rows[0]
     evidence = (
         f"{count(len(rows), 'layer')} of the exact model cannot be held in fp16, on any backend. The first is "
@@ -193,6 +199,19 @@ def half_range(fault: Fault) -> Iterator[Record]:
     )
     yield fault.table("fp16-range", rows)
     yield fault.answer(_RANGE, "confirmed", evidence)
+
+
+def _format_with_more_range(fault: Fault) -> str:
+    """What the engine computes in, where there is a fault to explain and nothing suggests that fp16 has a part."""
+    prepared = fault.prepared
+    dtype = working_dtype(fault.replay.call.graph, prepared.narrow)
+    judgements = [suspect.judgement for suspect in fault.diagnosis.suspects]
+    looks_narrower = any(each.behaves_like or each.as_large_as for each in judgements)
+    # An engine that silently works in fp16 gives itself away by infinities or zeros.
+    gives_out = any(each.status in ("non-finite", "all-zero") for each in judgements)
+    if not fault.diagnosis.culprits or dtype == torch.float16 or looks_narrower or (gives_out and not prepared.narrow):
+        return ""
+    return precision_name(prepared.narrow) if prepared.narrow else dtype_name(dtype)
 
 
 PROBE = Probe(

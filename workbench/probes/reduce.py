@@ -59,7 +59,7 @@ def _reduce(fault: Fault, real_values: bool) -> ProbeResults:
         yield Diagnosis(reduced=reduced)
     if case is None and not real_values:
         evidence = (
-            "The fault needs the real values: no random tensors brought it out. They may be private, so they are saved "
+            "No random tensors that were tried brought it out. The real ones may be private, so they are saved "
             "only when asked: wb.probe(investigation, 'reduce', real_values=True)."
         )
         yield fault.answer(QUESTION, "ruled out", evidence)
@@ -84,7 +84,8 @@ def _conclude(
     operators = len(subgraph.program.steps if subgraph.program else cut.observable(subgraph.graph))
     shapes = ", ".join(str(subgraph.graph.layouts[name]) for name in subgraph.graph.inputs)
     values = "seeded random values" if case else f"the real values, in {DATA_FILE}"
-    summary = f"{count(operators, 'operator')} on {shapes}, with {values}. It exits 1 on the engine and 0 with --cpu."
+    given = f" on {shapes}, with {values}" if shapes else ", with no inputs"
+    summary = f"{count(operators, 'operator')}{given}. It exits 1 on the engine and 0 with --cpu."
     if case is None:
         _save_real_values(subgraph, fault.prepared.folder)
     yield fault.answer(QUESTION, "confirmed" if case else "ruled out", summary)

@@ -1,4 +1,4 @@
-"""A short sweep around the reduced case: which arguments, layouts and sizes does the fault need?"""
+"""A short sweep around the reduced case: which arguments, layouts, values and sizes does the fault need?"""
 
 from __future__ import annotations
 
@@ -12,18 +12,22 @@ from workbench.graph.reference import working_dtype
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.layout import Layout
 from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.tools.one_channel import ONE_CHANNEL
 from workbench.probes.tools.shrinking import Reduced, Synthetic, run_synthetic
+from workbench.probes.tools.value_rules import ValueRule, find_value_rule
 from workbench.results.records import Trigger
 from workbench.rules.search import find_rule
 
 QUESTION = Question("trigger", "Is there a rule for when it happens?")
 _MOST_POINTS, _MOST_BUILDS = 100, 24
-_MOST_DIMENSIONS, _MOST_ELEMENTS = 4, 1 << 22
+_MOST_DIMENSIONS, _MOST_ELEMENTS, _MOST_FOR_VALUES = 4, 1 << 22, 1 << 16
 # Each size is varied up to the model's own within these bounds. The lower one is just past a tile of 32.
 _LEAST_RANGE, _MOST_RANGE = 40, 512
 _VALUES = {
     "same spread": "values with the real ones' mean and spread; standard normal ones do not show it",
     "same range": "values over the real ones' range; normally distributed ones do not show it",
+    "zeros": "zeros; standard normal values do not show it",
+    ONE_CHANNEL: "weights like those of the channel that fails; those of the whole layer do not show it",
     "special values": "special values, such as an extreme or a constant row",
 }
 
@@ -47,14 +51,18 @@ def _trigger(fault: Fault) -> ProbeResults:
             if not fails and _heals_at_full_size(fault, reduced, term):
                 terms.append(term)
     clauses = [f"It needs {' and '.join(terms)}"] if terms else []
-    if values := _VALUES.get(reduced.smallest.likeness):
+    values = _VALUES.get(reduced.smallest.likeness)
+    if reduced.smallest.likeness != ONE_CHANNEL and (value_rule := _value_rule(fault, reduced, rows)):
+        terms.append(value_rule.expression)
+        clauses.append(value_rule.sentence)
+    elif values:
         clauses.append(f"It needs {values}")
 
     if reduced.dimensions:
         rule, words = _sweep_sizes(fault, reduced, rows)
         if rule:
             terms.append(f"({rule})" if " or " in rule else rule)
-        clauses.append(f"Over sizes (the reduced case takes {_spell_shape(reduced)}): {words.rstrip('.')}")
+        clauses.append(words)
     summary = ". ".join(clauses or ["No argument, layout or size that was tried changes it"]) + "."
     yield fault.table("trigger", rows)
     yield fault.answer(QUESTION, "confirmed" if terms or values else "undecided", summary)
@@ -66,6 +74,18 @@ def _fails(fault: Fault, case: Synthetic | None) -> bool | None:
     assert fault.diagnosis.subgraph is not None
     result = run_synthetic(fault.replay, fault.diagnosis.subgraph, case) if case else None
     return result.failed if result else None
+
+
+def _value_rule(fault: Fault, reduced: Reduced, rows: list[dict[str, object]]) -> ValueRule | None:
+    def fails(case: Synthetic, change: str) -> bool | None:
+        fault.prepared.progress(f"trying the reduced case with {change}")
+        if (failed := _fails(fault, case)) is not None:
+            rows.append({"change": change, "fails": failed})
+        return failed
+
+    # A handful of elements can all miss the fault by chance, so the model's own sizes are used where that is cheap.
+    is_small = max(layout.numel for layout in reduced.original.graph.layouts.values()) <= _MOST_FOR_VALUES
+    return find_value_rule(reduced.original if is_small else reduced.smallest, fails)
 
 
 def _heals_at_full_size(fault: Fault, reduced: Reduced, term: str) -> bool:
@@ -85,14 +105,16 @@ def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
             value = (
                 node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
             )
-            if (
-                not parameter.has_default_value()
-                or value == parameter.default_value
-                or _is_all(value, parameter.default_value)
-            ):
+            other = parameter.default_value
+            # In a pattern, an axis that is dropped or kept decides what the next operator broadcasts along.
+            if parameter.name == "keepdim" and not value and node is not graph.nodes[-1]:
+                other = True
+            if not parameter.has_default_value() or value == other or _is_all(value, other):
                 continue
-            args = tuple(parameter.default_value if i == index else item for i, item in enumerate(node.args))
+            args = tuple(other if i == index else item for i, item in enumerate(node.args))
             kwargs = {key: item for key, item in node.kwargs.items() if key != parameter.name}
+            if index >= len(args) and other != parameter.default_value:
+                kwargs[parameter.name] = other
             nodes = (
                 *graph.nodes[:position],
                 dataclasses.replace(node, args=args, kwargs=kwargs),
@@ -102,7 +124,7 @@ def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
             condition = f"{parameter.name} is not None" if is_optional else f"{parameter.name} == {value!r}"
             yield (
                 condition,
-                f"{parameter.name}={parameter.default_value!r}",
+                f"{parameter.name}={other!r}",
                 resize.relaid(dataclasses.replace(graph, nodes=nodes), {}),
             )
 
@@ -144,7 +166,10 @@ def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, object]]) 
     if False in results or results.count(True) <= most // 5:
         known = [(point.values, point.failed) for point in found.points]
         found = find_rule(space, fails, known=known, max_points=most - most // 4, batch=1, seed=1)
-    return found.expression, found.words
+    judged = [point.failed for point in found.points if point.failed is not None]
+    if all(judged):
+        return None, f"It fails at {'the only size' if len(judged) == 1 else f'all {len(judged)} sizes'} tried"
+    return found.expression, f"Over sizes (the reduced case takes {_spell_shape(reduced)}): {found.words.rstrip('.')}"
 
 
 def _spell_shape(reduced: Reduced) -> str:
@@ -167,6 +192,6 @@ PROBE = Probe(
     trigger,
     QUESTION,
     "Find the trigger",
-    "Varies sizes and arguments around the reduced case.",
+    "Varies sizes, arguments and values around the reduced case.",
     after=("locate", "reduce"),
 )

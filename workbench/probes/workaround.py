@@ -24,12 +24,14 @@ from workbench.numerics.layout import Layout
 from workbench.probes.tools.experiment import experiment
 from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
 from workbench.probes.tools.settings import as_workaround, try_switch
+from workbench.probes.tools.subgraph import replay_of
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Record, Run, Workaround
 from workbench.results.words import count
 
 QUESTION = Question("workaround", "Is there a workaround?")
 _TIMED_CALLS = 3
+_CHECKED_ALONE = "It was checked on the failing operator alone, since the model's output hides the fault."
 _USE = "\n\nrun = load(model, inputs)  # then run(*inputs)\n"
 _BOTH_BRANCHES = """
 
@@ -96,8 +98,8 @@ class _Candidate(NamedTuple):
 
 
 def workaround(fault: Fault) -> ProbeResults:
-    if not fault.shows_in_output:
-        yield fault.answer(QUESTION, "not tested", "The output shows no fault to heal.")
+    if not fault.shows_in_output and fault.diagnosis.subgraph is None:
+        yield fault.answer(QUESTION, "not tested", "Neither the output nor an operator alone shows a fault to heal.")
         return
     if found := without_guilty_passes(fault):
         yield from found
@@ -105,6 +107,7 @@ def workaround(fault: Fault) -> ProbeResults:
     if fault.diagnosis.blame and fault.diagnosis.blame.party == "model":
         yield fault.answer(QUESTION, "not tested", "It is the model's own code that needs mending.")
         return
+    subject, fault = _where_it_shows(fault)
     tried, not_applied = [], []
     for title, code, changed, controls, placement in _candidates(fault):
         fault.prepared.progress(f"trying a workaround: {title}")
@@ -117,9 +120,11 @@ def workaround(fault: Fault) -> ProbeResults:
         stayed = ", ".join(placement.stayed or ()) if placement else ""
         if trial.healed:
             though = f", though the engine still computed {stayed}, wholly or in part" * bool(stayed)
-            yield fault.answer(QUESTION, "confirmed", f"{title}. With those lines the model was {trial}{though}.")
+            yield fault.answer(QUESTION, "confirmed", f"{title}. With those lines {subject} was {trial}{though}.")
             moved = _moved(fault) if placement and placement.stayed == [] else ""
             cost = " ".join(filter(None, [moved, stopwatch.against(fault.runs)]))
+            if not fault.shows_in_output:
+                cost = _CHECKED_ALONE
             yield Workaround(*fault.place, title, code, change=_change(fault, code) if controls else "", cost=cost)
             return
         if stayed:
@@ -139,10 +144,22 @@ def workaround(fault: Fault) -> ProbeResults:
 def without_guilty_passes(fault: Fault) -> list[Record]:
     """The answer and the workaround, if turning off the passes that `origin` found heals the whole model."""
     switch = fault.diagnosis.without_passes
-    if switch is None or not fault.shows_in_output or not (trial := try_switch(fault, switch)).healed:
+    if switch is None:
         return []
-    answer = fault.answer(QUESTION, "confirmed", f"After {switch.title}, the output is {trial}.")
-    return [answer, as_workaround(fault, switch)]
+    subject, fault = _where_it_shows(fault)
+    if not (trial := try_switch(fault, switch)).healed:
+        return []
+    answer = fault.answer(QUESTION, "confirmed", f"After {switch.title}, {subject} is {trial}.")
+    cost = "" if fault.shows_in_output else _CHECKED_ALONE
+    return [answer, dataclasses.replace(as_workaround(fault, switch), cost=cost)]
+
+
+def _where_it_shows(fault: Fault) -> tuple[str, Fault]:
+    """A fault that hardly moves the model's output is healed, or not, at its operator."""
+    subgraph = fault.diagnosis.subgraph
+    if fault.shows_in_output or subgraph is None:
+        return "the model", fault
+    return "the failing operator", dataclasses.replace(fault, replay=replay_of(subgraph, fault.replay))
 
 
 def _duration(seconds: float) -> str:

@@ -84,7 +84,8 @@ class Summary:
     def culprits_by_operator(self) -> list[list[Located]]:
         groups: dict[tuple[str, str, str, bool], list[Located]] = {}
         for each in self.culprits:
-            groups.setdefault((each.backend, each.stage, each.culprit.op, each.culprit.proven), []).append(each)
+            name = each.culprit.pattern or each.culprit.op
+            groups.setdefault((each.backend, each.stage, name, each.culprit.proven), []).append(each)
         return list(groups.values())
 
     def place(self, record: Located | Finding | Hypothesis | OfStage) -> str:
@@ -143,7 +144,7 @@ def summarize(inv: Investigation, title: str | None = None, notes: str | None = 
         case=opened(inv),
         warnings=_warnings(inv),
         outcomes=tuple(outcomes),
-        culprits=_culprits(findings),
+        culprits=distinct_culprits(findings),
         origins=worst_first(inv, records.Origin),
         triggers=worst_first(inv, records.Trigger),
         release_histories=worst_first(inv, records.ReleaseHistory),
@@ -171,12 +172,15 @@ def worst_first(inv: Investigation, kind: type[OfStage]) -> tuple[OfStage, ...]:
     return tuple(sorted(select(inv, kind), key=lambda record: rank.get((record.backend, record.stage), len(rank))))
 
 
-def _culprits(findings: list[Finding]) -> tuple[Located, ...]:
+def distinct_culprits(findings: list[Finding]) -> tuple[Located, ...]:
     """One fault may be of several kinds, whose findings then name the same operators."""
     distinct: dict[tuple[str, ...], Located] = {}
     for finding in findings:
         for culprit in () if finding.note else finding.culprits:
+            key: tuple[str, ...]
             key = (finding.backend, finding.stage, culprit.op, culprit.module, culprit.source, *culprit.inputs)
+            if culprit.pattern:  # Its first operator stands for it.
+                key = (finding.backend, finding.stage, culprit.pattern)
             if key not in distinct or culprit.proven > distinct[key].culprit.proven:
                 distinct[key] = Located(finding.backend, finding.stage, culprit)
     return tuple(distinct.values())
@@ -219,10 +223,10 @@ def _title(inv: Investigation) -> str:
         opening = {"healthy": "No fault found in", "inconclusive": "No verdict for", "faulty": "Fault in"}[inv.verdict]
         return f"{prefix}{opening} {subject} on {where}"
 
-    proven = list(dict.fromkeys(culprit.op for culprit in fault.culprits if culprit.proven))
+    proven = list(dict.fromkeys(culprit.pattern or culprit.op for culprit in fault.culprits if culprit.proven))
     if not proven:
         stage = f" ({fault.stage})" if fault.stage and len(case.stages) > 1 else ""
-        suspect = f", suspect {fault.culprits[0].op}" if fault.culprits else ""
+        suspect = f", suspect {fault.culprits[0].pattern or fault.culprits[0].op}" if fault.culprits else ""
         return f"{prefix}{_SYMPTOMS[fault.kind]} from {subject}{stage} on {where}{suspect}"
     operators = " and ".join(proven) if len(proven) <= 2 else f"{proven[0]} and {len(proven) - 1} other operators"
     rules = [t.expression for t in select(inv, records.Trigger, backend=fault.backend, stage=fault.stage)]

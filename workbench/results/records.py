@@ -205,6 +205,9 @@ class Culprit:
     inputs: tuple[str, ...] = ()  # "float32[1, 3, 6, 5] strides (90, 1, 15, 3)"
     evidence: str = ""
     behaves: str = ""  # completes "It behaves ...", where a near relative of the call matches the engine's output
+    # Set where it is wrong only together with other operators, as in "the fused pattern mean → sqrt → div". Each of
+    # those is a culprit too, and views show them as one.
+    pattern: str = ""
 
 
 @dataclass(frozen=True)

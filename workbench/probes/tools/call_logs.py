@@ -10,6 +10,7 @@ from workbench.backends.protocol import Watchable
 from workbench.execution.call import StageCall
 from workbench.execution.job import CallResult
 from workbench.execution.session import Session
+from workbench.execution.target import Target
 from workbench.graph.source import source_line
 from workbench.judging.branches import find_parting
 from workbench.judging.party import Branch
@@ -48,6 +49,21 @@ def find_branch(replay: Replay) -> Branch | None:
         f"That path is wrong even when torch computes {computed} on the CPU."
     )
     return Branch(source_line(parting.line) or "a line of torch's own modules", difference)
+
+
+def find_raising_call(target: Target, calls: Sequence[StageCall]) -> tuple[StageCall, LoggedCall] | None:
+    """On an eager device, the first of these calls that raises, and the operator in it that does."""
+    logged = target.replaced(CallLog, {"eager_device": target.backend.eager_device})
+    with logged, logged.session() as session:
+        for call in calls:
+            session.load(call.job)
+            try:
+                if session.run(call.job).failure:
+                    return None
+            except UnavailableError:
+                log = LoggedCall.read(session.inspect(call.job).facts)
+                return (call, log[-1]) if log and log[-1].raised else None
+    return None
 
 
 def _run_logged(replay: Replay, log: CallLog) -> tuple[bool, list[LoggedCall]]:

@@ -58,6 +58,25 @@ def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgr
     return None
 
 
+def without_bystanders(replay: Replay, subgraph: FailingSubgraph) -> FailingSubgraph:
+    """A stretch of the graph may hold side branches that only feed the pattern. Its first operator is needed."""
+    sites = {node.site for node in subgraph.graph.nodes}
+    nodes = [node for node in cut.observable(replay.call.graph) if node.site in sites]
+    for node in nodes[1:-1]:
+        made = {name for other in nodes for name in other.outputs}
+        if made.isdisjoint(node.inputs):
+            rest = [other for other in nodes if other is not node]
+            if smaller := _try_nodes(replay, rest):
+                nodes, subgraph = rest, smaller
+    return subgraph
+
+
+def name_pattern(ops: Sequence[str], *, is_fused: bool) -> str:
+    """`is_fused` is for operators that are right once each one's result is read, which keeps an engine from fusing."""
+    names = " → ".join(op.split(".")[1] for op in ops)
+    return f"the {'fused pattern' if is_fused else 'sequence'} {names}"
+
+
 def fails_with_its_reader(replay: Replay, site: Site) -> FailingSubgraph | None:
     """A result that lands late is right by the time that it is copied to the CPU, and wrong for the next operator."""
     graph = replay.call.graph

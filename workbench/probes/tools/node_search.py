@@ -34,6 +34,7 @@ from workbench.judging.node_taps import (
 from workbench.judging.replay import Replay
 from workbench.numerics.formats import dtype_like
 from workbench.probes.tools.experiment import Trial, experiment
+from workbench.probes.tools.isolation import name_pattern
 from workbench.probes.tools.search import first, smallest
 from workbench.probes.tools.subgraph import alone
 from workbench.results.errors import UnavailableError
@@ -113,6 +114,10 @@ class NodeSearch:
             outcome = "heals" if self.pinning.healed else "is still wrong"
             sentences.append(f"The file {outcome} when it is fed the exact result of this node{more}")
         given = [failing.given[name] for name in node.inputs if name in failing.given] if failing else []
+        pattern = ""
+        if self._together and failing and failing.nodes[1:]:
+            is_fused = bool(self.taps and not self.taps.shown)
+            pattern = name_pattern([f"onnx.{each.proto.op_type}" for each in failing.nodes], is_fused=is_fused)
         return Culprit(
             node.site.op,
             node.site.module,
@@ -120,6 +125,7 @@ class NodeSearch:
             proven=bool(failing) and self.is_proven,
             inputs=tuple(f"{value.dtype}{list(value.shape)}" for value in given if isinstance(value, np.ndarray)),
             evidence=". ".join(sentences) + ".",
+            pattern=pattern,
         )
 
     def _with_taps(self, names: Sequence[str]) -> Replay:

@@ -20,6 +20,7 @@ from workbench.graph.source import source_line
 from workbench.judging.replay import Replay
 from workbench.numerics.layout import Layout
 from workbench.probes.tools.experiment import experiment
+from workbench.probes.tools.isolation import name_pattern
 from workbench.probes.tools.search import smallest
 from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import InputError, UnavailableError
@@ -59,6 +60,7 @@ def search_own_program(replay: Replay) -> ProgramSearch:
     healed = parts.heals_without(guilty)
     subgraph, names = parts.subgraph(needed), name_sites([step.site for step in needed if step.site])
     outcome = "is right" if healed else "is still wrong"
+    pattern = _pattern(needed)
     culprits = []
     for step in guilty:
         assert step.site
@@ -68,11 +70,24 @@ def search_own_program(replay: Replay) -> ProgramSearch:
             f"{_WHY[step.beyond_graph]}. It fails {f'with {others}' if others else 'alone'}, away from the model. "
             f"The model's program {outcome} when {pinned} computed on the CPU."
         )
+        if pattern and len(needed) > 1:
+            evidence = (
+                "These operators are wrong only together. They fail away from the model, "
+                f"and the model's program {outcome} when they are computed on the CPU."
+            )
         inputs = tuple(str(Layout.of(parts.tensors[-1][name])) for name in step.uses if name in parts.tensors[-1])
-        culprits.append(
-            Culprit(step.site.op, step.site.module, None, healed, source_line(step.source), inputs, evidence)
-        )
+        line = source_line(step.source)
+        culprits.append(Culprit(step.site.op, step.site.module, None, healed, line, inputs, evidence, pattern=pattern))
     return ProgramSearch(f"Its own program still fails when cut down to {names}.", tuple(culprits), subgraph)
+
+
+def _pattern(needed: Sequence[Statement]) -> str:
+    """The name of what fails as a whole. Empty where one step is the culprit."""
+    if any(step.beyond_graph for step in needed):
+        return ""
+    if len(needed) > 1:
+        return name_pattern([step.site.op for step in needed if step.site], is_fused=False)
+    return f"the composite {needed[0].composite}" if needed[0].composite else ""
 
 
 def _to_export_on(replay: Replay) -> list[StageCall]:

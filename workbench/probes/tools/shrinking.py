@@ -15,6 +15,7 @@ from workbench.graph.fills import LIKENESS, Fill, fill_like, make
 from workbench.graph.ir import Graph, Tensors
 from workbench.judging.replay import Replay, ReplayResult
 from workbench.numerics.layout import Layout
+from workbench.probes.tools.one_channel import ONE_CHANNEL, fills_like_the_worst_channel
 from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import InputError, UnavailableError
 
@@ -103,9 +104,9 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
         clear = _CLEAR_CONTRAST if subgraph.subtle else _CLEAR_RATIO
         return result is not None and result.failure == subgraph.status and result.ratio > clear
 
-    for likeness in LIKENESS:
-        replay.prepared.progress(f"replacing the tensors with random ones ({likeness})")
-        if keeps_the_fault(original := Synthetic.like(subgraph, likeness)):
+    for original in _ever_closer(replay, subgraph):
+        replay.prepared.progress(f"replacing the tensors with random ones ({original.likeness})")
+        if keeps_the_fault(original):
             break
     else:
         return
@@ -140,6 +141,19 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
                 while cut({name: best.sizes[name] // 2}):
                     yield best
     yield best
+
+
+def _ever_closer(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Synthetic]:
+    """Cases with random values, of which each follows the real ones more closely than the last."""
+    tried: list[object] = []
+    for likeness in LIKENESS:
+        case = Synthetic.like(subgraph, likeness)
+        if (case.fills, case.earlier) not in tried:
+            tried.append((case.fills, case.earlier))
+            yield case
+    if fills := fills_like_the_worst_channel(replay, subgraph):
+        case = Synthetic.like(subgraph, "same range")
+        yield dataclasses.replace(case, fills={**case.fills, **fills}, likeness=ONE_CHANNEL)
 
 
 def _resized_alike(layout: Layout, old: Layout, new: Layout) -> Layout:
