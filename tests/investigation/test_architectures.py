@@ -26,6 +26,17 @@ class CachesATable(nn.Module):
         return self.linear(x + self.cache.setdefault("table", self.table.detach() * 2))
 
 
+class RebuildsALayer(nn.Linear):
+    def forward(self, x):
+        layer = nn.Linear(8, 8)
+        layer.weight, layer.bias = self.weight, self.bias
+        return layer(x)
+
+
+def test_random_weights_that_a_call_draws_and_discards_do_not_make_it_random(investigate):
+    assert investigate(RebuildsALayer(8, 8), (torch.randn(4, 8),), "cpu,dtype=bfloat16", runs=1).verdict == "healthy"
+
+
 def test_a_mixture_of_experts_is_judged_down_to_its_grouped_product(investigate, planted_device):
     backends = ["cpu,dtype=bfloat16", planted_device(dict(effect="scale", op="_grouped_mm"))]
 

@@ -14,6 +14,7 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     add("--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="a setting of the case")
     add("--input", action="extend", nargs="+", default=[], metavar="PATH", help="inputs in place of the case's own")
     add("--reference", metavar="SPEC", help="judge against this backend, and not float64 on the CPU")
+    add("--against", metavar="FILE.py:FUNC", help="the plain twin of a model with fused or GPU-only kernels")
 
 
 def pairs(flag: str, texts: list[str]) -> dict[str, str]:

@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         out=args.out,
         settings={name: literal(text) for name, text in settings.items()},
         reference=args.reference,
+        against=args.against,
         probes=None if args.probes is None else [name for name in args.probes.split(",") if name not in ("", "none")],
         budget=args.budget,
     )

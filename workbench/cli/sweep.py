@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
         settings={name: literal(text) for name, text in settings.items()},
         inputs=args.input,
         reference=args.reference,
+        against=args.against,
         runs=args.runs,
         max_points=args.max_points,
         exhaustive=args.exhaustive,

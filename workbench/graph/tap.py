@@ -22,8 +22,8 @@ from workbench.numerics.layout import Layout, have_same_bits
 
 Result = TypeVar("Result")
 
-# What these give depends on memory that a copy of their inputs does not hold.
-_UNINITIALISED = re.compile(r"as_strided|set_|resize_|(new_)?empty(_strided)?|empty_like")
+# What these give depends on chance, or on memory that a copy of their inputs does not hold.
+_UNINITIALISED = re.compile(r"as_strided|set_|resize_|(new_)?empty(_strided)?|empty_like|uniform_|normal_")
 
 
 @dataclass(frozen=True, eq=False)

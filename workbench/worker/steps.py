@@ -116,7 +116,17 @@ def _record(model: Flat, inputs: Tensors, new_model: Callable[[], Flat], *, watc
     graph, outputs, effects = trace_observables(model, inputs, new_model, watch_reads=watch_reads)
     seconds, after = time.perf_counter() - start, python_values_of(model.model)
     changed = [path for path in {**before, **after} if before.get(path) != after.get(path)]
-    return Recorded(graph, [*map(digest, outputs)], effects, seconds, random_state != _random_state(), changed)
+    hashes, is_random = [*map(digest, outputs)], random_state != _random_state()
+    if is_random and _discards_a_draw(graph):
+        is_random = hashes != [*map(digest, trace_observables(new_model(), inputs, new_model)[1])]
+    return Recorded(graph, hashes, effects, seconds, is_random, changed)
+
+
+def _discards_a_draw(graph: Graph) -> bool:
+    """As a model does that builds a layer during a call, and then gives it weights that it already has."""
+    used = {*graph.outputs, *(name for node in graph.nodes for name in (*node.inputs, *node.after))}
+    draws = (node.outputs[0] for node in graph.nodes if node.site.short_op in ("uniform_", "normal_"))
+    return any(name not in used and graph.layouts[name].numel > 1 for name in draws)
 
 
 def _with_state(call: Recorded, left_before: set[str]) -> Graph:
