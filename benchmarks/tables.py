@@ -30,7 +30,7 @@ def summary(results):
             about = {key: row[key] for key in ("architecture", "dtype", "plant", "size") if key in row}
             yield f"- {row['set']} {row['name']}: {problem} {about or ''}"
     if unrunnable:
-        yield f"- Left out, since their narrow form does not build, or plain torch does not run it: {'; '.join(unrunnable)}"
+        yield f"- Left out, since plain torch cannot build or run their narrow form: {'; '.join(unrunnable)}"
 
 
 def _ours(named_rows):
