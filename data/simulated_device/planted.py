@@ -391,6 +391,15 @@ for _name in ("arange", "arange.start", "arange.start_step"):
     _library.impl(_name, lambda *args, _op=_op, **kwargs: _dispatch(_op, args, kwargs))
 
 
+def _below_autocast():
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1))
+
+
+def _softmax_in_float32(tensor, dim, dtype=None):
+    with _below_autocast():
+        return aten.softmax.int(tensor, dim, dtype or torch.float32)
+
+
 def _autocast(op, narrows):
     def kernel(*args, **kwargs):
         dtype = torch.get_autocast_dtype(NAME) if narrows else torch.float32
@@ -398,7 +407,7 @@ def _autocast(op, narrows):
         def cast(tensor):
             return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != dtype else tensor
 
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):
+        with _below_autocast():
             args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
             return op(*args, **kwargs)
 
@@ -411,5 +420,6 @@ _others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _autocasts = torch.library.Library("aten", "IMPL", "AutocastPrivateUse1")
 for _op in (aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.conv2d, aten.scaled_dot_product_attention):
     _autocasts.impl(_op.default, _autocast(_op.default, narrows=True))
-for _op in (aten.softmax.int, aten.layer_norm.default, aten.exp.default):
+for _op in (aten.layer_norm.default, aten.exp.default):
     _autocasts.impl(_op, _autocast(_op, narrows=False))
+_autocasts.impl(aten.softmax.int, _softmax_in_float32)

@@ -64,11 +64,22 @@ def with_twin(case: Case, twin: Any) -> Case:
     return dataclasses.replace(case, against={name: _in_its_dtypes(twins[name], stages[name]) for name in stages})
 
 
-def weights_that_differ(model: nn.Module, twin: nn.Module) -> list[str]:
-    """The paths of those that only one of the two has, or that have other values."""
+def differences(model: nn.Module, twin: nn.Module) -> list[str]:
+    """The paths of the weights that only one of the two has, and of the weights and numbers that have other values."""
     ours, theirs = _weights(model), _weights(twin)
     paths = dict.fromkeys([*ours, *theirs])
-    return [path for path in paths if path not in ours or path not in theirs or not _is_same(ours[path], theirs[path])]
+    found = [path for path in paths if path not in ours or path not in theirs or not _is_same(ours[path], theirs[path])]
+    numbers = _numbers(twin)
+    return found + [path for path, value in _numbers(model).items() if numbers.get(path, value) != value]
+
+
+def _numbers(model: nn.Module) -> dict[str, float]:
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float) and not name.startswith("_") and name != "training"
+    }
 
 
 def _weights(model: nn.Module) -> dict[str, torch.Tensor]:

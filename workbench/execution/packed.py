@@ -70,7 +70,7 @@ class PackedModel:
         )
         self.libraries = libraries_of(twins or self.stages)
         self.pickled = pack_case(self.stages, self.samples, blobs, narrowed)
-        self.twin = pack_case(twins, self.samples, blobs, narrowed) if twins else None
+        self.twin = pack_case(twins, self.samples, blobs, narrowed, patched=False) if twins else None
         self._operator_names = mentioned_in((blobs.folder / self.pickled.name).read_bytes(), users_sources())
         self.operators = how_to_register(self._operator_names, blobs)
 

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
@@ -28,13 +29,14 @@ from torch.nn.utils import parametrize
 from workbench.cases.case import Sample
 from workbench.cases.exported import portable
 from workbench.cases.script import MODULE_PREFIX
+from workbench.execution.library_patches import library_patches
 from workbench.execution.room import check_disk
 from workbench.graph.observables import is_plain
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.blobs import Blob, Blobs
 from workbench.worker.forms import Pickled
 from workbench.worker.held_code import Held, find
-from workbench.worker.models import restore_parametrized
+from workbench.worker.models import Bundle, Patch, restore_parametrized, with_patches
 from workbench.worker.reach import Definition, Reach, file_of, is_users_file, is_users_module
 
 # Importing these takes seconds and opens no device, so the launcher does it once.
@@ -44,9 +46,17 @@ _registry_lock = threading.Lock()
 
 
 def pack_case(
-    stages: Mapping[str, nn.Module], samples: list[Sample], blobs: Blobs, dtype: torch.dtype | None = None
+    stages: Mapping[str, nn.Module],
+    samples: list[Sample],
+    blobs: Blobs,
+    dtype: torch.dtype | None = None,
+    *,
+    patched: bool = True,
 ) -> Pickled:
-    """Parameters that workers will narrow to `dtype` are saved so, which spares each worker a copy of the model."""
+    """Parameters that workers will narrow to `dtype` are saved so, which spares each worker a copy of the model.
+
+    Unless `patched`, workers get the model's libraries as they are installed.
+    """
     parts = [part for stage in stages.values() for part in stage.modules()]
     parameters = {id(own): own for part in parts for own in part.parameters(recurse=False) if type(own) is nn.Parameter}
     casts_plainly = all(type(part)._apply is nn.Module._apply for part in parts)
@@ -56,7 +66,20 @@ def pack_case(
         for key, own in parameters.items()
         if casts_plainly and dtype and is_plain(own) and own.is_floating_point() and dtype.itemsize < own.element_size()
     }
-    return pack((dict(stages), samples), blobs, _defining_modules(stages), narrowed)
+    bundle = dict(stages), samples
+    patches = library_patches({kind for part in parts for kind in type(part).__mro__}) if patched else []
+    return pack(_Patched(patches, bundle) if patches else bundle, blobs, _defining_modules(stages), narrowed)
+
+
+@dataclass(frozen=True)
+class _Patched:
+    """It unpickles as the bundle, once the patches are in place."""
+
+    patches: list[Patch]
+    bundle: Bundle
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return with_patches, (self.patches, self.bundle)
 
 
 def pack(

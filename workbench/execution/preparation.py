@@ -177,6 +177,8 @@ class Preparer:
             calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress, prepared.executes)
             if ways := dict.fromkeys(floor.how for call in calls for floor in call.floors or () if floor.how):
                 prepared.facts[REFERENCE] = "; ".join(ways)
+            if packed.twin:
+                prepared.facts[REFERENCE] = f"its plain twin, in {'; '.join(ways) or 'float64 on the CPU'}"
             on_a_gpu = ON_A_GPU.format(device=prepared.target.gpu)
             prepared.gpu = prepared.target.gpu if any(way.startswith(on_a_gpu) for way in ways) else None
         prepared.target.operators = packed.operators

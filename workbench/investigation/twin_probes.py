@@ -127,6 +127,8 @@ def _blame(fault: Fault, parting: Parting) -> Blame:
     if judge_call(result, floors, max(floor.far for floor in floors))[0]:
         return Blame("unknown", f"The twin's {module} is wrong on this backend too. {_ALONE}")
     evidence = f"On the same backend and the same inputs, the twin's {module} is right."
-    if parting.other_weights:
-        return Blame("model", f"{evidence} The two differ in {parting.other_weights[0]}.", "the model's weights")
+    if parting.differences:
+        return Blame(
+            "model", f"{evidence} The two differ in {parting.differences[0]}.", "the model's weights or settings"
+        )
     return Blame("model", evidence, f"{parting.call.forward}, or a kernel that it calls")

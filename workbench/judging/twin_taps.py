@@ -16,7 +16,7 @@ import torch
 
 from workbench.backends.protocol import Watchable
 from workbench.cases.case import stages_of
-from workbench.cases.twin import weights_that_differ
+from workbench.cases.twin import differences
 from workbench.execution.job import not_a_finding
 from workbench.graph import cut, ops
 from workbench.graph.ir import Site
@@ -51,7 +51,7 @@ class Parting:
     call: ModuleCall[int]
     seen: Observation  # the twin's operators, with the model's tensors
     judgement: Judgement
-    other_weights: Sequence[str] = ()  # those under its path that differ from the twin's
+    differences: Sequence[str] = ()  # the weights and numbers under its path that are not the twin's
 
     @property
     def site(self) -> Site:
@@ -165,7 +165,7 @@ class _Comparison:
         keys, key = list(self.ours), (parting.call.path, parting.call.occurrence)
         later, parents = keys[keys.index(key) + 1 :], _parents(key[0])
         parent = next((each for each in later if each[0] in parents and self._observation(each, each)), None)
-        if parent is None or not (parting.other_weights or self._has_own_code(parent)):
+        if parent is None or not (parting.differences or self._has_own_code(parent)):
             return []
         inside = later[: later.index(parent)]
         for sibling in [each for each in inside if _parents(each[0]) == parents][:_MOST_FOLDED]:
@@ -177,8 +177,8 @@ class _Comparison:
     def _judge(self, key: _Key) -> Parting | None:
         if key not in self.judged and (seen := self._observation(key, key)):
             judgement = self._against_the_floor(seen)
-            weights = [path for path in self._other_weights if _is_within(path, key[0])] if judgement else []
-            self.judged[key] = Parting(self.ours[key], seen, judgement, weights) if judgement else None
+            own = [path for path in self._differences if _is_within(path, key[0])] if judgement else []
+            self.judged[key] = Parting(self.ours[key], seen, judgement, own) if judgement else None
         return self.judged.get(key)
 
     def _observation(self, first: _Key, last: _Key) -> Observation | None:
@@ -227,10 +227,10 @@ class _Comparison:
         return None
 
     @functools.cached_property
-    def _other_weights(self) -> list[str]:
+    def _differences(self) -> list[str]:
         assert self.packed is not None
         stage = self.replay.conditions.stage
-        return weights_that_differ(self.packed.stages[stage], stages_of(self.packed.case.against)[stage])
+        return differences(self.packed.stages[stage], stages_of(self.packed.case.against)[stage])
 
 
 def _is_mostly_right(output: torch.Tensor, floor: Floor) -> bool:
@@ -245,8 +245,8 @@ def _why(parting: Parting) -> str:
     if judgement.status == "non-finite":
         amount = "NaN or infinite where the twin's is finite"
     why = f"On the inputs that it really got, its output is {amount}, against the twin's module of the same name"
-    if parting.other_weights:
-        why += f". The two do not have the same {' and '.join(parting.other_weights[:2])}"
+    if parting.differences:
+        why += f". The two do not have the same {' and '.join(parting.differences[:2])}"
     return why
 
 

@@ -27,6 +27,7 @@ from workbench.worker.forms import CaseFile, GraphForm, ModelForm, Pickled, Stag
 from workbench.worker.held_code import match_modules
 
 Bundle = tuple[dict[str, nn.Module], list[Sample]]  # a case's stages and samples
+Patch = tuple[object, str, object]  # a module or class, a name in it, and what that is set to
 
 
 class Models:
@@ -101,6 +102,12 @@ def unpickle(pickled: Pickled, blobs: Blobs) -> object:
         held, started = pickle.load(file)
         match_modules(held, started, lambda value: unpickle(value, blobs))
         return Unpickler(file).load()
+
+
+def with_patches(patches: list[Patch], bundle: Bundle) -> Bundle:
+    for owner, name, value in patches:
+        setattr(owner, name, value)
+    return bundle
 
 
 def restore_parametrized(module: nn.Module, state: dict[str, object]) -> None:
