@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from workbench.backends.call_log import OUTPUT, LoggedCall
@@ -40,7 +42,7 @@ ON_A_VENDORS = [StepTrial("npu", "engine", "the vendor of npu", "wrong")]
         (Trials(steps=steps("..x")), "engine", "b/engine", "kernels"),
         (Trials(steps=steps("xxx")), "unknown", "", ""),
         (Trials(steps=ON_A_DEVICE), "unknown", "", ""),
-        (Trials(steps=ON_A_DEVICE, branch=Branch("m.py:3", "")), "model", "", "the model's own branch at m.py:3"),
+        (Trials(steps=ON_A_DEVICE, branch=Branch("m.py:3", "")), "model", "", "the model's own branch (m.py:3)"),
         (Trials(file=FileTrial("your export", "It has other weights.")), "file", "", "your export"),
         (Trials(file=FileTrial("your export")), "unknown", "", "your export"),
         (Trials(), "unknown", "", ""),
@@ -55,6 +57,14 @@ def test_a_project_is_named_only_when_its_part_fails_alone(trials, party, projec
 def call(op, value, *lines):
     source = ("", 0) if op == OUTPUT else ("m.py", lines[-1])
     return LoggedCall(op, "", "", source, [("m.py", line) for line in lines], [value, value])
+
+
+def test_the_same_calls_on_swapped_tensors_are_a_branch_too():
+    start = [call("sin", 1, 1), call("cos", 2, 2)]
+    plain = [*start, replace(call("sub", -1, 3, 5), operands=[0, 1]), call(OUTPUT, -1)]
+    other = [*start, replace(call("sub", 1, 3, 4, 5), operands=[1, 0]), call(OUTPUT, 1)]
+
+    assert (find_parting(plain, other).line, find_parting(plain, other).is_rewired) == (("m.py", 3), True)
 
 
 def test_of_several_branches_the_one_where_the_values_part_is_named():

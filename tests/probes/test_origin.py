@@ -36,7 +36,7 @@ def test_a_branch_of_the_models_own_is_named_by_its_line(investigate, planted_de
 
     (origin,) = select(inv, Origin)
     assert (origin.party, origin.project, inv.culprit) == ("model", "", None)
-    assert origin.step.endswith(': if x.device.type == "cpu":')
+    assert origin.step.endswith(': if x.device.type == "cpu":)')
 
 
 def test_a_harmless_branch_is_not_blamed_for_a_kernel(investigate, planted_device):

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.backends.protocol import Tensors
 from workbench.graph.ir import leaves, replace
@@ -22,6 +23,7 @@ from workbench.graph.tap import Pin, to_host
 from workbench.graph.watch import Call, is_users_file
 from workbench.numerics.layout import Layout, as_real
 from workbench.worker.device import DeviceProgram
+from workbench.worker.models import held_tensors
 
 CALLS = "calls"  # the fact that holds the log, as JSON
 OUTPUT = "output"  # The log ends with one entry of this name for each output.
@@ -41,6 +43,8 @@ class LoggedCall:
     source: Line
     lines: Sequence[Line] = ()  # of the model's code, that ran since the call before
     sketch: Sequence[float] = ()  # its result's norm and a few projections, which tell how far two results are apart
+    # Where each tensor that it takes is from: the number of a call in the log, a weight's path, or "" if unknown.
+    operands: Sequence[int | str] = ()
     stayed_on_device: bool = False  # The CPU has no kernel for it.
     raised: bool = False  # The run ended with its error. With no `op`, it was the model's Python that raised.
 
@@ -71,10 +75,14 @@ class _Logged:
         self.settings, self.program = settings, program
         self.calls: list[LoggedCall] = []
         self.lines: list[Line] = []
+        self.origins = WeakIdKeyDictionary()  # of tensors, as `operands` gives them
         self.failed: tuple[Exception, LoggedCall] | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> Tensors:
         self.calls, self.lines = [], []
+        self.origins = WeakIdKeyDictionary()
+        for path, tensor in held_tensors(self.program.model).items():
+            self.origins[tensor] = path
         with _compiler_flags(self.settings), _tracing(self._trace):
             try:
                 outputs = self.program.run(inputs, self._handle)
@@ -113,9 +121,17 @@ class _Logged:
             except Exception as error:
                 self.failed = error, dataclasses.replace(logged, raised=True)  # The model may yet catch it.
                 raise
-            if call.site.short_op not in _TRANSFERS or _changes_dtype(call, result):
-                self.calls.append(dataclasses.replace(logged, sketch=_sketch(result), stayed_on_device=stayed))
+            operands = [self.origins.get(tensor, "") for tensor in leaves((call.args, call.kwargs), torch.Tensor)]
+            origin: int | str = len(self.calls)
+            if call.site.short_op in _TRANSFERS and not _changes_dtype(call, result):
+                origin = operands[-1] if operands else ""
+            else:
+                self.calls.append(
+                    dataclasses.replace(logged, sketch=_sketch(result), operands=operands, stayed_on_device=stayed)
+                )
                 self.lines = []
+            for tensor in leaves(result, torch.Tensor):
+                self.origins[tensor] = origin
             return result
 
     def _compute(self, call: Call) -> tuple[object, bool]:

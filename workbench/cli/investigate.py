@@ -116,7 +116,10 @@ def summary(found: Investigation) -> str:
             details.append(f"{'Culprit' if culprit.proven else 'Suspect'}: {culprit.pattern or culprit.op}{place}")
         details += [f"The report lists {len(culprits) - 4} more."] * (len(culprits) > 4)
         asked = select(found, records.Hypothesis, backend=name)
-        origins = [f"Whose fault: {origin.statement}" for origin in select(found, records.Origin, backend=name)]
+        origins = [
+            f"Whose fault{origin.culprit and f' ({origin.culprit})'}: {origin.statement}"
+            for origin in select(found, records.Origin, backend=name)
+        ]
         exports = [each.evidence for each in asked if each.probe == "export" and each.answer != "not tested"]
         details += [evidence for evidence in exports if not any(evidence in origin for origin in origins)] + origins
         details += [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from workbench.backends.call_log import OUTPUT, Line, LoggedCall
@@ -17,6 +17,7 @@ class Parting:
     line: Line  # that decides between the paths, or else that of the first call which differs
     plain: Sequence[LoggedCall]  # the calls that only the one run makes there
     other: Sequence[LoggedCall]
+    is_rewired: bool = False  # Both make the same call, but on different tensors.
 
 
 def find_parting(plain: Sequence[LoggedCall], other: Sequence[LoggedCall]) -> Parting | None:
@@ -25,15 +26,31 @@ def find_parting(plain: Sequence[LoggedCall], other: Sequence[LoggedCall]) -> Pa
     outputs = ([call for call in calls if call.op == OUTPUT] for calls in (plain, other))
     final = max(map(_distance, *outputs), default=0.0)
     parting, stretches = None, difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
+    twins: dict[int, int] = {}  # the calls that both runs make, by their numbers in each
     for kind, start, stop, other_start, other_stop in stretches:
-        own, others = plain[start:stop], other[other_start:other_stop]
-        if kind == "equal":
-            if parting and any(distance > _MOST_OF_IT * final > 0 for distance in map(_distance, own, others)):
-                break
-        elif start < len(plain) and other_start < len(other):
-            # A run that makes no call of its own in this stretch has gone on to its next one.
-            parting = Parting(_deciding_line(plain[start], other[other_start]), own, others)
+        if kind != "equal":
+            if start < len(plain) and other_start < len(other):
+                # A run that makes no call of its own in this stretch has gone on to its next one.
+                line = _deciding_line(plain[start], other[other_start])
+                parting = Parting(line, plain[start:stop], other[other_start:other_stop])
+            continue
+        for number, other_number in zip(range(start, stop), range(other_start, other_stop), strict=True):
+            one, twin = plain[number], other[other_number]
+            if _takes_other_tensors(one, twin, twins):
+                parting = Parting(_deciding_line(one, twin), [one], [twin], is_rewired=True)
+            if parting and _distance(one, twin) > _MOST_OF_IT * final > 0:
+                return parting
+            twins[number] = other_number
     return parting
+
+
+def _takes_other_tensors(one: LoggedCall, twin: LoggedCall, twins: Mapping[int, int]) -> bool:
+    """Of those that both runs have. A tensor that only one run makes says no more than the call that made it."""
+    for mine, theirs in zip(one.operands, twin.operands, strict=False):
+        expected = twins.get(mine, "") if isinstance(mine, int) else mine
+        if expected not in ("", theirs) and theirs != "" and (isinstance(theirs, str) or theirs in twins.values()):
+            return True
+    return False
 
 
 def _deciding_line(one: LoggedCall, other: LoggedCall) -> Line:

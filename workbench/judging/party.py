@@ -61,8 +61,8 @@ class Blame:
     step: str = ""
     project: str = ""
 
-    def origin(self, backend: str, stage: str) -> Origin:
-        return Origin(backend, stage, self.step, self.project, self.party, self.evidence)
+    def origin(self, backend: str, stage: str, culprit: str = "") -> Origin:
+        return Origin(backend, stage, self.step, self.project, self.party, self.evidence, culprit)
 
 
 def decide_party(trials: Trials) -> Blame:
@@ -78,7 +78,7 @@ def decide_party(trials: Trials) -> Blame:
         subject = "The failing operators are" if trials.fails_alone else "The model is"
         return Blame("plugin", f"{subject} right on the same backend without it.", f"the plugin {trials.plugin}")
     if trials.branch:
-        return Blame("model", trials.branch.difference, f"the model's own branch at {trials.branch.line}")
+        return Blame("model", trials.branch.difference, f"the model's own branch ({trials.branch.line})")
     if trials.foreign_operator:
         evidence = f"{trials.foreign_operator} is not one of torch's own operators. Start with whoever defines it."
         return Blame("unknown", evidence)

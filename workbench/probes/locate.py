@@ -202,7 +202,9 @@ class _Search:
             return fault.answer(QUESTION, "undecided", "Neither taps nor bisection led to an operator.")
         if not self.healing or not self._failing_alone():
             return fault.answer(QUESTION, "undecided", f"Suspected, but not proven both ways: {names}.")
-        pinned = "only that" if self.healing == self.suspects.keys() else name_sites(self.healing)
+        pinned = name_sites(self.healing)
+        if self.healing == self.suspects.keys():
+            pinned = "only that" if len(self.healing) == 1 or names.startswith("the ") else "only those"
         right = "the model" if fault.shows_in_output else "every operator"
         names = re.sub("^the ", "The ", names)
         return fault.answer(QUESTION, "confirmed", f"{names}. With {pinned} pinned to the CPU, {right} is right.")

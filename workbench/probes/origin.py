@@ -34,6 +34,10 @@ _TORCHS_OWN = ("aten", "prims", "higher_order", *DEFINED_IN)
 
 
 def origin(fault: Fault) -> ProbeResults:
+    return fault.for_each_culprit(_origin)
+
+
+def _origin(fault: Fault) -> ProbeResults:
     subgraph = fault.diagnosis.subgraph
     if not fault.shows_in_output and subgraph is None:
         yield fault.answer(QUESTION, "not tested", "There is no fault to trace.")
@@ -73,7 +77,7 @@ def conclude(fault: Fault, trials: Trials) -> ProbeResults:
     blame = decide_party(trials)
     is_one_step = blame.party != "unknown" and "could not run" not in (step.outcome for step in trials.steps)
     yield fault.answer(QUESTION, "confirmed" if is_one_step else "undecided", blame.evidence)
-    yield blame.origin(*fault.place)
+    yield blame.origin(*fault.place, fault.culprit)
     yield Diagnosis(blame=blame)
 
 

@@ -13,6 +13,7 @@ from workbench.results.records import Culprit, Engine, Finding, Hypothesis, Verd
 OfStage = TypeVar(
     "OfStage", records.Origin, records.Trigger, records.Reproducer, records.Workaround, records.ReleaseHistory
 )
+OfCulprit = records.Origin | records.Reproducer | records.Trigger
 
 MAX_TITLE = 256  # GitHub's limit
 _SHORT_EVIDENCE = 60  # Evidence of up to this many characters is quicker to repeat than to point to.
@@ -91,10 +92,10 @@ class Summary:
     def place(self, record: Located | Finding | Hypothesis | OfStage) -> str:
         """A record's backend, stage and culprit, without those of which there is only one."""
         backend = record.backend if len(self.case.backends) > 1 else ""
-        culprit = self._culprit_of(record) if isinstance(record, records.Reproducer | records.Trigger) else ""
+        culprit = self._culprit_of(record) if isinstance(record, OfCulprit) else ""
         return " · ".join(filter(None, [backend, record.stage if len(self.case.stages) > 1 else "", culprit]))
 
-    def _culprit_of(self, record: records.Reproducer | records.Trigger) -> str:
+    def _culprit_of(self, record: OfCulprit) -> str:
         ops = [
             each.culprit.op for each in self.culprits if (each.backend, each.stage) == (record.backend, record.stage)
         ]
@@ -216,7 +217,7 @@ def _title(inv: Investigation) -> str:
     subject = clip(case.name, 60)
     if backends == ["recorded"]:  # It names no device, and with no model it names no case either.
         subject, where = "a model" if case.name == "recording" else subject, "a device, as recorded"
-    for origin in select(inv, records.Origin, party="plugin"):
+    for origin in select(inv, records.Origin, party="plugin", culprit=""):
         if fault and (origin.backend, origin.stage) == (fault.backend, fault.stage):
             where += f" with {clip(origin.step, 60)}"
     if fault is None:

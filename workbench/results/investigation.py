@@ -31,7 +31,7 @@ _IDENTITY: dict[type, tuple[str, ...]] = {
     Finding: ("backend", "stage", "kind"),
     Hypothesis: ("backend", "stage", "question"),
     Table: ("backend", "stage", "name"),
-    records.Origin: ("backend", "stage"),
+    records.Origin: ("backend", "stage", "culprit"),
     records.Workaround: ("backend", "stage", "title"),
     records.Reproducer: ("backend", "stage", "culprit"),
     records.Trigger: ("backend", "stage", "culprit"),
@@ -203,7 +203,7 @@ def untried_on_newest(investigation: Investigation) -> list[Finding]:
     tried = {history.backend for history in select(investigation, records.ReleaseHistory)}
     # Asking again cannot help a fault that could not be carried to another release.
     tried |= {asked.backend for asked in select(investigation, Hypothesis, probe="releases", answer="undecided")}
-    tried |= {origin.backend for origin in select(investigation, records.Origin) if origin.is_the_users}
+    tried |= {origin.backend for origin in select(investigation, records.Origin, culprit="") if origin.is_the_users}
     return [worst[name] for name in opened(investigation).backends if name in worst and name not in tried]
 
 

@@ -256,6 +256,7 @@ class Origin:
     project: str  # "owner/name" on GitHub, or words such as "the device's vendor". Empty if no project is at fault.
     party: Party = "unknown"
     evidence: str = ""  # sentences on what was run to tell
+    culprit: str = ""  # as for a Reproducer
 
     @property
     def statement(self) -> str:
@@ -263,7 +264,7 @@ class Origin:
         if self.project:
             return f"{self.project}. The first step that goes wrong: {self.step}."
         subject = "not known" if self.party == "unknown" else self.step
-        return f"{subject}{'' if subject.endswith(':') else '.'} {self.evidence}".strip()
+        return f"{subject}. {self.evidence}".strip()
 
     @property
     def is_the_users(self) -> bool:

@@ -44,10 +44,11 @@ def find_branch(replay: Replay) -> Branch | None:
         where, usual = f"While it is {'compiled' if info.runs_module else 'exported'}", "in a plain run on the CPU"
     kept = sorted({call.op for call in there if call.stayed_on_device})
     computed = f"every operator but {', '.join(kept)}" if kept else "every operator"
-    difference = (
-        f"{where} the model calls {_spell(parting.other)} there, and {usual} {_spell(parting.plain)}. "
-        f"That path is wrong even when torch computes {computed} on the CPU."
-    )
+    if parting.is_rewired:
+        calls = f"gives {parting.other[0].op} other tensors than {usual}"
+    else:
+        calls = f"calls {_spell(parting.other)} there, and {usual} {_spell(parting.plain)}"
+    difference = f"{where} the model {calls}. That path is wrong even when torch computes {computed} on the CPU."
     return Branch(source_line(parting.line) or "a line of torch's own modules", difference)
 
 
