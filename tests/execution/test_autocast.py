@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from workbench.execution.autocast import mentions_autocast
+from workbench.graph.device_casts import CastRecorder, as_on_the_device
 from workbench.graph.trace import trace
+from workbench.graph.watch import watching
 from workbench.results.investigation import select
 from workbench.results.records import Engine
 
@@ -55,6 +57,16 @@ def test_a_trace_has_the_casts_that_autocast_makes_inside_a_composite_operator()
 
     assert [tensor.dtype for tensor in outputs] == [tensor.dtype for tensor in Decorated()(x)]
     assert outputs[0].dtype == torch.bfloat16
+
+
+def test_recorded_casts_give_the_same_bits_also_where_autocast_reuses_a_weight():
+    layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+    model = nn.Sequential(layer, nn.LayerNorm(8), layer)
+    with watching(model, recorder := CastRecorder()), torch.autocast("cpu"):
+        expected = model(x)
+
+    with as_on_the_device(model, recorder.casts):
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("kind", "expected"), [(OnTheDeviceOnly, True), (Decorated, True), (nn.GELU, False)])

@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.graph.ir import leaves, replace
 from workbench.graph.watch import CAST, Call, is_inside_autocast, watching
@@ -40,15 +41,15 @@ class CastRecorder:
 
     def __init__(self) -> None:
         self._calls: dict[tuple[str, str], list[CallCasts]] = defaultdict(list)
-        self._just_cast: list[torch.Tensor] = []
+        # When each tensor was cast. Autocast keeps a weight that it has cast, so a later call may get it with no cast.
+        self._cast_at, self._time = WeakIdKeyDictionary(), itertools.count()
 
     def __call__(self, call: Call) -> object:
         result = call.run()
         if call.op is CAST:
-            self._just_cast.append(cast(torch.Tensor, result))
+            self._cast_at[result] = next(self._time)
             return result
         self._calls[call.site.op, call.site.module].append(self._of(call) if is_inside_autocast() else CallCasts())
-        self._just_cast = []
         return result
 
     @property
@@ -57,8 +58,8 @@ class CastRecorder:
 
     def _of(self, call: Call) -> CallCasts:
         given = list(leaves((call.args, call.kwargs), torch.Tensor))
-        pairs = itertools.product(self._just_cast, enumerate(given))
-        operands = [(i, dtype_name(t.dtype)) for made, (i, t) in pairs if made is t and t.is_floating_point()]
+        times = {i: self._cast_at[t] for i, t in enumerate(given) if t in self._cast_at and t.is_floating_point()}
+        operands = [(index, dtype_name(given[index].dtype)) for index in sorted(times, key=times.__getitem__)]
         result = call.named_arguments.get("dtype")
         is_float = isinstance(result, torch.dtype) and result.is_floating_point and call.op._schema.name != "aten::to"
         return CallCasts(tuple(operands), dtype_name(cast(torch.dtype, result)) if is_float and given else "")
