@@ -211,8 +211,7 @@ class _Comparison:
             return None
         for output, floor in zip(seen.outputs, floors, strict=True):
             found = assess(output, floor)
-            # Half precision has no other order of summing to allow for, so there the steadier RMS can be held closer.
-            if found.ratio < floor.far and not (is_narrow(floor.dtype) and rms_ratio(output, floor) > NEAR):
+            if found.ratio < floor.far and not self._is_off_in_half_precision(output, floor):
                 self.worst = max(self.worst, found.ratio)
             elif (
                 ops.has_steps(seen.graph)
@@ -225,6 +224,14 @@ class _Comparison:
                 error = difference(output, floor.expected).error
                 return Judgement(status, found.ratio, error, pattern=describe_error(output, floor) or "")
         return None
+
+    def _is_off_in_half_precision(self, output: torch.Tensor, floor: Floor) -> bool:
+        """There the order of a sum hardly shows, so the steadier RMS can be held closer.
+
+        That takes equal inputs, and after earlier steps the two models' states differ by their rounding.
+        """
+        has_own_state = bool(self.replay.call.step and self.replay.earlier)
+        return is_narrow(floor.dtype) and not has_own_state and rms_ratio(output, floor) > NEAR
 
     @functools.cached_property
     def _differences(self) -> list[str]:
