@@ -80,3 +80,17 @@ def test_a_loop_has_a_reference(loop):
     graph, (output,) = trace(Flat(Does(loop)), (x,))
 
     torch.testing.assert_close(Arithmetic(graph).run((x,))[0].float(), output)
+
+
+def test_a_literal_is_no_step_and_stays_with_the_step_that_reads_it():
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return (nn.functional.normalize(x * torch.tensor([3.0])),)
+
+    inputs = (torch.ones(2, 4),)
+    program = capture(Scaled(), [inputs])
+    product, composite = program.steps
+
+    assert (product.site.op, product.beyond_graph, composite.composite) == ("aten.mul.Tensor", "", "normalize")
+    assert "torch.tensor([3.0])" in program.part([product], program.tensors(inputs)).statements[0].code
+    assert len(program.part([composite], program.tensors(inputs)).statements) == 1

@@ -85,3 +85,24 @@ def test_the_optimizer_of_onnxscript_0_7_drops_a_small_guard(investigate):
 
     assert [(origin.party, origin.project) for origin in select(inv, Origin)] == [("exporter", "microsoft/onnxscript")]
     assert "optimize=False" in inv.workarounds[0].change
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer1 = nn.Sequential(nn.Sequential(nn.Tanh()))
+        self.register_buffer("total", torch.zeros(4, 16))
+
+    def forward(self, x):
+        return self.total.add_(self.layer1(x)) * 2
+
+
+def test_a_file_that_cannot_keep_the_models_state_is_the_party(investigate, tmp_path):
+    torch.onnx.export(Summing().eval(), sample(), path := tmp_path / "m.onnx", dynamo=False, do_constant_folding=False)
+    model = Summing().eval()
+    inv = investigate(model, [sample(), sample()], f"onnxruntime,file={path}", runs=1, probes=["origin"])
+
+    assert [origin.party for origin in select(inv, Origin)] == ["file"]
+    assert any("keeps state" in each.evidence for each in inv.hypotheses if each.probe == "export")
+    assert (inv.culprit, issue(inv).link) == (None, None)
+    assert "layer1.0.0" in inv.table("layers").module.tolist()  # Its node is /layer1/layer1.0/layer1.0.0/Tanh.
