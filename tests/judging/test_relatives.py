@@ -3,6 +3,9 @@ import torch
 from torch.nn import functional as F
 
 from tests.judging.operators import judged, randn, settled
+from workbench.graph.flat import Flat
+from workbench.graph.trace import trace
+from workbench.judging.relatives import relatives
 from workbench.numerics.formats import keep_bits
 
 
@@ -74,3 +77,10 @@ def test_a_narrower_format_is_named_by_an_experiment_and_not_by_the_size_of_the_
         ("wrong", "TF32", "TF32"),
         ("wrong", "TF32", ""),
     ]
+
+
+def test_a_recurrent_layer_has_no_relatives_since_its_kernel_trusts_its_flags():
+    graph, _ = trace(Flat(torch.nn.LSTM(4, 4).eval()), (torch.randn(3, 1, 4),))
+
+    assert graph.nodes[-1].site.op == "aten.lstm.input"
+    assert not list(relatives(graph))

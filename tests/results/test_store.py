@@ -22,7 +22,7 @@ import workbench as wb
 from workbench.report.files import write_reports
 from workbench.report.sweep import write_sweep_reports
 from workbench.results.records import Opened, Run
-from workbench.results.store import Store
+from workbench.results.store import Store, log_line
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 FORMAT_1_SWEEP = FORMAT_1.with_name("format-1-sweep")
@@ -90,9 +90,9 @@ def test_a_log_cut_anywhere_opens_with_every_whole_run_and_can_grow_again(store)
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing_finished(store):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    saved = 0
+    saved, room = 0, store.log.stat().st_size + int(6.5 * len(log_line(run(0))))  # It ends in the middle of a line.
     try:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         with pytest.raises(wb.UnavailableError, match="What was finished is kept"):
             store.put("ab" * 16, torch.zeros(5000))
         with pytest.raises(wb.UnavailableError, match="What was finished is kept"):
@@ -210,7 +210,7 @@ SAVING_UNTIL_KILLED = """
 import itertools, json, os, signal, sys, time, torch, safetensors.torch
 from pathlib import Path
 from workbench.results.records import Run
-from workbench.results.store import Store, write_whole
+from workbench.results.store import Store, write_whole, log_line
 
 for folder, delay in json.loads(sys.argv[1]):
     store, (heard, said) = Store(Path(folder)), os.pipe()

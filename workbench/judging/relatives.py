@@ -30,9 +30,10 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 # Changing these makes an operator random, or makes torch's own kernel read memory that is not there.
 _LEFT_ALONE = ("running_mean", "running_var", "training", "train", "use_input_stats", "transposed", "dtype", "device")
 # torch's public operators refuse a bad argument with an error. Most inner ones trust their caller, and can abort.
+# So do the recurrent ones, whose flags say how many weights follow.
 _CHECKS_ITS_ARGUMENTS = re.compile(
     r"aten\.(_(log_)?softmax|_upsample_.*|native_(layer|group)_norm"
-    r"|(?!_|native_|cudnn_|mkldnn_|slow_)\w*)(?<!backward)\.\w+"
+    r"|(?!_|native_|cudnn_|mkldnn_|slow_|lstm|gru|rnn_)\w*)(?<!backward)\.\w+"
 )
 # Operators that take the same arguments, and that engines are known to mix up.
 _FAMILIES = (
