@@ -9,7 +9,7 @@ from architectures import REAL
 
 from workbench.cases.case import samples_of, stages_of
 from workbench.graph.flat import Flat, named_tensors
-from workbench.graph.trace import trace
+from workbench.graph.tracing.trace import trace
 
 # The kernel that the device gets for each operator.
 KERNELS = {

@@ -18,9 +18,9 @@ from torch import nn
 import workbench as wb
 from workbench.backends.spec import parse_spec
 from workbench.cases.load import load_case
+from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.flat import Flat
-from workbench.graph.reference import measure_floors
-from workbench.graph.trace import trace
+from workbench.graph.tracing.trace import trace
 from workbench.investigation.conduct import conduct
 from workbench.investigation.request import Request
 from workbench.numerics.assessment import assess

@@ -1,5 +1,6 @@
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +16,14 @@ QUICK_FOLDERS = ("environment", "graph", "numerics", "plots", "readers", "report
 def pytest_collection_modifyitems(items):
     """Tests that share costly fixtures go to one process. The slow folders go first, so that both end together."""
     for item in items:
-        folder = item.path.parent.name
-        if folder != "notebooks":
-            item.add_marker(pytest.mark.xdist_group(folder if folder == "audit" else f"{folder}-{item.path.stem}"))
-    items.sort(key=lambda item: item.path.parent.name in QUICK_FOLDERS)
+        if top_folder(item) != "notebooks":
+            group = "audit" if item.path.parent.name == "audit" else f"{item.path.parent.name}-{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: top_folder(item) in QUICK_FOLDERS)
+
+
+def top_folder(item):
+    return item.path.relative_to(Path(__file__).parent).parts[0]
 
 
 @pytest.fixture(scope="session", autouse=True)

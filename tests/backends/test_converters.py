@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 import workbench as wb
-from workbench.backends.ncnn import Ncnn
+from workbench.backends.ncnn.cpu import Ncnn
 from workbench.backends.openvino import OpenVino
-from workbench.backends.rewrites import rewriting, splitting
-from workbench.backends.script import Script
+from workbench.backends.recipes.as_backend import Script
+from workbench.backends.recipes.rewrites import rewriting, splitting
 from workbench.backends.spec import parse_spec
-from workbench.execution import survey
+from workbench.execution.sessions import survey
 from workbench.report.issue import issue
 from workbench.results.investigation import select
 from workbench.results.records import Engine, Origin, Workaround
@@ -144,7 +144,7 @@ def test_a_missing_engine_names_its_extra(monkeypatch):
     def version(package):
         raise PackageNotFoundError(package)
 
-    monkeypatch.setattr("workbench.backends.exported.version", version)
+    monkeypatch.setattr("workbench.backends.pytorch.exported.version", version)
     for backend, extra in ((Ncnn(), "ncnn"), (OpenVino(), "openvino")):
         with pytest.raises(wb.UnavailableError, match=rf"numerics-workbench\[{extra}\]"):
             backend.describe()

@@ -8,7 +8,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.backends.spec import parse_spec
-from workbench.execution.session import Session
+from workbench.execution.sessions.session import Session
 from workbench.results.investigation import select
 from workbench.results.records import Reproducer, Workaround
 

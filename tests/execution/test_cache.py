@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from workbench.execution.cache import cached
-from workbench.execution.target import Target
+from workbench.execution.sessions.target import Target
 from workbench.results.errors import UnavailableError
 
 

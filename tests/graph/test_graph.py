@@ -7,15 +7,15 @@ from torch import nn
 from torch.nn import functional as F
 
 from workbench.graph import cut, resize
-from workbench.graph.evaluate import Arithmetic
+from workbench.graph.arithmetic.evaluate import Arithmetic
+from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.flat import Flat, cast
 from workbench.graph.module import to_module
-from workbench.graph.reference import measure_floors
-from workbench.graph.replay import replay, tapped
+from workbench.graph.programs.source import forward_lines, variable_names
 from workbench.graph.serial import graph_from_json, graph_to_json
-from workbench.graph.source import forward_lines, variable_names
-from workbench.graph.trace import trace
-from workbench.judging.operator_check import judge_operator
+from workbench.graph.tracing.trace import trace
+from workbench.graph.whole_graph_taps import replay, tapped
+from workbench.judging.operators.check import judge_operator
 from workbench.numerics.assessment import assess
 
 

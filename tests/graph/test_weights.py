@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from workbench.graph.trace import trace
+from workbench.graph.tracing.trace import trace
 from workbench.graph.weights import revealing_values
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
-from workbench.cases.experts import with_batched_experts
+from workbench.cases.huggingface.experts import with_batched_experts
 
 
 def experts():

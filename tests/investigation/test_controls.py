@@ -78,7 +78,7 @@ def test_an_answer_says_so_when_it_comes_from_another_release_of_the_engine(save
 def test_a_nan_that_a_stricter_setting_heals_is_no_race(investigate, planted_device, mlp, monkeypatch):
     strict = Switch("precision", "being strict", env={"STRICT": "1"}, code="strict()")
     one_thread = Switch("race", "using one thread", {"threads": 1}, code="one_thread()")
-    monkeypatch.setattr("workbench.backends.eager.TorchDevice.switches", lambda *_: [strict, one_thread])
+    monkeypatch.setattr("workbench.backends.pytorch.eager.TorchDevice.switches", lambda *_: [strict, one_thread])
     device = planted_device(dict(effect="nan_row", op="gelu", width=64, unless_set="STRICT"))
 
     inv = investigate(*mlp, device, runs=6, probes=["precision", "reduce", "races"])

@@ -23,7 +23,7 @@ def test_only_rounding_that_the_setting_ends_is_a_note(
     investigate, planted_device, mlp, monkeypatch, plant, verdict, kinds
 ):
     switch = Switch("precision", "being strict", env={"STRICT": "1"}, code="strict()")
-    monkeypatch.setattr("workbench.backends.eager.TorchDevice.switches", lambda *_: [switch])
+    monkeypatch.setattr("workbench.backends.pytorch.eager.TorchDevice.switches", lambda *_: [switch])
 
     inv = investigate(*mlp, planted_device(dict(op="addmm", **plant)), runs=1, probes=["pattern"])
 
@@ -44,7 +44,7 @@ def test_a_tie_that_falls_the_other_way_is_neither_the_settings_doing_nor_a_faul
             monkeypatch.setattr("workbench.execution.clock.time", SimpleNamespace(monotonic=lambda: 1e18))
 
     switch = Switch("precision", "being strict", {"arena": False})
-    monkeypatch.setattr("workbench.backends.onnxruntime.OnnxRuntime.switches", lambda *_: [switch])
+    monkeypatch.setattr("workbench.backends.onnxruntime.runtime.OnnxRuntime.switches", lambda *_: [switch])
 
     inputs = (torch.linspace(-9, 1, 48),)
     inv = investigate(TiedZeros(), inputs, "onnxruntime", runs=1, progress=Control(after_the_first_check))

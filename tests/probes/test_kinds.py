@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import workbench as wb
-from workbench.execution.target import Target
+from workbench.execution.sessions.target import Target
 from workbench.results.investigation import select
 from workbench.results.records import Reproducer, Trigger, Workaround
 
@@ -128,8 +128,8 @@ def test_a_first_call_that_does_not_end_in_software_is_a_hang_only_by_the_users_
 ):
     describe, device = Target._describe, planted_device(dict(effect="hang", op="gelu"))
     monkeypatch.setattr(Target, "_describe", lambda target: {**describe(target), **fact})
-    monkeypatch.setattr("workbench.execution.job._LEAST_SECONDS_AT_FIRST_IN_SOFTWARE", 1)
-    monkeypatch.setattr("workbench.execution.job._TIMES_THE_CPU", 0)
+    monkeypatch.setattr("workbench.execution.sessions.job._LEAST_SECONDS_AT_FIRST_IN_SOFTWARE", 1)
+    monkeypatch.setattr("workbench.execution.sessions.job._TIMES_THE_CPU", 0)
 
     with pytest.raises(wb.UnavailableError, match=r"no result after 1 s.*may only be slow.*is a hang\.$"):
         investigate(*mlp, device)

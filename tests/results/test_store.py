@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.report.files import write_reports
-from workbench.report.sweep import write_sweep_reports
+from workbench.report.sweeps.files import write_sweep_reports
 from workbench.results.records import Opened, Run
 from workbench.results.store import Store, log_line
 

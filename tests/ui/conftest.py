@@ -9,7 +9,7 @@ from bs4 import BeautifulSoup
 import workbench as wb
 from tests.plots.conftest import autoencoder, healthy, hostile, located, logged  # noqa: F401
 from workbench.api import recent
-from workbench.execution.survey import Availability
+from workbench.execution.sessions.survey import Availability
 from workbench.ui import availability, screen
 
 

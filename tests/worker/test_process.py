@@ -9,8 +9,8 @@ from torch import nn
 
 import workbench as wb
 from workbench.results.errors import Crashed, UnavailableError
-from workbench.worker.messages import command
 from workbench.worker.process import Worker
+from workbench.worker.protocol.messages import command
 from workbench.worker.serve import Server
 
 
@@ -53,6 +53,6 @@ def test_a_model_that_hangs_on_the_cpu_ends_at_the_timeout(investigate, monkeypa
             while x.sum() > 0:
                 x = x * 1
 
-    monkeypatch.setattr("workbench.execution.packed._CPU_LOAD_SECONDS", 0.0)
+    monkeypatch.setattr("workbench.execution.packing.model._CPU_LOAD_SECONDS", 0.0)
     with pytest.raises(wb.UnavailableError, match=r"does not run on the CPU.*no result after 3 s"):
         investigate(Spins(), (torch.ones(4),), "cpu,timeout=1")

@@ -26,7 +26,7 @@ from workbench.investigation.identity import check_identity
 from workbench.investigation.replaying import conditions_of_faults, conditions_of_reduced
 from workbench.investigation.request import BUDGET, Request
 from workbench.probes.registry import options_of
-from workbench.probes.tools.saved_case import DAMAGE, read_reduced, unusable
+from workbench.probes.scripts.saved_case import DAMAGE, read_reduced, unusable
 from workbench.report.files import write_reports
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, NotTrusted

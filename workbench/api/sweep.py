@@ -12,7 +12,7 @@ from workbench.api.recent import remember
 from workbench.backends.release import LATEST, without_latest
 from workbench.cases.load import Source
 from workbench.investigation.request import new_folder
-from workbench.report.sweep import write_sweep_reports
+from workbench.report.sweeps.files import write_sweep_reports
 from workbench.results import sweep as saved
 from workbench.results.errors import InputError
 from workbench.results.sweep import Sweep

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from workbench.backends.layouts import InputLayouts
+from workbench.backends.executorch.layouts import InputLayouts
 from workbench.backends.protocol import Program, Tensors
 from workbench.results.errors import UnavailableError
 

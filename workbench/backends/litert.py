@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from workbench.backends.converted import ConvertedProgram, refuse_float64
-from workbench.backends.eager import processor
-from workbench.backends.exported import export_steps, installed
 from workbench.backends.protocol import WARM_UP, EngineInfo, LoweringStep, Program, Tensors
-from workbench.backends.recipe import print_recipe
-from workbench.backends.rewrites import rewriting, splitting
+from workbench.backends.pytorch.eager import processor
+from workbench.backends.pytorch.exported import export_steps, installed
+from workbench.backends.recipes.printer import print_recipe
+from workbench.backends.recipes.rewrites import rewriting, splitting
 from workbench.results.errors import InputError
 from workbench.results.issue_forms import FORMS
 

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from workbench.backends.converted import ConvertedProgram, refuse_float64
-from workbench.backends.exported import export, export_steps, installed
 from workbench.backends.protocol import (
     ONE_THREAD,
     WARM_UP,
@@ -24,9 +23,10 @@ from workbench.backends.protocol import (
     Tensors,
     check_switch,
 )
+from workbench.backends.pytorch.exported import export, export_steps, installed
 from workbench.backends.quantizers import OpenVinoInt8
-from workbench.backends.recipe import print_recipe
-from workbench.backends.rewrites import rewriting, splitting
+from workbench.backends.recipes.printer import print_recipe
+from workbench.backends.recipes.rewrites import rewriting, splitting
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 
-from workbench.backends.exported import installed
+from workbench.backends.pytorch.exported import installed
 
 # Qualcomm's own wheel. It holds the QNN libraries, which ExecuTorch would otherwise download.
 WHEEL = "onnxruntime-qnn"

@@ -16,22 +16,22 @@ DEVICES = ("cpu", "cuda", "mps", "xpu")
 KNOWN_PLUGINS = {"npu": "torch_npu", "musa": "torch_musa", "mlu": "torch_mlu", "flagos": "torch_fl"}
 # Ours are not entry points, because a source tree on PYTHONPATH has no metadata to hold them.
 _BUILT_IN = {
-    "inductor": "inductor:Inductor",
-    "vulkan": "vulkan:Vulkan",
-    "executorch": "executorch:ExecuTorch",
-    "executorch-xnnpack": "executorch_xnnpack:Xnnpack",
-    "executorch-vulkan": "executorch_vulkan:ExecuTorchVulkan",
-    "executorch-qnn": "executorch_qnn:ExecuTorchQnn",
-    "executorch-openvino": "executorch_openvino:ExecuTorchOpenVino",
-    "onnxruntime": "onnxruntime:OnnxRuntime",
+    "inductor": "pytorch.inductor:Inductor",
+    "vulkan": "onnxruntime.vulkan:Vulkan",
+    "executorch": "executorch.runtime:ExecuTorch",
+    "executorch-xnnpack": "executorch.xnnpack:Xnnpack",
+    "executorch-vulkan": "executorch.vulkan:ExecuTorchVulkan",
+    "executorch-qnn": "executorch.qnn:ExecuTorchQnn",
+    "executorch-openvino": "executorch.openvino:ExecuTorchOpenVino",
+    "onnxruntime": "onnxruntime.runtime:OnnxRuntime",
     "openvino": "openvino:OpenVino",
-    "ncnn": "ncnn:Ncnn",
-    "ncnn-vulkan": "ncnn_vulkan:NcnnVulkan",
+    "ncnn": "ncnn.cpu:Ncnn",
+    "ncnn-vulkan": "ncnn.vulkan:NcnnVulkan",
     "litert": "litert:LiteRt",
     "recorded": "recorded:Recorded",
 }
 # ONNX Runtime's providers that come as plugins, and so have a class of their own.
-_PROVIDERS = {"qnn": "onnxruntime_qnn:OnnxRuntimeQnn"}
+_PROVIDERS = {"qnn": "onnxruntime.qnn:OnnxRuntimeQnn"}
 
 
 def backend_names() -> list[str]:
@@ -51,7 +51,7 @@ def backend_class(name: str, *, vendor: bool, provider: object = None) -> tuple[
     device = re.fullmatch(r"([a-z_]\w*)(:\d+)?", name)
     if device and (vendor or device[1] in DEVICES):
         kind = "TorchDevice" if device[1] == "cpu" else "Accelerator"
-        return EntryPoint(name, f"workbench.backends.eager:{kind}", GROUP).load(), {"device": name}
+        return EntryPoint(name, f"workbench.backends.pytorch.eager:{kind}", GROUP).load(), {"device": name}
     near = difflib.get_close_matches(name, backend_names(), n=1)
     raise InputError(
         f"There is no backend {name!r}.{f' Did you mean {near[0]}?' if near else ''} "

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from workbench.cases import hub
 from workbench.cases.case import Case
+from workbench.cases.huggingface import hub
 from workbench.graph.ir import Tensors
 from workbench.readers.checks import require
 

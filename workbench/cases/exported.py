@@ -13,8 +13,8 @@ from torch import fx, nn
 from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case, Prebuilt
+from workbench.cases.exported_module import Replay, replayed
 from workbench.cases.inputs import read_samples, with_inputs
-from workbench.cases.replay import Replay, replayed
 from workbench.graph.ir import DEFINED_IN
 from workbench.graph.sizes import bounds_of, input_shapes
 from workbench.numerics.formats import parse_dtype

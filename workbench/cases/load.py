@@ -14,15 +14,15 @@ from typing import Any
 import cloudpickle
 
 from workbench.cases import script
-from workbench.cases.autoencoder import sd_vae
 from workbench.cases.case import Case, Prebuilt
+from workbench.cases.catalogue.autoencoder import sd_vae
+from workbench.cases.catalogue.qwen import qwen_vision
+from workbench.cases.catalogue.soft_mask import soft_mask
 from workbench.cases.exported import exported_program, onnx_case, prebuilt
+from workbench.cases.huggingface.kinds import loader_for
+from workbench.cases.huggingface.vision import smolvlm_vision
 from workbench.cases.inputs import with_inputs
-from workbench.cases.kinds import loader_for
 from workbench.cases.quantize import linear_8da4w
-from workbench.cases.qwen import qwen_vision
-from workbench.cases.soft_mask import soft_mask
-from workbench.cases.vision import smolvlm_vision
 from workbench.results.errors import InputError
 
 Source = str | os.PathLike[str] | Callable[..., Any]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from workbench.cases import onnx_operators
-from workbench.cases.replay import Instruction, Layer, Replay, ValueOf
+from workbench.cases.exported_module import Instruction, Layer, Replay, ValueOf
 from workbench.graph.flat import named_tensors
 from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, to_tensor
 from workbench.readers.onnx_file import load_external_data

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from workbench.api.progress import watched
     from workbench.environment import software_vulkan
-    from workbench.execution.survey import install, survey
+    from workbench.execution.sessions.survey import install, survey
 
     if args.install_software_vulkan:
         print(f"{software_vulkan.install()}.")

@@ -15,7 +15,7 @@ def run(args: argparse.Namespace) -> int:
     from workbench.api.saved import load
     from workbench.cli.investigate import summary
     from workbench.report.files import write_reports
-    from workbench.report.sweep import write_sweep_reports
+    from workbench.report.sweeps.files import write_sweep_reports
     from workbench.results.investigation import Investigation
 
     found = load(args.folder)

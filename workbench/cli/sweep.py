@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
     from workbench.api.sweep import sweep
     from workbench.backends.spec import literal
-    from workbench.report.sweep_text_map import text_map
+    from workbench.report.sweeps.text_map import text_map
     from workbench.report.text import printable
     from workbench.results.sweep import random_weights_warning
     from workbench.sweeps.values import parse_values

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from workbench.graph import ops, quantized
-from workbench.graph.evaluate import Arithmetic
+from workbench.graph import ops
+from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, replace
+from workbench.graph.quantized import qdq
 from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import restride
 
@@ -131,7 +132,7 @@ def results(graph: Graph) -> dict[Node, tuple[str, ...]]:
     operator whose output is quantized is read after that.
     """
     varying, hidden, found = graph.varying(), set[str](), dict[Node, tuple[str, ...]]()
-    kernels = quantized.kernels(graph)
+    kernels = qdq.kernels(graph)
     fused = {node for chain in kernels.values() for node in chain}
     for node in graph.nodes:
         if node in fused:
@@ -156,7 +157,7 @@ def units(graph: Graph) -> dict[Node, Graph]:
 
 def fed_instead(graph: Graph, sites: Collection[Site]) -> Graph:
     """The graph with the results of these operators as further inputs, in place of the calls that compute them."""
-    kernels = quantized.kernels(graph)
+    kernels = qdq.kernels(graph)
     chains = [kernels.get(node, [node]) for node in graph.nodes if node.site in sites]
     gone, fed = {node for chain in chains for node in chain}, [name for chain in chains for name in chain[-1].outputs]
     kept = tuple(node for node in graph.nodes if node not in gone)
@@ -188,7 +189,7 @@ def run_exactly(graph: Graph, inputs: Tensors) -> Tensors:
 
 def fold_bookkeeping(graph: Graph, weights: Collection[str]) -> Graph:
     """Work out beforehand what depends on neither the inputs nor the `weights`: positions, masks, sizes."""
-    weights = {*weights, *(node.inputs[0] for node in graph.nodes if quantized.dequantizes(node))}
+    weights = {*weights, *(node.inputs[0] for node in graph.nodes if qdq.dequantizes(node))}
     live = dataclasses.replace(graph, inputs=(*graph.inputs, *weights, *graph.written())).varying()
     kept = [node for node in needed_for(graph, graph.outputs) if node.outputs[0] in live]
     rest = piece(graph, kept, graph.outputs)

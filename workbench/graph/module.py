@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.fx.node import Argument
 
 from workbench.graph.ir import Graph, replace, resolve
-from workbench.graph.quantized import without_detours
+from workbench.graph.quantized.qdq import without_detours
 
 MODULE_PATH = "workbench_module"  # the key under which a node remembers where it came from
 # Strides can differ from those that were traced, and reshape is a view whenever a view is possible.

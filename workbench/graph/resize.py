@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 
 from workbench.graph import ops
-from workbench.graph.evaluate import Arithmetic
+from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Node, Ref, resolve
-from workbench.graph.quantized import main_node
+from workbench.graph.quantized.qdq import main_node
 from workbench.numerics.layout import Layout, restride
 
 _SIZE_ARGUMENTS = ("size", "shape", "sizes", "output_size")

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from workbench.cases.decoding import Decoding
-from workbench.execution.call import StageCall
-from workbench.execution.prepared import PreparedCase
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
 from workbench.numerics.floor import NEAR
-from workbench.probes.tools.fault import Question
+from workbench.probes.base.fault import Question
 from workbench.results.records import FAILED, Answer, Record, Run, Table
 from workbench.results.words import TOKENS_QUESTION, count
 

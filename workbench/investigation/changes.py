@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from workbench.backends.spec import Spec, is_in_label, labels
 from workbench.cases.case import Prebuilt
 from workbench.environment.redact import redact
-from workbench.execution.files import DIGESTS, digests
-from workbench.execution.parts import part_of
-from workbench.execution.prepared import PreparedCase
-from workbench.execution.target import Target
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.runs.worst_part import part_of
+from workbench.execution.sessions.target import Target
+from workbench.execution.user_files.calls import DIGESTS, digests
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR
 from workbench.results.errors import InputError

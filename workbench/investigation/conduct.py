@@ -10,19 +10,19 @@ from concurrent.futures import Future, wait
 from threading import Thread
 
 from workbench.backends.spec import labels
+from workbench.cases.catalogue.stand_in import RANDOM, StandIn
 from workbench.cases.load import SLOW_IMPORTS
-from workbench.cases.stand_in import RANDOM, StandIn
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
-from workbench.execution import own_state
 from workbench.execution.clock import Clock
-from workbench.execution.engine_notes import EngineNotes
-from workbench.execution.meter import RunMeter
-from workbench.execution.own_arithmetic import own_arithmetic
-from workbench.execution.preparation import Preparer
-from workbench.execution.prepared import PreparedCase
-from workbench.execution.recorded import judge_recording
-from workbench.execution.repeat import repeat
+from workbench.execution.plan.preparation import Preparer
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.reference import hidden_state
+from workbench.execution.reference.torch_defaults import own_arithmetic
+from workbench.execution.runs.engine_notes import EngineNotes
+from workbench.execution.runs.meter import RunMeter
+from workbench.execution.runs.recorded import judge_recording
+from workbench.execution.runs.repeat import repeat
 from workbench.investigation import changes
 from workbench.investigation.by_step import by_step
 from workbench.investigation.follow_up import FollowUp
@@ -40,7 +40,7 @@ from workbench.judging.free_measurements import free_measurements
 from workbench.judging.quantization_loss import split_loss
 from workbench.judging.replay import Replay
 from workbench.numerics import gpu
-from workbench.probes.tools.fault import Fault
+from workbench.probes.base.fault import Fault
 from workbench.results.control import Control
 from workbench.results.errors import Cancelled, InputError, UnavailableError, WorkbenchError
 from workbench.results.investigation import Investigation, judged_runs, select, store_of
@@ -188,10 +188,10 @@ class Investigator:
         self._record_all([*changes.signed(meter.save_parts(), prepared), notes.record()])
 
         runs = select(self.investigation, Run, backend=label)
-        if states := own_state.find_own_state(prepared, runs):
+        if states := hidden_state.find_own_state(prepared, runs):
             self._record_all(states)
             meter.disagreement.clear()  # The model's own state made them differ.
-            problem = f"{own_state.explain(states)} {problem}".strip()
+            problem = f"{hidden_state.explain(states)} {problem}".strip()
         stages = [stage for stage in dict.fromkeys(run.stage for run in runs) if self._runs(label, stage)]
         replays = [self._replay_of_failure(prepared, meter, stage) for stage in stages]
         deadline = time.monotonic() + self.request.budget

@@ -12,15 +12,15 @@ from collections.abc import Callable
 
 from workbench.backends.protocol import Switch
 from workbench.graph.onnx_graph import OnnxGraph
-from workbench.judging.file_taps import runs_a_file
-from workbench.judging.node_taps import NodeTaps, onnx_graph_of
-from workbench.judging.party import Trials
+from workbench.judging.taps.files import runs_a_file
+from workbench.judging.taps.nodes import NodeTaps, onnx_graph_of
+from workbench.judging.verdict.party import Trials
 from workbench.probes import locate, origin, reduce, workaround
-from workbench.probes.tools.fault import Diagnosis, Fault, FileDiagnosis, Pending, Probe, ProbeResults
-from workbench.probes.tools.node_script import write_node_script
-from workbench.probes.tools.node_search import NodeSearch
-from workbench.probes.tools.script_check import CHECKING, check_script
-from workbench.probes.tools.settings import as_workaround, try_switch
+from workbench.probes.base.fault import Diagnosis, Fault, FileDiagnosis, Pending, Probe, ProbeResults
+from workbench.probes.base.settings import as_workaround, try_switch
+from workbench.probes.locating.node_search import NodeSearch
+from workbench.probes.scripts.check import CHECKING, check_script
+from workbench.probes.scripts.node_script import write_node_script
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit, Hypothesis, Record, Reproducer, Workaround
 from workbench.results.words import count

@@ -12,10 +12,10 @@ from workbench.investigation.file_probes import for_what_runs
 from workbench.investigation.journal import Journal
 from workbench.investigation.ruling import rule_on_a_probe
 from workbench.investigation.twin_probes import for_a_twin
-from workbench.judging.findings import with_relatives
+from workbench.judging.verdict.findings import with_relatives
+from workbench.probes.base.experiment import FaultGone, confirm_it_shows
+from workbench.probes.base.fault import Diagnosis, Fault, Pending, Probe, ProbeResults, Question
 from workbench.probes.registry import PROBES
-from workbench.probes.tools.experiment import FaultGone, confirm_it_shows
-from workbench.probes.tools.fault import Diagnosis, Fault, Pending, Probe, ProbeResults, Question
 from workbench.results.errors import UnavailableError
 from workbench.results.investigation import select
 from workbench.results.records import FAILED, Culprit, Finding, Hypothesis

@@ -15,19 +15,19 @@ import dataclasses
 import re
 from collections.abc import Collection, Sequence
 
-from workbench.backends.call_log import LoggedCall
 from workbench.backends.protocol import Watchable
-from workbench.execution.call import StageCall
+from workbench.backends.pytorch.call_log import LoggedCall
 from workbench.execution.clock import OutOfTime
-from workbench.execution.job import Job, MayOnlyBeSlow
-from workbench.execution.prepared import PreparedCase
-from workbench.execution.target import Target
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.sessions.job import Job, MayOnlyBeSlow
+from workbench.execution.sessions.target import Target
 from workbench.graph import cut, ops
 from workbench.graph.ir import Node, Site, name_sites
-from workbench.graph.source import source_line
-from workbench.probes.tools.call_logs import find_raising_call
-from workbench.probes.tools.plugins import without_plugin
-from workbench.probes.tools.search import first
+from workbench.graph.programs.source import source_line
+from workbench.probes.locating.call_logs import find_raising_call
+from workbench.probes.locating.plugins import without_plugin
+from workbench.probes.locating.search import first
 from workbench.results.errors import Crashed, Hung, UnavailableError
 from workbench.worker.process import Raised
 

@@ -11,11 +11,11 @@ import torch
 
 from workbench.backends.spec import labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
-from workbench.cases.stand_in import StandIn
+from workbench.cases.catalogue.stand_in import StandIn
 from workbench.cases.torch_settings import TorchSettings
 from workbench.cases.twin import name_of
 from workbench.environment.redact import without_secrets
-from workbench.execution.preparation import Preparer
+from workbench.execution.plan.preparation import Preparer
 from workbench.graph.flat import named_tensors
 from workbench.investigation.identity import identity_of
 from workbench.investigation.request import Request

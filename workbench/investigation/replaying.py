@@ -7,13 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from workbench.execution.call import StageCall
-from workbench.execution.job import CallResult
-from workbench.execution.meter import Position, RunMeter
-from workbench.execution.session import Session
+from workbench.execution.plan.call import StageCall
+from workbench.execution.runs.meter import Position, RunMeter
+from workbench.execution.sessions.job import CallResult
+from workbench.execution.sessions.session import Session
 from workbench.judging.conditions import observe
 from workbench.judging.replay import Replay
-from workbench.probes.tools.subgraph import alone
+from workbench.probes.locating.subgraph import alone
 from workbench.results.investigation import Investigation, judged_runs, opened, select
 from workbench.results.records import FAILED, Conditions, Finding, Reproducer, Run
 

@@ -6,19 +6,19 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from workbench.execution.meter import RunMeter
+from workbench.execution.runs.meter import RunMeter
 from workbench.investigation.journal import Journal
-from workbench.judging import findings
-from workbench.judging.decision import Faulty, Healthy, Inconclusive, decide, verdict_of
 from workbench.judging.evidence import Evidence
 from workbench.judging.free_measurements import free_measurements
-from workbench.judging.measurements import Measurements, Need, RunSummary
-from workbench.judging.party import FileTrial, Trials, decide_party
-from workbench.judging.reasons import left_out, reason_for
+from workbench.judging.verdict import findings
+from workbench.judging.verdict.decision import Faulty, Healthy, Inconclusive, decide, verdict_of
+from workbench.judging.verdict.measurements import Measurements, Need, RunSummary
+from workbench.judging.verdict.party import FileTrial, Trials, decide_party
+from workbench.judging.verdict.reasons import left_out, reason_for
 from workbench.numerics.chance import rate_ruled_out
 from workbench.probes import locate, precision, sequence
-from workbench.probes.tools.fault import Diagnosis, Fault
-from workbench.probes.tools.settings import as_workaround
+from workbench.probes.base.fault import Diagnosis, Fault
+from workbench.probes.base.settings import as_workaround
 from workbench.results.investigation import Investigation, judged_runs, select
 from workbench.results.records import FAILED, Conclusion, Conditions, Finding, Record, Ruling, Run, Verdict
 from workbench.results.words import count

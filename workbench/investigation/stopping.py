@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
-from workbench.execution.meter import RunMeter
+from workbench.execution.runs.meter import RunMeter
 from workbench.investigation.journal import Journal
 from workbench.investigation.ruling import conclude, rule_on
 from workbench.judging.conditions import far_limit, observe
 from workbench.judging.evidence import Evidence
 from workbench.judging.free_measurements import free_measurements
-from workbench.judging.measurements import Obstacle, OperatorCheck
 from workbench.judging.replay import Replay
+from workbench.judging.verdict.measurements import Obstacle, OperatorCheck
 from workbench.results.investigation import judged_runs, select
 from workbench.results.records import FAILED, Conclusion
 

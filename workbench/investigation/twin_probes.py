@@ -9,21 +9,21 @@ import dataclasses
 from collections.abc import Collection
 from typing import cast
 
-from workbench.execution.call import StageCall
+from workbench.execution.plan.call import StageCall
+from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Site, name_sites
-from workbench.graph.reference import measure_floors
-from workbench.graph.source import source_line
-from workbench.judging.party import Blame
+from workbench.graph.programs.source import source_line
 from workbench.judging.replay import Replay, judge_call
-from workbench.judging.twin_taps import Parting, TwinTaps, has_twin, read_twin_taps
+from workbench.judging.taps.twin import Parting, TwinTaps, has_twin, read_twin_taps
+from workbench.judging.verdict.party import Blame
 from workbench.numerics.layout import Layout
 from workbench.probes import locate, origin
-from workbench.probes.tools.experiment import experiment
-from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults
+from workbench.probes.base.experiment import experiment
+from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit
 from workbench.results.words import count
-from workbench.worker.forms import StageForm
+from workbench.worker.protocol.forms import StageForm
 
 # These only call the whole model, in other orders or under other settings.
 _ON_THE_WHOLE_MODEL = ("sequence", "stale-memory", "switches")

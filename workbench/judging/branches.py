@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from workbench.backends.call_log import OUTPUT, Line, LoggedCall
+from workbench.backends.pytorch.call_log import OUTPUT, Line, LoggedCall
 
 _MOST_OF_IT = 0.1  # The values have parted once they are this share as far apart as the outputs.
 

@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from workbench.execution.call import StageCall
+from workbench.execution.plan.call import StageCall
 from workbench.numerics.floor import NEAR
 from workbench.results.records import FAILED, Conditions, Run
 

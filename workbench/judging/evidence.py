@@ -11,22 +11,22 @@ from collections.abc import Callable, Sequence
 from workbench.backends.protocol import Watchable
 from workbench.execution.clock import OutOfTime
 from workbench.graph import ops
-from workbench.graph.cost import is_small
+from workbench.graph.arithmetic.cost import is_small
 from workbench.graph.ir import Site, name_sites
 from workbench.judging import screen
 from workbench.judging.conditions import far_limit, observe, where_runs_differ
-from workbench.judging.decision import Decision, decide
 from workbench.judging.file_as_model import measure_file_as_model
-from workbench.judging.file_taps import DiffersFromModel, NotCleared, as_exported, read_file_taps, runs_a_file
-from workbench.judging.following import follow
 from workbench.judging.free_measurements import shapes_to_check, stricter_setting
-from workbench.judging.measurements import Following, Measurements, Need, Obstacle, OperatorCheck, Overflow
-from workbench.judging.node_taps import NodeTaps
-from workbench.judging.operator_check import OTHER_ANSWER
+from workbench.judging.operators.check import OTHER_ANSWER
 from workbench.judging.overflow import measure_overflow
 from workbench.judging.replay import Replay
-from workbench.judging.taps import TapResult, read_steps, read_taps
-from workbench.judging.twin_taps import TwinTaps, has_twin, read_twin_taps
+from workbench.judging.taps.files import DiffersFromModel, NotCleared, as_exported, read_file_taps, runs_a_file
+from workbench.judging.taps.following import follow
+from workbench.judging.taps.nodes import NodeTaps
+from workbench.judging.taps.operators import TapResult, read_steps, read_taps
+from workbench.judging.taps.twin import TwinTaps, has_twin, read_twin_taps
+from workbench.judging.verdict.decision import Decision, decide
+from workbench.judging.verdict.measurements import Following, Measurements, Need, Obstacle, OperatorCheck, Overflow
 from workbench.numerics.floor import NEAR
 from workbench.numerics.metrics import difference
 from workbench.results.errors import UnavailableError

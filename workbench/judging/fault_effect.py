@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from workbench.cases.task import task_of
-from workbench.execution.call import StageCall
-from workbench.execution.prepared import PreparedCase
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
 from workbench.graph.ir import Tensors
 from workbench.numerics.effect import measure_effect
 from workbench.numerics.layout import restride

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 import torch
 
-from workbench.execution.prepared import PreparedCase
-from workbench.execution.unquantized import Unquantized
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.unquantized import Unquantized
 from workbench.graph import cut
 from workbench.graph.ir import Graph, Site, Tensors
-from workbench.graph.partly_rounded import Change, PartlyRounded, Unrounded
-from workbench.graph.roundings import roundings_of
-from workbench.judging.measurements import FileAsModel
+from workbench.graph.quantized.partly_rounded import Change, PartlyRounded, Unrounded
+from workbench.graph.quantized.roundings import roundings_of
 from workbench.judging.quantization_loss import foreign_weights, ideal_outputs, relative_error
+from workbench.judging.verdict.measurements import FileAsModel
 from workbench.numerics.metrics import difference
 from workbench.numerics.tasks import percent
 from workbench.results.errors import InputError, UnavailableError

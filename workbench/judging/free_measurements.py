@@ -8,14 +8,15 @@ from typing import Literal
 import torch
 
 from workbench.backends.protocol import Switch, Watchable
-from workbench.execution.meter import RunMeter
-from workbench.graph import ops, quantized
-from workbench.graph.reference import working_dtype
+from workbench.execution.runs.meter import RunMeter
+from workbench.graph import ops
+from workbench.graph.arithmetic.reference import working_dtype
+from workbench.graph.quantized import qdq
 from workbench.judging import screen
-from workbench.judging.file_taps import runs_a_file
-from workbench.judging.measurements import Measurements
 from workbench.judging.quantization_loss import looks_quantized
 from workbench.judging.replay import Replay, switches
+from workbench.judging.taps.files import runs_a_file
+from workbench.judging.verdict.measurements import Measurements
 from workbench.numerics.formats import dtype_like, dtype_name, is_inexact, is_narrow
 from workbench.numerics.layout import Layout
 from workbench.results.records import Run
@@ -48,7 +49,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
         half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(prepared.narrow))),
         in_float16=graph is not None and working_dtype(graph, prepared.narrow) == torch.float16,
-        integer_kernels=graph is not None and quantized.has_readings(graph),
+        integer_kernels=graph is not None and qdq.has_readings(graph),
         high_floor=graph is not None and any(f.relative > _HIGH_FLOOR for each in calls for f in each.floors or ()),
         looks_quantized=looks_quantized(prepared, stage, runs),
         defective=any((run.stage, run.process, run.call) in meter.defective for run in runs),

@@ -9,17 +9,18 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from workbench.execution.call import StageCall
-from workbench.execution.packed import PackedModel
-from workbench.execution.prepared import PreparedCase
-from workbench.graph import cost, cut
-from workbench.graph.evaluate import Arithmetic
-from workbench.graph.ideal_engine import Rounding
+from workbench.execution.packing.model import PackedModel
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.graph import cut
+from workbench.graph.arithmetic import cost
+from workbench.graph.arithmetic.evaluate import Arithmetic
+from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.reference import Floors, measure_floors
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.reference import Floors, measure_floors
-from workbench.graph.source import source_line
-from workbench.judging.measurements import Overflow, OverflowingLayer
+from workbench.graph.programs.source import source_line
 from workbench.judging.screen import ten_bit_floors
+from workbench.judging.verdict.measurements import Overflow, OverflowingLayer
 from workbench.numerics.assessment import MASK, assess
 from workbench.numerics.floor import NEAR, Floor
 from workbench.numerics.formats import dtype_name

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from workbench.cases.task import task_of
-from workbench.execution.call import StageCall
-from workbench.execution.prepared import PreparedCase
-from workbench.execution.quantizing import warnings_for
-from workbench.execution.reference import rounded_reference
-from workbench.execution.unquantized import Unquantized, is_quantized, own_calls
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.quantizing import warnings_for
+from workbench.execution.plan.unquantized import Unquantized, is_quantized, own_calls
+from workbench.execution.reference.measured import rounded_reference
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.roundings import float_weight, roundings_of
+from workbench.graph.quantized.roundings import float_weight, roundings_of
 from workbench.numerics.effect import Outputs, measure_effect
 from workbench.numerics.grids import grid_step
 from workbench.numerics.metrics import decibels
@@ -24,7 +24,7 @@ from workbench.results.effect import Effect
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.records import SUSPICIOUS, Hypothesis, Quantization, Record, Run
 from workbench.results.words import count
-from workbench.worker.forms import FileForm
+from workbench.worker.protocol.forms import FileForm
 
 _QUESTION = "Does quantization itself, on any backend, change the output?"
 _SAME = 1e-6  # A smaller relative error is the rounding of fp32.

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 from workbench.backends.files import changes_the_export
 from workbench.backends.protocol import OwnDevice, Switch, Switchable
-from workbench.execution.call import StageCall
-from workbench.execution.job import CallResult, Job
-from workbench.execution.prepared import PreparedCase
-from workbench.execution.session import Session
-from workbench.execution.target import Target
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.sessions.job import CallResult, Job
+from workbench.execution.sessions.session import Session
+from workbench.execution.sessions.target import Target
+from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.reference import Floors
-from workbench.graph.tap import Observation
-from workbench.judging.operator_check import clearest_contrast, judge_operator
+from workbench.graph.tracing.tap import Observation
+from workbench.judging.operators.check import clearest_contrast, judge_operator
 from workbench.numerics.assessment import assess
 from workbench.numerics.chance import runs_needed
 from workbench.numerics.layout import Layout

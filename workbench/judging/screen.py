@@ -8,17 +8,17 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.execution.call import StageCall
-from workbench.execution.carried import CarriedState, Measure
-from workbench.execution.prepared import PreparedCase
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.reference.state import CarriedState, Measure
 from workbench.graph import cut, ops
-from workbench.graph.ideal_engine import Rounding
+from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.reference import Floors, measure_floors, working_dtype
+from workbench.graph.arithmetic.wide_weights import WideWeights
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.reference import Floors, measure_floors, working_dtype
-from workbench.graph.wide_weights import WideWeights
-from workbench.judging.crossings import first_crossing
-from workbench.judging.findings import distinct
-from workbench.judging.measurements import RunSummary
+from workbench.judging.taps.crossings import first_crossing
+from workbench.judging.verdict.findings import distinct
+from workbench.judging.verdict.measurements import RunSummary
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR, Floor
 from workbench.numerics.formats import is_inexact, is_narrow

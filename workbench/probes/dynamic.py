@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from workbench.execution.call import StageCall
-from workbench.execution.reference import as_graph
+from workbench.execution.plan.call import StageCall
+from workbench.execution.reference.measured import as_graph
 from workbench.graph.sizes import spell_values, values_of
-from workbench.probes.tools.experiment import experiment
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.experiment import experiment
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
 from workbench.results.records import Hypothesis
-from workbench.worker.forms import StageForm
+from workbench.worker.protocol.forms import StageForm
 
 QUESTION = Question("dynamic", "Does the fault need the export with dynamic shapes?")
 

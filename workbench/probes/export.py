@@ -14,20 +14,20 @@ from typing import Literal
 
 from workbench.backends.files import read_model_file, suffix_of
 from workbench.backends.protocol import Scripted
-from workbench.execution.one_program import carries_state
+from workbench.execution.plan.shared_program import carries_state
 from workbench.graph.onnx_graph import NotComputable, OnnxGraph, Values, to_array
-from workbench.judging.file_taps import FreshExport, are_alike, fresh_export, runs_a_file
-from workbench.judging.node_taps import file_inputs, judged_outputs, onnx_graph_of
-from workbench.judging.party import FileTrial, Trials, decide_party
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.screen import failing_outputs
-from workbench.probes.tools import file_differences
-from workbench.probes.tools.experiment import confirm_it_shows
-from workbench.probes.tools.fault import Diagnosis, Fault, FileDiagnosis, Probe, ProbeResults, Question
+from workbench.judging.taps.files import FreshExport, are_alike, fresh_export, runs_a_file
+from workbench.judging.taps.nodes import file_inputs, judged_outputs, onnx_graph_of
+from workbench.judging.verdict.party import FileTrial, Trials, decide_party
+from workbench.probes.base.experiment import confirm_it_shows
+from workbench.probes.base.fault import Diagnosis, Fault, FileDiagnosis, Probe, ProbeResults, Question
+from workbench.probes.locating import file_differences
 from workbench.readers.model_file import ModelFile
 from workbench.results.errors import UnavailableError
 from workbench.results.records import FAILED, Answer, Culprit, Workaround
-from workbench.worker.forms import FileForm
+from workbench.worker.protocol.forms import FileForm
 
 QUESTION = Question("export", "Is it how the model was exported, and not the engine?")
 _NO_STATE = (

@@ -19,16 +19,16 @@ from workbench.backends.protocol import NeedsNoBuild, Watchable
 from workbench.graph import cut
 from workbench.graph.ir import Site, name_sites
 from workbench.graph.ops import accumulates
-from workbench.graph.source import source_line
-from workbench.judging.operator_check import Judgement
-from workbench.judging.taps import Suspect, TapResult, read_taps
-from workbench.probes.tools import isolation
-from workbench.probes.tools.bisection import bisect
-from workbench.probes.tools.experiment import Trial
-from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.own_program import search_own_program
-from workbench.probes.tools.pins import Pins
-from workbench.probes.tools.subgraph import FailingSubgraph
+from workbench.graph.programs.source import source_line
+from workbench.judging.operators.check import Judgement
+from workbench.judging.taps.operators import Suspect, TapResult, read_taps
+from workbench.probes.base.experiment import Trial
+from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults, Question
+from workbench.probes.locating import isolation
+from workbench.probes.locating.bisection import bisect
+from workbench.probes.locating.own_program import search_own_program
+from workbench.probes.locating.pins import Pins
+from workbench.probes.locating.subgraph import FailingSubgraph
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit, Hypothesis
 from workbench.results.words import count

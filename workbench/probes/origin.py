@@ -1,4 +1,4 @@
-"""Whose fault is it? This takes the measurements, and `judging/party.py` decides.
+"""Whose fault is it? This takes the measurements, and `judging/verdict/party.py` decides.
 
 1. Run the failing operators without the SPEC's plugin.
 2. Run each step on the way to the engine, from the last one back, until one does not show the fault.
@@ -13,20 +13,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.backends.protocol import Layered, LoweringStep, Optimizing, Switch, Watchable
-from workbench.execution.job import CallResult
-from workbench.execution.target import Target
+from workbench.execution.sessions.job import CallResult
+from workbench.execution.sessions.target import Target
 from workbench.graph.ir import DEFINED_IN
-from workbench.judging.file_taps import are_alike
-from workbench.judging.party import Outcome, StepTrial, Trials, decide_party, is_apart_from_the_model
 from workbench.judging.replay import Replay
+from workbench.judging.taps.files import are_alike
+from workbench.judging.verdict.party import Outcome, StepTrial, Trials, decide_party, is_apart_from_the_model
 from workbench.numerics.assessment import disagreement
 from workbench.numerics.floor import NEAR
-from workbench.probes.tools.call_logs import find_branch
-from workbench.probes.tools.experiment import FaultGone, confirm_it_shows, experiment
-from workbench.probes.tools.fault import Diagnosis, Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.plugins import without_plugin
-from workbench.probes.tools.search import smallest
-from workbench.probes.tools.subgraph import replay_of
+from workbench.probes.base.experiment import FaultGone, confirm_it_shows, experiment
+from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults, Question
+from workbench.probes.locating.call_logs import find_branch
+from workbench.probes.locating.plugins import without_plugin
+from workbench.probes.locating.search import smallest
+from workbench.probes.locating.subgraph import replay_of
 from workbench.results.errors import UnavailableError
 
 QUESTION = Question("origin", "Can the fault be traced to one step on the way to the engine?")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from workbench.judging.screen import failing_outputs
 from workbench.numerics.patterns import describe_error
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
 from workbench.results.records import FAILED
 
 QUESTION = Question("pattern", "Does the error have a telling pattern?")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from workbench.graph import cut
 from workbench.graph.ir import Site, name_sites
-from workbench.judging.taps import read_taps
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.pins import PLACES, Pins
+from workbench.judging.taps.operators import read_taps
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.locating.pins import PLACES, Pins
 from workbench.results.errors import InputError
 from workbench.results.words import count
 

@@ -10,19 +10,19 @@ from collections.abc import Iterator
 
 import torch
 
-from workbench.execution.call import StageCall
+from workbench.execution.plan.call import StageCall
 from workbench.graph import cut
-from workbench.graph.reference import measure_floors, working_dtype
-from workbench.judging.narrower_format import magnitudes
+from workbench.graph.arithmetic.reference import measure_floors, working_dtype
+from workbench.judging.operators.narrower_format import magnitudes
 from workbench.judging.replay import Replay, switches
 from workbench.judging.screen import failing_outputs
-from workbench.judging.taps import Suspect
+from workbench.judging.taps.operators import Suspect
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR
 from workbench.numerics.formats import dtype_name, is_narrow, precision_name, surviving_bits
-from workbench.probes.tools.experiment import FaultGone, experiment
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.settings import as_workaround, try_switch
+from workbench.probes.base.experiment import FaultGone, experiment
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.settings import as_workaround, try_switch
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Finding, Record
 from workbench.results.words import count

@@ -12,17 +12,17 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from workbench.execution.unquantized import is_quantized
-from workbench.graph.cost import elements_of
+from workbench.execution.plan.unquantized import is_quantized
+from workbench.graph.arithmetic.cost import elements_of
 from workbench.graph.ir import Site
-from workbench.graph.partly_rounded import as_the_model_does
-from workbench.graph.roundings import Rounding
+from workbench.graph.quantized.partly_rounded import as_the_model_does
+from workbench.graph.quantized.roundings import Rounding
 from workbench.judging.quantization_loss import NO_FLOAT_MODEL, effect_of, ideal_outputs, outputs_of, relative_error
 from workbench.numerics.tasks import percent
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.layer_costs import CostMeter, layers_to_widen
-from workbench.probes.tools.loss_causes import cause_of
-from workbench.probes.tools.widening import QuantizedStage, built_size
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.quantization_loss.causes import cause_of
+from workbench.probes.quantization_loss.layer_costs import CostMeter, layers_to_widen
+from workbench.probes.quantization_loss.widening import QuantizedStage, built_size
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.records import Workaround
 from workbench.results.words import count

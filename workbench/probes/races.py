@@ -6,9 +6,9 @@ import dataclasses
 
 from workbench.backends.protocol import OwnDevice, Watchable
 from workbench.judging.replay import switches
-from workbench.probes.tools.experiment import Trial, experiment
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.settings import as_workaround, try_switch
+from workbench.probes.base.experiment import Trial, experiment
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.settings import as_workaround, try_switch
 from workbench.results.errors import UnavailableError
 from workbench.worker.instruments import Instruments
 

@@ -12,26 +12,26 @@ import torch
 
 from workbench.backends.protocol import Compiler
 from workbench.graph import cut
+from workbench.graph.programs.source import variable_names
 from workbench.graph.serial import graph_to_json
-from workbench.graph.source import variable_names
-from workbench.graph.tap import Observation
-from workbench.judging import integer_kernels
-from workbench.judging.operator_check import clearest_contrast, is_judged_by_size
+from workbench.graph.tracing.tap import Observation
+from workbench.judging.operators import integer_kernels
+from workbench.judging.operators.check import clearest_contrast, is_judged_by_size
 from workbench.judging.replay import Replay, judge_call
 from workbench.numerics.floor import error_of
 from workbench.numerics.formats import is_inexact
 from workbench.numerics.layout import digest
-from workbench.probes.tools.fault import Diagnosis, Fault, Pending, Probe, ProbeResults, Question
-from workbench.probes.tools.script import (
+from workbench.probes.base.fault import Diagnosis, Fault, Pending, Probe, ProbeResults, Question
+from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
+from workbench.probes.scripts.check import CHECKING, CheckedScript, check_script
+from workbench.probes.scripts.reproducer import (
     DATA_FILE,
     check_of_rms,
     check_of_steps,
     check_of_worst,
     write_script,
 )
-from workbench.probes.tools.script_check import CHECKING, CheckedScript, check_script
-from workbench.probes.tools.shrinking import Synthetic, shrink
-from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
+from workbench.probes.scripts.shrinking import Synthetic, shrink
 from workbench.results.own_files import write_own
 from workbench.results.records import Reproducer
 from workbench.results.words import count

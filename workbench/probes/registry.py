@@ -22,7 +22,7 @@ from workbench.probes import (
     trigger,
     workaround,
 )
-from workbench.probes.tools.fault import Probe
+from workbench.probes.base.fault import Probe
 from workbench.results.errors import InputError
 
 # A fault is followed up in this order, which puts the most useful answers inside the time budget.

@@ -11,19 +11,19 @@ from packaging.version import Version
 
 from workbench.backends.release import why_no_release
 from workbench.environment.releases import index
-from workbench.execution.call import StageCall
-from workbench.execution.reference import as_graph
-from workbench.execution.releases import on_release, provide_release
+from workbench.execution.plan.call import StageCall
+from workbench.execution.reference.measured import as_graph
+from workbench.execution.sessions.releases import on_release, provide_release
 from workbench.judging.replay import Replay, ReplayResult
-from workbench.probes.tools.experiment import confirm_it_shows, experiment
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.saved_case import read_reduced
-from workbench.probes.tools.subgraph import FailingSubgraph, replay_of
+from workbench.probes.base.experiment import confirm_it_shows, experiment
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
+from workbench.probes.scripts.saved_case import read_reduced
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.investigation import load, select
 from workbench.results.records import DIED, Answer, ReleaseHistory, ReleaseVerdict, Reproducer, Verdict
 from workbench.rules.releases import ReleaseSearch
-from workbench.worker.forms import FileForm, StageForm
+from workbench.worker.protocol.forms import FileForm, StageForm
 
 QUESTION = Question("releases", "Does it still happen on the newest release?")
 _ANSWERS: dict[Verdict | None, Answer] = {"faulty": "confirmed", "healthy": "ruled out"}

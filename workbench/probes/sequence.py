@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from workbench.judging.conditions import RATE_IF_REGULAR
 from workbench.judging.evidence import overwritten
 from workbench.judging.replay import ReplayResult, judge_call
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.search import smallest
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.locating.search import smallest
 from workbench.results.records import SUSPICIOUS, Conditions, Finding, Hypothesis
 from workbench.results.words import count
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from workbench.backends.protocol import OwnDevice
 from workbench.judging.replay import judge_call
 from workbench.numerics.layout import digest
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
 from workbench.results.records import Finding, MemoryFill, Status
 
 QUESTION = Question("stale-memory", "Is a buffer read before it is written?")

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from workbench.backends.protocol import Watchable
-from workbench.execution.target import Target
+from workbench.execution.sessions.target import Target
 from workbench.judging.replay import Replay
-from workbench.probes.tools.experiment import experiment
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.search import smallest
-from workbench.probes.tools.settings import shell_exports
+from workbench.probes.base.experiment import experiment
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.settings import shell_exports
+from workbench.probes.locating.search import smallest
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Workaround
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from workbench.backends.protocol import NeedsNoBuild
 from workbench.graph import cut, ops, resize
+from workbench.graph.arithmetic.reference import working_dtype
 from workbench.graph.ir import Graph, Ref, leaves, resolve
-from workbench.graph.reference import working_dtype
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.layout import Layout
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.one_channel import ONE_CHANNEL
-from workbench.probes.tools.shrinking import Reduced, Synthetic, run_synthetic
-from workbench.probes.tools.value_rules import ValueRule, find_value_rule
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.scripts.one_channel import ONE_CHANNEL
+from workbench.probes.scripts.shrinking import Reduced, Synthetic, run_synthetic
+from workbench.probes.scripts.value_rules import ValueRule, find_value_rule
 from workbench.results.records import Trigger
 from workbench.rules.search import find_rule
 

@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import torch
 
-from workbench.backends.exported import short_names
-from workbench.backends.keeping_off import KeepsOff
 from workbench.backends.protocol import OwnDevice, Scripted
-from workbench.backends.script import STAYED, Script
-from workbench.execution.call import StageCall
-from workbench.execution.job import CallResult
-from workbench.execution.session import Session
+from workbench.backends.pytorch.exported import short_names
+from workbench.backends.recipes.as_backend import STAYED, Script
+from workbench.backends.recipes.keeping_off import KeepsOff
+from workbench.execution.plan.call import StageCall
+from workbench.execution.sessions.job import CallResult
+from workbench.execution.sessions.session import Session
 from workbench.graph import cut
 from workbench.judging.replay import Replay
 from workbench.numerics.layout import Layout
-from workbench.probes.tools.experiment import experiment
-from workbench.probes.tools.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.tools.settings import as_workaround, try_switch
-from workbench.probes.tools.subgraph import replay_of
+from workbench.probes.base.experiment import experiment
+from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
+from workbench.probes.base.settings import as_workaround, try_switch
+from workbench.probes.locating.subgraph import replay_of
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Record, Run, Workaround
 from workbench.results.words import count

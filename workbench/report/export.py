@@ -16,7 +16,7 @@ from workbench.report.files import report_files
 from workbench.report.issue import Template, issue
 from workbench.report.page import drawings, page
 from workbench.report.summary import remarks
-from workbench.report.sweep import sweep_files
+from workbench.report.sweeps.files import sweep_files
 from workbench.report.without_data import records_without_data, sweep_without_data
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, records_of, store_of

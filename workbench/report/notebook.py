@@ -9,7 +9,7 @@ from workbench.report import render, tables
 from workbench.report.comparison import comparison_cell
 from workbench.report.pictures import draw
 from workbench.report.summary import summarize
-from workbench.report.sweep import sweep_cell
+from workbench.report.sweeps.files import sweep_cell
 from workbench.results.comparison import Comparison
 from workbench.results.investigation import Investigation, untried_on_newest
 from workbench.results.records import Finding

@@ -16,9 +16,9 @@ from workbench.cases import script
 from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
-from workbench.execution.own_export import export_digest
-from workbench.execution.preparation import Preparer
-from workbench.execution.target import PLUGIN_CODE
+from workbench.execution.plan.preparation import Preparer
+from workbench.execution.sessions.target import PLUGIN_CODE
+from workbench.execution.user_files.user_export import export_digest
 from workbench.readers.onnx_file import read_onnx
 from workbench.results.control import Control
 from workbench.results.records import Engine
@@ -28,8 +28,8 @@ from workbench.sweeps.locks import device_lock
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.point import PointTask
 from workbench.sweeps.request import SweepRequest, param_text
-from workbench.worker.imported_files import imports_digest
-from workbench.worker.reach import Reach
+from workbench.worker.user_code.imported_files import imports_digest
+from workbench.worker.user_code.reach import Reach
 
 HELD_VALUES = "classes, functions or globals"
 _DATA = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors|npy|npz|onnx|pte|json|ya?ml|png|jpe?g|wav|flac)\Z")

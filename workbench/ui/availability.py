@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from weakref import WeakSet
 
-from workbench.execution.survey import Availability, survey
+from workbench.execution.sessions.survey import Availability, survey
 from workbench.ui.state import PanelState
 
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from workbench.graph.flat import Flat
 from workbench.graph.ir import Tensors
-from workbench.graph.observables import is_plain
-from workbench.graph.tap import on_cpu, to_host
-from workbench.graph.trace import memory_of
+from workbench.graph.tracing.observables import is_plain
+from workbench.graph.tracing.tap import on_cpu, to_host
+from workbench.graph.tracing.trace import memory_of
 from workbench.numerics.layout import digest
 from workbench.worker.device import upload
 

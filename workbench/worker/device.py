@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from workbench.graph.ir import Tensors
 from workbench.graph.state import buffers_stay_shared
-from workbench.graph.tap import to_host
-from workbench.graph.watch import Call, Kwargs, watching
+from workbench.graph.tracing.tap import to_host
+from workbench.graph.tracing.watch import Call, Kwargs, watching
 from workbench.numerics.layout import Layout, digest, restride
 from workbench.worker.models import held_tensors
 

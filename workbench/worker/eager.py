@@ -6,15 +6,15 @@ from collections.abc import Collection
 
 import torch
 
-from workbench.graph.device_casts import CastRecorder, DeviceCasts
 from workbench.graph.flat import Flat
 from workbench.graph.ir import Tensors
-from workbench.graph.module_calls import ModuleCall, module_calls
-from workbench.graph.tap import to_host
+from workbench.graph.tracing.device_casts import CastRecorder, DeviceCasts
+from workbench.graph.tracing.module_calls import ModuleCall, module_calls
+from workbench.graph.tracing.tap import to_host
 from workbench.numerics.layout import Layout, digest
 from workbench.worker.device import DeviceProgram
-from workbench.worker.forms import StageForm
 from workbench.worker.models import Models
+from workbench.worker.protocol.forms import StageForm
 
 
 class Eager:

@@ -17,19 +17,19 @@ import torch
 
 from workbench.environment.collect import package_versions, precision_flags, relevant_variables
 from workbench.graph.ir import Site, Tensors
-from workbench.graph.tap import Pin, Tap, on_cpu
-from workbench.graph.watch import Call
+from workbench.graph.tracing.tap import Pin, Tap, on_cpu
+from workbench.graph.tracing.watch import Call
 from workbench.numerics.layout import Layout, digest
 from workbench.results.errors import UnavailableError
 from workbench.worker.aftermath import Aftermath, Observer
-from workbench.worker.blobs import Blobs
 from workbench.worker.device import DeviceProgram
 from workbench.worker.fingerprint import export_fingerprint
-from workbench.worker.forms import ModelForm
 from workbench.worker.instruments import Instruments, TapNotice, TapSender
 from workbench.worker.models import Models
-from workbench.worker.own_export import Exporter, ExportForm, ExportResult
 from workbench.worker.plugin import import_plugin
+from workbench.worker.protocol.blobs import Blobs
+from workbench.worker.protocol.forms import ModelForm
+from workbench.worker.user_code.user_export import Exporter, ExportForm, ExportResult
 from workbench.worker.wiring import Wired, Wiring
 
 _M_PERTURB = -6  # from glibc's malloc.h

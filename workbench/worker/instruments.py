@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.graph.ir import Site, Tensors
 from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
-from workbench.graph.tap import Observation
+from workbench.graph.tracing.tap import Observation
 from workbench.numerics.layout import Digests, Layout
 
 HeldTensors = dict[int, torch.Tensor]  # by their numbers

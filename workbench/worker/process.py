@@ -17,10 +17,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 from workbench.results.errors import Crashed, Hung, InputError, UnavailableError, WorkbenchError
-from workbench.worker import wire
 from workbench.worker.instruments import HeldTensors, TapListener, TapNotice
 from workbench.worker.launch import Launcher, scratch_root
-from workbench.worker.messages import Command, Count, Reply, Result
+from workbench.worker.protocol import wire
+from workbench.worker.protocol.messages import Command, Count, Reply, Result
 
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
 _BARE_CODE = re.compile(r".{,80}\b0x[0-9a-fA-F]+\W*")  # a short error that ends in a code

@@ -12,23 +12,23 @@ import torch
 
 from workbench.cases.torch_settings import TorchSettings
 from workbench.graph import cut
-from workbench.graph.capture import capture
+from workbench.graph.arithmetic.reference import Floors, measure_floors, passes_for
+from workbench.graph.arithmetic.wide_weights import WideWeights
 from workbench.graph.ir import Site, Tensors
-from workbench.graph.observables import Effects
-from workbench.graph.program import Program
-from workbench.graph.reference import Floors, measure_floors, passes_for
+from workbench.graph.programs.capture import capture
+from workbench.graph.programs.program import Program
 from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
 from workbench.graph.sizes import Sizes, settled
-from workbench.graph.trace import SteeredTracer, Tracer
-from workbench.graph.wide_weights import WideWeights
+from workbench.graph.tracing.observables import Effects
+from workbench.graph.tracing.trace import SteeredTracer, Tracer
 from workbench.numerics import gpu
 from workbench.numerics.formats import Narrow
 from workbench.numerics.layout import digest
 from workbench.worker.aftermath import Aftermath, Observer
-from workbench.worker.blobs import Blobs
-from workbench.worker.forms import StageForm
-from workbench.worker.messages import Count
 from workbench.worker.models import Models
+from workbench.worker.protocol.blobs import Blobs
+from workbench.worker.protocol.forms import StageForm
+from workbench.worker.protocol.messages import Count
 from workbench.worker.steps import Step, Steps
 
 _SECONDS_BETWEEN_COUNTS = 0.5

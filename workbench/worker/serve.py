@@ -18,19 +18,19 @@ import torch
 
 from workbench.cases.torch_settings import TorchSettings
 from workbench.results.errors import WorkbenchError
-from workbench.worker import wire
-from workbench.worker.blobs import Blobs
 from workbench.worker.eager import Eager
 from workbench.worker.engine import Engine, EngineSettings
-from workbench.worker.forms import Operators, Pickled
-from workbench.worker.imported_files import imports_digest
 from workbench.worker.instruments import TapNotice
-from workbench.worker.messages import Command, Count, Reply
 from workbench.worker.models import unpickle
-from workbench.worker.operators import register
-from workbench.worker.reach import file_of, is_users_module
+from workbench.worker.protocol import wire
+from workbench.worker.protocol.blobs import Blobs
+from workbench.worker.protocol.forms import Operators, Pickled
+from workbench.worker.protocol.messages import Command, Count, Reply
 from workbench.worker.reference import Reference
 from workbench.worker.twin import Twin
+from workbench.worker.user_code.imported_files import imports_digest
+from workbench.worker.user_code.operators import register
+from workbench.worker.user_code.reach import file_of, is_users_module
 
 
 class _Terminated(BaseException):

@@ -14,12 +14,12 @@ import torch
 
 from workbench.graph.flat import Flat
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.observables import Effects, trace_observables
 from workbench.graph.state import python_values_of
+from workbench.graph.tracing.observables import Effects, trace_observables
 from workbench.numerics.layout import digest
-from workbench.worker.blobs import Blobs
-from workbench.worker.forms import StageForm
 from workbench.worker.models import Models
+from workbench.worker.protocol.blobs import Blobs
+from workbench.worker.protocol.forms import StageForm
 
 
 @dataclass(frozen=True)

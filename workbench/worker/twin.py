@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from workbench.graph.ir import Tensors
-from workbench.graph.module_calls import ModuleCall, module_calls
 from workbench.graph.serial import GraphJson, graph_to_json
-from workbench.graph.trace import Tracer
-from workbench.worker.blobs import Blobs
-from workbench.worker.forms import StageForm
+from workbench.graph.tracing.module_calls import ModuleCall, module_calls
+from workbench.graph.tracing.trace import Tracer
 from workbench.worker.models import Models
+from workbench.worker.protocol.blobs import Blobs
+from workbench.worker.protocol.forms import StageForm
 
 
 class Twin:

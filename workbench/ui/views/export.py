@@ -15,7 +15,7 @@ from markupsafe import Markup
 from workbench.report.export import ExportedFile, export, exported_files, shareable, shareable_sweep
 from workbench.report.issue import issue
 from workbench.report.summary import MAX_TITLE, remarks, summarize
-from workbench.report.sweep import sweep_files
+from workbench.report.sweeps.files import sweep_files
 from workbench.results.errors import InputError
 from workbench.results.issue_forms import FORMS
 from workbench.results.sweep import Sweep

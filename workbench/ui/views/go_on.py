@@ -10,7 +10,7 @@ from workbench.api.carried_settings import keys_of
 from workbench.backends.spec import is_harmless
 from workbench.plots import selection
 from workbench.probes.registry import PROBES
-from workbench.probes.tools.saved_case import read_reduced
+from workbench.probes.scripts.saved_case import read_reduced
 from workbench.results.errors import InputError, NotTrusted, WorkbenchError
 from workbench.results.investigation import Investigation, opened, select, untried_on_newest
 from workbench.results.records import Finding, Hypothesis, ReleaseHistory, Reproducer, Run

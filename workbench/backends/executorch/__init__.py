@@ -1,0 +1,1 @@
+"""ExecuTorch and its delegates."""

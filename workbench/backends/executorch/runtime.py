@@ -1,0 +1,311 @@
+"""ExecuTorch with its own CPU kernels. Each delegate is a subclass in a file of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from workbench.audit import audit, read_signature
+from workbench.audit.api import first_method
+from workbench.audit.declared import CPU
+from workbench.backends.executorch.blocklist import taken_anyway
+from workbench.backends.executorch.delegates import check_delegates, check_registered, with_delegates
+from workbench.backends.executorch.layouts import InputLayouts
+from workbench.backends.executorch.remote.logs import BUILD_GUIDE
+from workbench.backends.executorch.remote.program import RunnerProgram
+from workbench.backends.executorch.remote.runner import Runner
+from workbench.backends.executorch.remote.variables import given_variables
+from workbench.backends.protocol import ONE_THREAD, WARM_UP, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.pytorch.eager import processor
+from workbench.backends.pytorch.exported import (
+    Decomposition,
+    Exported,
+    decomposing,
+    export,
+    export_steps,
+    installed,
+    name_list,
+    short_names,
+)
+from workbench.backends.recipes.keeping_off import ON_PLACEMENT
+from workbench.backends.recipes.printer import print_recipe
+from workbench.numerics.formats import parse_dtype
+from workbench.results.errors import InputError, UnavailableError
+from workbench.results.issue_forms import FORMS
+
+if TYPE_CHECKING:
+    from executorch.exir import ExecutorchProgramManager
+    from executorch.exir.backend.partitioner import Partitioner
+    from executorch.exir.schema import ExecutionPlan
+
+PROJECT = "pytorch/executorch"
+_TRANSPORT = ("serial", "host", "port", "identity", "config", "folder")
+
+# From Python, and from a runner. The codes left out are those of runtime/core/error.h for what is not supported or
+# not implemented, for a missing operator, and for memory or resources that could not be had.
+_REFUSALS = r"(execute\(\) failed with error|Execution of method \S+ failed with status) 0x(?!(10|11|14|21|25|31)\b)"
+_REMARK = "remark.txt"  # a sentence on the placement, beside the .pte
+# In ExecuTorch 1.6.0, checking the edge dialect fixes a dynamic size at an operator that gives a list of tensors.
+_GIVE_LISTS = ("chunk", "split", "unbind")
+_UNVERIFIED = "unverified"  # a file that marks a build
+_WHY_UNVERIFIED = "not checked (_check_ir_validity=False), since that check can make the dynamic sizes static"
+_UNTIMED = 86400  # seconds for a runner's call: the process that asked for it keeps the time
+
+
+@dataclass(frozen=True)
+class ExecuTorch:
+    runner: str | None = None
+    via: str | None = None
+    serial: str | None = None
+    host: str | None = None
+    port: int | None = None
+    identity: str | None = None
+    config: str | None = None
+    folder: str | None = None
+    threads: int | None = dataclasses.field(default=None, kw_only=True)
+
+    name: ClassVar = "executorch"
+    kernels: ClassVar = "CPU kernels"  # as reports name what computes
+    delegate: ClassVar[str | None] = None  # the backend id that the runtime must have
+    build_imports: ClassVar[Sequence[str]] = ("executorch.exir", "torchao.quantization", f"{WARM_UP}.decompositions")
+
+    def __post_init__(self) -> None:
+        if self.runner:
+            _ = self._runner  # which checks its options
+        elif given := [key for key in ("via", *_TRANSPORT) if getattr(self, key)]:
+            raise InputError(f"{given[0]}= needs runner=PATH, an executor_runner built for that machine.")
+
+    @property
+    def engine_info(self) -> EngineInfo:
+        return EngineInfo(
+            FORMS["executorch"],
+            packages=("executorch",),
+            variables=("ET_*", "ETVK_*", "EXECUTORCH_*", "XNNPACK_*"),
+            device=f"{self.via}:{self.host or self.serial or 0}" if self.via else "cpu",
+            device_variables=("ANDROID_SERIAL",) if self.via == "adb" else (),
+            refusals=_REFUSALS,
+            safe_options=(),
+            returns_changed_inputs=True,
+            dynamic_shapes=not self.runner,  # A runner reads and writes files with no shapes, at the upper bounds.
+            keeps_state=True,
+            safe_to_preload=("executorch.exir", "executorch.backends"),
+        )
+
+    @property
+    def build_settings(self) -> Mapping[str, object]:
+        return {key: value for key, value in vars(self).items() if key not in ("runner", "via", "threads", *_TRANSPORT)}
+
+    def before_lowering(self, program: ExportedProgram) -> ExportedProgram:
+        return program
+
+    def partitioners(self) -> list[Partitioner]:
+        return []
+
+    def describe(self) -> Mapping[str, str]:
+        engine = f"ExecuTorch {installed('executorch', self.name)}, {self.kernels}"
+        if self.runner:
+            return {"engine": f"{engine}, through {Path(self.runner).name}", **self._runner.describe()}
+        from executorch.runtime import Runtime
+
+        if self.delegate and not Runtime.get().backend_registry.is_available(self.delegate):
+            raise UnavailableError(
+                f"This executorch has no {self.kernels} runtime; the published wheels have none for Vulkan. Build an "
+                f"executor_runner with it ({BUILD_GUIDE}) and pass {self.name},runner=PATH."
+            )
+        return {"engine": engine, "device": processor()}
+
+    def load(self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> Program:
+        """`build` and `open` in one, as a script does it."""
+        inputs = tuple(map(_dense, inputs))
+        lowered = self._lower(model, inputs, decompose=decompose)
+        pte = lowered.buffer
+        if not self.runner:
+            return _load_in_python(pte)
+        plan = lowered.executorch_program.execution_plan[0]
+        return self._load_in_runner(pte, plan)
+
+    def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
+        logging.disable(logging.WARNING)
+        # Trying the check first would double the minutes that a language model takes to lower.
+        if unverified := getattr(model, "sizes_are_ours", False):
+            (folder / _UNVERIFIED).touch()
+        lowered = self._lower(model, tuple(map(_dense, inputs)), verify=not unverified)
+        with (folder / "model.pte").open("wb") as file:
+            lowered.write_to_file(file)
+        self._note_placement(folder, _delegated(lowered))
+        if taken := taken_anyway(lowered, name_list(getattr(self, "blocklist", ()))):
+            remark = f"In spite of blocklist=, {self.kernels} computes {', '.join(taken)}, wholly or in part."
+            (folder / _REMARK).write_text(remark)
+
+    def _lower(
+        self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None, verify: bool = True
+    ) -> ExecutorchProgramManager:
+        from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
+        program = export(model, inputs, decompose=decompose)
+        if not verify:
+            config = EdgeCompileConfig(_check_ir_validity=False)
+            program = self.before_lowering(program)
+            partitioners = self.partitioners()
+            return to_edge_transform_and_lower(program, partitioner=partitioners, compile_config=config).to_executorch()
+        if not self.delegate:
+            return to_edge_transform_and_lower(program).to_executorch()
+        program = self.before_lowering(program)
+        partitioners = self.partitioners()
+        return to_edge_transform_and_lower(program, partitioner=partitioners).to_executorch()
+
+    def _load_unverified(self, model: nn.Module, inputs: Tensors, *, verify: bool = False) -> Program:
+        """A recipe can pass on only the keywords that it was given, so `verify` is one."""
+        inputs = tuple(map(_dense, inputs))
+        lowered = self._lower(model, inputs, verify=verify)
+        pte = lowered.buffer
+        return _load_in_python(pte)
+
+    def adopt(self, path: Path, folder: Path) -> None:
+        check_delegates(path, self.delegate)
+        shutil.copyfile(path, folder / "model.pte")
+        self._note_placement(folder)
+
+    def describe_file(self, facts: Mapping[str, str], delegates: Sequence[str]) -> Mapping[str, str]:
+        return with_delegates(facts, self.kernels, self.delegate, delegates)
+
+    def load_file(self, file: Path | bytes) -> Program:
+        from executorch.exir._serialize._program import deserialize_pte_binary
+
+        pte = Path(file).read_bytes() if isinstance(file, str | Path) else bytes(file)
+        if not self.runner:
+            return _load_in_python(pte)
+        plan = deserialize_pte_binary(pte).program.execution_plan[0]
+        return self._load_in_runner(pte, plan)
+
+    def _load_in_runner(self, pte: bytes, plan: ExecutionPlan) -> Program:
+        from executorch.exir.tensor import get_scalar_type
+
+        sides = [[plan.values[index].val for index in side] for side in (plan.inputs, plan.outputs)]
+        takes, gives = [
+            [(t.sizes, get_scalar_type(t.scalar_type), t.dim_order) if hasattr(t, "sizes") else None for t in side]
+            for side in sides
+        ]
+        return self._runner.standalone.load(pte, takes, gives)
+
+    def open(self, folder: Path) -> Program:
+        path, placement = folder / "model.pte", json.loads((folder / "placement.json").read_text())
+        signature = read_signature(path)
+        inputs, outputs = (
+            [(spec.shape, parse_dtype(spec.dtype), spec.dim_order) if spec.is_tensor else None for spec in side]
+            for side in (signature.inputs, signature.outputs)
+        )
+        layouts = InputLayouts(
+            [order for _, _, order in filter(None, inputs)], "the .pte takes only the one that it was exported with"
+        )
+        facts = {ON_PLACEMENT: (folder / _REMARK).read_text()} if (folder / _REMARK).exists() else {}
+        facts |= {"edge dialect": _WHY_UNVERIFIED} if (folder / _UNVERIFIED).exists() else {}
+        if self.runner:
+            if scalars := {spec.dtype for spec in signature.inputs if not spec.is_tensor} - {"null"}:
+                raise InputError(f"The .pte takes an input of type {min(scalars)}. For a runner, export tensors only.")
+            method, is_first = signature.method, signature.method == first_method(path)
+            program = self._runner.open(
+                path, inputs, outputs, timeout=_UNTIMED, method=method, is_first_method=is_first
+            )
+            return _InRunner(program, layouts, placement, facts)
+        from executorch.extension.pybindings import portable_lib
+
+        check_registered(signature.backends)
+        if torch.get_num_threads() == 1:
+            portable_lib._unsafe_reset_threadpool(1)
+        return _PteProgram(_load_in_python(path, method=signature.method), layouts, placement, facts)
+
+    def recipe(self) -> str:
+        return print_recipe(self.load)
+
+    def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
+        found = decomposing(self.load, ops)
+        if self.engine_info.dynamic_shapes and any(name.startswith(_GIVE_LISTS) for name in short_names(ops)):
+            found.insert(0, ("Skip the check of the edge dialect", print_recipe(self._load_unverified)))
+        return found
+
+    def steps(self) -> Sequence[LoweringStep]:
+        edge = LoweringStep("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"}, "exporter")
+        steps = [*export_steps(), edge]
+        if self.delegate or self.runner:
+            steps.append(LoweringStep("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
+        label = f"the {self.kernels} delegate" if self.delegate else "ExecuTorch's CPU kernels"
+        return [*steps, LoweringStep(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
+
+    def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
+        code = "executorch.extension.pybindings.portable_lib._unsafe_reset_threadpool(1)"
+        if self.runner:
+            code = "# In C++: executorch::extension::threadpool::get_threadpool()->_unsafe_reset_threadpool(1);"
+        return [] if self.threads == 1 else [dataclasses.replace(ONE_THREAD, code=code)]
+
+    @property
+    def _runner(self) -> Runner:
+        assert self.runner
+        options = {key: getattr(self, key) for key in _TRANSPORT if getattr(self, key) is not None}
+        # A local runner inherits this process's variables. Another machine gets those that were given for the backend.
+        return Runner(self.runner, self.via, env=given_variables() if self.via else {}, threads=self.threads, **options)
+
+    def _note_placement(self, folder: Path, delegated: Sequence[str] = ()) -> None:
+        """`delegated` names the operators in vendors' compiled blobs, which the file itself does not show."""
+        path = folder / "model.pte"
+        signature = read_signature(path)
+        # With no delegate of its own, the engine is whichever the file has, or else the CPU kernels.
+        engine = [self.delegate] if self.delegate else signature.backends or [CPU]
+        on_engine, fell_back = Counter[str](), Counter[str]()
+        for part in next(m for m in audit(path).methods if m.name == signature.method).partitions:
+            names = [part.backend] if part.operators is None else [operator.name for operator in part.operators]
+            (on_engine if part.backend in engine else fell_back).update(names)
+        if delegated and self.delegate in on_engine:
+            on_engine = Counter(delegated)
+        (folder / "placement.json").write_text(json.dumps([on_engine, fell_back]))
+
+
+class _PteProgram:
+    def __init__(self, run: Program, layouts: InputLayouts, placement: object, facts: Mapping[str, str]) -> None:
+        self._run, self._layouts, self.facts = run, layouts, lambda: facts
+        self.placement, self.not_checked = lambda: placement, layouts.not_checked
+
+    def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        # The runtime accepts another layout than was exported, and misreads it: pytorch/executorch#21837.
+        return [value for value in self._run(*self._layouts.fit(inputs)) if isinstance(value, torch.Tensor)]
+
+
+class _InRunner(_PteProgram):
+    def __init__(self, run: RunnerProgram, layouts: InputLayouts, placement: object, facts: Mapping[str, str]) -> None:
+        super().__init__(run, layouts, placement, facts)
+        self.starts_anew = run.starts_anew
+        self.relaunch, self.close, self.facts = run.relaunch, run.close, lambda: {**facts, **run.facts()}
+
+
+def _delegated(lowered: ExecutorchProgramManager) -> list[str]:
+    from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+
+    parts = get_lowered_backend_modules(lowered.exported_program().graph_module)
+    nodes = (node for part in parts for node in part.original_module.graph.nodes)
+    return [node.target.__name__ for node in nodes if hasattr(node.target, "_schema")]
+
+
+def _load_in_python(pte: Path | bytes, *, method: str = "forward") -> Program:
+    from executorch.runtime import Runtime  # noqa: I001 (the kernels register with the runtime)
+    import executorch.kernels.quantized  # noqa: F401
+
+    loaded = Runtime.get().load_program(pte)
+    loaded.load_method(method)  # a model that does not load must fail here, and not in a call
+    return lambda *inputs: loaded.load_method(method).execute([_dense(x) for x in inputs])
+
+
+def _dense(x: torch.Tensor) -> torch.Tensor:
+    """ExecuTorch takes only these two orders. It reads them from the strides, even of a dimension of size 1."""
+    channels_last = x.dim_order() == (0, 2, 3, 1)
+    return x.contiguous(memory_format=torch.channels_last) if channels_last else x.flatten().contiguous().view(x.shape)

@@ -1,0 +1,60 @@
+"""Runs a recipe as a backend, so that the very lines which a report offers are the ones that were checked."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.backends.protocol import Program, Tensors
+from workbench.backends.recipes.keeping_off import Variables
+
+STAYED = "still on the engine"  # the fact that lists such operators, with spaces between them
+
+
+@dataclass(frozen=True)
+class Script:
+    source: str  # always a recipe that a backend wrote in this process, never one from a saved investigation
+    first_call_seconds: float = 0.0
+    on: str = "cpu"  # the device on which a graph's own tensors are made
+    check: str = ""  # "module:function" of a `KeepsOff` recipe's check
+    ops: Sequence[str] = ()  # those that it is meant to keep off the engine
+
+    def describe(self) -> Mapping[str, str]:
+        return {"engine": "a recipe", "device": self.on}
+
+    def load(self, model: nn.Module, inputs: Tensors) -> Program:
+        scope: dict[str, Any] = {"__name__": "recipe", "_variables": {}}
+        linecache.cache["<recipe>"] = (len(self.source), None, self.source.splitlines(True), "<recipe>")
+        exec(compile(_keeping_variables(self.source), "<recipe>", "exec"), scope)
+        with torch.no_grad():
+            run = scope["load"](model, inputs)
+        return _Checked(run, self, {**scope["_variables"], "run": run}) if self.check else run
+
+
+@dataclass(frozen=True)
+class _Checked:
+    run: Program
+    script: Script
+    variables: Variables
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self.run(*inputs)
+
+    def facts(self) -> Mapping[str, str]:
+        return {STAYED: " ".join(pkgutil.resolve_name(self.script.check)(self.variables, self.script.ops))}
+
+
+def _keeping_variables(source: str) -> ast.Module:
+    """`load` then leaves its local variables behind, so that a check sees what these very lines gave the engine."""
+    tree = ast.parse(source)
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "load":
+            node.body = [ast.Try(node.body, [], [], ast.parse("_variables.update(locals())").body)]
+    return ast.fix_missing_locations(tree)

@@ -1,0 +1,1 @@
+"""A model on the Hugging Face Hub, or in a folder like one, as a case."""

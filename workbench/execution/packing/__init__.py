@@ -1,0 +1,1 @@
+"""Packs a user's model, and all that it needs, for workers."""

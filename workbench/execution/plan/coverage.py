@@ -1,0 +1,107 @@
+"""Chooses what to judge of all that a model's user can observe, by what the backend shows, and says what is left."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from workbench.backends.protocol import EngineInfo
+from workbench.execution.cache import content_key
+from workbench.execution.sessions.job import Job
+from workbench.graph.flat import ResultPart
+from workbench.graph.ir import Graph
+from workbench.graph.ops import saved_statistics
+from workbench.graph.tracing.observables import Effects, Observable
+from workbench.worker.aftermath import Aftermath
+from workbench.worker.protocol.forms import StageForm
+
+_MOST_NAMES = 4  # in one sentence
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What is judged of one call."""
+
+    effects: Effects
+    executes: bool  # False for a recording, which holds only the tensors that were returned
+    engine: EngineInfo
+    of_a_twin: bool = False  # The effects are the twin's, whose buffers need not be the model's.
+
+    def shows(self, observable: Observable) -> bool:
+        if observable.kind == "tensor":
+            return self.executes
+        if observable.kind == "buffer" and self.of_a_twin:
+            return False
+        if observable.kind == "input" and self.engine.returns_changed_inputs:
+            return True
+        return self.engine.runs_module
+
+    @property
+    def positions(self) -> list[int]:
+        """Of the outputs that are judged, among all those of the traced graph."""
+        shown = [True] * len(self.effects.names) + [self.shows(each) for each in self.effects.observables]
+        return [index for index, is_shown in enumerate(shown) if is_shown]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.effects.names, *(each.name for each in self.effects.observables if self.shows(each))]
+
+    def job(self, plain: Job, graph: Graph) -> Job:
+        """The job that gives these outputs, which are those of `graph`."""
+        assert isinstance(plain.model, StageForm)
+        shown, layouts = filter(self.shows, self.effects.observables), [graph.layouts[name] for name in graph.outputs]
+        further = list(zip(shown, layouts[len(self.effects.names) :], strict=True))
+        parts = tuple(
+            ResultPart(each.path, layout if each.kind == "numbers" else None)
+            for each, layout in further
+            if each.kind in ("tensor", "numbers")
+        )
+        saved = {name for node in graph.nodes for name in saved_statistics(node)}
+        aftermath = Aftermath(
+            changed_inputs=tuple(int(each.path[0]) for each, _ in further if each.kind == "input"),
+            changed_buffers=tuple(str(each.path[0]) for each, _ in further if each.kind == "buffer"),
+            kept_inputs=self.effects.kept_inputs,
+            kept_buffers=self.effects.kept_buffers if self.engine.runs_module and not self.of_a_twin else (),
+            own_outputs=len(self.effects.names) + len(parts) if self.engine.returns_changed_inputs else None,
+            own_memory=self.effects.own_memory if self.engine.runs_module else (),
+            on_device=self.engine.runs_module,
+        )
+        return dataclasses.replace(
+            plain,
+            key=content_key(plain.key, parts),
+            model=dataclasses.replace(plain.model, parts=parts),
+            aftermath=aftermath,
+            dtypes=tuple(layout.dtype for layout in layouts),
+            statistics=frozenset(index for index, name in enumerate(graph.outputs) if name in saved),
+        )
+
+    def left_out(self) -> Iterator[str]:
+        """Sentences for `not_checked`."""
+        effects = self.effects
+        results = [
+            each.name for each in effects.observables if each.kind in ("tensor", "numbers") and not self.shows(each)
+        ]
+        inputs = [
+            f"input {each.path[0]}" for each in effects.observables if each.kind == "input" and not self.shows(each)
+        ]
+        buffers = [f"buffer {each.path[0]}" for each in effects.observables if each.kind == "buffer"]
+        if effects.opaque:
+            yield f"No numbers were found in {_outputs(effects.opaque)}."
+        if effects.computed_in_python:
+            yield f"There is no reference for {_outputs(effects.computed_in_python)}, which Python code computes."
+        if results:
+            yield f"This backend gives only the tensors that are returned, and not {_outputs(results)}."
+        if (inputs or buffers) and not self.engine.runs_module:
+            yield f"The model changes {_listed(inputs + buffers)}, which this backend does not show after a call."
+        if effects.changed_unseen:
+            yield f"There is no reference for {_listed(effects.changed_unseen)}, which an operator updates on the side."
+
+
+def _outputs(names: Sequence[str]) -> str:
+    return "the output" if names == ["output"] else f"output{'s' * (len(names) > 1)} {_listed(names)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    *first, last = [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} more"] if names[_MOST_NAMES:] else names
+    return f"{', '.join(first)} and {last}" if first else last

@@ -1,0 +1,78 @@
+"""One case set up on one backend: what every probe works with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from workbench.backends.protocol import Quantizer
+from workbench.execution.clock import Clock
+from workbench.execution.packing.model import PackedModel, Script
+from workbench.execution.plan.call import StageCall
+from workbench.execution.sessions.target import Target
+from workbench.numerics.blocks import HUGE
+from workbench.numerics.formats import Narrow
+from workbench.readers.model_file import ModelFile
+from workbench.readers.recordings.read import Recording
+from workbench.results.store import Store
+
+
+@dataclass(eq=False)
+class PreparedCase:
+    label: str
+    target: Target
+    calls: Sequence[StageCall]  # sample by sample, and within one stage by stage
+    clock: Clock
+    store: Store
+    narrow: Narrow | None = None  # what the engine computes in, if that is less than the model's dtype
+    feed: str = "auto"
+    image_range: tuple[float, float] | None = None
+    measured_floor: bool = True  # False against another backend, where the floor is an estimate
+    executes: bool = True  # False for a recording
+    packed: PackedModel | None = None  # None when the case is an exported file, or there is no case
+    script: Script | None = None  # set when running the case's file again would give the same case
+    recording: Recording | None = None
+    quantizer: Quantizer | None = None  # that the SPEC names
+    files: Sequence[ModelFile] = ()  # the user's own, which run in place of our export
+    # By file and stage: the order in which a file that names no inputs was found to take them.
+    input_orders: dict[tuple[Path, str], tuple[int, ...]] = field(default_factory=dict)
+    file_is_the_model: bool = False  # The model was read from the quantized file that runs.
+    unread_quantization: str = ""  # a clause on why that could not be done
+    facts: dict[str, str] = field(default_factory=dict)  # for the report, beyond the backend's own
+    narrowed_by: str = ""  # the documented setting that causes `narrow`
+    not_checked: list[str] = field(default_factory=list)  # sentences on what the verdict leaves out
+    doubt: str = ""  # why clean runs would not clear the backend, since it runs another form than the user's
+    in_any_order: bool = False  # The samples are of dynamic sizes, and each process takes them in an order of its own.
+    gpu: str | None = None  # that does our own arithmetic on large tensors
+    _unsaved: dict[str, torch.Tensor] = field(default_factory=dict)  # outputs that the store gets a part or none of
+
+    @property
+    def folder(self) -> Path:
+        return self.store.folder
+
+    def keep(self, name: str, tensor: torch.Tensor, *, holds_weights: bool = False) -> None:
+        if holds_weights or tensor.numel() > HUGE:
+            self._unsaved[name] = tensor
+        else:
+            self.store.put(name, tensor)
+
+    def fetch(self, name: str) -> torch.Tensor | None:
+        return self.store.get(name) if self.store.has(name) else self._unsaved.get(name)
+
+    @property
+    def stages(self) -> list[str]:
+        return list(dict.fromkeys(call.stage for call in self.calls))
+
+    @property
+    def keeps_state(self) -> bool:
+        return any(call.step for call in self.calls)
+
+    def of_stage(self, stage: str) -> list[StageCall]:
+        return [call for call in self.calls if call.stage == stage]
+
+    def progress(self, message: str, done: int = 0, total: int = 0) -> None:
+        self.clock.check()
+        self.clock.control.progress(f"{self.label}: {message}", done, total)

@@ -1,0 +1,88 @@
+"""Runs a part of a captured program just as a user's own model is run."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import runpy
+import textwrap
+from collections.abc import Sequence
+from typing import cast
+
+from workbench.cases.case import Case
+from workbench.execution.packing.model import PackedModel
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.shared_program import share_program
+from workbench.execution.reference.measured import measured_calls
+from workbench.execution.sessions.job import not_a_finding
+from workbench.graph.ir import Tensors
+from workbench.graph.programs.program import IMPORTS, Program
+from workbench.graph.sizes import spanning
+from workbench.results.errors import UnavailableError
+from workbench.worker.protocol.forms import StageForm
+from workbench.worker.protocol.messages import command
+from workbench.worker.reference import Reference
+
+# The weights and inputs here only hold places. Every worker is sent the real ones.
+_CASE_FILE = """\
+import torch
+{imports}
+
+
+class Model(torch.nn.Module):
+    def forward(self, {arguments}):
+{forward}
+
+
+def build():
+    model = Model()
+    for name, is_weight in {weights}.items():
+        empty = torch.empty(0)
+        setattr(model, name, torch.nn.Parameter(empty, requires_grad=False) if is_weight else torch.nn.Buffer(empty))
+    return model.eval(), [(torch.empty(0),) * {inputs}] * {calls}
+"""
+
+
+def capture_program(prepared: PreparedCase, calls: Sequence[StageCall]) -> Program:
+    """The last of these calls of the case's own model. Raises UnavailableError if it cannot be captured."""
+    assert prepared.packed is not None
+    form, inputs = prepared.packed.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
+    state = list(calls[-1].graph.state_after)
+    with prepared.packed.on_cpu() as worker, not_a_finding("The model cannot be captured"):
+        return worker.ask(command(Reference.capture, form, inputs, state))
+
+
+def calls_of_program(
+    prepared: PreparedCase, program: Program, samples: Sequence[Tensors], *, dynamic: bool = False
+) -> list[StageCall]:
+    """A call for each sample, with its reference. With `dynamic`, one export takes the sizes of them all."""
+    source = _CASE_FILE.format(
+        imports="\n".join(IMPORTS.values()),
+        arguments=", ".join(program.inputs),
+        forward=textwrap.indent(
+            "\n".join(program.forward_lines({n: n for n in (*program.inputs, *program.constants)})), " " * 8
+        ),
+        weights={name: t.is_floating_point() and name not in program.state for name, t in program.constants.items()},
+        inputs=len(program.inputs),
+        calls=len(samples),
+    )
+    target = prepared.target
+    path = target.blobs.folder / f"part_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    path.write_text(source, encoding="utf-8")
+    model, _ = runpy.run_path(str(path), run_name=path.stem)["build"]()
+    for name, tensor in program.constants.items():
+        getattr(model, name).data = tensor
+    case = Case(model, list(samples), torch_settings=target.torch_settings.without_autocast())
+    packed = PackedModel(case, target.blobs, prepared.clock, None)
+    calls = measured_calls(packed, target, prepared.narrow, lambda *_: prepared.clock.check())
+    share_program(calls, packed, target, spanning(samples) if dynamic else ())
+    if any(not isinstance(call.job.model, StageForm) for call in calls):
+        raise UnavailableError("No one program runs every step of it.")
+    # They go as the file, and not as a pickle, so that the same calls can run on another release of the engine.
+    file = packed.as_file((f"{path}:build", {}))
+    assert file is not None  # A program's weights are plain tensors.
+    for call in calls:
+        form = dataclasses.replace(cast(StageForm, call.job.model), case=file)
+        call.job = dataclasses.replace(call.job, model=form)
+    return calls

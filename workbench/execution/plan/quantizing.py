@@ -1,0 +1,161 @@
+"""Quantizes a case as its SPEC asks: by one of the engine's quantizers, by torchao, or by the user's function."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import fx, nn
+
+from workbench.backends.protocol import Quantizer, Quantizing
+from workbench.backends.recipes.printer import print_recipe
+from workbench.backends.spec import Spec
+from workbench.cases import script
+from workbench.cases.calibration import calibration_warnings
+from workbench.cases.case import Case, Samples, samples_of, stages_of
+from workbench.cases.quantize import SCHEMES, linear_quantizer, quantize
+from workbench.execution.packing.pickling import pack
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.sessions.job import not_a_finding
+from workbench.execution.sessions.target import Target
+from workbench.graph.flat import named_tensors
+from workbench.graph.ir import DEFINED_IN
+from workbench.graph.quantized.qdq import has_readings
+from workbench.results.errors import InputError, UnavailableError
+from workbench.worker.models import unpickle
+from workbench.worker.process import Raised
+from workbench.worker.protocol.blobs import Blobs
+from workbench.worker.protocol.forms import Pickled
+from workbench.worker.protocol.messages import command
+from workbench.worker.serve import Server
+
+Function = Callable[..., object]  # takes a stage and its samples, and returns the quantized stage
+
+
+def quantizer_for(spec: Spec, backend: object) -> Quantizer | None:
+    """The one that `quantize=` names; None for the user's function, or for no such option. Raises if it is unknown."""
+    asked = spec.get("quantize")
+    if asked in SCHEMES:
+        return linear_quantizer(asked, spec.get("group_size") or 32, spec.get("scale_dtype"))
+    if spec.get("group_size") or spec.get("scale_dtype"):
+        raise InputError("group_size and scale_dtype go with quantize=8da4w or 4w. For a case's own, use --set.")
+    own = backend.quantizers if isinstance(backend, Quantizing) else {}
+    if not asked or not isinstance(asked, str) or asked in own or ".py" in asked:
+        return own.get(asked) if isinstance(asked, str) else None
+    lacks = "" if own else f" {spec.name} has no quantizer of its own."
+    raise InputError(
+        f"quantize={asked} is unknown on {spec.name}.{lacks} Use one of: {', '.join([*own, *SCHEMES])}; or "
+        "FILE.py:FUNC, where FUNC(model, samples) returns the quantized module."
+    )
+
+
+def quantized(case: Case, target: Target) -> Case:
+    """The case as it is, unless the SPEC has `quantize=`."""
+    spec, quantizer = target.spec, quantizer_for(target.spec, target.backend)
+    if not (asked := spec.get("quantize")):
+        return case
+    if asked in SCHEMES:
+        return quantize(case, asked, spec.get("group_size") or 32, spec.get("scale_dtype"))
+    if spec.get("dtype") not in (None, "float32"):
+        raise InputError(f"quantize={asked} calibrates a float32 model, so it does not go with dtype. Leave that out.")
+    if quantizer:
+        stages, note = by_lines(case, lines_of(quantizer), target), f"Quantized by {quantizer.title}."
+    else:
+        name = f"{Path(asked).name}" if isinstance(asked, str) else str(asked)
+        function = script.import_function(asked) if isinstance(asked, str) else asked.function
+        stages, note = _by_users_function(case, function, name), f"Quantized by {name}."
+    return dataclasses.replace(case, model=stages, unquantized=case.model, notes=(*case.notes, note))
+
+
+def warnings_for(prepared: PreparedCase) -> tuple[str, ...]:
+    """On the case's samples, if `quantize=` has calibrated ranges on them."""
+    packed = prepared.packed
+    if not (packed and prepared.target.spec.get("quantize") and any(has_readings(c.graph) for c in prepared.calls)):
+        return ()
+    return tuple(calibration_warnings([[tensor for _, tensor in named_tensors(each)] for each in packed.samples]))
+
+
+def lines_of(quantizer: Quantizer) -> str:
+    """Source that defines `quantize(model, samples)`, as `quantize=FILE.py:quantize` takes it."""
+    return print_recipe(quantizer.quantize, "quantize")
+
+
+def by_lines(case: Case, lines: str, target: Target) -> dict[str, nn.Module]:
+    """The case's stages, quantized in a worker, since calibration runs the model and quantizers change global state."""
+    # The result comes back as a pickle, so the worker must be of this Python environment.
+    local = target.switched({"python": None, "release": None}, {})
+    stages, samples = stages_of(case.model), _as_given(case)
+    work = functools.partial(_in_worker, lines, stages, samples, case.dynamic_shapes, target.blobs.folder)
+    modules = {type(part).__module__ for stage in stages.values() for part in stage.modules()}
+    with local.start() as worker, not_a_finding("The model cannot be quantized"):
+        try:
+            result = worker.ask(command(Server.call, pack(work, target.blobs, modules)))
+        except Raised as error:
+            if "ModuleNotFoundError" in str(error):
+                raise UnavailableError(
+                    f"The quantizer of {target.spec.name} needs another package ({error})."
+                ) from None
+            raise InputError(
+                f"The model cannot be quantized for {target.spec.name} ({error}). It must export with torch.export on "
+                "every sample. To quantize it another way, pass quantize=FILE.py:FUNC."
+            ) from None
+    # Workers are told to register the operators that this process knows.
+    importlib.import_module(DEFINED_IN["quantized_decomposed"])
+    return cast(dict[str, nn.Module], unpickle(result, target.blobs))
+
+
+def _in_worker(lines: str, stages: Mapping[str, nn.Module], samples: Samples, dynamic: object, folder: Path) -> Pickled:
+    scope: dict[str, Function] = {}
+    exec(compile(lines, "<recipe>", "exec"), scope)  # Our own lines, printed a moment ago.
+    takes_shapes = dynamic is not None and "dynamic_shapes" in inspect.signature(scope["quantize"]).parameters
+    first = functools.partial(scope["quantize"], dynamic_shapes=dynamic) if takes_shapes else scope["quantize"]
+    made = _each_stage(stages, samples, first, scope["quantize"])
+    graphs = [stage.graph for stage in made.values() if isinstance(stage, fx.GraphModule)]
+    if graphs and not any("quantize" in str(node.target) for graph in graphs for node in graph.nodes if node.args):
+        raise InputError("The quantizer finds nothing to quantize in this model. Leave out quantize.")
+    return pack(made, Blobs(folder), for_a_worker=False)
+
+
+def _by_users_function(case: Case, function: Function, name: str) -> dict[str, nn.Module]:
+    """It runs in this process, as the function that builds a case does."""
+
+    def checked(stage: nn.Module, samples: Samples) -> object:
+        with script.seeded(0), script.users_code(f"quantize={name}"):
+            result = function(stage, samples)
+        if not isinstance(result, nn.Module):
+            kind = "None" if result is None else f"a {type(result).__name__}"
+            raise InputError(f"quantize={name} returned {kind}. Return the quantized module, as convert_pt2e does.")
+        return result
+
+    return _each_stage(stages_of(case.model), _as_given(case), checked, checked)
+
+
+def _each_stage(
+    stages: Mapping[str, nn.Module], samples: Samples, first: Function, later: Function
+) -> dict[str, nn.Module]:
+    """A later stage is calibrated on what the float stage before it gives. The functions get copies of everything."""
+    found: dict[str, nn.Module] = {}
+    for name, stage in stages.items():
+        made = cast(nn.Module, (later if found else first)(copy.deepcopy(stage), copy.deepcopy(samples)))
+        used, last = copy.deepcopy(stage), name == list(stages)[-1]
+        with torch.no_grad():
+            calls = samples_of(copy.deepcopy(list(samples[: 1 if last else None])))
+            samples = [tuple(t for _, t in named_tensors(used(*args, **kwargs))) for args, kwargs in calls]
+            # Calibration moves a model's state on, and each run must start from the state that the user's model has.
+            state, own = dict(used.named_buffers()), dict(made.named_buffers())
+            for path, start in stage.named_buffers():
+                if path in own and own[path].shape == start.shape and not torch.equal(start, state[path]):
+                    own[path].copy_(start)
+        found[name] = made
+    return found
+
+
+def _as_given(case: Case) -> Samples:
+    return [kwargs or args for args, kwargs in samples_of(case.inputs)]

@@ -1,0 +1,1 @@
+"""Repeated runs of a case, and the rows that record them."""

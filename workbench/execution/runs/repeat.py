@@ -1,0 +1,111 @@
+"""Runs the case again and again, with no warm-up and over several fresh processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.runs.meter import Position, RunMeter
+from workbench.execution.sessions.session import Session
+from workbench.graph.ir import Tensors
+from workbench.numerics.blocks import HUGE
+from workbench.numerics.layout import restride
+from workbench.results.records import Run
+
+# Some faults show only in a process's first call, or flip from launch to launch, so one process proves little.
+_LEAST_PROCESSES = 3
+# When the number of runs is given, each process gets about ten. Starting one costs more than a small model's run.
+_RUNS_A_PROCESS, _MOST_PROCESSES_FOR_GIVEN_RUNS = 10, 20
+# Otherwise a quick model gets 6 processes of 5 runs, and a slow one 3 of 2. These seconds decide which it is.
+_MOST_PROCESSES, _LEAST_PASSES, _MOST_PASSES = 6, 2, 5
+_SECONDS_A_PROCESS, _SECONDS_IN_ALL = 5.0, 20.0
+_MOST_PROCESSES_WITH_STATE = 12  # Each makes one run.
+_MOST_HANGS = 2  # each costs a whole timeout
+
+
+def repeat(
+    prepared: PreparedCase, meter: RunMeter, runs: int | None, inspect: Callable[[Session, StageCall], None]
+) -> Iterator[Run]:
+    """`inspect` is called after each stage's first call on each sample, and again before each process ends."""
+    processes, most_passes = _MOST_PROCESSES, _MOST_PASSES
+    if any(floor.expected.numel() > HUGE for call in prepared.calls for floor in call.floors or ()):
+        processes, most_passes = _LEAST_PROCESSES, _LEAST_PASSES  # Fetching such an output takes longer than the run.
+    if runs:
+        processes = min(runs, max(_LEAST_PROCESSES, min(_MOST_PROCESSES_FOR_GIVEN_RUNS, runs // _RUNS_A_PROCESS)))
+    if prepared.keeps_state:  # Only a fresh process is sure to start from the state that the user's model has.
+        processes, most_passes = runs or _MOST_PROCESSES_WITH_STATE, 1
+    run = hangs = 0
+    began = time.monotonic()
+    for process in itertools.count():
+        enough = process >= _LEAST_PROCESSES and time.monotonic() - began > _SECONDS_IN_ALL
+        if hangs >= _MOST_HANGS or (run >= runs if runs else process >= processes or enough):
+            return
+        share = math.ceil((runs - run) / max(1, processes - process)) if runs else most_passes
+        with prepared.target.session() as session:
+            counts: Counter[str] = Counter()
+            opened = time.monotonic()
+            for passes in range(1, share + 1):
+                prepared.progress(
+                    f"run {run}, in process {process}",
+                    run,
+                    runs or max(run + 1, _LEAST_PROCESSES * _LEAST_PASSES),
+                )
+                for row in _one_pass(prepared, meter, session, counts, run, process):
+                    hangs += row.status == "hang"
+                    yield row
+                run += 1
+                if session.dead:
+                    break
+                if process == 0 or passes == share:
+                    for call in prepared.calls:
+                        inspect(session, call)
+                if not runs and passes >= _LEAST_PASSES and time.monotonic() - opened > _SECONDS_A_PROCESS:
+                    break
+
+
+def _in_order(prepared: PreparedCase, process: int) -> list[StageCall]:
+    """With dynamic sizes, processes take the samples as given, then growing, then shrinking, and then shuffled."""
+    calls = prepared.of_stage(prepared.stages[0])
+    if prepared.in_any_order and process in (1, 2):
+        calls.sort(key=lambda call: sum(tensor.numel() for tensor in call.job.inputs), reverse=process == 2)
+    elif prepared.in_any_order and process:
+        random.Random(process).shuffle(calls)
+    places = {call.sample: place for place, call in enumerate(calls)}
+    return sorted(prepared.calls, key=lambda call: places[call.sample])
+
+
+def _one_pass(
+    prepared: PreparedCase, meter: RunMeter, session: Session, counts: Counter[str], run: int, process: int
+) -> Iterator[Run]:
+    """Every stage on every sample, once. `counts` has how often this process has called each stage."""
+    previous: Tensors = ()
+    sound = True
+    for call in _in_order(prepared, process):
+        first = call.stage == prepared.stages[0]
+        sound = sound or first
+        fits = [tensor.shape for tensor in previous] == [tensor.shape for tensor in call.job.inputs]
+        chained = not first and fits and (prepared.feed == "chained" or (prepared.feed == "auto" and sound))
+        inputs = call.job.inputs
+        if chained:
+            inputs = tuple(
+                restride(own.to(like.dtype), like.stride()) for own, like in zip(previous, inputs, strict=True)
+            )
+        outcome = session.run(call.job, inputs)
+        feed = "input" if first else "chained" if chained else "reference"
+        position = Position(run, process, counts[call.stage], feed, outcome.seconds, outcome.detail)
+        counts[call.stage] += 1
+        rows = meter.result_rows(call, outcome, position)
+        if outcome.failure:
+            yield from rows
+            return
+        if chained and not sound:
+            rows = [row if row.status == "ok" else dataclasses.replace(row, status="inherited") for row in rows]
+        yield from rows
+        previous, sound = outcome.outputs[: call.returned], all(row.status == "ok" for row in rows)

@@ -1,0 +1,1 @@
+"""A backend's processes, and the calls that are made in them."""

@@ -1,0 +1,1 @@
+"""Runs the user's own file or export in place of ours."""

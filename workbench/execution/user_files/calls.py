@@ -1,0 +1,273 @@
+"""Makes a case's calls run the user's file: the one that `file=` names, or the one that their export gives."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from workbench.backends.files import NO_TENSOR, ONNX, check_opens, read_model_file, suffix_of
+from workbench.backends.spec import Spec
+from workbench.cases.case import Prebuilt
+from workbench.execution.cache import content_key
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.reference.measured import as_graph
+from workbench.execution.sessions.job import UNTIMED_CPU_SECONDS, Job
+from workbench.execution.sessions.target import Target
+from workbench.execution.user_files.input_order import keyword_order
+from workbench.execution.user_files.ports import Given, check_inputs, check_outputs, match_inputs, match_outputs
+from workbench.execution.user_files.user_export import export_digest
+from workbench.graph.flat import named_tensors
+from workbench.numerics.formats import dtype_name, parse_dtype
+from workbench.readers.model_file import ModelFile
+from workbench.results.errors import InputError
+from workbench.worker.protocol.forms import FileForm
+from workbench.worker.wiring import Wiring
+
+# The facts by which a saved investigation knows that the file or the export has changed.
+DIGESTS = {"file": "file SHA-256", "export": "export SHA-256"}
+_SHOWN_OF_A_DIGEST = 16  # hexadecimal digits
+
+
+def digests(target: Target, lone: Path | None) -> dict[str, str]:
+    """Of the user's file and export as they are now. `lone` is a file that is the case itself."""
+    found, file, export = {}, lone or target.spec.get("file"), target.spec.get("export")
+    if file and suffix_of(target.backend):
+        found[DIGESTS["file"]] = read_model_file(Path(file), suffix_of(target.backend)).digest()
+    if export:
+        found[DIGESTS["export"]] = export_digest(export)
+    return {key: digest[:_SHOWN_OF_A_DIGEST] for key, digest in found.items()}
+
+
+def check_files(target: Target, case: object, *, is_reference: bool) -> None:
+    """Raises at once, before any slow work, if the SPEC's file cannot be used."""
+    spec = target.spec
+    if given := next((key for key in DIGESTS if spec.get(key)), None):
+        if isinstance(case, Prebuilt):
+            raise InputError(f"The case is a file already, so {given}= has no use. Pass the model as the case.")
+        if is_reference:
+            raise InputError(f"The reference takes no {given}=. Pass it as a second backend, to see the two together.")
+    if path := case.path if isinstance(case, Prebuilt) else spec.get("file"):
+        check_opens(target.backend, spec.name, path)
+        file = _read(Path(path), target)
+        if spec.get("quantize"):
+            _check_is_quantized(file, spec)
+
+
+def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
+    """With `quantize=`, the file is held against what that recipe makes of the model, so it must be made by it."""
+    name, recipe = file.path.name, f"quantize={spec.get('quantize')}"
+    if not file.quantized_operator and not file.is_opaque:
+        raise InputError(
+            f"{name} is not quantized, and {recipe} does not change a file. Leave out quantize to judge the file, or "
+            "file to judge the quantized model."
+        )
+    if file.path.suffix.lower() == ONNX and spec.get("quantize") == "int8":
+        raise InputError(
+            f"{name} was not quantized by our {recipe}, whose scales would be others than its own. Leave out quantize: "
+            "the file describes its own quantization."
+        )
+
+
+def lone_calls(case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
+    """For a file that is the case itself."""
+    path = case.path
+    if prepared.executes:
+        path = (file := _copied(case.path, prepared)).path
+        _name_what_runs(prepared, [file], f"running {path.name}")
+        for sample, inputs in enumerate(case.inputs):
+            given = [Given("", dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in inputs]
+            check_inputs(file, range(len(given)), given, f"sample {sample}")
+    key = content_key(str(path))
+    jobs = [Job(key, FileForm(str(path)), inputs, UNTIMED_CPU_SECONDS, lasting=False) for inputs in case.inputs]
+    return [StageCall("model", sample, job) for sample, job in enumerate(jobs)]
+
+
+def declared_outputs(case: Prebuilt) -> dict[str, list[tuple[Sequence[int], torch.dtype]]]:
+    """What a recording of this file must hold. Empty where the file leaves a size open."""
+    ports = read_model_file(case.path, case.path.suffix.lower()).outputs
+    shapes = [[size for size in port.shape or () if isinstance(size, int)] for port in ports]
+    if any(port.is_dynamic and not port.bounded for port in ports):
+        return {}
+    return {"model": [(shape, parse_dtype(port.dtype)) for shape, port in zip(shapes, ports, strict=True)]}
+
+
+def on_own_files(calls: list[StageCall], prepared: PreparedCase, lone: Path | None = None) -> list[StageCall]:
+    """The calls as they are, unless the SPEC names a file or an export, or the model was read from a `lone` file."""
+    spec, export = prepared.target.spec, prepared.target.own_export
+    if export:
+        prepared.facts.update({"export": export.name, **digests(prepared.target, None)})
+    if path := lone or spec.get("file"):
+        file = _copied(Path(path), prepared)
+        _name_what_runs(prepared, [file], f"running {file.path.name}")
+        return _of_the_stage_that_fits(file, calls, prepared)
+    if not export:
+        return calls
+    groups: list[tuple[ModelFile, list[StageCall]]] = []
+    for call in calls:
+        # A dynamic file runs every sample that it can, as it would once it is shipped.
+        group = next((group for group in groups if _serves(*group, call, prepared)), None)
+        if group is None:
+            prepared.progress(f"exporting {call.stage} with {export.name}")
+            names = [given.name for given in _inputs(call, prepared)]
+            groups.append(group := (prepared.target.exported(call.job, names), []))
+        group[1].append(call)
+    _name_what_runs(prepared, [file for file, _ in groups], f"exported by {export.name}")
+    changed = {old: new for file, own in groups for old, new in zip(own, _fitted(file, own, prepared), strict=True)}
+    return [changed[call] for call in calls]
+
+
+def _read(path: Path, target: Target) -> ModelFile:
+    file = read_model_file(path, suffix_of(target.backend))
+    if file.native_code:
+        raise InputError(
+            f"{path.name} holds a compiled program in {file.native_code}, which loading it would run. If you trust "
+            "the file, pass export=FILE.py:FUNC with a function that returns its path."
+        )
+    return file
+
+
+def _copied(path: Path, prepared: PreparedCase) -> ModelFile:
+    """Our own copy, so that what was checked is what runs, whatever happens to the original meanwhile."""
+    target = prepared.target
+    prepared.progress(f"reading {path.name}")
+    # The suffix tells ONNX Runtime and our probes the format.
+    name = path.name if path.suffix.lower() == suffix_of(target.backend) else path.name + suffix_of(target.backend)
+    file = _read(path, target)
+    copy = target.blobs.folder / f"file-{content_key(file.digest(), name)}" / name
+    try:
+        file.copy_to(copy)
+    except OSError as error:
+        raise InputError(f"Cannot copy {path.name} to {copy.parent}: {error.strerror}. Check TMPDIR.") from None
+    prepared.facts.update({"file": path.name, **digests(target, copy)})
+    return _read(copy, target)
+
+
+def _name_what_runs(prepared: PreparedCase, files: Sequence[ModelFile], how: str) -> None:
+    target, prepared.files = prepared.target, files
+    delegates = tuple(dict.fromkeys(name for file in files for name in file.delegates))
+    facts = dict(target.facts)
+    if hasattr(target.backend, "describe_file"):
+        facts = target.backend.describe_file(facts, delegates)
+    prepared.facts.update(engine=f"{facts['engine']} ({how})", device=facts["device"])
+
+
+def _of_the_stage_that_fits(file: ModelFile, calls: list[StageCall], prepared: PreparedCase) -> list[StageCall]:
+    stages = {call.stage: [other for other in calls if other.stage == call.stage] for call in calls}
+    if len(stages) == 1:
+        return _fitted(file, calls, prepared)
+    fitting, problems = {}, []
+    for stage, own in stages.items():
+        try:
+            fitting[stage] = _fitted(file, own, prepared)
+        except InputError as error:
+            problems.append(f"For {stage}: {error}")
+    if len(fitting) != 1:
+        why = f"it fits {' and '.join(fitting)} alike. Pass the one that it was made from as the case." * bool(fitting)
+        raise InputError(f"A file is one stage of a case, but {why or 'it fits none. ' + ' '.join(problems)}")
+    ((stage, own),) = fitting.items()
+    others = [other for other in stages if other != stage]
+    prepared.not_checked.append(f"The file is the stage {stage}, so {' and '.join(others)} did not run.")
+    prepared.image_range = None  # It speaks of the first stage's input and the last one's output.
+    return own
+
+
+def _serves(file: ModelFile, group: Sequence[StageCall], call: StageCall, prepared: PreparedCase) -> bool:
+    first, packed = group[0], prepared.packed
+    assert packed is not None
+    if first.stage != call.stage or len({packed.arguments(call.stage, each.sample) for each in (first, call)}) > 1:
+        return False
+    if first.job.key == call.job.key:
+        return True
+    try:
+        given = _inputs(call, prepared)
+        order = keyword_order(file, first, _inputs(first, prepared), _unused(first), prepared)
+        check_inputs(file, order or match_inputs(file, given, _unused(call)), given, "")
+    except InputError:
+        return False
+    return True
+
+
+def _fitted(file: ModelFile, calls: Sequence[StageCall], prepared: PreparedCase) -> list[StageCall]:
+    """These calls of one stage, on one loaded program. Raises InputError if the file does not fit them."""
+    spec = prepared.target.spec
+    changed, orders = list[StageCall](), set[tuple[int, ...]]()
+    if plain := [port.dtype for port in file.inputs if port.dtype.startswith(NO_TENSOR)]:
+        raise InputError(
+            f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, by fixing "
+            "the other arguments in a wrapper's forward."
+        )
+    arrangement = keyword_order(file, calls[0], _inputs(calls[0], prepared), _unused(calls[0]), prepared)
+    for call in calls:
+        given = _inputs(call, prepared)
+        order = arrangement or match_inputs(file, given, _unused(call))
+        check_inputs(file, order, given, f"sample {call.sample}" if len(calls) > 1 else "the case")
+        if len(orders := orders | {order}) > 1:
+            raise InputError(f"Sample {call.sample} has its tensors in another order than the first. Use one order.")
+        # An engine may give the inputs that the model changes ahead of its outputs, and the worker sorts those out.
+        ahead = len(call.job.aftermath.changed_inputs) if call.job.aftermath.own_outputs is not None else 0
+        own = dataclasses.replace(file, outputs=file.outputs[ahead:])
+        outputs = _outputs(call)[: call.job.aftermath.own_outputs]
+        pairs = match_outputs(own, outputs)
+        in_order = len(own.outputs) == len(outputs) and all(at == index for index, at in pairs.items())
+        form = FileForm(str(file.path), Wiring(order, None if in_order else tuple(pairs.values())))
+        fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), prepared)
+        job = dataclasses.replace(fresh.job, key=content_key(repr(form)), model=form, lasting=False, example=None)
+        # The user's function decides by itself which sizes are dynamic.
+        static = fresh.static_job if fresh is call and not prepared.target.own_export else None
+        changed.append(dataclasses.replace(fresh, job=job, fresh_job=fresh.job, static_job=static))
+    check_outputs(own, pairs, [_outputs(call) for call in calls], spec.info.dtype_changes)
+    if missing := [tensor.name for index, tensor in enumerate(outputs) if index not in pairs]:
+        prepared.not_checked.append(f"{file.path.name} does not give the model's {', '.join(missing)}.")
+    if extra := [port.name for index, port in enumerate(own.outputs) if index not in pairs.values()]:
+        prepared.not_checked.append(f"The model does not return {', '.join(extra)}, which {file.path.name} gives.")
+    return changed
+
+
+def _with_outputs(call: StageCall, kept: Sequence[int], prepared: PreparedCase) -> StageCall:
+    """The call of a model that gives only these of its outputs."""
+    assert call.floors
+    graph = dataclasses.replace(call.graph, outputs=tuple(call.graph.outputs[index] for index in kept))
+    job = dataclasses.replace(call.job, dtypes=tuple(call.output_dtype(index) for index in kept))
+    return dataclasses.replace(
+        call,
+        job=as_graph(job, graph, prepared.target),
+        floors=tuple(call.floors[index] for index in kept),
+        names=[call.names[index] for index in kept],
+        trace=lambda: graph,
+        returned=len(kept),
+    )
+
+
+def _inputs(call: StageCall, prepared: PreparedCase) -> list[Given]:
+    """Named as the model's `forward` names them."""
+    packed = prepared.packed
+    assert packed is not None
+    like = packed.form(call.stage, call.sample).sample
+    args, kwargs = packed.samples[like] if like is not None else (call.job.inputs, {})
+    try:
+        parameters = inspect.signature(packed.stages[call.stage].forward).parameters.values()
+        positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    except ValueError:  # TorchScript's methods have no signature.
+        positional = []
+    arguments = {positional[i] if i < len(positional) else str(i): value for i, value in enumerate(args)}
+    names = [name for name, _ in named_tensors({**arguments, **kwargs})]
+    return [Given(n, dtype_name(t.dtype), tuple(t.shape)) for n, t in zip(names, call.job.inputs, strict=True)]
+
+
+def _outputs(call: StageCall) -> list[Given]:
+    if not call.names:  # Against another backend, only the shapes are known.
+        return [Given("", "", tuple(floor.expected.shape)) for floor in call.floors or ()]
+    layouts = [call.graph.layouts[name] for name in call.graph.outputs]
+    return [Given(n, dtype_name(lay.dtype), tuple(lay.shape)) for n, lay in zip(call.names, layouts, strict=True)]
+
+
+def _unused(call: StageCall) -> list[int]:
+    if not call.names:
+        return []
+    used = {*call.graph.outputs, *(name for node in call.graph.nodes for name in node.inputs)}
+    return [index for index, name in enumerate(call.graph.inputs) if name not in used]

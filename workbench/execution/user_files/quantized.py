@@ -1,0 +1,62 @@
+"""A quantized file or recording beside a float model, which cannot be its reference."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from pathlib import Path
+
+import torch
+
+from workbench.backends.files import ONNX
+from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
+from workbench.cases.onnx_model import onnx_model
+from workbench.execution.user_files.ports import Given, check_inputs, match_inputs
+from workbench.graph.flat import named_tensors
+from workbench.graph.ir import DEFINED_IN
+from workbench.numerics.formats import dtype_name
+from workbench.readers.onnx_file import read_onnx
+from workbench.results.errors import InputError
+
+
+def described_by(path: Path, case: Case | Prebuilt) -> Case | str:
+    """The case with the ideal model that a QDQ ONNX file describes, in place of its float model.
+
+    For a quantized ONNX file that cannot be read so, it is a clause that says why. For any other file it is empty.
+    """
+    if path.suffix.lower() != ONNX or not read_onnx(path).quantized_operator or not _is_one_float_stage(case):
+        return ""
+    file, samples = read_onnx(path), samples_of(case.inputs)
+    args, kwargs = samples[0]
+    tensors = list(named_tensors({**{str(index): value for index, value in enumerate(args)}, **kwargs}))
+    given = [Given(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors]
+    try:
+        order = match_inputs(file, given)
+        check_inputs(file, order, given, "the case")
+    except InputError:  # That is said again, and better, when the file is fitted to the case's own model.
+        return ""
+    importlib.import_module(DEFINED_IN["quantized_decomposed"])
+    try:
+        model = onnx_model(path, order)
+        with torch.no_grad():  # Some forms of an operator show only in a call. It holds no code of the user's.
+            model(*args, **kwargs)
+    except NotImplementedError as error:
+        return f"its ideal output cannot be computed here, since it has {error}"
+    except (RuntimeError, IndexError, KeyError, TypeError, ValueError, AssertionError):
+        return "its ideal output cannot be computed here"
+    note = f"{path.name} is quantized, so it is judged against the ideal quantized model that its own nodes describe."
+    if isinstance(case, Prebuilt):
+        return Case(model, list(case.inputs), name=path.name, notes=(*case.notes, note), freeze=True)
+    stages, notes = dict.fromkeys(stages_of(case.model), model), (*case.notes, note)
+    return dataclasses.replace(
+        case, model=stages, unquantized=case.model, notes=notes, freeze=True, dynamic_shapes=None
+    )
+
+
+def _is_one_float_stage(case: Case | Prebuilt) -> bool:
+    if isinstance(case, Prebuilt):
+        return True
+    stages = list(stages_of(case.model).values())
+    held = (*stages[0].parameters(), *stages[0].buffers())
+    has_codes = any(t.dtype == torch.int8 or type(t).__module__.startswith("torchao") for t in held)
+    return len(stages) == 1 and case.unquantized is None and not has_codes

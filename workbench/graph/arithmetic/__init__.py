@@ -1,0 +1,1 @@
+"""Our own arithmetic: a graph computed exactly, and on an ideal engine."""

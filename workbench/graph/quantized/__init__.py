@@ -1,0 +1,1 @@
+"""Graphs that round their weights or activations to integers."""

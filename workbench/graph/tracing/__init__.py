@@ -1,0 +1,1 @@
+"""Watches a model as it runs, and records what it calls."""

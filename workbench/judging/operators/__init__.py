@@ -1,0 +1,1 @@
+"""Judges one operator on the inputs that it really got."""

@@ -1,0 +1,1 @@
+"""Reads a run's inner values, and holds each against its reference."""

@@ -1,0 +1,75 @@
+"""What `following` does for our own graph, on the nodes of an ONNX file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from workbench.graph.arithmetic.reference import Floors
+from workbench.graph.ir import Tensors
+from workbench.graph.onnx_graph import NotComputable, OnnxGraph, OnnxNode, Value, Values, to_tensor
+from workbench.judging.taps.crossings import has_jumped
+from workbench.judging.verdict.measurements import Following
+from workbench.numerics.assessment import assess
+from workbench.numerics.formats import is_narrow, roundoff
+from workbench.numerics.layout import as_real
+from workbench.numerics.metrics import difference
+
+_STEPS = ("Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink")
+# A file's inner values have no measured floor. Sound engines stay within this many roundings of them, RMS.
+_MOST_ROUNDINGS, _MOST_NARROW_ROUNDINGS = 2000, 100
+
+
+class NodeFollower:
+    """Computes the file exactly, but takes the engine's result at each step and each excused node."""
+
+    def __init__(self, graph: OnnxGraph, inputs: Sequence[Value], narrow: torch.dtype | None) -> None:
+        self.graph, self.narrow, self.values = graph, narrow, Values(graph, inputs)
+        self.crossed = ""
+        self.has_strayed = False  # The engine reached one of those nodes with other operands than ours.
+
+    def advance(
+        self, node: OnnxNode, given: Mapping[str, Value], results: Sequence[Value], *, is_excused: bool
+    ) -> None:
+        """`given` and `results` are the engine's."""
+        own = self.values.inputs_of(node)
+        try:
+            exact = self.graph.compute(node, own)
+        except NotComputable:  # That leaves the check incomplete, so it can excuse nothing.
+            exact = list(results)
+        if not node.can_be_tapped or any(isinstance(value, list) for value in given.values()):
+            self.values.advance(node, exact)
+            return
+
+        operands = [
+            (to_tensor(given[name]), to_tensor(own[name])) for name in node.inputs if name in self.graph.varying
+        ]
+        result = to_tensor(results[-1])
+        takes_floats = any(theirs.is_floating_point() for theirs, _ in operands)
+        is_step = takes_floats and (node.proto.op_type in _STEPS or not result.is_floating_point())
+        if not is_step and not is_excused:
+            self.values.advance(node, exact)
+            return
+        self.has_strayed |= not all(self._is_near(*pair) for pair in operands)
+        if is_step and not self.crossed and has_jumped((result, to_tensor(exact[-1])), operands, result.dtype):
+            self.crossed = str(node)
+        self.values.advance(node, results)
+
+    def result(self, outputs: Tensors, followed: Tensors, floors: Floors) -> Following:
+        """The engine's outputs are held against ours, with as much room as the model's floors give."""
+        ratio, is_far = 0.0, self.has_strayed
+        for output, ours, floor in zip(outputs, followed, floors, strict=False):
+            if as_real(ours).shape != floor.expected.shape:
+                return Following(self.crossed, is_lost=True)
+            found = assess(output, dataclasses.replace(floor, expected=as_real(ours).to(floor.expected.dtype)))
+            ratio, is_far = max(ratio, found.ratio), is_far or found.status not in ("ok", "elevated")
+        return Following(self.crossed, ratio, is_far)
+
+    def _is_near(self, theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+        if theirs.shape != ours.shape:
+            return False
+        dtype = max(theirs.dtype, self.narrow or theirs.dtype, key=roundoff)
+        roundings = _MOST_NARROW_ROUNDINGS if is_narrow(dtype) else _MOST_ROUNDINGS
+        return not difference(theirs, ours).error > roundings * roundoff(dtype)

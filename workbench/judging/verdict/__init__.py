@@ -1,0 +1,1 @@
+"""The verdict and the party, each a pure function of measurements, and the sentences that tell them."""

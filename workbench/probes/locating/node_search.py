@@ -1,0 +1,249 @@
+"""Finds the guilty nodes of an ONNX file in the file itself, and proves them both ways.
+
+1. Tap every node, and suspect each that is wrong given the inputs that it really got.
+2. A tap keeps the engine from fusing across it. If the taps heal the file, suspect the nodes around the fewest that do.
+   If the fault stays, suspect the node in which the error grows, and those that feed it.
+   If the call dies, suspect the node at which the shortest part of the file that dies ends.
+3. Cut the suspects out and run them alone. Then feed the file their exact results in place of the engine's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.execution.plan.call import StageCall
+from workbench.execution.sessions.job import CallResult
+from workbench.execution.sessions.session import Session
+from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, Value, Values, to_array, to_tensor
+from workbench.judging.replay import Replay
+from workbench.judging.taps.nodes import (
+    NodeTaps,
+    file_inputs,
+    file_job,
+    judged_outputs,
+    limit_for,
+    node_floors,
+    read_node_taps,
+    run_tapped,
+)
+from workbench.numerics.formats import dtype_like
+from workbench.probes.base.experiment import Trial, experiment
+from workbench.probes.locating.isolation import name_pattern
+from workbench.probes.locating.search import first, smallest
+from workbench.probes.locating.subgraph import alone
+from workbench.results.errors import UnavailableError
+from workbench.results.records import Culprit
+from workbench.results.words import count
+
+_MOST_LISTED = 8
+_MOST_OF_IT = 0.1  # An error has arrived once it is this share of the largest that any node shows.
+_MOST_AROUND = 8  # nodes in a fused stretch; a layer norm that is spelled out has about that many
+
+
+@dataclass(frozen=True, eq=False)
+class FailingNodes:
+    """Nodes that fail away from their file."""
+
+    graph: OnnxGraph
+    nodes: Sequence[OnnxNode]
+    given: Mapping[str, Value]  # all that they read from outside
+    replay: Replay
+
+
+class NodeSearch:
+    def __init__(self, replay: Replay, graph: OnnxGraph, taps: NodeTaps | None) -> None:
+        self.replay, self.graph, self.taps = replay, graph, taps
+        self.suspects: dict[OnnxNode, str] = {}  # and why each is
+        self.alone: dict[OnnxNode, FailingNodes | None] = {}
+        self.pinning: Trial | None = None
+        self._together = False  # The suspects are wrong only together.
+
+    def find(self) -> None:
+        if self.replay.dies:
+            self._find_where_it_dies()
+            return
+        taps = self.taps = self.taps or read_node_taps(self.replay, self.graph)
+        for node in self.graph.nodes:
+            if suspect := taps.suspects.get(node.site):
+                self.suspects[node] = suspect.why + f": {suspect.judgement.pattern}" * bool(suspect.judgement.pattern)
+        if self.suspects or self.replay.conditions.status == "ok":
+            return
+        if not taps.shown:
+            self._find_what_is_fused()
+        elif taps.is_the_reference:
+            self._find_where_it_grows(taps)
+
+    def prove(self) -> None:
+        nodes, held = list(self.suspects), self.taps.held if self.taps else {}
+        if self._together:
+            self.alone = dict.fromkeys(nodes, self._with_company(nodes))
+        for node in nodes[:_MOST_LISTED] if not self._together else ():
+            self.alone[node] = self._alone([node], held.get(node.site))
+        # A node that hangs may be a loop with no end, which the evaluator could not be stopped in.
+        if self.replay.conditions.status not in ("ok", "hang") and self.replay.call.floors:
+            with contextlib.suppress(UnavailableError):
+                self.replay.prepared.progress(f"pinning {count(len(nodes), 'node')}")
+                pinned = dataclasses.replace(self.replay, make_call=self._pinned_call)
+                self.pinning = experiment(self.replay, pinned, [self._with_taps([])])
+
+    @property
+    def failing(self) -> FailingNodes | None:
+        return next(filter(None, self.alone.values()), None)
+
+    @property
+    def is_proven(self) -> bool:
+        return bool(self.failing and self.pinning and self.pinning.healed)
+
+    def culprits(self) -> tuple[Culprit, ...]:
+        ranked = sorted(self.suspects, key=lambda node: not self.alone.get(node))
+        return tuple(map(self._culprit, ranked[:_MOST_LISTED]))
+
+    def _culprit(self, node: OnnxNode) -> Culprit:
+        failing, sentences = self.alone.get(node), [f"This is {node} of the file", self.suspects[node]]
+        if node in self.alone:
+            company = f"with {count(len(failing.nodes) - 1, 'neighbour')}" if failing and failing.nodes[1:] else "alone"
+            sentences.append(f"It fails {company}, away from the file" if failing else "It does not fail alone")
+        if self.pinning and not self.pinning.tells_nothing:
+            more = f" and of {count(len(self.suspects) - 1, 'other node')}" * (len(self.suspects) > 1)
+            outcome = "heals" if self.pinning.healed else "is still wrong"
+            sentences.append(f"The file {outcome} when it is fed the exact result of this node{more}")
+        given = [failing.given[name] for name in node.inputs if name in failing.given] if failing else []
+        pattern = ""
+        if self._together and failing and failing.nodes[1:]:
+            is_fused = bool(self.taps and not self.taps.shown)
+            pattern = name_pattern([f"onnx.{each.proto.op_type}" for each in failing.nodes], is_fused=is_fused)
+        return Culprit(
+            node.site.op,
+            node.site.module,
+            node.proto.op_type,
+            proven=bool(failing) and self.is_proven,
+            inputs=tuple(f"{value.dtype}{list(value.shape)}" for value in given if isinstance(value, np.ndarray)),
+            evidence=". ".join(sentences) + ".",
+            pattern=pattern,
+        )
+
+    def _with_taps(self, names: Sequence[str]) -> Replay:
+        return dataclasses.replace(
+            self.replay, make_call=lambda session, call, _: run_tapped(session, call, self.graph, names)
+        )
+
+    def _find_what_is_fused(self) -> None:
+        def heals(some: list[OnnxNode]) -> bool:
+            self.replay.prepared.progress(f"running the file with {count(len(some), 'node')} tapped")
+            return not self._with_taps([name for node in some for name in node.outputs]).run().failed
+
+        if heals([]):  # Merely writing the file again does, so no tap can be given the credit.
+            return
+        graph, self._together = self.graph, True
+        candidates = [node for node in graph.nodes if node.can_be_tapped and not graph.varying.isdisjoint(node.outputs)]
+        if not candidates or not heals(candidates):
+            candidates = [node for node in graph.nodes if node.can_be_tapped]
+        for tapped in smallest(candidates, heals):
+            why = f"The file is right once the output of {tapped} is tapped, which keeps the engine from fusing there"
+            for node in (tapped, *(other for other in graph.nodes if {*tapped.outputs} & {*other.inputs})):
+                self.suspects.setdefault(node, why)
+
+    def _find_where_it_grows(self, taps: NodeTaps) -> None:
+        """Each node is right on its own scale, but one magnifies what the one before it left, as a logarithm does."""
+        errors = [math.inf if row["nan_count"] else float(str(row["error"])) for row in taps.layers]
+        errors = [math.inf if math.isnan(error) else error for error in errors]
+        worst, nodes = max(errors, default=0.0), [node for node in self.graph.nodes if node.can_be_tapped]
+        reader = next((node for node, error in zip(nodes, errors, strict=True) if error >= _MOST_OF_IT * worst), None)
+        if reader is None:
+            return
+        before = [node for node in nodes if {*node.outputs} & {*reader.inputs} & self.graph.varying]
+        if before and self._alone([*before, reader], None):
+            self._together = True
+            self.suspects = dict.fromkeys([*before, reader], f"A small error becomes a large one in {reader}")
+
+    def _find_where_it_dies(self) -> None:
+        graph = self.graph
+
+        def dies(length: int) -> bool:
+            def make_call(session: Session, call: StageCall, _: bool) -> CallResult:
+                inputs, nodes = file_inputs(call), graph.nodes[:length]
+                read = {name for node in nodes for name in node.inputs}
+                ends = [name for node in nodes if node.can_be_tapped for name in node.outputs if name not in read]
+                if not ends:
+                    return CallResult()
+                path = graph.write(nodes, dict(zip(graph.inputs, map(to_array, inputs), strict=True)), ends)
+                return session.run(file_job(path, inputs, call.job), keep=True)
+
+            self.replay.prepared.progress(f"running the first {length} of the file's {len(graph.nodes)} nodes")
+            return any(result.failure for result in dataclasses.replace(self.replay, make_call=make_call).attempts())
+
+        if dies(len(graph.nodes)):
+            node = graph.nodes[first(0, len(graph.nodes), dies) - 1]
+            self.suspects[node] = "The file runs up to the node before it, and fails with it"
+
+    def _with_company(self, nodes: Sequence[OnnxNode]) -> FailingNodes | None:
+        """These nodes, and if they are right by themselves, with more and more of those around them."""
+        graph, chosen = self.graph, set(nodes)
+        while len(chosen) <= _MOST_AROUND:
+            if failing := self._alone([node for node in graph.nodes if node in chosen], None):
+                return failing
+            touched = {name for node in chosen for name in (*node.inputs, *node.outputs)} & graph.varying
+            around = {node for node in graph.nodes if not touched.isdisjoint((*node.inputs, *node.outputs))}
+            if around <= chosen:
+                break
+            chosen |= around
+        return None
+
+    def _alone(self, nodes: Sequence[OnnxNode], given: Mapping[str, Value] | None) -> FailingNodes | None:
+        replay, graph = self.replay, self.graph
+        replay.prepared.progress(f"running {nodes[0]} alone")
+        try:
+            given = given or self._given_to(nodes)
+            if not all(isinstance(value, np.ndarray) for value in given.values()):
+                return None
+            part = replay_of_nodes(graph, nodes, given, replay)
+            return FailingNodes(graph, nodes, given, part) if part.run().failed else None
+        except UnavailableError:  # The engine takes the file, but not this part of it.
+            return None
+
+    def _given_to(self, nodes: Sequence[OnnxNode]) -> dict[str, Value]:
+        """What they read from outside, as the evaluator computes it in the file's own dtypes."""
+        made = {name for node in nodes for name in node.outputs}
+        names = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
+        values = Values(self.graph, list(map(to_array, file_inputs(self.replay.call))), names)
+        return values.computed(names, self.replay.prepared.clock.check)
+
+    def _pinned_call(self, session: Session, call: StageCall, _: bool) -> CallResult:
+        """One loaded file runs again and again. Each run gives one more suspect its true inputs."""
+        graph, pinned = self.graph, [node for node in self.graph.nodes if node in self.suspects]
+        own = dict(zip(graph.inputs, map(to_array, file_inputs(call)), strict=True))
+        made = [name for node in pinned for name in node.outputs]
+        fed = Values(graph, list(own.values()), made).computed(made, self.replay.prepared.clock.check)
+        rest = [node for node in graph.nodes if node not in self.suspects]
+        wanted = {*graph.outputs, *(name for node in pinned for name in node.inputs)}
+        tapped = [name for node in rest for name in node.outputs if name in wanted]
+        path = graph.write(rest, own | fed, tapped) if tapped else None
+        for _run in range(len(pinned) + 1):
+            seen = {name: graph.weight(name) for name in wanted & graph.weights.keys()} | own | fed
+            if path:
+                inputs = tuple(map(to_tensor, (own | fed).values()))
+                if (result := session.run(file_job(path, inputs, call.job), inputs)).failure:
+                    return result
+                seen |= dict(zip(tapped, map(to_array, result.outputs), strict=True))
+            before = dict(fed)
+            for node in pinned:
+                exact = zip(node.outputs, graph.compute(node, seen | fed), strict=True)
+                fed |= {name: value.astype(before[name].dtype) for name, value in exact}
+            if all(fed[name].tobytes() == before[name].tobytes() for name in made):
+                break
+        return judged_outputs(call, graph, seen | fed)
+
+
+def replay_of_nodes(graph: OnnxGraph, nodes: Sequence[OnnxNode], given: Mapping[str, Value], whole: Replay) -> Replay:
+    """The file's fault, sought in these nodes."""
+    inputs = tuple(to_tensor(value) for name, value in given.items() if name in graph.varying)
+    job = file_job(graph.write_part(nodes, given, nodes[-1].outputs), inputs, whole.call.job)
+    floors = None if whole.dies else node_floors(graph, nodes, given, dtype_like(whole.prepared.narrow))
+    conditions = dataclasses.replace(alone(whole.conditions, 0, False), threshold=limit_for(floors or ()))
+    return dataclasses.replace(whole, conditions=conditions, calls={0: StageCall(conditions.stage, 0, job, floors)})

@@ -1,0 +1,1 @@
+"""Which layers of a quantized model cost its accuracy, and why."""

@@ -1,0 +1,1 @@
+"""Shrinks a fault, and writes and checks its reproducer."""

@@ -1,1 +1,0 @@
-"""What the probes share: searches, cutting a fault out of its model, and writing it as a script."""

@@ -1,0 +1,139 @@
+"""The report files of a sweep's folder, and its view in a notebook."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from workbench.plots.canvas import png
+from workbench.plots.sweep import sweep_map
+from workbench.report import render
+from workbench.report.comparison import cosine_text
+from workbench.report.grid import Grid, grid
+from workbench.report.issue import MAX_BODY
+from workbench.report.json_files import FORMAT
+from workbench.report.summary import MAX_TITLE
+from workbench.report.sweeps.text_map import text_map
+from workbench.report.text import clip, one_line
+from workbench.results.own_files import write_own
+from workbench.results.records import Engine
+from workbench.results.sweep import Sweep, points_of, random_weights_warning, size_of, stated, swept, workers_of
+
+
+def write_sweep_reports(sweep: Sweep) -> None:
+    for name, content in sweep_files(sweep):
+        write_own(sweep.folder, name, content)
+
+
+def sweep_files(sweep: Sweep) -> Iterator[tuple[str, str]]:
+    """Each file's name and content. The slow one comes last."""
+    yield "sweep.csv", _csv(sweep)
+    yield "report.json", render.strict_json(_report_data(sweep))
+    yield "issue.md", (issue := sweep_issue(sweep))
+    yield "report.html", render.html("sweep.html.j2", **_context(sweep, 2000), issue=issue, map=png(sweep_map(sweep)))
+
+
+def sweep_issue(sweep: Sweep) -> str:
+    """The fullest text that fits GitHub's limit."""
+    for rows, machines in ((100, 8), (20, 2), (5, 1), (5, 0)):
+        context = _context(sweep, rows) | {"workers": dict(list(workers_of(sweep).items())[:machines])}
+        text = render.markdown("sweep_issue.md.j2", **context, map=text_map(sweep))
+        if len(text) <= MAX_BODY:
+            break
+    return clip(text, MAX_BODY)
+
+
+def sweep_cell(result: Sweep) -> str:
+    return render.html("sweep_cell.html.j2", **_context(result, 200), map=png(sweep_map(result)))
+
+
+def _context(sweep: Sweep, rows: int) -> dict[str, object]:
+    engines = _engines(sweep)
+    return {
+        "title": _title(sweep),
+        "asked": swept(sweep),
+        "verdict": sweep.verdict,
+        "reason": sweep.reason,
+        "trigger": sweep.trigger,
+        "findings": sweep.findings,
+        "engines": engines,
+        "simulated": any(engine.simulated for engine in engines),
+        "random_weights": random_weights_warning(sweep),
+        "points": _points(sweep, rows),
+        "workers": workers_of(sweep),
+    }
+
+
+def _title(sweep: Sweep) -> str:
+    asked, end = swept(sweep), stated(sweep)
+    subject = f"{clip(asked.name, 60)} on {clip(asked.backend.partition(',')[0], 60)}"
+    if end and end.expression:
+        title = f"{subject} {end.words}"
+    elif sweep.verdict == "faulty":
+        points = points_of(sweep)
+        title = f"{subject} fails at {sum(point.failed is True for point in points)} of {len(points)} points"
+    else:
+        opening = "No fault found in" if sweep.verdict == "healthy" else "No verdict for"
+        title = f"{opening} {subject} over {', '.join(asked.params)}"
+    title = "[random weights] " * bool(random_weights_warning(sweep)) + title
+    return clip(one_line("[simulated] " * any(engine.simulated for engine in _engines(sweep)) + title), MAX_TITLE)
+
+
+def _engines(sweep: Sweep) -> list[Engine]:
+    return list({(p.engine.engine, p.engine.device): p.engine for p in points_of(sweep) if p.engine}.values())
+
+
+def _points(sweep: Sweep, limit: int) -> Grid:
+    """Smallest first. Over the limit, the smallest of each result stay."""
+    several = len(workers_of(sweep)) > 1
+    rows = [
+        {
+            **{f"{name} ": value if type(value) is int else str(value) for name, value in point.values.items()},
+            "verdict": point.result,
+            "fault": point.kinds,
+            "cosine": cosine_text(point.figures.cosine),
+            "error": point.figures.error,
+            "scale": point.figures.scale,
+            "× floor": point.figures.floor_ratio,
+            "worker": point.worker * several,
+            "note": "tested the rule" * (point.role == "confirmation") if point.failed is not None else point.reason,
+        }
+        for point in sorted(points_of(sweep), key=lambda point: (size_of(point), point.key))
+    ]
+    return grid(rows, "Points", limit, mark=lambda row: row["verdict"] == "faulty")
+
+
+def _report_data(sweep: Sweep) -> dict[str, object]:
+    asked, end = swept(sweep), stated(sweep)
+    return {
+        "format": FORMAT,
+        "warnings": list(filter(None, [random_weights_warning(sweep)])),
+        "verdict": sweep.verdict,
+        "culprit": sweep.culprit,
+        "findings": sweep.findings,
+        "trigger": sweep.trigger,
+        "confirmed": bool(end and end.confirmed),
+        "finished": end is not None,
+        "title": _title(sweep),
+        "reason": sweep.reason,
+        "points": Counter(point.result for point in points_of(sweep)),
+        "sweep": {name: value for name, value in vars(asked).items() if name != "request"},
+        "engines": _engines(sweep),
+        "workers": workers_of(sweep),
+    }
+
+
+def _csv(sweep: Sweep) -> str:
+    def cell(value: object) -> object:
+        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+            return f"'{value}"  # a spreadsheet would run it as a formula
+        return "" if isinstance(value, float) and math.isnan(value) else value
+
+    table, text = sweep.points, io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        map(cell, row) for row in [tuple(table.columns), *table.itertuples(index=False, name=None)]
+    )
+    return text.getvalue()

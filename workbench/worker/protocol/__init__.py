@@ -1,0 +1,1 @@
+"""What passes between the user's process and a worker."""
