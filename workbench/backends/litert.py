@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from workbench.backends.converted import ConvertedProgram, refuse_float64
-from workbench.backends.protocol import WARM_UP, EngineInfo, LoweringStep, Program, Tensors
+from workbench.backends.protocol import WARM_UP, EngineInfo, LoweringPhase, Program, Tensors
 from workbench.backends.pytorch.eager import processor
-from workbench.backends.pytorch.exported import export_steps, installed
+from workbench.backends.pytorch.exported import export_phases, installed
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.recipes.rewrites import rewriting, splitting
 from workbench.results.errors import InputError
@@ -100,17 +100,17 @@ class LiteRt:
         settings = [("Turn off the XNNPACK delegate", LiteRt("builtin").recipe())] * (self.kernels == "xnnpack")
         return [*rewriting(self, ops), *settings, *splitting(self, ops)]
 
-    def steps(self) -> Sequence[LoweringStep]:
-        steps = export_steps()[:1]
+    def phases(self) -> Sequence[LoweringPhase]:
+        phases = export_phases()[:1]
         for kernels, (_, name, project) in _KERNELS.items():
             options = vars(dataclasses.replace(self, kernels=kernels))
             if project == _CONVERTER:
-                steps.append(LoweringStep("litert-torch's conversion", project, LiteRt, options, "exporter"))
+                phases.append(LoweringPhase("litert-torch's conversion", project, LiteRt, options, "exporter"))
             else:
-                steps.append(LoweringStep(f"LiteRT's {name}", project, LiteRt, options))
+                phases.append(LoweringPhase(f"LiteRT's {name}", project, LiteRt, options))
             if kernels == self.kernels:
                 break
-        return steps
+        return phases
 
     @property
     def _resolver(self) -> str:

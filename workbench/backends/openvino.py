@@ -17,13 +17,13 @@ from workbench.backends.protocol import (
     ONE_THREAD,
     WARM_UP,
     EngineInfo,
-    LoweringStep,
+    LoweringPhase,
     Program,
     Switch,
     Tensors,
     check_switch,
 )
-from workbench.backends.pytorch.exported import export, export_steps, installed
+from workbench.backends.pytorch.exported import export, export_phases, installed
 from workbench.backends.quantizers import OpenVinoInt8
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.recipes.rewrites import rewriting, splitting
@@ -150,15 +150,15 @@ class OpenVino:
         settings = [(title, other.recipe()) for title, other in others.items() if other != self]
         return [*settings, *rewriting(self, ops), *splitting(self, ops)]
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         form = self.build_settings
-        steps = [
-            *export_steps()[: not self.traced],
-            LoweringStep("OpenVINO's converter", PROJECT, OpenVinoEvaluator, form, "exporter"),
+        phases = [
+            *export_phases()[: not self.traced],
+            LoweringPhase("OpenVINO's converter", PROJECT, OpenVinoEvaluator, form, "exporter"),
         ]
         if self._device != "CPU":
-            steps.append(LoweringStep("OpenVINO's CPU plugin", PROJECT, OpenVino, {**form, "precision": "f32"}))
-        return [*steps, LoweringStep(f"OpenVINO's {self._device} plugin", PROJECT, OpenVino, vars(self))]
+            phases.append(LoweringPhase("OpenVINO's CPU plugin", PROJECT, OpenVino, {**form, "precision": "f32"}))
+        return [*phases, LoweringPhase(f"OpenVINO's {self._device} plugin", PROJECT, OpenVino, vars(self))]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         found = [dataclasses.replace(ONE_THREAD, code='config["INFERENCE_NUM_THREADS"] = 1')] * (self._device == "CPU")

@@ -240,21 +240,21 @@ class Scripted(Protocol):
 
 
 @dataclass(frozen=True)
-class LoweringStep:
+class LoweringPhase:
     """A point on the way to an engine, as a backend that stops there."""
 
     label: str
-    project: str  # whose fault it is if this is the first wrong step
+    project: str  # whose fault it is if this is the first wrong phase
     backend: type
     options: Mapping[str, object] = field(default_factory=dict)
     party: Party = "engine"  # or "exporter"
     optimizes: bool = False  # The passes of an `Optimizing` backend run in it.
-    turned_off_by: str = ""  # the title of the workaround that leaves this step out
+    turned_off_by: str = ""  # the title of the workaround that leaves this phase out
 
 
 @runtime_checkable
 class Layered(Protocol):
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         """From the exported program to the backend itself."""
 
 

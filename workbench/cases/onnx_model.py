@@ -45,17 +45,17 @@ def onnx_model(path: Path, order: Sequence[int]) -> OnnxModel:
     if unknown := [node.proto.op_type for node in graph.nodes if node.proto.op_type not in known or node.proto.domain]:
         raise NotImplementedError(", ".join(dict.fromkeys(unknown)))
     model._order, model._names, model._branches = tuple(order), tuple(graph.outputs), {}
-    steps = [Instruction(name, "placeholder", "", ((), {}), "", ()) for name in graph.inputs]
+    instructions = [Instruction(name, "placeholder", "", ((), {}), "", ()) for name in graph.inputs]
     for number, name in enumerate(graph.weights):
         model.register_buffer(f"weight_{number}", to_tensor(graph.weight(name)))
-        steps.append(Instruction(name, "get_attr", f"weight_{number}", ((), {}), "", ()))
+        instructions.append(Instruction(name, "get_attr", f"weight_{number}", ((), {}), "", ()))
     made_by = {name: node.proto.op_type for node in graph.nodes for name in node.outputs}
     for node in graph.nodes:
         load_external_data(node.proto, path)
         after_a_sum = made_by.get(next(iter(node.inputs), "")) in _MAY_HOLD_A_RELU
-        steps += _instructions(node, model, with_relu=after_a_sum and _starts_at_zero(node, graph))
-    steps.append(Instruction("", "output", "", ((tuple(map(ValueOf, graph.outputs)),), {}), "", ()))
-    model._instructions = tuple(steps)
+        instructions += _instructions(node, model, with_relu=after_a_sum and _starts_at_zero(node, graph))
+    instructions.append(Instruction("", "output", "", ((tuple(map(ValueOf, graph.outputs)),), {}), "", ()))
+    model._instructions = tuple(instructions)
     return model.eval()
 
 

@@ -171,8 +171,8 @@ class Values:
 
     def computed(self, names: Sequence[str], check: Callable[[], None]) -> dict[str, Value]:
         """These values, which must be `kept`, in the file's own dtypes. It computes no further than they need."""
-        steps = self.compute(wide=False)
-        while not all(name in self.held or name in self.graph.weights for name in names) and next(steps, None):
+        walk = self.compute(wide=False)
+        while not all(name in self.held or name in self.graph.weights for name in names) and next(walk, None):
             check()
         return {name: self[name] for name in names}
 

@@ -22,7 +22,7 @@ _OTHER_SUMS = re.compile(
     r"|index_add|index_reduce|index_put|scatter_add|scatter_reduce|col2im|cross_entropy.*"
 )
 _PLAIN_SUMS = re.compile(r"(cum|nan)?sum|mean|index_(add|put|reduce)|scatter_(add|reduce)|.*avg_pool.*|_?embedding_bag")
-_STEPS = re.compile(
+_JUMPS = re.compile(
     r"eq|ne|[gl][te]|sign|sgn|signbit|heaviside|threshold|hardshrink|round|floor|ceil|trunc|frac|fmod|remainder"
     r"|floor_divide|bucketize|searchsorted|histc|(fake_)?quantize.*|nonzero|_?unique.*"
 )
@@ -134,17 +134,17 @@ def is_function_of_one_value(graph: Graph) -> bool:
     return pointwise and approximates(node.site) and graph.layouts[graph.inputs[0]].dtype.is_floating_point
 
 
-def steps(node: Node, graph: Graph) -> bool:
-    """The smallest change of a float input can move its output by a whole step."""
+def jumps(node: Node, graph: Graph) -> bool:
+    """The smallest change of a float input can make its output jump."""
     if not any(graph.layouts[name].dtype.is_floating_point for name in node.inputs):
         return False
     truncates = _matches(_BASIC, node.site) and not graph.layouts[node.outputs[0]].dtype.is_floating_point
-    return _matches(_STEPS, node.site) or truncates or bool(node.kwargs.get("rounding_mode"))
+    return _matches(_JUMPS, node.site) or truncates or bool(node.kwargs.get("rounding_mode"))
 
 
-def has_steps(graph: Graph) -> bool:
+def is_discontinuous(graph: Graph) -> bool:
     varying = graph.varying()
-    return any(steps(n, graph) or chooses(n, graph) for n in graph.nodes if n.outputs[0] in varying)
+    return any(jumps(n, graph) or chooses(n, graph) for n in graph.nodes if n.outputs[0] in varying)
 
 
 def terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int:

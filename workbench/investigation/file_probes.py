@@ -58,8 +58,8 @@ def _on_a_fresh_export(probe: Probe, fault: Fault, **options: object) -> ProbeRe
         why = "It needs an export that shows the same fault and can be cut up, and there is none."
         yield fault.answer(probe.question, "not tested", why)
         return
-    is_theirs = stand_in.target.own_export is not None
-    if probe.name == "workaround" and fault.replay.target.own_export and not is_theirs:
+    is_theirs = stand_in.target.user_export is not None
+    if probe.name == "workaround" and fault.replay.target.user_export and not is_theirs:
         yield fault.answer(probe.question, "not tested", "Your export takes only your own module, as it stands.")
         return
     taps = None if isinstance(fault.diagnosis.taps, NodeTaps) else fault.diagnosis.taps
@@ -153,14 +153,14 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
 
 
 def _origin(probe: Probe, fault: Fault) -> ProbeResults:
-    """The steps on the way to an engine are those of the workbench's own export."""
+    """The phases on the way to an engine are those of the workbench's own export."""
     known, target = _known(fault), fault.replay.target
     if known.at_fault:
         yield from origin.conclude(fault, Trials(file=known.at_fault))
     elif known.nodes:
         # These nodes were judged by ONNX's own evaluator, so what comes before the engine has no part in it.
-        steps = [step for step in origin.steps_of(target) if step.party != "exporter"]
-        yield from origin.find_party(fault, steps, known.nodes.replay, Trials(fails_alone=True))
+        phases = [phase for phase in origin.phases_of(target) if phase.party != "exporter"]
+        yield from origin.find_party(fault, phases, known.nodes.replay, Trials(fails_alone=True))
     elif known.ours:
         yield from probe.run(dataclasses.replace(fault, replay=known.ours.under(fault.conditions)))
     elif fault.shows_in_output:

@@ -164,7 +164,7 @@ def _remarks(decision: Healthy | Inconclusive, evidence: Evidence, fault: Fault)
             as_workaround(fault, evidence.switch),
         )
     elif isinstance(decision, Healthy):
-        if evidence.taps and evidence.taps.layers and decision is not Healthy.WITHIN_A_STEP:
+        if evidence.taps and evidence.taps.layers and decision is not Healthy.JUMP_WITHIN_REACH:
             yield locate.nothing_found(fault, evidence.taps)
         yield from precision.documented(fault, thorough=evidence.measurements.thorough)
         yield from findings.ways_of_rounding(fault.runs, evidence.excused())

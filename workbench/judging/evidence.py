@@ -74,7 +74,7 @@ class Evidence:
             Need.OPERATORS: self._operators,
             Need.OPERATORS_OF_EVERY_SAMPLE: self._operators_of_every_sample,
             Need.OVERWRITTEN: lambda: overwritten(self.replay) or (),
-            Need.WITHIN_A_STEP: lambda: screen.step_within_reach(self.prepared, self.runs),
+            Need.JUMP_WITHIN_REACH: lambda: screen.jump_within_reach(self.prepared, self.runs),
             Need.WITH_SETTING: self._with_setting,
             Need.OPERATORS_WITH_SETTING: lambda: self._check(self._strict())[0],
             Need.WITHIN_TEN_BITS: self._within_ten_bits,
@@ -134,8 +134,8 @@ class Evidence:
         else:
             check = self._operators_under_the_floor()
         if self.taps and self.replay.call.trace:
-            has_steps = ops.has_steps(self.replay.call.graph)
-            self.measurements = dataclasses.replace(self.measurements, has_steps=has_steps)
+            is_discontinuous = ops.is_discontinuous(self.replay.call.graph)
+            self.measurements = dataclasses.replace(self.measurements, is_discontinuous=is_discontinuous)
         return check
 
     def _operators_of_the_steps(self) -> OperatorCheck:

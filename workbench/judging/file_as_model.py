@@ -68,7 +68,7 @@ def _errors(graph: Graph, inputs: Tensors, floats: Tensors) -> Iterator[tuple[fl
 
     def before_rounding(tensor: Unrounded) -> torch.Tensor:
         offset = torch.rand(tensor.exact.shape, generator=random) - 0.5
-        return tensor.exact + (offset * tensor.grid().step).to(tensor.exact.dtype)
+        return tensor.exact + (offset * tensor.grid().spacing).to(tensor.exact.dtype)
 
     clips: dict[Site, Change] = {each.site: clipped for each in file.roundings if each.quantize}
     moves: dict[Site, Change] = dict.fromkeys(stored, before_rounding)

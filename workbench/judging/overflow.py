@@ -56,7 +56,7 @@ def _overflowing_layers(prepared: PreparedCase, call: StageCall) -> Iterator[Ove
     exact, claimed = Arithmetic(graph), Arithmetic(graph, prepared.narrow).claimed
     values = exact.start(tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs))
     beyond: set[str] = set()
-    for node in exact.steps(values):
+    for node in exact.walk(values):
         prepared.clock.control.check()
         inherits = not beyond.isdisjoint(node.inputs)
         for name in node.outputs:

@@ -17,7 +17,7 @@ from workbench.execution.reference.measured import rounded_reference
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.quantized.roundings import float_weight, roundings_of
 from workbench.numerics.effect import Outputs, measure_effect
-from workbench.numerics.grids import grid_step
+from workbench.numerics.grids import grid_spacing
 from workbench.numerics.metrics import decibels
 from workbench.numerics.tasks import Task, percent
 from workbench.results.effect import Effect
@@ -129,6 +129,6 @@ def looks_quantized(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> 
     if prepared.files and not any(file.is_opaque for file in prepared.files):
         return ""
     got, want = outputs_of(prepared, call, runs), ideal_outputs(call)
-    if got and want[0].is_floating_point() and (step := grid_step(got[0])) and not grid_step(want[0]):
-        return f"its values lie {step:.3g} apart, on an even grid"
+    if got and want[0].is_floating_point() and (spacing := grid_spacing(got[0])) and not grid_spacing(want[0]):
+        return f"its values lie {spacing:.3g} apart, on an even grid"
     return ""

@@ -198,7 +198,7 @@ def judge_call(result: CallResult, floors: Floors | None, threshold: float) -> t
 def switches(target: Target, *about: str) -> list[Switch]:
     """The backend's documented settings on these subjects that are not in force now."""
     offered = target.backend.switches(target.facts) if target.can(Switchable) else ()
-    if target.spec.get("file") or target.own_export:  # A setting of our export does nothing to the user's.
+    if target.spec.get("file") or target.user_export:  # A setting of our export does nothing to the user's.
         offered = [switch for switch in offered if not changes_the_export(target.backend, switch.options)]
     return [switch for switch in offered if switch.about in about]
 

@@ -27,12 +27,12 @@ from workbench.results.records import DIED, SUSPICIOUS, Run
 # With a floor of this share of the signal, even an output of zeros is only ten floors off.
 _ILL_CONDITIONED = 0.1
 _FEWEST_FOR_A_SCALE = 16  # elements
-# A flipped quantization step moves an output by about 0.1%, and a narrow accumulator by up to some 30 floors.
+# A flipped quantization level moves an output by about 0.1%, and a narrow accumulator by up to some 30 floors.
 # An output that is beyond both of these figures is out of their reach.
 _GROSS_ERROR, _GROSS_RATIO = 0.05, 50
 # Sound half-precision towers keep their worst element within 7% of the largest value.
 _OUTSTANDING_ELEMENT = 0.25
-# How much to raise the errors of the floor's trials, so that they cross each step that a sound engine could.
+# How much to raise the errors of the floor's trials, so that they cross each jump that a sound engine could.
 _GAIN_IN_HALF_PRECISION, _GAIN_IN_FP32, _WIDER_TRIALS = 1.5, 8.0, 6
 _TF32_IN_BFLOAT16 = 2**-3  # TF32 has three more bits, and the same range.
 
@@ -63,10 +63,10 @@ def summarise(runs: Sequence[Run], sample: int, disagreement: float) -> RunSumma
     )
 
 
-def has_large_steps(graph: Graph) -> bool:
+def has_large_jumps(graph: Graph) -> bool:
     """Whether a tie or a rounding can move the output by any amount. One level of quantization cannot."""
     return any(
-        (ops.steps(node, graph) or ops.chooses(node, graph) or ops.decomposes(node.site) or ops.may_write_twice(node))
+        (ops.jumps(node, graph) or ops.chooses(node, graph) or ops.decomposes(node.site) or ops.may_write_twice(node))
         for node in graph.nodes
         if not ops.is_quantization(node.site)
     )
@@ -90,8 +90,8 @@ def failing_outputs(prepared: PreparedCase, runs: Sequence[Run], sample: int) ->
     return () if any(tensor is None for tensor in tensors) else tuple(t for t in tensors if t is not None)
 
 
-def step_within_reach(prepared: PreparedCase, runs: Sequence[Run]) -> str:
-    """Names a step that rounding can cross, if every suspicious output is near a floor whose trials do cross it."""
+def jump_within_reach(prepared: PreparedCase, runs: Sequence[Run]) -> str:
+    """Names a jump that rounding can cross, if every suspicious output is near a floor whose trials do cross it."""
     crossed = None
     above = [run for run in runs if run.status in SUSPICIOUS]
     noisy, finer = CarriedState(), CarriedState()

@@ -130,7 +130,7 @@ class Floor:
     @property
     def noise(self) -> float:
         """The floor's RMS, and at least the rounding of the output itself."""
-        return max(self._sizes.spread, roundoff(self.dtype) * self.signal * _TYPICAL_ROUNDING, self._smallest_step)
+        return max(self._sizes.spread, roundoff(self.dtype) * self.signal * _TYPICAL_ROUNDING, self._smallest_spacing)
 
     @property
     def peak(self) -> float:
@@ -150,7 +150,7 @@ class Floor:
         if self._sizes.medians is None:
             return self.noise
         spread, size = self._sizes.medians
-        return max(spread, roundoff(self.dtype) * size, self._smallest_step)
+        return max(spread, roundoff(self.dtype) * size, self._smallest_spacing)
 
     def part(self, block: Block = ()) -> Part:
         expected, spread = self.expected[block].double(), self.spread[block].double()
@@ -181,7 +181,7 @@ class Floor:
     def _lower_scales(self) -> tuple[Floor, ...]:
         if not is_inexact(self.dtype) or math.isfinite(self.below):
             return ()
-        least = _LEAST_SCALE_IN_FLOAT16 if self.dtype == torch.float16 else self._smallest_step
+        least = _LEAST_SCALE_IN_FLOAT16 if self.dtype == torch.float16 else self._smallest_spacing
         return tuple(dataclasses.replace(self, below=gap) for gap in self._sizes.gaps if gap >= least)
 
     @cached_property
@@ -206,7 +206,7 @@ class Floor:
         return _Sizes(count, signal, noise, largest, largest_spread, gaps(octaves), medians)
 
     @property
-    def _smallest_step(self) -> float:
+    def _smallest_spacing(self) -> float:
         if not is_inexact(self.dtype):
             return 0.0
         info = torch.finfo(self.dtype)

@@ -67,11 +67,11 @@ class Layout:
 
     @property
     def is_dense(self) -> bool:
-        return self._steps_like(Layout.dense(self.shape, self.dtype, self.order))
+        return self._strides_like(Layout.dense(self.shape, self.dtype, self.order))
 
     @property
     def is_contiguous(self) -> bool:
-        return self._steps_like(Layout.dense(self.shape, self.dtype)) and not self._is_channels_last
+        return self._strides_like(Layout.dense(self.shape, self.dtype)) and not self._is_channels_last
 
     @property
     def _is_channels_last(self) -> bool:
@@ -80,7 +80,7 @@ class Layout:
             return False
         return self == Layout.dense(self.shape, self.dtype, _CHANNELS_LAST) != Layout.dense(self.shape, self.dtype)
 
-    def _steps_like(self, other: Layout) -> bool:
+    def _strides_like(self, other: Layout) -> bool:
         steps = zip(self.shape, self.stride, other.stride, strict=True)
         return self.numel == 0 or all(size == 1 or ours == theirs for size, ours, theirs in steps)
 

@@ -55,10 +55,10 @@ def export(fault: Fault) -> ProbeResults:
         yield fault.answer(QUESTION, "confirmed", _NO_STATE)
         yield from _blame(fault, FileDiagnosis(), _NO_STATE)
         return
-    has_export, is_file = replay.target.own_export is not None, bool(replay.target.spec.get("file"))
+    has_export, is_file = replay.target.user_export is not None, bool(replay.target.spec.get("file"))
     ours, theirs = fresh_export(replay, own=False), fresh_export(replay, own=True) if has_export else None
     alike = [each.replay for each in (theirs, ours) if each and each.outcome == "same"]
-    stand_in = next((each for each in alike if each.target.own_export is None or _takes_parts(each)), None)
+    stand_in = next((each for each in alike if each.target.user_export is None or _takes_parts(each)), None)
     known = FileDiagnosis(stand_in, ours.replay if ours.outcome == "same" else None)
     yield Diagnosis(file=known)
     if not fault.shows_in_output:

@@ -1,7 +1,7 @@
 """Whose fault is it? This takes the measurements, and `judging/verdict/party.py` decides.
 
 1. Run the failing operators without the SPEC's plugin.
-2. Run each step on the way to the engine, from the last one back, until one does not show the fault.
+2. Run each phase on the way to the engine, from the last one back, until one does not show the fault.
 3. If no operator fails away from the model, compare the calls that the model makes there with those on the CPU.
 4. If it is the engine's, search for the fewest of its optimizer passes without which it is right.
 """
@@ -12,13 +12,13 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.backends.protocol import Layered, LoweringStep, Optimizing, Switch, Watchable
+from workbench.backends.protocol import Layered, LoweringPhase, Optimizing, Switch, Watchable
 from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.target import Target
 from workbench.graph.ir import DEFINED_IN
 from workbench.judging.replay import Replay
 from workbench.judging.taps.files import are_alike
-from workbench.judging.verdict.party import Outcome, StepTrial, Trials, decide_party, is_apart_from_the_model
+from workbench.judging.verdict.party import Outcome, PhaseTrial, Trials, decide_party, is_apart_from_the_model
 from workbench.numerics.assessment import disagreement
 from workbench.numerics.floor import NEAR
 from workbench.probes.base.experiment import FaultGone, confirm_it_shows, experiment
@@ -44,23 +44,23 @@ def _origin(fault: Fault) -> ProbeResults:
         return
     replay = replay_of(subgraph, fault.replay) if subgraph else fault.replay
     trials = Trials(fails_alone=subgraph is not None, foreign_operator=_foreign_operator(replay) if subgraph else "")
-    yield from find_party(fault, steps_of(fault.replay.target), replay, trials)
+    yield from find_party(fault, phases_of(fault.replay.target), replay, trials)
 
 
-def steps_of(target: Target) -> Sequence[LoweringStep]:
+def phases_of(target: Target) -> Sequence[LoweringPhase]:
     if target.can(Layered):
-        return target.backend.steps()
+        return target.backend.phases()
     project = target.spec.info.issue_form.project or f"the makers of {target.spec.name}"
-    return [LoweringStep(f"the backend {target.spec.name}", project, target.kind, target.options)]
+    return [LoweringPhase(f"the backend {target.spec.name}", project, target.kind, target.options)]
 
 
-def find_party(fault: Fault, steps: Sequence[LoweringStep], replay: Replay, trials: Trials) -> ProbeResults:
+def find_party(fault: Fault, phases: Sequence[LoweringPhase], replay: Replay, trials: Trials) -> ProbeResults:
     """`replay` runs what fails, and `trials` holds what is known of that already."""
     if plugin := replay.target.spec.get("plugin"):
         trials = dataclasses.replace(trials, plugin=Path(plugin).name)
     bare = without_plugin(replay.prepared.target)
     if bare is None:
-        yield from _by_steps(fault, steps, replay, trials)
+        yield from _by_phases(fault, phases, replay, trials)
         return
     with bare:
         fault.prepared.progress("running without the plugin")
@@ -70,53 +70,57 @@ def find_party(fault: Fault, steps: Sequence[LoweringStep], replay: Replay, tria
             confirm_it_shows(replay)
             yield from conclude(fault, trials)
         else:
-            yield from _by_steps(fault, steps, unplugged if trials.without_plugin == "wrong" else replay, trials)
+            yield from _by_phases(fault, phases, unplugged if trials.without_plugin == "wrong" else replay, trials)
 
 
 def conclude(fault: Fault, trials: Trials) -> ProbeResults:
     blame = decide_party(trials)
-    is_one_step = blame.party != "unknown" and "could not run" not in (step.outcome for step in trials.steps)
-    yield fault.answer(QUESTION, "confirmed" if is_one_step else "undecided", blame.evidence)
+    is_one_phase = blame.party != "unknown" and "could not run" not in (phase.outcome for phase in trials.phases)
+    yield fault.answer(QUESTION, "confirmed" if is_one_phase else "undecided", blame.evidence)
     yield blame.origin(*fault.place, fault.culprit)
     yield Diagnosis(blame=blame)
 
 
-def _by_steps(fault: Fault, steps: Sequence[LoweringStep], replay: Replay, trials: Trials) -> ProbeResults:
-    trials = dataclasses.replace(trials, steps=_run_steps(steps, replay))
-    yield fault.table("steps", [{"step": step.label, "result": step.outcome} for step in trials.steps])
+def _by_phases(fault: Fault, phases: Sequence[LoweringPhase], replay: Replay, trials: Trials) -> ProbeResults:
+    trials = dataclasses.replace(trials, phases=_run_phases(phases, replay))
+    yield fault.table("steps", [{"step": phase.label, "result": phase.outcome} for phase in trials.phases])
     if not is_apart_from_the_model(trials):
         trials = dataclasses.replace(trials, branch=find_branch(replay))
     yield from conclude(fault, trials)  # It stands if the time runs out during the search below.
 
-    first_wrong = next(step for step in steps if (step.label, "wrong") in ((s.label, s.outcome) for s in trials.steps))
-    yield Diagnosis(step=first_wrong)
+    first_wrong = next(
+        phase for phase in phases if (phase.label, "wrong") in ((s.label, s.outcome) for s in trials.phases)
+    )
+    yield Diagnosis(phase=first_wrong)
     is_the_engines = decide_party(trials).party == "engine"
     if is_the_engines and first_wrong.optimizes and (passes := _guilty_passes(replay)):
         yield Diagnosis(without_passes=_turning_off(replay, passes))
         yield from conclude(fault, dataclasses.replace(trials, passes=passes))
 
 
-def _run_steps(steps: Sequence[LoweringStep], replay: Replay) -> list[StepTrial]:
-    last = steps[-1]
-    trials = [StepTrial(last.label, last.party, last.project, "wrong")]
+def _run_phases(phases: Sequence[LoweringPhase], replay: Replay) -> list[PhaseTrial]:
+    last = phases[-1]
+    trials = [PhaseTrial(last.label, last.party, last.project, "wrong")]
     shown = _showing(replay)
-    for done, step in enumerate(reversed(steps[:-1])):
-        replay.prepared.progress(f"running {step.label}", done, len(steps) - 1)
-        stopping_there = _stopping_at(step, replay)
+    for done, phase in enumerate(reversed(phases[:-1])):
+        replay.prepared.progress(f"running {phase.label}", done, len(phases) - 1)
+        stopping_there = _stopping_at(phase, replay)
         outcome = _outcome(stopping_there, shown)
         if outcome in ("right", "wrong in another way"):
-            # The engine itself is the control. If its own wrong values vary, no step could have matched them.
+            # The engine itself is the control. If its own wrong values vary, no phase could have matched them.
             again = _showing(replay)
             if outcome != "right" and not _is_the_same_fault(again, shown, replay):
                 outcome = "wrong"
-        trials.insert(0, StepTrial(step.label, step.party, step.project, outcome, stopping_there.target.can(Watchable)))
+        trials.insert(
+            0, PhaseTrial(phase.label, phase.party, phase.project, outcome, stopping_there.target.can(Watchable))
+        )
         if outcome in ("right", "wrong in another way"):
             break
     return trials
 
 
-def _stopping_at(step: LoweringStep, replay: Replay) -> Replay:
-    return dataclasses.replace(replay, change_backend=lambda target: target.replaced(step.backend, step.options))
+def _stopping_at(phase: LoweringPhase, replay: Replay) -> Replay:
+    return dataclasses.replace(replay, change_backend=lambda target: target.replaced(phase.backend, phase.options))
 
 
 def _outcome(replay: Replay, shown: CallResult | None = None) -> Outcome:

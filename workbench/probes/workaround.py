@@ -195,8 +195,8 @@ def _candidates(fault: Fault) -> Iterator[_Candidate]:
         recipes = list(target.workarounds(ops))
         if any(culprit.op == "higher_order.cond" for culprit in fault.diagnosis.culprits):
             recipes.insert(0, ("Compute both branches, and choose with torch.where", target.recipe() + _BOTH_BRANCHES))
-        if step := fault.diagnosis.step:
-            recipes.sort(key=lambda recipe: recipe[0] != step.turned_off_by)
+        if phase := fault.diagnosis.phase:
+            recipes.sort(key=lambda recipe: recipe[0] != phase.turned_off_by)
         for title, recipe in recipes:
             changed = _through(recipe, replay)
             placement = _Placement(recipe, changed) if isinstance(recipe, KeepsOff) else None

@@ -104,5 +104,5 @@ def test_it_is_a_compiler_whose_last_step_is_itself(lavapipe):
         True,
         False,
     ]
-    last = backend.steps()[-1]
+    last = backend.phases()[-1]
     assert last.backend(**last.options).recipe() == backend.recipe() != Vulkan(device="software").recipe()

@@ -26,7 +26,7 @@ def outputs_of(program, inputs):
 
 
 def beyond_graph(program):
-    return [(step.site.op, step.beyond_graph) for step in program.steps if step.beyond_graph]
+    return [(operation.site.op, operation.beyond_graph) for operation in program.operations if operation.beyond_graph]
 
 
 def test_works_out_sizes_as_the_model_does():
@@ -58,10 +58,10 @@ def test_a_part_takes_what_other_steps_gave_as_inputs_and_keeps_writes_through_a
     x = torch.randn(3, 4)
     program = capture(Flat(model := Does(function)), [(x,)])
     tensors = program.tensors((x,))
-    part = program.part(program.steps[2:], tensors)
+    part = program.part(program.operations[2:], tensors)
 
     assert beyond_graph(program) == [("aten.copy_.default", "writes in place")]
-    assert (program.steps[0].site.module, len(part.inputs), dict(part.constants)) == ("mix", 1, {})
+    assert (program.operations[0].site.module, len(part.inputs), dict(part.constants)) == ("mix", 1, {})
     torch.testing.assert_close(outputs_of(part, (tensors[part.inputs[0]],)), [model(x)])
     assert "mix" not in "".join(program.forward_lines({name: name for name in (*program.inputs, *program.constants)}))
 
@@ -89,7 +89,7 @@ def test_a_literal_is_no_step_and_stays_with_the_step_that_reads_it():
 
     inputs = (torch.ones(2, 4),)
     program = capture(Scaled(), [inputs])
-    product, composite = program.steps
+    product, composite = program.operations
 
     assert (product.site.op, product.beyond_graph, composite.composite) == ("aten.mul.Tensor", "", "normalize")
     assert "torch.tensor([3.0])" in program.part([product], program.tensors(inputs)).statements[0].code

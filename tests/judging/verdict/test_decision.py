@@ -114,11 +114,11 @@ TABLE = [
     # Beyond any doubt. No setting excuses a NaN.
     (runs("ok", "all-zero"), {}, Faulty.DEAD_OUTPUT),
     (runs("non-finite"), dict(TF32, with_setting="right", within_ten_bits=True), Faulty.DEAD_OUTPUT),
-    (FAR, dict(CLEARED, defective=True, has_steps=True), Faulty.DEFECTIVE_CALL),
+    (FAR, dict(CLEARED, defective=True, is_discontinuous=True), Faulty.DEFECTIVE_CALL),
     (GROSS, dict(thorough=False), Faulty.FAR_OFF),
     (runs("wrong", error=0.03), dict(looks_quantized="it holds int8 weights"), Inconclusive.LOOKS_QUANTIZED),
     (runs("wrong", error=0.9), dict(looks_quantized="it holds int8 weights", operators=NO_TAPS), Faulty.FAR_OFF),
-    (GROSS, dict(thorough=False, has_large_steps=True), Need.OPERATORS),
+    (GROSS, dict(thorough=False, has_large_jumps=True), Need.OPERATORS),
     (GROSS, {}, Need.OPERATORS),
     # A documented setting.
     (FAR, TF32, Need.WITH_SETTING),
@@ -147,7 +147,7 @@ TABLE = [
         dict(
             CLEARED, **TF32, with_setting="far", operators_with_setting=CROSSED, within_ten_bits=True, operators=CROSSED
         ),
-        Healthy.STEP_WAS_CROSSED,
+        Healthy.JUMP_WAS_CROSSED,
     ),
     # The operators are the judge.
     (ELEVATED, dict(operators=WRONG), Faulty.WRONG_OPERATOR),
@@ -160,11 +160,11 @@ TABLE = [
     (ELEVATED, dict(operators=dataclasses.replace(SOUND, incomplete=True)), Inconclusive.TOO_NEAR),
     (FAR, CLEARED, Faulty.FAR_OFF),
     # An excuse needs a test of its own. That the model has a step, or the engine a habit, is none.
-    (FAR, dict(CLEARED, operators=CROSSED), Healthy.STEP_WAS_CROSSED),
-    (FAR, dict(has_steps=True, operators=STILL_FAR), Faulty.FAR_OFF),
+    (FAR, dict(CLEARED, operators=CROSSED), Healthy.JUMP_WAS_CROSSED),
+    (FAR, dict(is_discontinuous=True, operators=STILL_FAR), Faulty.FAR_OFF),
     (FAR, dict(operators=dataclasses.replace(STILL_FAR, excuse="rounds towards zero")), Faulty.FAR_OFF),
     (FAR, dict(CLEARED, operators=CROSSED, operators_of_every_sample=STILL_FAR), Faulty.FAR_OFF),
-    (FAR, dict(has_steps=True, operators=LOST), Inconclusive.POSSIBLE_STEP),
+    (FAR, dict(is_discontinuous=True, operators=LOST), Inconclusive.POSSIBLE_JUMP),
     (ELEVATED, dict(operators=OTHER_CALLS), Inconclusive.TOO_NEAR),
     (FAR, dict(CLEARED, operators=EXCUSED), Healthy.EXCUSED_OPERATOR),
     (runs("ok", "wrong", come_and_go=True), dict(CLEARED, operators=EXCUSED), Faulty.FAR_OFF),
@@ -172,18 +172,22 @@ TABLE = [
     (ELEVATED, dict(CLEARED, operators=UNSURE), Inconclusive.TOO_NEAR),
     (runs("ok", "wrong", come_and_go=True), dict(CLEARED, operators=OTHER_SIGNS), Healthy.EXCUSED_OPERATOR),
     (runs("non-finite"), dict(CLEARED, decomposes=True, operators=OTHER_SIGNS), Healthy.EXCUSED_OPERATOR),
-    (runs("non-finite"), dict(CLEARED, decomposes=True, has_steps=True, operators=EXCUSED), Faulty.DEAD_OUTPUT),
+    (runs("non-finite"), dict(CLEARED, decomposes=True, is_discontinuous=True, operators=EXCUSED), Faulty.DEAD_OUTPUT),
     (runs("crash"), dict(decomposes=True), Faulty.DEAD_OUTPUT),
     # Only the output is left.
     (GROSS, dict(operators=NO_TAPS, decomposes=True), Inconclusive.POSSIBLE_OTHER_ANSWER),
     (runs("wrong", spread_thin=True), dict(operators=UNSURE, half_precision=True), Inconclusive.TOO_NEAR),
     (ELEVATED, dict(operators=VANISHED), Inconclusive.TOO_NEAR),
     (FAR, dict(operators=VANISHED), Faulty.FAR_OFF),
-    (FAR, dict(operators=NO_TAPS, has_steps=True), Need.WITHIN_A_STEP),
-    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step="aten.gt.Scalar"), Healthy.WITHIN_A_STEP),
-    (FAR, dict(operators=NO_TAPS, has_steps=True, within_a_step=""), Faulty.FAR_OFF),
-    (FAR, dict(operators=OUT_OF_TIME, has_steps=True, within_a_step=""), Inconclusive.POSSIBLE_STEP),
-    (GROSS, dict(operators=OUT_OF_TIME, has_steps=True), Faulty.FAR_OFF),
+    (FAR, dict(operators=NO_TAPS, is_discontinuous=True), Need.JUMP_WITHIN_REACH),
+    (
+        FAR,
+        dict(operators=NO_TAPS, is_discontinuous=True, jump_within_reach="aten.gt.Scalar"),
+        Healthy.JUMP_WITHIN_REACH,
+    ),
+    (FAR, dict(operators=NO_TAPS, is_discontinuous=True, jump_within_reach=""), Faulty.FAR_OFF),
+    (FAR, dict(operators=OUT_OF_TIME, is_discontinuous=True, jump_within_reach=""), Inconclusive.POSSIBLE_JUMP),
+    (GROSS, dict(operators=OUT_OF_TIME, is_discontinuous=True), Faulty.FAR_OFF),
     (runs("wrong", spread_thin=True), dict(operators=NO_TAPS, half_precision=True), Inconclusive.TOO_NEAR),
     (runs("wrong", spread_thin=True), dict(operators=VANISHED, half_precision=True), Faulty.FAR_OFF),
 ]

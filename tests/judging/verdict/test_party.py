@@ -4,26 +4,26 @@ import pytest
 
 from workbench.backends.pytorch.call_log import OUTPUT, LoggedCall
 from workbench.judging.branches import find_parting
-from workbench.judging.verdict.party import Branch, FileTrial, StepTrial, Trials, decide_party
+from workbench.judging.verdict.party import Branch, FileTrial, PhaseTrial, Trials, decide_party
 
 OUTCOMES = {".": "right", "x": "wrong", "o": "wrong in another way", "?": "could not run"}
-STEPS = [("export", "exporter", "a/torch"), ("convert", "exporter", "b/engine"), ("kernels", "engine", "b/engine")]
+PHASES = [("export", "exporter", "a/torch"), ("convert", "exporter", "b/engine"), ("kernels", "engine", "b/engine")]
 
 
-def steps(outcomes):
-    return [StepTrial(*step, OUTCOMES[sign]) for step, sign in zip(STEPS, outcomes, strict=True)]
+def phases(outcomes):
+    return [PhaseTrial(*phase, OUTCOMES[sign]) for phase, sign in zip(PHASES, outcomes, strict=True)]
 
 
 def alone(outcomes, **others):
-    return Trials(steps=steps(outcomes), fails_alone=True, **others)
+    return Trials(phases=phases(outcomes), fails_alone=True, **others)
 
 
-ON_A_DEVICE = [StepTrial("cpu", "engine", "a/torch", "right", True), StepTrial("gpu", "engine", "a/torch", "wrong")]
-ON_A_VENDORS = [StepTrial("npu", "engine", "the vendor of npu", "wrong")]
+ON_A_DEVICE = [PhaseTrial("cpu", "engine", "a/torch", "right", True), PhaseTrial("gpu", "engine", "a/torch", "wrong")]
+ON_A_VENDORS = [PhaseTrial("npu", "engine", "the vendor of npu", "wrong")]
 
 
 @pytest.mark.parametrize(
-    ("trials", "party", "project", "step"),
+    ("trials", "party", "project", "phase"),
     [
         (alone("..x"), "engine", "b/engine", "kernels"),
         (alone(".xx"), "exporter", "b/engine", "convert"),
@@ -38,20 +38,20 @@ ON_A_VENDORS = [StepTrial("npu", "engine", "the vendor of npu", "wrong")]
         (alone("..x", plugin="p", without_plugin="right"), "plugin", "", "the plugin p"),
         (alone("..x", plugin="p", without_plugin="wrong"), "engine", "b/engine", "kernels"),
         (alone("..x", plugin="p"), "unknown", "", "kernels"),
-        (Trials(steps=ON_A_VENDORS, fails_alone=True, plugin="p"), "engine", "the vendor of npu", "npu"),
-        (Trials(steps=steps("..x")), "engine", "b/engine", "kernels"),
-        (Trials(steps=steps("xxx")), "unknown", "", ""),
-        (Trials(steps=ON_A_DEVICE), "unknown", "", ""),
-        (Trials(steps=ON_A_DEVICE, branch=Branch("m.py:3", "")), "model", "", "the model's own branch (m.py:3)"),
+        (Trials(phases=ON_A_VENDORS, fails_alone=True, plugin="p"), "engine", "the vendor of npu", "npu"),
+        (Trials(phases=phases("..x")), "engine", "b/engine", "kernels"),
+        (Trials(phases=phases("xxx")), "unknown", "", ""),
+        (Trials(phases=ON_A_DEVICE), "unknown", "", ""),
+        (Trials(phases=ON_A_DEVICE, branch=Branch("m.py:3", "")), "model", "", "the model's own branch (m.py:3)"),
         (Trials(file=FileTrial("your export", "It has other weights.")), "file", "", "your export"),
         (Trials(file=FileTrial("your export")), "unknown", "", "your export"),
         (Trials(), "unknown", "", ""),
     ],
 )
-def test_a_project_is_named_only_when_its_part_fails_alone(trials, party, project, step):
+def test_a_project_is_named_only_when_its_part_fails_alone(trials, party, project, phase):
     blame = decide_party(trials)
 
-    assert (blame.party, blame.project, blame.step) == (party, project, step)
+    assert (blame.party, blame.project, blame.phase) == (party, project, phase)
 
 
 def call(op, value, *lines):

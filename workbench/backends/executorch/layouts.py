@@ -20,8 +20,8 @@ class InputLayouts:
         fitted = []
         for index, (tensor, order) in enumerate(zip(inputs, self._orders, strict=True)):
             wanted = Layout.dense(tensor.shape, tensor.dtype, order).stride
-            steps = zip(tensor.shape, tensor.stride(), wanted, strict=True)
-            if tensor.numel() and any(size > 1 and given != taken for size, given, taken in steps):
+            strides = zip(tensor.shape, tensor.stride(), wanted, strict=True)
+            if tensor.numel() and any(size > 1 and given != taken for size, given, taken in strides):
                 self._changed.setdefault(index, Layout.of(tensor))
                 fitted.append(restride(tensor, wanted))
             else:  # the same memory, so that the caller sees a write to it

@@ -13,7 +13,7 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 from workbench.backends import openvino
 from workbench.backends.executorch.vendor import VendorDelegate
 from workbench.backends.openvino import OpenVino
-from workbench.backends.protocol import EngineInfo, LoweringStep, Switch
+from workbench.backends.protocol import EngineInfo, LoweringPhase, Switch
 from workbench.backends.pytorch.exported import installed
 
 if TYPE_CHECKING:
@@ -76,11 +76,11 @@ class ExecuTorchOpenVino(VendorDelegate):
 
         return OpenvinoPartitioner, OpenvinoOperatorsSupport
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         """A fault that OpenVINO has by itself is not the delegate's."""
-        *earlier, last = super().steps()
+        *earlier, last = super().phases()
         options = {**vars(self._alone), "static": True}  # The delegate tells the converter the sizes.
-        return [*earlier, LoweringStep("OpenVINO by itself", openvino.PROJECT, OpenVino, options), last]
+        return [*earlier, LoweringPhase("OpenVINO by itself", openvino.PROJECT, OpenVino, options), last]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         code = 'specs.append(CompileSpec("inference_precision", b"f32"))'

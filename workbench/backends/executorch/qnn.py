@@ -16,7 +16,7 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 
 from workbench.backends.executorch.runtime import PROJECT
 from workbench.backends.executorch.vendor import EVERYTHING, VendorDelegate
-from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Quantizer, Switch
+from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Quantizer, Switch
 from workbench.backends.pytorch.exported import installed
 from workbench.backends.qnn import DEFAULT_CHIP, WHEEL, emulator_facts, is_emulated, qnn_version
 from workbench.backends.quantizers import QnnQuantized
@@ -109,10 +109,10 @@ class ExecuTorchQnn(VendorDelegate):
         self.load_libraries()
         return super().open(folder)
 
-    def steps(self) -> Sequence[LoweringStep]:
-        *earlier, last = super().steps()
+    def phases(self) -> Sequence[LoweringPhase]:
+        *earlier, last = super().phases()
         options = {"chip": self.chip, "blocklist": EVERYTHING}
-        return [*earlier, LoweringStep("ExecuTorch's passes for QNN", PROJECT, ExecuTorchQnn, options), last]
+        return [*earlier, LoweringPhase("ExecuTorch's passes for QNN", PROJECT, ExecuTorchQnn, options), last]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         """With use_fp16=False the NPU still computes a float model in fp16, and it has threads of its own."""

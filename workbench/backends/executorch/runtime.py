@@ -26,14 +26,14 @@ from workbench.backends.executorch.remote.logs import BUILD_GUIDE
 from workbench.backends.executorch.remote.program import RunnerProgram
 from workbench.backends.executorch.remote.runner import Runner
 from workbench.backends.executorch.remote.variables import given_variables
-from workbench.backends.protocol import ONE_THREAD, WARM_UP, EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import ONE_THREAD, WARM_UP, EngineInfo, LoweringPhase, Program, Switch, Tensors
 from workbench.backends.pytorch.eager import processor
 from workbench.backends.pytorch.exported import (
     Decomposition,
     Exported,
     decomposing,
     export,
-    export_steps,
+    export_phases,
     installed,
     name_list,
     short_names,
@@ -235,13 +235,13 @@ class ExecuTorch:
             found.insert(0, ("Skip the check of the edge dialect", print_recipe(self._load_unverified)))
         return found
 
-    def steps(self) -> Sequence[LoweringStep]:
-        edge = LoweringStep("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"}, "exporter")
-        steps = [*export_steps(), edge]
+    def phases(self) -> Sequence[LoweringPhase]:
+        edge = LoweringPhase("ExecuTorch's edge passes", PROJECT, Exported, {"upto": "edge"}, "exporter")
+        phases = [*export_phases(), edge]
         if self.delegate or self.runner:
-            steps.append(LoweringStep("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
+            phases.append(LoweringPhase("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
         label = f"the {self.kernels} delegate" if self.delegate else "ExecuTorch's CPU kernels"
-        return [*steps, LoweringStep(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
+        return [*phases, LoweringPhase(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         code = "executorch.extension.pybindings.portable_lib._unsafe_reset_threadpool(1)"

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from workbench.backends.converted import ConvertedProgram
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringPhase, Program, Switch, Tensors, check_switch
 from workbench.backends.pytorch.eager import processor
 from workbench.backends.pytorch.exported import installed
 from workbench.backends.recipes.printer import print_recipe
@@ -148,15 +148,15 @@ class Ncnn:
         settings = [(title, other.recipe()) for title, other in others.items() if other != self]
         return [*rewriting(self, ops), *settings, *splitting(self, ops)]
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         # No second program runs ncnn's layers, so a wrong choice of layer looks just like a wrong plain kernel.
         plain = "pnnx's choice of ncnn layers, or their plain kernels"
         return [
-            LoweringStep("the TorchScript trace", "pytorch/pytorch", Traced, party="exporter"),
-            LoweringStep("pnnx's own graph", PROJECT, PnnxGraph, {"fp16": False}, "exporter"),
-            LoweringStep(plain, PROJECT, Ncnn, {"fp16": False, "optimized": False}),
-            *[LoweringStep("ncnn's optimized CPU kernels", PROJECT, Ncnn, {"fp16": False})] * self.optimized,
-            *[LoweringStep("ncnn's fp16 mode", PROJECT, Ncnn, {"optimized": self.optimized})] * self.fp16,
+            LoweringPhase("the TorchScript trace", "pytorch/pytorch", Traced, party="exporter"),
+            LoweringPhase("pnnx's own graph", PROJECT, PnnxGraph, {"fp16": False}, "exporter"),
+            LoweringPhase(plain, PROJECT, Ncnn, {"fp16": False, "optimized": False}),
+            *[LoweringPhase("ncnn's optimized CPU kernels", PROJECT, Ncnn, {"fp16": False})] * self.optimized,
+            *[LoweringPhase("ncnn's fp16 mode", PROJECT, Ncnn, {"optimized": self.optimized})] * self.fp16,
         ]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:

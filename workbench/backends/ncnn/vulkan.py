@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from workbench.backends.ncnn.cpu import PROJECT, Ncnn
-from workbench.backends.protocol import EngineInfo, LoweringStep, Program
+from workbench.backends.protocol import EngineInfo, LoweringPhase, Program
 from workbench.environment import software_vulkan
 from workbench.environment.vulkan import Device
 from workbench.environment.vulkan_routes import Route, advice, gpu_advice, routes
@@ -57,16 +57,19 @@ class NcnnVulkan(Ncnn):
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         return [*super().workarounds(ops), ("Run the model on the CPU", Ncnn(self.fp16, self.optimized).recipe())]
 
-    def steps(self) -> Sequence[LoweringStep]:
-        steps = list(Ncnn(fp16=False, optimized=self.optimized).steps())
+    def phases(self) -> Sequence[LoweringPhase]:
+        phases = list(Ncnn(fp16=False, optimized=self.optimized).phases())
         where, project = "this Vulkan driver", PROJECT
         if software_vulkan.installed() and not all(device.software for device in self._route.devices):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
             software = {**vars(self), "device": "software"}
-            steps.append(LoweringStep("ncnn's shaders on a software driver", PROJECT, NcnnVulkan, software))
+            phases.append(LoweringPhase("ncnn's shaders on a software driver", PROJECT, NcnnVulkan, software))
             where, project = "this GPU", f"{PROJECT} or the GPU's vendor"
-        steps.append(LoweringStep(f"ncnn's shaders on {where}", project, NcnnVulkan, {**vars(self), "fp16": False}))
-        return [*steps, *[LoweringStep(f"ncnn's fp16 shaders on {where}", project, NcnnVulkan, vars(self))] * self.fp16]
+        phases.append(LoweringPhase(f"ncnn's shaders on {where}", project, NcnnVulkan, {**vars(self), "fp16": False}))
+        return [
+            *phases,
+            *[LoweringPhase(f"ncnn's fp16 shaders on {where}", project, NcnnVulkan, vars(self))] * self.fp16,
+        ]
 
     @property
     def _route(self) -> Route:

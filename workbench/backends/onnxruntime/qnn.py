@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from workbench.backends.onnxruntime.precision import is_on_qualcomms_npu
 from workbench.backends.onnxruntime.runtime import OnnxRuntime
-from workbench.backends.protocol import EngineInfo, LoweringStep
+from workbench.backends.protocol import EngineInfo, LoweringPhase
 from workbench.backends.pytorch.exported import installed
 from workbench.backends.qnn import DEFAULT_CHIP, WHEEL, emulator_facts, is_emulated, qnn_version
 from workbench.backends.recipes.rewrites import rewriting, splitting
@@ -92,9 +92,9 @@ class OnnxRuntimeQnn(OnnxRuntime):
         found = dict([*super().workarounds(ops), *rewriting(self, ops), *splitting(self, ops)])
         return list(found.items())
 
-    def steps(self) -> Sequence[LoweringStep]:
-        own = LoweringStep("the QNN provider", "onnxruntime/onnxruntime-qnn", OnnxRuntimeQnn, vars(self))
-        return [*OnnxRuntime().steps(), own]
+    def phases(self) -> Sequence[LoweringPhase]:
+        own = LoweringPhase("the QNN provider", "onnxruntime/onnxruntime-qnn", OnnxRuntimeQnn, vars(self))
+        return [*OnnxRuntime().phases(), own]
 
     @property
     def _is_emulated(self) -> bool:

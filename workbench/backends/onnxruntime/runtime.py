@@ -23,14 +23,14 @@ from workbench.backends.protocol import (
     ONE_THREAD,
     WARM_UP,
     EngineInfo,
-    LoweringStep,
+    LoweringPhase,
     Program,
     Switch,
     Tensors,
     check_switch,
 )
 from workbench.backends.pytorch.eager import processor
-from workbench.backends.pytorch.exported import Decomposition, decomposing, export, export_steps, installed
+from workbench.backends.pytorch.exported import Decomposition, decomposing, export, export_phases, installed
 from workbench.backends.quantizers import OnnxRuntimeInt8
 from workbench.backends.recipes.printer import print_recipe
 from workbench.readers.onnx_file import read_onnx
@@ -204,13 +204,13 @@ class OnnxRuntime:
     def unoptimized(self) -> OnnxRuntime:
         return dataclasses.replace(self, optimization="none")
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         ours = "microsoft/onnxruntime"
         as_given = {"optimization": self.optimization, "disabled_optimizers": self.disabled_optimizers}
-        steps = [
-            *export_steps()[:1],
-            LoweringStep("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator, {"optimize": False}, "exporter"),
-            LoweringStep(
+        phases = [
+            *export_phases()[:1],
+            LoweringPhase("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator, {"optimize": False}, "exporter"),
+            LoweringPhase(
                 "onnxscript's optimizer",
                 "microsoft/onnxscript",
                 OnnxEvaluator,
@@ -218,14 +218,16 @@ class OnnxRuntime:
                 "exporter",
                 turned_off_by=_PLAIN_EXPORT,
             ),
-            LoweringStep("ONNX Runtime's CPU kernels", ours, OnnxRuntime, {"optimization": "none"}),
+            LoweringPhase("ONNX Runtime's CPU kernels", ours, OnnxRuntime, {"optimization": "none"}),
         ]
         if self.optimization != "none":
             label = "ONNX Runtime's graph optimizations"
-            steps.append(LoweringStep(label, ours, OnnxRuntime, as_given, optimizes=True, turned_off_by=_PLAIN_SESSION))
+            phases.append(
+                LoweringPhase(label, ours, OnnxRuntime, as_given, optimizes=True, turned_off_by=_PLAIN_SESSION)
+            )
         if type(self) is not OnnxRuntime or self._kind != "cpu":
-            steps.append(LoweringStep("the execution provider", ours, type(self), vars(self), optimizes=True))
-        return steps
+            phases.append(LoweringPhase("the execution provider", ours, type(self), vars(self), optimizes=True))
+        return phases
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         found = [dataclasses.replace(ONE_THREAD, code="options.intra_op_num_threads = 1")]

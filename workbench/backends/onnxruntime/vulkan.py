@@ -20,7 +20,7 @@ from torch import nn
 
 from workbench.backends.onnxruntime.placement import RECORD_PLACEMENT, still_on_provider
 from workbench.backends.onnxruntime.runtime import OnnxRuntime, caller, convert
-from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors
+from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Switch, Tensors
 from workbench.backends.pytorch.exported import installed, short_names
 from workbench.backends.recipes.keeping_off import KeepsOff
 from workbench.backends.recipes.printer import print_recipe
@@ -107,17 +107,19 @@ class Vulkan(OnnxRuntime):
     def unoptimized(self) -> Vulkan:
         return Vulkan(self.wanted, self.provider_options, "none")
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         shared = {"optimization": self.optimization, "disabled_optimizers": self.disabled_optimizers}
         options = {"device": self.wanted, "provider_options": self.provider_options, **shared}
-        steps = list(OnnxRuntime(optimization=self.optimization, disabled_optimizers=self.disabled_optimizers).steps())
+        phases = list(
+            OnnxRuntime(optimization=self.optimization, disabled_optimizers=self.disabled_optimizers).phases()
+        )
         where, project = "this Vulkan driver", "microsoft/onnxruntime"
         if software_vulkan.installed() and not all(device.software for device in self._plugin.route.devices):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
             label, software = "the WebGPU plugin on a software driver", {**options, "device": "software"}
-            steps.append(LoweringStep(label, project, Vulkan, software, optimizes=True))
+            phases.append(LoweringPhase(label, project, Vulkan, software, optimizes=True))
             where, project = "this GPU", f"{project} or the GPU's vendor"
-        return [*steps, LoweringStep(f"the WebGPU plugin on {where}", project, Vulkan, options, optimizes=True)]
+        return [*phases, LoweringPhase(f"the WebGPU plugin on {where}", project, Vulkan, options, optimizes=True)]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         given = dict(self.provider_options or {})

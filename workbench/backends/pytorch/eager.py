@@ -16,7 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
+from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringPhase, Program, Switch, Tensors, check_switch
 from workbench.backends.pytorch.exported import short_names
 from workbench.backends.pytorch.tf32 import allow_tf32, fixed_tf32, tf32_facts, tf32_switches
 from workbench.backends.recipes.keeping_off import KeepsOff, Variables
@@ -193,13 +193,13 @@ class TorchDevice:
 
         return run
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         if self._kind == "cpu":
-            return [LoweringStep("eager torch on the CPU", "pytorch/pytorch", TorchDevice, vars(self))]
+            return [LoweringPhase("eager torch on the CPU", "pytorch/pytorch", TorchDevice, vars(self))]
         project = "pytorch/pytorch" if self._kind in _IN_TORCH else f"the vendor of {self._kind}"
         return [
-            LoweringStep("eager torch on the CPU", "pytorch/pytorch", TorchDevice, {"device": "cpu"}),
-            LoweringStep(f"the kernels of {self._kind}", project, type(self), vars(self)),
+            LoweringPhase("eager torch on the CPU", "pytorch/pytorch", TorchDevice, {"device": "cpu"}),
+            LoweringPhase(f"the kernels of {self._kind}", project, type(self), vars(self)),
         ]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:

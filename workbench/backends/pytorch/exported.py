@@ -1,4 +1,4 @@
-"""The steps between a model and an engine, run by eager torch, and the rewrites that can keep an operator from it."""
+"""The phases between a model and an engine, run by eager torch, and the rewrites that can keep an operator from it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from workbench.backends.protocol import LoweringStep, Program, Tensors
+from workbench.backends.protocol import LoweringPhase, Program, Tensors
 from workbench.backends.recipes.keeping_off import KeepsOff, Variables
 from workbench.backends.recipes.printer import Operator, print_recipe
 from workbench.results.errors import UnavailableError
@@ -60,10 +60,10 @@ class Exported:
         return program.module()
 
 
-def export_steps() -> list[LoweringStep]:
+def export_phases() -> list[LoweringPhase]:
     return [
-        LoweringStep("the exported program", "pytorch/pytorch", Exported, party="exporter"),
-        LoweringStep("torch's decompositions", "pytorch/pytorch", Exported, {"upto": "decomposed"}, "exporter"),
+        LoweringPhase("the exported program", "pytorch/pytorch", Exported, party="exporter"),
+        LoweringPhase("torch's decompositions", "pytorch/pytorch", Exported, {"upto": "decomposed"}, "exporter"),
     ]
 
 

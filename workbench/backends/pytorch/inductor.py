@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch._ops import OpOverload
 
-from workbench.backends.protocol import EngineInfo, LoweringStep, Program, Switch, Tensors, check_switch
+from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Switch, Tensors, check_switch
 from workbench.backends.pytorch.eager import TorchDevice
 from workbench.backends.pytorch.exported import short_names
 from workbench.backends.recipes.keeping_off import KeepsOff, Variables
@@ -23,7 +23,7 @@ from workbench.results.issue_forms import FORMS
 from workbench.worker.device import DeviceProgram
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_STEPS = {
+_PHASES = {
     "eager": "dynamo's capture",
     "aot_eager": "AOTAutograd",
     "aot_eager_decomp_partition": "Inductor's decompositions",
@@ -117,17 +117,17 @@ class Inductor:
             found.append(("Compile each size by itself", dataclasses.replace(self, dynamic=False).recipe()))
         return found
 
-    def steps(self) -> Sequence[LoweringStep]:
+    def phases(self) -> Sequence[LoweringPhase]:
         plain = dataclasses.replace(self, mode="default", options=None)
-        steps = list(self._eager.steps()) if self.on != "cpu" else []
-        for name, label in _STEPS.items():
+        phases = list(self._eager.phases()) if self.on != "cpu" else []
+        for name, label in _PHASES.items():
             options = vars(self) if name == self.compiler else {**vars(plain), "compiler": name}
-            steps.append(LoweringStep(label, "pytorch/pytorch", Inductor, options, optimizes=name == "inductor"))
+            phases.append(LoweringPhase(label, "pytorch/pytorch", Inductor, options, optimizes=name == "inductor"))
             if name == self.compiler:
-                return steps
+                return phases
         # It is someone else's compiler, which gets what dynamo has captured.
-        steps = steps[: 1 - len(_STEPS)]
-        return [*steps, LoweringStep(self.compiler, f"the makers of {self.compiler}", Inductor, vars(self))]
+        phases = phases[: 1 - len(_PHASES)]
+        return [*phases, LoweringPhase(self.compiler, f"the makers of {self.compiler}", Inductor, vars(self))]
 
     @property
     def optimizer_passes(self) -> Sequence[str]:

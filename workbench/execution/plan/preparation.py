@@ -123,7 +123,7 @@ class Preparer:
     def _keep_shipped_files(self) -> None:
         """One backend's export may write, by any means, where another's file lies."""
         targets = self._targets.values()
-        if export := next((target.own_export for target in targets if target.own_export), None):
+        if export := next((target.user_export for target in targets if target.user_export), None):
             for file in filter(None, (target.spec.get("file") for target in targets)):
                 export.kept.keep(file)
 
@@ -265,7 +265,7 @@ def _has_half_precision(packed: PackedModel) -> bool:
 
 def _as_the_backend_gets_it(case: Case, target: Target) -> Case:
     """The case quantized as the SPEC asks, and with its weights as the engine will store them."""
-    if target.can(Compiler) and not (target.own_export or target.spec.get("file")):
+    if target.can(Compiler) and not (target.user_export or target.spec.get("file")):
         case = _adapted(case, with_batched_experts)
     with target.torch_settings.applied():  # The user's own quantizer runs the model in this process.
         case = quantized(case, target)

@@ -78,7 +78,7 @@ class History:
     slowest: float = 0.0  # seconds of one call
     succeeded: set[str] = field(default_factory=set)  # keys of jobs
     operators_built: int = 0
-    # Whether it has been seen to do these. Only then are parts of a model, and steps on the way, checked for them:
+    # Whether it has been seen to do these. Only then are parts of a model, and phases on the way, checked for them:
     # an engine may do either inside a model where no user would see it, and that must not pass for another fault.
     retypes: bool = False
     overwrites: bool = False

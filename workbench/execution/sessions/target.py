@@ -22,7 +22,7 @@ from workbench.execution.cache import cached, content_key
 from workbench.execution.packing.operators import calls_only_known_operators
 from workbench.execution.sessions.job import History, Job, not_a_finding
 from workbench.execution.sessions.session import Session
-from workbench.execution.user_files.user_export import OwnExport
+from workbench.execution.user_files.user_export import UserExport
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.serial import graph_to_json
 from workbench.numerics.layout import Layout
@@ -62,8 +62,8 @@ class Target:
         self.history, self.operators = History(plugin_first=_plugin_likely_first(spec)), Operators()
         self.is_stand_in = False  # for the SPEC's own backend
         export = spec.get("export")
-        self.own_export = OwnExport(export, suffix_of(self.backend), blobs) if export else None
-        self._without_own_export: Target | None = None
+        self.user_export = UserExport(export, suffix_of(self.backend), blobs) if export else None
+        self._without_user_export: Target | None = None
         self._facts: dict[str, str] | None = None
         self._builder: Worker | None = None  # kept, since an exporter's first use is by far its slowest
         self._parked: Session | None = None  # one that can be relaunched
@@ -73,6 +73,10 @@ class Target:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def own_export(self) -> UserExport | None:  # until probes/reduce.py has the new name
+        return self.user_export
 
     def can(self, ability: type) -> bool:
         return isinstance(self.backend, ability)
@@ -88,27 +92,27 @@ class Target:
         """The same backend with other settings."""
         other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries, self.torch_settings)
         other.history, other.extra_env, other.operators = self.history, self.extra_env, self.operators
-        other.own_export = self.own_export
+        other.user_export = self.user_export
         return other
 
     def replaced(self, kind: type, options: Mapping[str, object]) -> Target:
         """Another backend in the same environment."""
         other = self.with_late_env({})
         other.kind, other.options, other.backend, other._facts = kind, dict(options), kind(**options), None
-        other.is_stand_in, other.own_export = True, None
+        other.is_stand_in, other.user_export = True, None
         return other
 
-    def without_own_export(self) -> Target:
+    def without_user_export(self) -> Target:
         """The same backend, with the workbench's export in place of the user's. It is closed with this one."""
-        if self._without_own_export is None:
-            self._without_own_export = self.with_late_env({})
-            self._without_own_export.own_export = None
-        return self._without_own_export
+        if self._without_user_export is None:
+            self._without_user_export = self.with_late_env({})
+            self._without_user_export.user_export = None
+        return self._without_user_export
 
     def with_late_env(self, variables: Mapping[str, str]) -> Target:
         """With variables that are read only after torch has been imported, which spares importing it again."""
         other = copy.copy(self)
-        other._builder = other._parked = other._without_own_export = None
+        other._builder = other._parked = other._without_user_export = None
         other.extra_env = {**self.extra_env, **variables}
         return other
 
@@ -159,7 +163,7 @@ class Target:
         python, quiet = self.spec.get("python"), self.spec.info.no_telemetry
         forkable = self.spec.release is not None
         with (
-            self.own_export.kept.restoring() if self.own_export else nullcontext(),  # The script calls that export.
+            self.user_export.kept.restoring() if self.user_export else nullcontext(),  # The script calls that export.
             Worker(
                 self.check, python=python, forkable=forkable, family=self.family, late_env=env, no_telemetry=quiet
             ) as worker,
@@ -220,8 +224,8 @@ class Target:
                 check_opens(self.backend, self.spec.name, job.model.path)
                 self.backend.adopt(Path(job.model.path), folder)
                 return
-            if self.own_export:
-                self.backend.adopt(self.own_export.part(job, self._exporter, self.spec.get("python")).path, folder)
+            if self.user_export:
+                self.backend.adopt(self.user_export.part(job, self._exporter, self.spec.get("python")).path, folder)
                 self.history.operators_built += job.size
                 return
             advice = "Change that part of the model, or run it on an eager backend such as cpu."
@@ -231,11 +235,11 @@ class Target:
                 self._exporter().ask(command(Engine.build, job.model, job.built_on, str(folder)))
             self.history.operators_built += job.size
 
-        settings = self.own_export.key if self.own_export else getattr(self.backend, "build_settings", self.options)
+        settings = self.user_export.key if self.user_export else getattr(self.backend, "build_settings", self.options)
         versions = {key: value for key, value in self.facts.items() if key not in ("device", "MALLOC_PERTURB_")}
         # A third party's backend, a plugin or the user's own export can change without any version doing so.
         lasting = job.lasting and self.kind.__module__.startswith("workbench.") and not self.spec.get("plugin")
-        lasting = lasting and not self.own_export
+        lasting = lasting and not self.user_export
         content = self._fingerprint(job) if lasting else None
         # The key of a job that serves several samples names those too, and the export does not depend on them.
         name = None if content and job.example else job.key
@@ -245,20 +249,20 @@ class Target:
 
     def exported(self, job: Job, names: Sequence[str]) -> ModelFile:
         """What the user's own export makes of a whole stage, whose inputs have these names."""
-        assert self.own_export
-        return self.own_export.whole(job, names, self._exporter, self.spec.get("python"))
+        assert self.user_export
+        return self.user_export.whole(job, names, self._exporter, self.spec.get("python"))
 
     def recipe(self) -> str:
         """Raises UnavailableError if the user's own export cannot be printed."""
-        return self._through_export().recipe() if self.own_export else recipe_for(self.kind, self.options)
+        return self._through_export().recipe() if self.user_export else recipe_for(self.kind, self.options)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         """For a backend that is `Scripted`."""
-        return (self._through_export() if self.own_export else self.backend).workarounds(ops)
+        return (self._through_export() if self.user_export else self.backend).workarounds(ops)
 
     def _through_export(self) -> ThroughExport:
-        assert self.own_export
-        return ThroughExport(self.backend, self.own_export.source(self._exporter))
+        assert self.user_export
+        return ThroughExport(self.backend, self.user_export.source(self._exporter))
 
     def _fingerprint(self, job: Job) -> str | None:
         """A name for all that an exporter will get from this job's model, or None if that cannot be told."""
@@ -294,8 +298,8 @@ class Target:
                 session.worker.close()
 
     def close(self) -> None:
-        if self._without_own_export:
-            self._without_own_export.close()
+        if self._without_user_export:
+            self._without_user_export.close()
         for worker in (self._builder, self._parked and self._parked.worker):
             if worker:
                 worker.close()

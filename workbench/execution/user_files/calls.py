@@ -98,7 +98,7 @@ def declared_outputs(case: Prebuilt) -> dict[str, list[tuple[Sequence[int], torc
 
 def on_own_files(calls: list[StageCall], prepared: PreparedCase, lone: Path | None = None) -> list[StageCall]:
     """The calls as they are, unless the SPEC names a file or an export, or the model was read from a `lone` file."""
-    spec, export = prepared.target.spec, prepared.target.own_export
+    spec, export = prepared.target.spec, prepared.target.user_export
     if export:
         prepared.facts.update({"export": export.name, **digests(prepared.target, None)})
     if path := lone or spec.get("file"):
@@ -218,7 +218,7 @@ def _fitted(file: ModelFile, calls: Sequence[StageCall], prepared: PreparedCase)
         fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), prepared)
         job = dataclasses.replace(fresh.job, key=content_key(repr(form)), model=form, lasting=False, example=None)
         # The user's function decides by itself which sizes are dynamic.
-        static = fresh.static_job if fresh is call and not prepared.target.own_export else None
+        static = fresh.static_job if fresh is call and not prepared.target.user_export else None
         changed.append(dataclasses.replace(fresh, job=job, fresh_job=fresh.job, static_job=static))
     check_outputs(own, pairs, [_outputs(call) for call in calls], spec.info.dtype_changes)
     if missing := [tensor.name for index, tensor in enumerate(outputs) if index not in pairs]:

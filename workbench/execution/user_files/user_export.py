@@ -32,7 +32,7 @@ from workbench.worker.user_code.user_export import ExportForm, Printed
 _IGNORES_ITS_MODEL = "Your export does not export the model that it is given, so it cannot be tried on a part."
 
 
-class OwnExport:
+class UserExport:
     """Its files last for one investigation only, since the function can read anything.
 
     A target shares it with its variants.

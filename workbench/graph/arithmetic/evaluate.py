@@ -65,7 +65,7 @@ class Arithmetic:
 
     def run(self, inputs: Tensors, check: Callable[[], None] = lambda: None) -> Tensors:
         values = self.start(inputs)
-        for _ in self.steps(values):
+        for _ in self.walk(values):
             check()
         return tuple(values[name] for name in self.graph.outputs)
 
@@ -80,7 +80,7 @@ class Arithmetic:
             values[name] = restride(tensor, self.graph.layouts[name].stride) if name in written else tensor
         return values
 
-    def steps(self, values: Values) -> Iterator[Node]:
+    def walk(self, values: Values) -> Iterator[Node]:
         """Yields each node when its outputs are in `values`, and then drops what is no longer needed."""
         dropped, written = self.graph.last_uses(), self.graph.written()
         for node in self.graph.nodes:

@@ -22,11 +22,11 @@ _SUM_GROWTH = 0.3
 _SEED = 0x5EED_F100
 # A lenient floor lets a function such as exp err by 8 ulps, which is the order of what GPU libraries promise.
 _APPROXIMATION_ROUNDINGS = 16
-# A value within two ulps of a step may fall on either side of it.
-_STEP_ROUNDINGS = 4
-# An integer kernel rounds its bias and its multiplier, and may round twice, so a value this share of a step from the
+# A value within two ulps of a jump may fall on either side of it.
+_JUMP_ROUNDINGS = 4
+# An integer kernel rounds its bias and its multiplier, and may round twice, so a value this share of a level from the
 # middle between two levels may go to either. That moves one element in eight.
-_INTEGER_KERNEL_STEPS = 0.25
+_INTEGER_KERNEL_LEVELS = 0.25
 # An input that was rounded on its way out of the engine is off by 0.42 roundings RMS, and this is a little more.
 _READ_BACK_ROUNDINGS = 0.5
 # Each trial moves a result by this many roundings before it rounds it, so that the trials differ.
@@ -49,11 +49,11 @@ class Rounding(Arithmetic):
     """An ideal engine. It rounds each result to the claimed dtype, and errs at random by what sound arithmetic may.
 
     Args:
-        trial: Seeds the errors, and its parity decides which way values at the edge of a step fall.
+        trial: Seeds the errors, and its parity decides which way values at the edge of a jump fall.
         lenient: For one operator on inputs read back from an engine. Those inputs may themselves have been rounded on
             the way out, and functions may be approximated to several ulps.
         narrow_sums: Accumulate in the claimed dtype, and not in fp32 as is usual.
-        gain: Multiplies the errors. Trials then come in pairs with opposite errors, so that a value near a step crosses
+        gain: Multiplies the errors. Trials then come in pairs with opposite errors, so that a value near a jump crosses
             it in one of the two.
     """
 
@@ -134,13 +134,15 @@ class Rounding(Arithmetic):
     def _requantize(self, node: Node, values: Values, grid: qdq.Grid) -> list[torch.Tensor]:
         arguments = {name: values[name] for name in node.inputs}
         given = arguments[node.inputs[0]].float()
-        steps = self._uniform(given, _INTEGER_KERNEL_STEPS)
-        return self.call(node, arguments | {node.inputs[0]: steps.mul_(grid.usable_step).add_(given)}, torch.float32)
+        levels = self._uniform(given, _INTEGER_KERNEL_LEVELS)
+        return self.call(
+            node, arguments | {node.inputs[0]: levels.mul_(grid.usable_spacing).add_(given)}, torch.float32
+        )
 
     def _disturb(self, node: Node, arguments: Values, sums: float, work: torch.dtype) -> None:
         """Noise on the inputs shows how much an operator's cancellation or conditioning magnifies its rounding."""
-        at_step = ops.steps(node, self.graph) and (self.lenient or ops.is_quantization(node.site))
-        if not (at_step or sums or self.lenient) or (ops.is_quantization(node.site) and not at_step):
+        at_jump = ops.jumps(node, self.graph) and (self.lenient or ops.is_quantization(node.site))
+        if not (at_jump or sums or self.lenient) or (ops.is_quantization(node.site) and not at_jump):
             return
         for name, tensor in arguments.items():
             # Counts, masks and positions are exact on every engine, and so are their sums. A norm of them is not.
@@ -150,9 +152,9 @@ class Rounding(Arithmetic):
             own = roundoff(self.claimed(name))
             wide = tensor.to(work)
             read_back = own * _READ_BACK_ROUNDINGS if self.lenient else 0.0
-            size = self.direction * _STEP_ROUNDINGS * own if at_step else self._noise(wide) * (sums + read_back)
+            size = self.direction * _JUMP_ROUNDINGS * own if at_jump else self._noise(wide) * (sums + read_back)
             arguments[name] = torch.where(wide.abs() < _LARGEST_DISTURBED, wide + wide * size, wide)
-            if at_step or not self.lenient or ops.is_product(node.site):
+            if at_jump or not self.lenient or ops.is_product(node.site):
                 return
 
     def _as_tf32(self, arguments: Values) -> None:
@@ -196,7 +198,7 @@ class Magnified(Rounding):
     """An ideal fp32 engine at the speed of a real one: it works in fp32, and errs `FACTOR` times as much as it should.
 
     Its own rounding is then lost in those errors. They are still small, so the output moves in proportion to them, and
-    its error ÷ `FACTOR` is the floor. That does not hold for a graph with steps.
+    its error ÷ `FACTOR` is the floor. That does not hold for a graph with jumps.
     """
 
     FACTOR = 256

@@ -29,8 +29,8 @@ _MOST_TRIALS, _USUAL_TRIALS, _FEWEST_TRIALS = 8, 4, 2
 _LARGE_OUTPUT = 1 << 12
 # Two trials do not give a steady RMS for an output with fewer elements than this.
 _SMALL_OUTPUT = 64
-# The RMS error, in steps, of an output of which one element in eight goes to the next level.
-_LEAST_STEPS = 0.35
+# The RMS error, in levels, of an output of which one element in eight goes to the next level.
+_LEAST_LEVELS = 0.35
 
 
 def trials_for(graph: Graph) -> int:
@@ -83,9 +83,9 @@ def _smallest_output(graph: Graph) -> int:
 
 
 def _can_be_quicker(graph: Graph) -> bool:
-    """A reference that is off by up to a floor will do, unless that could carry a value across a step."""
+    """A reference that is off by up to a floor will do, unless that could carry a value across a jump."""
     is_plain = all(layout.dtype != torch.float64 and not layout.dtype.is_complex for layout in graph.layouts.values())
-    return cost.is_large(graph) and is_plain and not ops.has_steps(graph)
+    return cost.is_large(graph) and is_plain and not ops.is_discontinuous(graph)
 
 
 def _measure_quickly(
@@ -170,17 +170,17 @@ def _floors(engine: Rounding, expected: Tensors, trials: Sequence[Tensors]) -> F
             value = value.to(torch.complex128 if value.is_complex() else torch.float64)
         floors.append(Floor.from_trials(value, (outputs[index] for outputs in trials), engine.claimed(name)))
     if qdq.has_readings(graph):
-        floors = [_with_a_step(floor, graph, name) for floor, name in zip(floors, graph.outputs, strict=True)]
+        floors = [_with_one_level(floor, graph, name) for floor, name in zip(floors, graph.outputs, strict=True)]
     return tuple(floors)
 
 
-def _with_a_step(floor: Floor, graph: Graph, output: str) -> Floor:
-    """Any element of a quantized output may be a step off, whether or not it was in one of the trials."""
+def _with_one_level(floor: Floor, graph: Graph, output: str) -> Floor:
+    """Any element of a quantized output may be a level off, whether or not it was in one of the trials."""
     source = cut.producers(graph).get(output)
     if source and qdq.dequantizes(source) and set(source.inputs[1:]) <= graph.constants.keys():
-        step = qdq.Grid.of(source, graph, graph.constants.__getitem__).usable_step
-        spread = torch.maximum(floor.spread, step * _LEAST_STEPS)
-        floor = dataclasses.replace(floor, spread=spread, worst=max(floor.worst, step.max().item()))
+        spacing = qdq.Grid.of(source, graph, graph.constants.__getitem__).usable_spacing
+        spread = torch.maximum(floor.spread, spacing * _LEAST_LEVELS)
+        floor = dataclasses.replace(floor, spread=spread, worst=max(floor.worst, spacing.max().item()))
     return dataclasses.replace(floor, quantized=True)
 
 

@@ -45,7 +45,7 @@ class Program:
     state: tuple[str, ...] = ()  # the constants that a call changes, for the next one to find
 
     @property
-    def steps(self) -> list[Statement]:
+    def operations(self) -> list[Statement]:
         """The statements that call an operator."""
         return [statement for statement in self.statements if statement.site]
 
@@ -78,11 +78,13 @@ class Program:
         left = {name: cast(torch.Tensor, values[name]) for name in self.state}
         return dataclasses.replace(self, constants={**self.constants, **left})
 
-    def part(self, steps: Sequence[Statement], tensors: Collection[str]) -> Program:
-        """These steps and the glue that they need. Those of the `tensors` that other steps gave become inputs."""
+    steps = operations  # until probes/scripts/reproducer.py has the new name
+
+    def part(self, operations: Sequence[Statement], tensors: Collection[str]) -> Program:
+        """These operations and the glue that they need. Those of the `tensors` that the others gave become inputs."""
         by_name = {statement.name: statement for statement in self.statements}
-        kept = {step.name for step in steps}
-        for statement in self.statements:  # An item of a tuple goes with the step that gave the tuple.
+        kept = {operation.name for operation in operations}
+        for statement in self.statements:  # An item of a tuple goes with the operation that gave the tuple.
             if not statement.site and statement.name in tensors and statement.uses and kept.issuperset(statement.uses):
                 kept.add(statement.name)
         # A literal stays one, since an engine treats a constant in another way than an input.

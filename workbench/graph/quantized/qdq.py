@@ -26,8 +26,8 @@ Lookup = Callable[[str], torch.Tensor]
 # An integer kernel applies these by narrowing the range of its output.
 _CLAMPS = ("relu", "relu6", "hardtanh", "clamp")
 # Engines hold the factor between two grids in 15 bits or so, and look functions up in tables. Only grids of more than
-# 8 bits are fine enough to show that, so on those a step counts as this share of the range.
-_FINEST_STEP = 2**-12
+# 8 bits are fine enough to show that, so on those the spacing counts as this share of the range.
+_FINEST_SPACING = 2**-12
 _GRID_ARGUMENTS = ("scale", "scales", "zero_point", "zero_points", "axis", "block_size", "quant_min", "quant_max")
 
 
@@ -37,7 +37,7 @@ class Grid:
 
     low: torch.Tensor
     high: torch.Tensor
-    step: torch.Tensor
+    spacing: torch.Tensor
 
     @classmethod
     def of(cls, dequantize: Node, graph: Graph, value: Lookup) -> Grid:
@@ -56,13 +56,13 @@ class Grid:
         return cls(low, high, (high - low) / (most - least))
 
     @property
-    def usable_step(self) -> torch.Tensor:
-        """The step to which an engine's output can be held."""
-        return torch.maximum(self.step, (self.high - self.low) * _FINEST_STEP)
+    def usable_spacing(self) -> torch.Tensor:
+        """The spacing to which an engine's output can be held."""
+        return torch.maximum(self.spacing, (self.high - self.low) * _FINEST_SPACING)
 
     @property
     def levels(self) -> int:
-        return round(((self.high - self.low) / self.step).nan_to_num(0.0).max().item()) + 1
+        return round(((self.high - self.low) / self.spacing).nan_to_num(0.0).max().item()) + 1
 
     def clamp(self, values: torch.Tensor) -> torch.Tensor:
         return values.clamp(self.low.to(values.dtype), self.high.to(values.dtype))

@@ -17,7 +17,7 @@ from workbench.graph.quantized.qdq import Grid
 
 # These move or pick values, so what is on a grid before them is still on it afterwards.
 _KEEPS_GRID = re.compile(r"reshape|flatten|contiguous|clone|dropout|max_pool\dd|relu|permute|(un)?squeeze|slice|cat")
-# A float weight is the source of a quantized one if this share of its values are within a step. Others may be clipped.
+# A float weight is the source of a quantized one if this share of its values are within a level. Others may be clipped.
 _MATCHING_SHARE = 0.9
 
 
@@ -109,12 +109,12 @@ def float_weight(rounding: Rounding, graph: Graph, unquantized: Graph) -> torch.
     if not set(reader.inputs) <= graph.constants.keys():
         return None
     (rounded,) = cut.run_exactly(cut.piece(graph, [reader], reader.outputs), ())
-    step = Grid.of(reader, graph, graph.constants.__getitem__).step.float()
+    spacing = Grid.of(reader, graph, graph.constants.__getitem__).spacing.float()
     candidates = [each for each in _weights(unquantized) if each[1].numel() == rounded.numel()]
     for _, weight in sorted(candidates, key=lambda each: each[0] != rounding.layer):
         for turned in (weight, weight.T) if weight.dim() == 2 else (weight,):  # ONNX's MatMul has it transposed.
             turned = turned.float().reshape(rounded.shape)
-            if ((turned - rounded).abs() <= step).float().mean() >= _MATCHING_SHARE:
+            if ((turned - rounded).abs() <= spacing).float().mean() >= _MATCHING_SHARE:
                 return turned
     return None
 

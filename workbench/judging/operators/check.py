@@ -86,7 +86,7 @@ class Judgement:
     relative: str = ""  # completes "It behaves ...", as in "as if `bias` were not given"
     subtle: bool = False  # Its distance from the floor does not show the fault, so a replay must judge it in full.
     unsure: bool = False  # A narrow accumulator would give an error like this one, but none has been shown.
-    steps: float = 0.0  # For a quantized output that is wrong, its worst error in steps of its grid.
+    levels: float = 0.0  # For a quantized output that is wrong, its worst error in levels of its grid.
     # These say what an experiment on the engine could add.
     excess: float = 0.0  # In half precision, its error ÷ one rounding's. It is 0 when the bits leave no question.
     as_large_as: str = ""  # a narrower format whose error would be of this size, which proves nothing yet
@@ -116,7 +116,7 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
         return Judgement("wrong", pattern="its output has the wrong shape")
     error = max(difference(got, want).error for got, want in zip(seen.outputs, exact, strict=True))
     if integer_kernels.is_kernel(seen.graph):
-        return _in_steps(seen, narrow, error)
+        return _in_levels(seen, narrow, error)
     dtypes = [arithmetic.claimed(name) for name in seen.graph.outputs]
     is_sum, half = ops.accumulates(seen.node.site), dtypes[0] in rounding.HALF
     closeness = max(_closeness(*each, is_sum) for each in zip(seen.outputs, exact, dtypes, strict=True))
@@ -176,17 +176,17 @@ def is_judged_by_size(graph: Graph, index: int) -> bool:
     return ops.decomposes(graph.nodes[-1].site) or graph.layouts[graph.outputs[index]].dtype.is_complex
 
 
-def _in_steps(seen: Observation, narrow: Narrow | None, error: float) -> Judgement:
+def _in_levels(seen: Observation, narrow: Narrow | None, error: float) -> Judgement:
     """A quantized output has a natural unit of error, which needs no floor."""
     if not seen.outputs[0].isfinite().all():
         return Judgement("non-finite", math.inf, error)
-    found = integer_kernels.step_error(seen, narrow)
-    ratio = found.worst / integer_kernels.MOST_STEPS * LIMIT
+    found = integer_kernels.level_error(seen, narrow)
+    ratio = found.worst / integer_kernels.MOST_LEVELS * LIMIT
     if not found.is_wrong:
         return Judgement("ok", min(ratio, LIMIT), error, excuse=_UNQUANTIZED * found.unrounded)
     pattern = "" if found.relative else describe_error(seen.outputs[0], _floors_in(seen, None)[0]) or ""
     return Judgement(
-        "wrong", max(ratio, LIMIT), error, pattern=pattern, relative=found.relative, subtle=True, steps=found.worst
+        "wrong", max(ratio, LIMIT), error, pattern=pattern, relative=found.relative, subtle=True, levels=found.worst
     )
 
 
@@ -226,7 +226,7 @@ def _against_the_floor(seen: Observation, exact: Tensors, narrow: Narrow | None,
 def _steady_error(seen: Observation, floor: Floor) -> str | None:
     """None unless it errs too much over many elements together. Then what is known of where, which may be nothing."""
     limit, output = _STEADY_LIMITS.get(floor.dtype), seen.outputs[0]
-    if limit is None or ops.has_steps(seen.graph) or floor.relative > _WELL_CONDITIONED * roundoff(floor.dtype):
+    if limit is None or ops.is_discontinuous(seen.graph) or floor.relative > _WELL_CONDITIONED * roundoff(floor.dtype):
         return None
     if ops.is_function_of_one_value(seen.graph):
         drift, where = rounding.drift_with_input(seen.inputs[0], output, floor)

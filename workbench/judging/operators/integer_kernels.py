@@ -1,6 +1,6 @@
-"""Judges an operator whose output is quantized, in steps of that output's grid.
+"""Judges an operator whose output is quantized, in levels of that output's grid.
 
-An engine may round to either neighbour of the exact value, and a stray element may land one step from the nearest. A
+An engine may round to either neighbour of the exact value, and a stray element may land one level from the nearest. A
 wrong scale or zero point can be just as small, but it moves every element the same way, which rounding does not.
 """
 
@@ -21,13 +21,13 @@ from workbench.graph.quantized.qdq import Grid
 from workbench.graph.tracing.tap import Observation
 from workbench.numerics.formats import Narrow
 
-# The furthest that an element may be from the exact value, in steps: half of one to the nearest level, and one more.
-MOST_STEPS = 1.5
-# Always rounding down moves the mean by half a step, and a zero point that is off by one moves it by a whole step.
+# The furthest that an element may be from the exact value, in levels: half of one to the nearest level, and one more.
+MOST_LEVELS = 1.5
+# Always rounding down moves the mean by half a level, and a zero point that is off by one moves it by a whole level.
 _MOST_DRIFT = 0.75
-# A mean counts once it is this many standard errors past that. Rounding scatters by at least this many steps.
+# A mean counts once it is this many standard errors past that. Rounding scatters by at least this many levels.
 _STANDARD_ERRORS, _LEAST_SCATTER = 3, 1 / math.sqrt(12)
-# Dividing by a scale that is held in fp32 can put a value this many steps from where float64 has it.
+# Dividing by a scale that is held in fp32 can put a value this many levels from where float64 has it.
 _SLACK = 0.02
 # An operator may run in floats between its quantize calls, and is then allowed so many of their noise floors as well.
 _FLOAT_FLOORS = 6
@@ -38,10 +38,10 @@ _INT16 = torch.iinfo(torch.int16)
 
 
 @dataclass(frozen=True)
-class StepError:
+class LevelError:
     """How far an integer kernel is off."""
 
-    worst: float  # in steps, from the exact value before it is rounded
+    worst: float  # in levels, from the exact value before it is rounded
     is_wrong: bool = False
     relative: str = ""  # completes "It behaves ...", where a test has shown what it computes instead
     unrounded: bool = False  # It is right, for an engine that does not round this kernel's inputs or output.
@@ -53,36 +53,36 @@ def is_kernel(graph: Graph) -> bool:
     return qdq.is_reading(last) and graph.outputs == last.outputs and len(graph.nodes) > 1
 
 
-def step_of(seen: Observation) -> float:
-    return _grid(seen.graph.nodes[-1], seen).usable_step.max().item()
+def spacing_of(seen: Observation) -> float:
+    return _grid(seen.graph.nodes[-1], seen).usable_spacing.max().item()
 
 
-def step_error(seen: Observation, narrow: Narrow | None) -> StepError:
+def level_error(seen: Observation, narrow: Narrow | None) -> LevelError:
     """`seen` is of a graph for which `is_kernel` holds, and its output is finite and has the right shape."""
     graph, got = seen.graph, seen.outputs[0].double()
     grid = _grid(graph.nodes[-1], seen)
-    step = grid.usable_step
+    spacing = grid.usable_spacing
     unrounded = cut.upto(graph, cut.producers(graph)[graph.nodes[-1].inputs[0]].inputs[:1])
     (exact,) = Arithmetic(unrounded).run(seen.inputs)
     want, judged = grid.clamp(exact.double()), ~exact.isnan()  # No integer stands for NaN, so any will do.
-    error = ((got - want) / step).where(judged, 0.0)
+    error = ((got - want) / spacing).where(judged, 0.0)
     worst = error.abs().max().item() if error.numel() else 0.0
     if worst <= 1 + _SLACK:
-        return StepError(worst)
+        return LevelError(worst)
 
     floor = measure_floors(unrounded, seen.inputs, narrow, lenient=True)[0][0]
     slack = (
         _FLOAT_FLOORS * floor.spread.nan_to_num(0.0) + _bias_rounding(seen) + _input_rounding(seen)
-    ) / step + _SLACK
+    ) / spacing + _SLACK
     inside = judged & (want > grid.low) & (want < grid.high) & (want != 0)
-    drifts = _drifts(error[inside], (want / step)[inside], slack.expand_as(error)[inside])
-    if (error.abs() <= MOST_STEPS + slack).all() and not drifts:
-        return StepError(worst)
-    if _skips_rounding(seen, unrounded, grid, step * (1 + slack)):
-        return StepError(worst, unrounded=True)
-    relative = _wrapped_sums(seen, unrounded, want, grid) or _wrong_grid(got, exact.double(), grid, step)
+    drifts = _drifts(error[inside], (want / spacing)[inside], slack.expand_as(error)[inside])
+    if (error.abs() <= MOST_LEVELS + slack).all() and not drifts:
+        return LevelError(worst)
+    if _skips_rounding(seen, unrounded, grid, spacing * (1 + slack)):
+        return LevelError(worst, unrounded=True)
+    relative = _wrapped_sums(seen, unrounded, want, grid) or _wrong_grid(got, exact.double(), grid, spacing)
     relative = relative or _clipped_pairs(seen, exact.double(), grid)
-    return StepError(worst, is_wrong=True, relative=relative)
+    return LevelError(worst, is_wrong=True, relative=relative)
 
 
 def _grid(dequantize: Node, seen: Observation) -> Grid:
@@ -108,13 +108,13 @@ def _operands(seen: Observation) -> list[Node]:
 def _bias_rounding(seen: Observation) -> float:
     """An engine adds a float bias to its integer sums, so it first rounds that to the unit of those sums."""
     operands = _operands(seen) if len(seen.node.inputs) > 2 else []
-    return math.prod(_grid(node, seen).step.max().item() for node in operands) / 2 if operands else 0.0
+    return math.prod(_grid(node, seen).spacing.max().item() for node in operands) / 2 if operands else 0.0
 
 
 def _input_rounding(seen: Observation) -> float:
     """An engine may fuse an activation with the kernel before it, and so apply it to values that were not rounded."""
     source = cut.producers(seen.graph).get(seen.node.inputs[0]) if ops.is_activation(seen.node.site) else None
-    return _grid(source, seen).step.max().item() if source and qdq.dequantizes(source) else 0.0
+    return _grid(source, seen).spacing.max().item() if source and qdq.dequantizes(source) else 0.0
 
 
 def _drifts(error: torch.Tensor, level: torch.Tensor, slack: torch.Tensor) -> bool:
@@ -133,7 +133,7 @@ def _skips_rounding(seen: Observation, unrounded: Graph, grid: Grid, allowed: to
     """An engine that runs a layer in floats may drop its quantize calls. Only values off their grid can show that."""
 
     def is_off_grid(tensor: torch.Tensor, own: Grid) -> bool:
-        levels = (tensor.double() - own.low) / own.step
+        levels = (tensor.double() - own.low) / own.spacing
         return bool(((levels - levels.round()).abs() > 0.25).any())
 
     got, graph = seen.outputs[0].double(), seen.graph
@@ -149,19 +149,19 @@ def _skips_rounding(seen: Observation, unrounded: Graph, grid: Grid, allowed: to
     return any(bool(((got - answer).abs() <= allowed).all()) for answer in answers)
 
 
-def _wrong_grid(got: torch.Tensor, exact: torch.Tensor, grid: Grid, step: torch.Tensor) -> str:
+def _wrong_grid(got: torch.Tensor, exact: torch.Tensor, grid: Grid, spacing: torch.Tensor) -> str:
     """Fits an offset, and then a factor. A fit is the diagnosis if it leaves only rounding."""
     inside = (got > grid.low) & (got < grid.high) & (exact > grid.low) & (exact < grid.high) & (exact != 0)
-    shows_the_fault = ((got - exact) / step)[inside].abs() > 1
+    shows_the_fault = ((got - exact) / spacing)[inside].abs() > 1
     if len(exact[inside].unique()) < _FEWEST_TO_FIT or not shows_the_fault.any():
         return ""
 
     def leaves_rounding(changed: torch.Tensor) -> bool:
-        left = ((got - changed) / step).abs()[inside]
+        left = ((got - changed) / spacing).abs()[inside]
         return bool(left.max() <= 1 + _SLACK) and (left <= 0.5 + 10 * _SLACK).double().mean().item() >= _NEARLY_ALL
 
-    offset = round(((got - exact) / grid.step)[inside].mean().item())
-    if offset and leaves_rounding(exact + offset * grid.step):
+    offset = round(((got - exact) / grid.spacing)[inside].mean().item())
+    if offset and leaves_rounding(exact + offset * grid.spacing):
         return f"as if its output's zero point were off by {offset:+d}"
     factor = ((got * exact)[inside].sum() / exact[inside].square().sum()).item()
     return f"as if a scale were off by a factor of {factor:.3g}" if leaves_rounding(exact * factor) else ""
@@ -175,7 +175,7 @@ def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid:
         return ""
     sums = _value(seen, node.outputs[0]).double()
     channel_dim = 1 if "conv" in node.site.op else sums.dim() - 1
-    span = _grid(bias, seen).step.view(-1, *[1] * (sums.dim() - 1 - channel_dim)) * 2**32
+    span = _grid(bias, seen).spacing.view(-1, *[1] * (sums.dim() - 1 - channel_dim)) * 2**32
     turns = (sums / span).round()
     if not turns.any():
         return ""
@@ -184,7 +184,7 @@ def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid:
     if after.inputs != node.outputs:
         return ""
     wrapped = grid.clamp(Arithmetic(after).run((sums - turns * span,))[0].double())
-    got, near = seen.outputs[0].double(), MOST_STEPS * grid.usable_step
+    got, near = seen.outputs[0].double(), MOST_LEVELS * grid.usable_spacing
     is_telling = ((wrapped - want).abs() > near) | ((got - want).abs() > near)
     if not ((got - wrapped).abs() <= near)[is_telling].double().mean().item() >= _NEARLY_ALL:
         return ""
@@ -199,24 +199,33 @@ def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: Grid) -> str:
     if not operands or any(seen.graph.layouts[each.inputs[0]].dtype.itemsize != 1 for each in operands):
         return ""
     activations, weights = (_grid(each, seen) for each in operands)
-    if activations.step.numel() > 1:
+    if activations.spacing.numel() > 1:
         return ""
     left, right = (_value(seen, name).double() for name in node.inputs[:2])
-    scales = weights.step if weights.step.numel() == 1 else _through_views(seen.graph, operands[1], node, weights.step)
-    results = torch.broadcast_tensors(seen.outputs[0].double(), exact, grid.low, grid.high, grid.step)
+    scales = (
+        weights.spacing
+        if weights.spacing.numel() == 1
+        else _through_views(seen.graph, operands[1], node, weights.spacing)
+    )
+    results = torch.broadcast_tensors(seen.outputs[0].double(), exact, grid.low, grid.high, grid.spacing)
     channels = right.shape[1] if right.dim() == 4 else None
     if (matrices := as_matrices(node, left, right, scales.expand_as(right), *results)) is None:
         return ""
-    left, right, scales, got, exact, low, high, step = matrices
+    left, right, scales, got, exact, low, high, spacing = matrices
     rows = (got - exact.clamp(low, high)).abs().amax(1).topk(min(_MOST_ROWS, len(got))).indices
-    unsigned, signed = ((left[rows] - activations.low) / activations.step).round(), (right / scales).round()
-    got, exact, grid, near = got[rows], exact[rows], Grid(low[rows], high[rows], step[rows]), MOST_STEPS * step[rows]
+    unsigned, signed = ((left[rows] - activations.low) / activations.spacing).round(), (right / scales).round()
+    got, exact, grid, near = (
+        got[rows],
+        exact[rows],
+        Grid(low[rows], high[rows], spacing[rows]),
+        MOST_LEVELS * spacing[rows],
+    )
     # A fused ReLU has already hidden how far below zero an element was, so those are left out.
-    is_visible = (exact != 0) & (got.abs() > grid.step / 2)
+    is_visible = (exact != 0) & (got.abs() > grid.spacing / 2)
     # A convolution may pair terms across its whole window, or start afresh at each pixel, as oneDNN does.
     for paired in dict.fromkeys([left.shape[1], channels or left.shape[1]]):
         lost = torch.stack([_lost_by_clipping(row * signed, paired) for row in unsigned])
-        lost = lost * activations.step * scales[:, 0]
+        lost = lost * activations.spacing * scales[:, 0]
         is_telling = is_visible & ((lost != 0) | ((got - grid.clamp(exact)).abs() > near))
         fits = ((got - grid.clamp(exact + lost)).abs() <= near)[is_telling]
         if fits.double().mean().item() >= _NEARLY_ALL:
@@ -253,3 +262,6 @@ def as_matrices(
         return None
     rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in (left, *results)]
     return [rows[0], *(tensor if op == "linear" else tensor.T for tensor in (right, scales)), *rows[1:]]
+
+
+step_of = spacing_of  # until probes/reduce.py has the new name

@@ -63,9 +63,9 @@ def _operands(seen: Observation, narrow: Narrow | None) -> dict[str, torch.Tenso
     """The last node's tensor arguments by their names in its schema. The tensors of a list are `name.0` and so on."""
     arithmetic, graph = Arithmetic(seen.graph, narrow), seen.graph
     values = arithmetic.start(seen.inputs)
-    steps = arithmetic.steps(values)
+    walk = arithmetic.walk(values)
     for _ in graph.nodes[:-1]:
-        next(steps)
+        next(walk)
     operands = {}
     for name, given in named_arguments(seen.node).items():
         items = {f"{name}.{i}": item for i, item in enumerate(given)} if isinstance(given, list) else {name: given}

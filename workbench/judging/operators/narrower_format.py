@@ -98,7 +98,7 @@ def magnitudes(graph: Graph, inputs: Tensors, check: Callable[[], None]) -> Iter
     """How large each activation of the exact model is, apart from masks."""
     arithmetic, varying = Arithmetic(graph), graph.varying()
     values = arithmetic.start(inputs)
-    for node in arithmetic.steps(values):
+    for node in arithmetic.walk(values):
         check()
         value = values[node.outputs[0]]
         if node.is_view or node.outputs[0] not in varying or not value.is_floating_point() or not value.numel():

@@ -165,16 +165,16 @@ def _other_formulas(node: Node) -> Iterator[tuple[list[Node], str]]:
         yield [_with(call("div.Tensor_mode", *node.args), rounding_mode="trunc")], "as if it used trunc for floor"
     if name == "gelu":
         x = node.args[0]
-        steps = [
+        calls = [
             call("mul.Tensor", x, _QUICK_GELU, result="steeper"),
             call("sigmoid.default", Ref("steeper"), result="gate"),
         ]
-        yield [*steps, call("mul.Tensor", x, Ref("gate"))], f"like the quick approximation, x·sigmoid({_QUICK_GELU}x)"
+        yield [*calls, call("mul.Tensor", x, Ref("gate"))], f"like the quick approximation, x·sigmoid({_QUICK_GELU}x)"
     if name == "round" and overload == "default":
         x = node.args[0]
         sign, pushed = call("sign.default", x, result="sign"), call("add.Tensor", x, Ref("sign"), result="pushed")
-        steps = [sign, _with(pushed, alpha=0.5), call("trunc.default", Ref("pushed"))]
-        yield steps, "as if halves were rounded away from zero"
+        calls = [sign, _with(pushed, alpha=0.5), call("trunc.default", Ref("pushed"))]
+        yield calls, "as if halves were rounded away from zero"
 
 
 def _with(node: Node, **changes: object) -> Node:

@@ -1,4 +1,4 @@
-"""Shows that a value has crossed a step, such as a tie, a threshold or the next quantization level."""
+"""Shows that a value has crossed a jump, such as a tie, a threshold or the next quantization level."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]  # a value, and the exact one
 
 
 def has_jumped(result: Pair, operands: Iterable[Pair], dtype: torch.dtype) -> bool:
-    """Whether the result of a discontinuous operator lies on another side of a step than the exact one."""
+    """Whether the result of a discontinuous operator lies on another side of a jump than the exact one."""
     if not is_inexact(dtype):
         return _relative_gap(*result) > 0
     moved = max([_FEW_ROUNDINGS * roundoff(dtype), *(_relative_gap(*pair) for pair in operands)])
@@ -32,9 +32,9 @@ def first_crossing(graph: Graph, inputs: Tensors, trials: Sequence[Rounding], ch
     engines = [Arithmetic(graph), *trials]
     values = [engine.start(inputs) for engine in engines]
     exact, *rounded = values
-    for node, *_ in zip(*(engine.steps(own) for engine, own in zip(engines, values, strict=True)), strict=True):
+    for node, *_ in zip(*(engine.walk(own) for engine, own in zip(engines, values, strict=True)), strict=True):
         check()
-        if not ops.steps(node, graph) and not ops.chooses(node, graph):
+        if not ops.jumps(node, graph) and not ops.chooses(node, graph):
             continue
         name = node.outputs[-1]
         for own in rounded:

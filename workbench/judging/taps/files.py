@@ -68,7 +68,7 @@ def as_exported(replay: Replay) -> Replay:
         return replay
     if replay.call.fresh_job is None:
         raise NotCleared("it cannot be tapped")
-    fresh = fresh_export(replay, own=replay.prepared.target.own_export is not None)
+    fresh = fresh_export(replay, own=replay.prepared.target.user_export is not None)
     if fresh.outcome != "same":
         how = "does not build" if fresh.outcome == "failed" else "gives other outputs"
         raise NotCleared(f"it cannot be tapped, and a fresh export {how}")
@@ -83,8 +83,8 @@ def fresh_export(replay: Replay, *, own: bool) -> FreshExport:
         sample: dataclasses.replace(call, job=call.fresh_job or call.job, fresh_job=None)
         for sample, call in replay.calls.items()
     }
-    if not own and prepared.target.own_export:
-        prepared = dataclasses.replace(prepared, target=prepared.target.without_own_export())
+    if not own and prepared.target.user_export:
+        prepared = dataclasses.replace(prepared, target=prepared.target.without_user_export())
     fresh = dataclasses.replace(replay, prepared=prepared, calls=calls)
     try:
         (ours, result), (theirs, _) = _telling_call(fresh), _telling_call(replay)

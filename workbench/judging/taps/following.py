@@ -1,6 +1,6 @@
 """Tests an excuse for an output that is above the floor, though each operator is right given its inputs.
 
-An engine may take the other side of a step, pick another of several right answers, or sum in a narrow accumulator.
+An engine may take the other side of a jump, pick another of several right answers, or sum in a narrow accumulator.
 So the reference is computed again, and at those operators it takes the engine's result in place of its own. The excuse
 holds only if the engine reached each of them with the reference's operands, and ends at the reference's output.
 """
@@ -61,22 +61,24 @@ def signature(node: Node, graph: Graph) -> str:
 
 
 def follow(prepared: PreparedCase, tapped: Sequence[TappedCall], excused: Collection[Site]) -> Following:
-    """`tapped` is one call, or the steps of a model that keeps state. Steps are followed, and so are the `excused`."""
+    """`tapped` is one call, or the steps of a model that keeps state. Jumps are followed, and so are the `excused`."""
     prepared.progress("computing the reference again, with the engine's choices")
     follower, same_calls, is_retraced = _Follower(prepared), True, False
     try:
         for each in tapped:
             taken = {
-                site: seen for site, seen in each.operators.items() if site in excused or ops.has_steps(seen.graph)
+                site: seen
+                for site, seen in each.operators.items()
+                if site in excused or ops.is_discontinuous(seen.graph)
             }
             graph = each.call.graph
             if not _has_the_same_calls(each, graph) and (retraced := _retraced(prepared, each)):
                 graph, is_retraced = retraced, True
             same_calls = same_calls and _has_the_same_calls(each, graph)
             follower.walk(each, graph, taken)
-    except (RuntimeError, IndexError, ValueError):  # The engine's side of a step gives other sizes than were traced.
+    except (RuntimeError, IndexError, ValueError):  # The engine's side of a jump gives other sizes than were traced.
         return Following(crossed=follower.crossed, ratio=follower.ratio, is_lost=True)
-    # Past a crossed step, a model's code may rightly take another path than the one that was traced.
+    # Past a crossed jump, a model's code may rightly take another path than the one that was traced.
     is_lost = bool(follower.crossed) and not same_calls and not is_retraced and follower.ratio > NEAR
     return Following(follower.crossed, follower.ratio, follower.is_far, same_calls, is_lost)
 
@@ -89,8 +91,8 @@ def _has_the_same_calls(tapped: TappedCall, graph: Graph) -> bool:
 
 
 def _retraced(prepared: PreparedCase, tapped: TappedCall) -> Graph | None:
-    """The model's calls when each step falls as it did on the engine, as when a router picks another expert."""
-    sides = [(site, seen.outputs) for site, seen in tapped.operators.items() if ops.has_steps(seen.graph)]
+    """The model's calls when each jump falls as it did on the engine, as when a router picks another expert."""
+    sides = [(site, seen.outputs) for site, seen in tapped.operators.items() if ops.is_discontinuous(seen.graph)]
     if not sides or tapped.call.step or prepared.packed is None:
         return None
     try:
@@ -105,14 +107,14 @@ class _Follower:
     def __init__(self, prepared: PreparedCase) -> None:
         self.prepared = prepared
         self.ratio, self.is_far = 0.0, False  # of the engine's value that is furthest from the reference's
-        self.crossed = ""  # names the first step at which the engine took another side
+        self.crossed = ""  # names the first jump at which the engine took another side
         self._states: dict[int, dict[str, torch.Tensor]] = {}  # what each walk's earlier steps have left
 
     def walk(self, tapped: TappedCall, own: Graph, taken: Mapping[Site, Observation]) -> None:
         graph, narrow = with_state_passed(own), self.prepared.narrow
         engines = [Arithmetic(graph), *(Rounding(graph, narrow, trial) for trial in range(trials_for(graph)))]
         walks = [engine.start(self._inputs(tapped.call, own, number)) for number, engine in enumerate(engines)]
-        steps = [engine.steps(values) for engine, values in zip(engines, walks, strict=True)]
+        running = [engine.walk(values) for engine, values in zip(engines, walks, strict=True)]
         operands, results = _by_traced_node(graph, taken)
         claimed, written, unset = engines[1].claimed, graph.written(), _never_initialised(graph)
         # A wide tensor holds the rounding of the narrow ones that it was computed from.
@@ -125,11 +127,11 @@ class _Follower:
                 if name not in unset:
                     self._compare(value, [values[name] for values in walks], claimed(name), coarse)
                     moved.setdefault(seen, []).append((value, walks[0][name]))
-            for each in steps:
+            for each in running:
                 next(each)
             for name, (value, seen) in results.get(node, {}).items():
-                is_step = not self.crossed and ops.has_steps(seen.graph)
-                if is_step and has_jumped((value, walks[0][name]), moved.get(seen, ()), claimed(name)):
+                is_jump = not self.crossed and ops.is_discontinuous(seen.graph)
+                if is_jump and has_jumped((value, walks[0][name]), moved.get(seen, ()), claimed(name)):
                     self.crossed = str(seen.node.site)
                 for values in walks:
                     _put(values, name, value, in_place=name in written)

@@ -63,7 +63,7 @@ class LayerRows:
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
         for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
             values = arithmetic.start(inputs)
-            self.walks.append((values, arithmetic.steps(values)))
+            self.walks.append((values, arithmetic.walk(values)))
 
     def row(self, seen: Observation, judgement: Judgement, *, always_save: bool) -> Row:
         node, output = seen.node, seen.outputs[0]
@@ -142,8 +142,8 @@ class LayerRows:
     def _values_at(self, site: Site) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         try:
             while site in self.ahead:
-                (exact, exact_steps), (ideal, ideal_steps) = self.walks
-                node, _ = next(exact_steps), next(ideal_steps)
+                (exact, exact_walk), (ideal, ideal_walk) = self.walks
+                node, _ = next(exact_walk), next(ideal_walk)
                 self.ahead.discard(node.site)
                 if node.site == site:
                     return exact[node.outputs[0]], ideal[node.outputs[0]]

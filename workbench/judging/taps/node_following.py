@@ -17,13 +17,13 @@ from workbench.numerics.formats import is_narrow, roundoff
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference
 
-_STEPS = ("Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink")
+_JUMPS = ("Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink")
 # A file's inner values have no measured floor. Sound engines stay within this many roundings of them, RMS.
 _MOST_ROUNDINGS, _MOST_NARROW_ROUNDINGS = 2000, 100
 
 
 class NodeFollower:
-    """Computes the file exactly, but takes the engine's result at each step and each excused node."""
+    """Computes the file exactly, but takes the engine's result at each jump and each excused node."""
 
     def __init__(self, graph: OnnxGraph, inputs: Sequence[Value], narrow: torch.dtype | None) -> None:
         self.graph, self.narrow, self.values = graph, narrow, Values(graph, inputs)
@@ -48,12 +48,12 @@ class NodeFollower:
         ]
         result = to_tensor(results[-1])
         takes_floats = any(theirs.is_floating_point() for theirs, _ in operands)
-        is_step = takes_floats and (node.proto.op_type in _STEPS or not result.is_floating_point())
-        if not is_step and not is_excused:
+        is_jump = takes_floats and (node.proto.op_type in _JUMPS or not result.is_floating_point())
+        if not is_jump and not is_excused:
             self.values.advance(node, exact)
             return
         self.has_strayed |= not all(self._is_near(*pair) for pair in operands)
-        if is_step and not self.crossed and has_jumped((result, to_tensor(exact[-1])), operands, result.dtype):
+        if is_jump and not self.crossed and has_jumped((result, to_tensor(exact[-1])), operands, result.dtype):
             self.crossed = str(node)
         self.values.advance(node, results)
 

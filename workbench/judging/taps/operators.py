@@ -218,7 +218,7 @@ class _Tapper:
         if self.suspects.keys() - self.open.keys():  # One operator is wrong beyond doubt, so no excuse will be tested.
             return False
         may_be_excused = judgement.excuse or judgement.unsure or seen.node.site in self.open
-        return bool(may_be_excused) or ops.has_steps(seen.graph)
+        return bool(may_be_excused) or ops.is_discontinuous(seen.graph)
 
     def settle(self) -> None:
         """Experiment once on each kind of open call, and judge all the calls of that kind by it."""
@@ -318,9 +318,9 @@ def _is_garbage(tensor: torch.Tensor) -> bool:
 def _why_suspected(judgement: Judgement) -> str:
     if judgement.status == "non-finite":
         return "Given the inputs that it really got, it gives NaN or infinity where the exact result is finite"
-    if judgement.steps:
+    if judgement.levels:
         return (
-            f"Given the inputs that it really got, its output is off by up to {judgement.steps:.3g} quantization steps"
+            f"Given the inputs that it really got, its output is off by up to {judgement.levels:.3g} quantization steps"
         )
     above_floor = NEAR < judgement.ratio < math.inf
     size = f" ({judgement.ratio:,.0f} times what rounding allows)" if above_floor else ""

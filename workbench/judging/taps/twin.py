@@ -98,7 +98,7 @@ def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bo
         out_of_time=taps.out_of_time,
         partings=partings,
         compared=len(comparison.judged),
-        following=Following(ratio=comparison.worst, is_lost=comparison.met_a_step),
+        following=Following(ratio=comparison.worst, is_lost=comparison.met_a_jump),
     )
 
 
@@ -107,7 +107,7 @@ class _Comparison:
         self.replay, self.prepared, self.packed = replay, replay.prepared, replay.prepared.packed
         self.judged: dict[_Key, Parting | None] = {}
         self.worst = 0.0  # multiple of its floor, of the calls that agree
-        self.met_a_step = False  # Some call is off, but only as a near tie could make it.
+        self.met_a_jump = False  # Some call is off, but only as a near tie could make it.
         self.theirs: dict[_Key, ModuleCall[str]] = {}
         self.ours: dict[_Key, ModuleCall[int]] = {}
 
@@ -207,18 +207,18 @@ class _Comparison:
         try:
             floors, _ = measure_floors(seen.graph, seen.inputs, self.prepared.narrow, lenient=True)
         except (RuntimeError, IndexError, ValueError):  # These inputs do not fit the path that the twin took.
-            self.met_a_step = True
+            self.met_a_jump = True
             return None
         for output, floor in zip(seen.outputs, floors, strict=True):
             found = assess(output, floor)
             if found.ratio < floor.far and not self._is_off_in_half_precision(output, floor):
                 self.worst = max(self.worst, found.ratio)
             elif (
-                ops.has_steps(seen.graph)
+                ops.is_discontinuous(seen.graph)
                 and found.status in ("ok", "elevated", "wrong")
                 and _is_mostly_right(output, floor)
             ):
-                self.met_a_step = True
+                self.met_a_jump = True
             else:
                 status = "wrong" if found.status in ("ok", "elevated") else found.status
                 error = difference(output, floor.expected).error

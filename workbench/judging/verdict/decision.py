@@ -19,9 +19,9 @@ class Healthy(Enum):
     DOCUMENTED_SETTING = auto()  # It was run with the setting off, and was right.
     # For these three, each operator is right, and so is the output once the reference follows the engine.
     EXCUSED_OPERATOR = auto()
-    STEP_WAS_CROSSED = auto()
+    JUMP_WAS_CROSSED = auto()
     ROUNDING_ADDS_UP = auto()
-    WITHIN_A_STEP = auto()  # It cannot be tapped, but ideal trials cross a step and end as far away.
+    JUMP_WITHIN_REACH = auto()  # It cannot be tapped, but ideal trials cross a jump and end as far away.
 
 
 class Faulty(Enum):
@@ -54,7 +54,7 @@ class Inconclusive(Enum):
     CHECK_CUT_SHORT = auto()  # A fault could hide under the floor, and the check for one did not finish.
     UNCHECKED_WITH_SETTING = auto()
     REFERENCE_IN_DOUBT = auto()
-    POSSIBLE_STEP = auto()
+    POSSIBLE_JUMP = auto()
     POSSIBLE_OTHER_ANSWER = auto()
     TOO_NEAR = auto()
 
@@ -226,7 +226,7 @@ def _proven_excuse(m: Measurements, operators: OperatorCheck) -> Healthy | None:
     if m.runs.dead:
         return None
     if following.crossed:
-        return Healthy.STEP_WAS_CROSSED
+        return Healthy.JUMP_WAS_CROSSED
     return None if m.runs.far or operators.unsure else Healthy.ROUNDING_ADDS_UP
 
 
@@ -241,16 +241,16 @@ def _by_the_output_alone(m: Measurements) -> Decision | Need:
     following = operators.following
     if following and operators.shown and not following.explains:
         if following.is_lost:
-            return Inconclusive.POSSIBLE_STEP
+            return Inconclusive.POSSIBLE_JUMP
         return Faulty.FAR_OFF if following.far and runs.far else Inconclusive.TOO_NEAR
 
-    if m.reference == "float64" and m.has_steps and not m.gross:
-        if m.within_a_step is None:
-            return Need.WITHIN_A_STEP
-        if m.within_a_step and not (m.coarse and operators.was_cut_short):
-            return Healthy.WITHIN_A_STEP
-        if m.within_a_step or operators.obstacle is Obstacle.OUT_OF_TIME:
-            return Inconclusive.POSSIBLE_STEP
+    if m.reference == "float64" and m.is_discontinuous and not m.gross:
+        if m.jump_within_reach is None:
+            return Need.JUMP_WITHIN_REACH
+        if m.jump_within_reach and not (m.coarse and operators.was_cut_short):
+            return Healthy.JUMP_WITHIN_REACH
+        if m.jump_within_reach or operators.obstacle is Obstacle.OUT_OF_TIME:
+            return Inconclusive.POSSIBLE_JUMP
     # A narrow accumulator is recognised only operator by operator, and can be some 30 times the floor.
     may_be_its_sums = m.half_precision and operators.hindrance and runs.spread_thin and not operators.file_differs
     if m.reference == "float64" and may_be_its_sums:

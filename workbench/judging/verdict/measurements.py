@@ -22,7 +22,7 @@ class RunSummary:
     disagree: bool = False  # They differ by so much that no reference is needed to call it a fault.
     sometimes_dead: bool = False  # With no reference: the same output is NaN or zeros in some runs only.
     come_and_go: bool = False  # The same output is right in some runs, and far off in others.
-    gross: bool = False  # too far off for a flipped quantization step, a narrow accumulator or TF32
+    gross: bool = False  # too far off for a flipped quantization level, a narrow accumulator or TF32
     error: float = 0.0  # of the worst suspicious run, as a share of the output's RMS
     spread_thin: bool = False  # a small error, with no element that stands out from it
 
@@ -56,13 +56,13 @@ class Obstacle(Enum):
 
 @dataclass(frozen=True)
 class Following:
-    """What came of computing the reference again, with the engine's result at each step and each excused operator."""
+    """What came of computing the reference again, with the engine's result at each jump and each excused operator."""
 
-    crossed: str = ""  # names the first operator at which the engine took the other side of a step
+    crossed: str = ""  # names the first operator at which the engine took the other side of a jump
     ratio: float = 0.0  # of the engine's furthest value, there or in the output, to that reference's floor
     far: bool = False  # That is more than sound operators add up to.
     same_calls: bool = True  # The engine ran the very operators that the reference has.
-    is_lost: bool = False  # After the step the model takes a path that the reference could not follow.
+    is_lost: bool = False  # After the jump the model takes a path that the reference could not follow.
 
     @property
     def explains(self) -> bool:
@@ -159,7 +159,7 @@ class Need(Enum):
     OPERATORS = auto()
     OPERATORS_OF_EVERY_SAMPLE = auto()
     OVERWRITTEN = auto()
-    WITHIN_A_STEP = auto()
+    JUMP_WITHIN_REACH = auto()
     WITH_SETTING = auto()
     OPERATORS_WITH_SETTING = auto()
     WITHIN_TEN_BITS = auto()
@@ -191,8 +191,8 @@ class Measurements:
     hides_numbers: bool = False  # Python code computes some outputs, so only the operators behind them can be judged.
     overflows: bool = False  # An ideal engine of that dtype gives NaN or infinity too.
     rounding_decides: bool = False  # The floor is so high that the output tells nothing.
-    has_steps: bool = False  # The model has ties, comparisons, roundings or quantization.
-    has_large_steps: bool = False  # Some of those are not quantization.
+    is_discontinuous: bool = False  # The model has ties, comparisons, roundings or quantization.
+    has_large_jumps: bool = False  # Some of those are not quantization.
     decomposes: bool = (
         False  # It factorises a matrix, which a sound engine may do with other signs or in another order.
     )
@@ -205,7 +205,7 @@ class Measurements:
     operators: OperatorCheck | None = None
     operators_of_every_sample: OperatorCheck | None = None
     overwritten: tuple[str, ...] | None = None  # inputs, weights or earlier outputs that a call changed
-    within_a_step: str | None = None  # names a step that ideal trials cross, if they then get as far as the runs
+    jump_within_reach: str | None = None  # names a jump that ideal trials cross, if they then get as far as the runs
     with_setting: Literal["right", "above", "far"] | None = None  # the output under `setting`
     operators_with_setting: OperatorCheck | None = None
     within_ten_bits: bool | None = None  # The output is as good as an ideal TF32 engine's.
@@ -219,7 +219,7 @@ class Measurements:
 
     @property
     def gross(self) -> bool:
-        return self.runs.gross and not (self.reference == "float64" and self.has_large_steps)
+        return self.runs.gross and not (self.reference == "float64" and self.has_large_jumps)
 
     @property
     def survives_setting(self) -> bool:
@@ -227,4 +227,4 @@ class Measurements:
         check = self.operators_with_setting
         if check is None or check.explains_the_runs:
             return False
-        return bool(check.wrong) or (self.with_setting == "far" and not (check.obstacle and self.has_steps))
+        return bool(check.wrong) or (self.with_setting == "far" and not (check.obstacle and self.is_discontinuous))

@@ -13,14 +13,14 @@ Outcome = Literal["right", "wrong", "wrong in another way", "could not run"]
 
 
 @dataclass(frozen=True)
-class StepTrial:
-    """The failing operators, run as far as one step on the way to the engine."""
+class PhaseTrial:
+    """The failing operators, run as far as one phase on the way to the engine."""
 
     label: str
     party: Party
     project: str
     outcome: Outcome
-    is_eager: bool = False  # It runs the model's own Python, which may take another path at the next step.
+    is_eager: bool = False  # It runs the model's own Python, which may take another path at the next phase.
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Trials:
     file: FileTrial | None = None
     plugin: str = ""
     without_plugin: Outcome = "could not run"
-    steps: Sequence[StepTrial] = ()  # in order; the last is the backend itself
-    fails_alone: bool = False  # The steps ran a few operators, away from the model's own code.
+    phases: Sequence[PhaseTrial] = ()  # in order; the last is the backend itself
+    fails_alone: bool = False  # The phases ran a few operators, away from the model's own code.
     foreign_operator: str = ""  # one of those that is not torch's own, and that the engine only calls
     passes: Sequence[str] = ()  # the fewest of the engine's optimizer passes without which it is right
     branch: Branch | None = None
@@ -58,11 +58,11 @@ class Trials:
 class Blame:
     party: Party
     evidence: str
-    step: str = ""
+    phase: str = ""
     project: str = ""
 
     def origin(self, backend: str, stage: str, culprit: str = "") -> Origin:
-        return Origin(backend, stage, self.step, self.project, self.party, self.evidence, culprit)
+        return Origin(backend, stage, self.phase, self.project, self.party, self.evidence, culprit)
 
 
 def decide_party(trials: Trials) -> Blame:
@@ -84,25 +84,25 @@ def decide_party(trials: Trials) -> Blame:
         return Blame("unknown", evidence)
     if not is_apart_from_the_model(trials):
         return Blame("unknown", "No part of the model was found to fail away from the model's own code.")
-    return _by_steps(trials)
+    return _by_phases(trials)
 
 
 def is_apart_from_the_model(trials: Trials) -> bool:
     """Whether the model's own Python is ruled out: the fault shows without it, or its capture is still right."""
-    return trials.fails_alone or any(step.outcome == "right" and not step.is_eager for step in trials.steps)
+    return trials.fails_alone or any(phase.outcome == "right" and not phase.is_eager for phase in trials.phases)
 
 
-def _by_steps(trials: Trials) -> Blame:
-    steps = trials.steps
-    # A wrong step before a right one is a fault of the stand-in that ran it, since the engine never meets that.
-    start = len(steps)
-    while start and steps[start - 1].outcome in ("wrong", "could not run"):
+def _by_phases(trials: Trials) -> Blame:
+    phases = trials.phases
+    # A wrong phase before a right one is a fault of the stand-in that ran it, since the engine never meets that.
+    start = len(phases)
+    while start and phases[start - 1].outcome in ("wrong", "could not run"):
         start -= 1
-    end = next(index for index in range(start, len(steps)) if steps[index].outcome == "wrong")
-    before, skipped, wrong = steps[start - 1] if start else None, steps[start:end], steps[end]
+    end = next(index for index in range(start, len(phases)) if phases[index].outcome == "wrong")
+    before, skipped, wrong = phases[start - 1] if start else None, phases[start:end], phases[end]
 
-    label = " or ".join(step.label for step in (*skipped, wrong))
-    projects = {step.project for step in (*skipped, wrong)}
+    label = " or ".join(phase.label for phase in (*skipped, wrong))
+    projects = {phase.project for phase in (*skipped, wrong)}
     evidence = f"It is first wrong in {wrong.label}"
     if before and before.outcome == "right":
         evidence += f", and still right in {before.label}"

@@ -40,13 +40,13 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
         Healthy.EXCUSED_OPERATOR: (
             f"{_EACH_IS_RIGHT} the engine {operators.excuse}. Once the reference takes its results there, {then}."
         ),
-        Healthy.STEP_WAS_CROSSED: (
+        Healthy.JUMP_WAS_CROSSED: (
             f"{_EACH_IS_RIGHT} rounding tipped a value over a step in {crossed}. Once the reference takes the "
             f"same side of each step, {then}."
         ),
         Healthy.ROUNDING_ADDS_UP: f"{_EACH_IS_RIGHT} their rounding adds up, to {m.runs.ratio:.2g} times the floor.",
-        Healthy.WITHIN_A_STEP: (
-            f"Rounding can tip a value over a step in {m.within_a_step}, and ideal engines that it tips end as far "
+        Healthy.JUMP_WITHIN_REACH: (
+            f"Rounding can tip a value over a step in {m.jump_within_reach}, and ideal engines that it tips end as far "
             "from the reference."
         ),
         Inconclusive.NOT_CLEARED: "",
@@ -101,7 +101,7 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
             "It differs from the reference backend, but each of its operators is right. The reference may be the wrong "
             "one: investigate that against the CPU."
         ),
-        Inconclusive.POSSIBLE_STEP: (
+        Inconclusive.POSSIBLE_JUMP: (
             "The output differs from the reference, as it may when a tie or a rounding step falls the other way, and "
             f"{_unexplained(m.operators_of_every_sample or operators)}."
             + (" Raise the budget." if operators.obstacle is Obstacle.OUT_OF_TIME else "")

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.backends.protocol import LoweringStep, Switch
+from workbench.backends.protocol import LoweringPhase, Switch
 from workbench.execution.plan.prepared import PreparedCase
 from workbench.graph.ir import Site
 from workbench.judging.replay import Replay
@@ -42,7 +42,7 @@ class Diagnosis:
     reduced: Reduced | None = None
     file: FileDiagnosis | None = None
     blame: Blame | None = None
-    step: LoweringStep | None = None  # the first one that is wrong
+    phase: LoweringPhase | None = None  # the first one that is wrong
     without_passes: Switch | None = None  # turns off the optimizer passes without which the failing operators are right
     # `subgraph` and `reduced` are those of the first culprit. Each further one has its own, by its operator.
     others: Mapping[str, Diagnosis] = dataclasses.field(default_factory=dict)

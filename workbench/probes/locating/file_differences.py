@@ -152,7 +152,7 @@ class Divergence:
         tolerance, varying = _SAME_VALUE * roundoff(torch.float32), graph.varying()
         values, nodes = arithmetic.start(call.job.inputs), list[tuple[Node, bool]]()
         matched: set[OnnxNode] = set()
-        for node in arithmetic.steps(values):
+        for node in arithmetic.walk(values):
             prepared.progress("comparing the file's values with the model's")
             value = values[node.outputs[0]]
             if node.outputs[0] in varying and value.is_floating_point() and value.numel():

@@ -42,32 +42,32 @@ class ProgramSearch:
 
 
 def search_own_program(replay: Replay) -> ProgramSearch:
-    """The fewest steps of the program that still fail, with every other step's result given as an input."""
+    """The fewest operations of the program that still fail, with every other operation's result given as an input."""
     if replay.call.job.state:
         return ProgramSearch("Its own program cannot be searched, since this engine is handed its state.")
     try:
         parts = _Parts(replay)
     except UnavailableError as error:
         return ProgramSearch(f"{error} So its own program could not be searched.")
-    steps = parts.program.steps
-    if not parts.fails(steps):
+    operations = parts.program.operations
+    if not parts.fails(operations):
         return ProgramSearch("Its captured program does not show the fault either.")
-    needed = smallest(steps, parts.fails)
+    needed = smallest(operations, parts.fails)
     if not parts.fails(needed):
         return ProgramSearch("Its own program shows the fault, but no small part of it does so reliably.")
 
-    guilty = [step for step in needed if step.beyond_graph] or needed
+    guilty = [operation for operation in needed if operation.beyond_graph] or needed
     healed = parts.heals_without(guilty)
-    subgraph, names = parts.subgraph(needed), name_sites([step.site for step in needed if step.site])
+    subgraph, names = parts.subgraph(needed), name_sites([operation.site for operation in needed if operation.site])
     outcome = "is right" if healed else "is still wrong"
     pattern = _pattern(needed)
     culprits = []
-    for step in guilty:
-        assert step.site
-        others = name_sites([other.site for other in needed if other.site and other is not step])
+    for operation in guilty:
+        assert operation.site
+        others = name_sites([other.site for other in needed if other.site and other is not operation])
         pinned = "it is" if len(guilty) == 1 else "it and the other culprits are"
         evidence = (
-            f"{_WHY[step.beyond_graph]}. It fails {f'with {others}' if others else 'alone'}, away from the model. "
+            f"{_WHY[operation.beyond_graph]}. It fails {f'with {others}' if others else 'alone'}, away from the model. "
             f"The model's program {outcome} when {pinned} computed on the CPU."
         )
         if pattern and len(needed) > 1:
@@ -75,18 +75,20 @@ def search_own_program(replay: Replay) -> ProgramSearch:
                 "These operators are wrong only together. They fail away from the model, "
                 f"and the model's program {outcome} when they are computed on the CPU."
             )
-        inputs = tuple(str(Layout.of(parts.tensors[-1][name])) for name in step.uses if name in parts.tensors[-1])
-        line = source_line(step.source)
-        culprits.append(Culprit(step.site.op, step.site.module, None, healed, line, inputs, evidence, pattern=pattern))
+        inputs = tuple(str(Layout.of(parts.tensors[-1][name])) for name in operation.uses if name in parts.tensors[-1])
+        line = source_line(operation.source)
+        culprits.append(
+            Culprit(operation.site.op, operation.site.module, None, healed, line, inputs, evidence, pattern=pattern)
+        )
     return ProgramSearch(f"Its own program still fails when cut down to {names}.", tuple(culprits), subgraph)
 
 
 def _pattern(needed: Sequence[Statement]) -> str:
-    """The name of what fails as a whole. Empty where one step is the culprit."""
-    if any(step.beyond_graph for step in needed):
+    """The name of what fails as a whole. Empty where one operation is the culprit."""
+    if any(operation.beyond_graph for operation in needed):
         return ""
     if len(needed) > 1:
-        return name_pattern([step.site.op for step in needed if step.site], is_fused=False)
+        return name_pattern([operation.site.op for operation in needed if operation.site], is_fused=False)
     return f"the composite {needed[0].composite}" if needed[0].composite else ""
 
 
@@ -120,30 +122,30 @@ class _Parts:
                 now = now.after(call.job.inputs)
         self._failed: dict[tuple[Statement, ...], bool] = {}
 
-    def fails(self, steps: Sequence[Statement]) -> bool:
-        if tuple(steps) not in self._failed:
+    def fails(self, operations: Sequence[Statement]) -> bool:
+        if tuple(operations) not in self._failed:
             self.replay.prepared.progress(
-                f"running {len(steps)} of the {len(self.program.steps)} steps of its own program"
+                f"running {len(operations)} of the {len(self.program.operations)} steps of its own program"
             )
             try:
-                failure = replay_of(self.subgraph(steps), self.replay).run().failure
+                failure = replay_of(self.subgraph(operations), self.replay).run().failure
             except (UnavailableError, InputError):  # The engine takes the model, but not this part of it.
                 failure = None
-            self._failed[tuple(steps)] = failure == self.replay.conditions.status
-        return self._failed[tuple(steps)]
+            self._failed[tuple(operations)] = failure == self.replay.conditions.status
+        return self._failed[tuple(operations)]
 
     def heals_without(self, guilty: Sequence[Statement]) -> bool:
-        steps = self.program.steps
-        if not (rest := [step for step in steps if step not in guilty]):
+        operations = self.program.operations
+        if not (rest := [operation for operation in operations if operation not in guilty]):
             return False
         try:
-            pinned, whole = (replay_of(self.subgraph(some), self.replay) for some in (rest, steps))
+            pinned, whole = (replay_of(self.subgraph(some), self.replay) for some in (rest, operations))
             return experiment(self.replay, pinned, [whole]).healed
         except (UnavailableError, InputError):
             return False
 
-    def subgraph(self, steps: Sequence[Statement]) -> FailingSubgraph:
-        part = self.program.part(steps, self.tensors[-1])
+    def subgraph(self, operations: Sequence[Statement]) -> FailingSubgraph:
+        part = self.program.part(operations, self.tensors[-1])
         *earlier, inputs = (tuple(tensors[name] for name in part.inputs) for tensors in self.tensors)
         given = {**part.constants, **dict(zip(part.inputs, inputs, strict=True))}
         signature = Graph(part.inputs, (), (), {name: Layout.of(t) for name, t in given.items()}, part.constants)

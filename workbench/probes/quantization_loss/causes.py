@@ -80,7 +80,7 @@ class _Values:
     def note(self, tensor: Unrounded) -> torch.Tensor:
         exact, grid = tensor.exact.nan_to_num(0.0, 0.0, 0.0), tensor.grid()
         self.count += exact.numel()
-        self.outside += int(((exact < grid.low - grid.step) | (exact > grid.high + grid.step)).sum())
+        self.outside += int(((exact < grid.low - grid.spacing) | (exact > grid.high + grid.spacing)).sum())
         self.levels = grid.levels
         places = ((exact - grid.low) / (grid.high - grid.low))[exact != 0].nan_to_num(0.0, 0.0, 0.0)
         if len(places):  # The extremes are kept, since they are what the plot is for.
@@ -131,18 +131,18 @@ def _channel_dims(tensor: Unrounded) -> list[int]:
     return [] if rank < 2 else [0, 1] if tensor.rounding.part == "weights" else sorted({1, rank - 1})
 
 
-def _on_steps(exact: torch.Tensor, low: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
-    return (((exact - low) / step).round() * step + low).float().where(step > 0, exact)
+def _on_levels(exact: torch.Tensor, low: torch.Tensor, spacing: torch.Tensor) -> torch.Tensor:
+    return (((exact - low) / spacing).round() * spacing + low).float().where(spacing > 0, exact)
 
 
 def _unclipped(tensor: Unrounded) -> torch.Tensor:
     grid = tensor.grid()
-    return _on_steps(tensor.exact, grid.low, grid.step)
+    return _on_levels(tensor.exact, grid.low, grid.spacing)
 
 
 def _finer(tensor: Unrounded) -> torch.Tensor:
     grid = tensor.grid()
-    return _on_steps(grid.clamp(tensor.exact), grid.low, grid.step / _FINER)
+    return _on_levels(grid.clamp(tensor.exact), grid.low, grid.spacing / _FINER)
 
 
 def _refitted(dim: int, channels: Sequence[int]) -> Change:
@@ -153,8 +153,8 @@ def _refitted(dim: int, channels: Sequence[int]) -> Change:
         apart.index_fill_(dim, torch.tensor(channels, dtype=torch.long), True)
         rest, block = exact.masked_fill(apart | ~exact.isfinite(), 0.0), _block_of(tensor)
         low, high = (_by_block(rest, block, extreme) for extreme in (torch.amin, torch.amax))
-        step = (high.clamp_min(0) - low.clamp_max(0)) / (tensor.grid().levels - 1)
-        return exact.where(apart, _on_steps(exact, torch.zeros(()), step))
+        spacing = (high.clamp_min(0) - low.clamp_max(0)) / (tensor.grid().levels - 1)
+        return exact.where(apart, _on_levels(exact, torch.zeros(()), spacing))
 
     return change
 
