@@ -82,7 +82,7 @@ def probe(
         if investigator is None or label not in investigator.specs or case is not None or spec is not None:
             investigator = _revived(found, label, spec, case, control)
         else:  # Some probes read the user's own objects again.
-            check_identity(investigator.preparer.given, opened(found).identity)
+            check_identity(investigator.planner.given, opened(found).identity)
         investigator.listen(control)
         try:
             with contextlib.suppress(Cancelled):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from workbench.cases.decoding import Decoding
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.numerics.floor import NEAR
 from workbench.probes.base.fault import Question
 from workbench.results.records import FAILED, Answer, Record, Run, Table
@@ -17,9 +17,9 @@ TOKENS = Question("sequence", TOKENS_QUESTION)
 Row = dict[str, object]
 
 
-def by_step(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> Iterator[Record]:
+def by_step(plan: RunPlan, stage: str, runs: Sequence[Run]) -> Iterator[Record]:
     """`runs` are the stage's, after any ruling. Each step is told by its worst run of the first output."""
-    calls = prepared.of_stage(stage)
+    calls = plan.of_stage(stage)
     if len(calls) < 2 or not calls[-1].step:
         return
     first = [run for run in runs if run.output == runs[0].output or not run.hash]
@@ -36,20 +36,20 @@ def by_step(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> Iterator
         for call in calls
         if call.floors and (run := worst.get(call.sample))
     ]
-    case = prepared.packed.case if prepared.packed else None
+    case = plan.packed.case if plan.packed else None
     if isinstance(case, Decoding):
-        picks = [_Pick(prepared, calls[step], worst[step]) for step in sorted(worst)]
+        picks = [_Pick(plan, calls[step], worst[step]) for step in sorted(worst)]
         rows = [row | pick.cells(case) for row, pick in zip(rows, picks, strict=True)]
-        yield TOKENS.answered(prepared.label, stage, *_texts(case, picks))
-    yield Table("by-step", prepared.label, stage, tuple(rows))
+        yield TOKENS.answered(plan.label, stage, *_texts(case, picks))
+    yield Table("by-step", plan.label, stage, tuple(rows))
 
 
 class _Pick:
     """The likeliest next token, by the reference and by the backend."""
 
-    def __init__(self, prepared: PreparedCase, call: StageCall, run: Run) -> None:
+    def __init__(self, plan: RunPlan, call: StageCall, run: Run) -> None:
         assert call.floors
-        floor, output = call.floors[0], prepared.fetch(run.hash) if run.hash else None
+        floor, output = call.floors[0], plan.kept.get(run.hash) if run.hash else None
         logits, self.step = floor.expected[0, -1], call.sample
         self.expected, self.token = int(logits.argmax()), None
         self.margin = self.rounding = math.nan

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from workbench.backends.spec import Spec, is_in_label, labels
 from workbench.cases.case import Prebuilt
 from workbench.environment.redact import redact
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.runs.worst_part import part_of
 from workbench.execution.sessions.target import Target
 from workbench.execution.user_files.calls import DIGESTS, digests
@@ -23,9 +23,9 @@ from workbench.results.records import Engine, Expected
 _ADVICE = "Nothing that was saved is replaced. To judge this one, use wb.rerun or wb.investigate."
 
 
-def signed(expectations: Iterable[Expected], prepared: PreparedCase) -> Iterator[Expected]:
+def signed(expectations: Iterable[Expected], plan: RunPlan) -> Iterator[Expected]:
     """The reference's outputs, each with a hash of the operators that gave it."""
-    operators = functools.cache(functools.partial(_operators, prepared))  # A KV cache is dozens of outputs a call.
+    operators = functools.cache(functools.partial(_operators, plan))  # A KV cache is dozens of outputs a call.
     for expected in expectations:
         yield dataclasses.replace(expected, operators=operators(expected.stage, expected.sample))
 
@@ -55,47 +55,47 @@ def check_same_files(investigation: Investigation, label: str, target: Target, c
             raise InputError(f"These findings are {was} {option}=. {_ADVICE}")
 
 
-def check_same_case(investigation: Investigation, prepared: PreparedCase) -> None:
-    if difference := _how_the_case_differs(investigation, prepared):
+def check_same_case(investigation: Investigation, plan: RunPlan) -> None:
+    if difference := _how_the_case_differs(investigation, plan):
         raise InputError(f"The case has changed since it was investigated: {difference}. {_ADVICE}")
 
 
-def other_engine(investigation: Investigation, prepared: PreparedCase) -> str:
+def other_engine(investigation: Investigation, plan: RunPlan) -> str:
     """A sentence, if the backend now has another release or device than the one that the findings name."""
-    if not prepared.executes or not (saved := select(investigation, Engine, backend=prepared.label)):
+    if not plan.executes or not (saved := select(investigation, Engine, backend=plan.label)):
         return ""
     was = {"engine": saved[0].engine, "device": saved[0].device}
-    now = {key: redact(prepared.target.facts.get(key, text)) for key, text in was.items()}
+    now = {key: redact(plan.target.facts.get(key, text)) for key, text in was.items()}
     changes = [f"{now[key]} in place of {was[key]}" for key in was if now[key] != was[key]]
     return (
         f"The backend has changed since the investigation: this ran on {', and on '.join(changes)}." if changes else ""
     )
 
 
-def _how_the_case_differs(investigation: Investigation, prepared: PreparedCase) -> str:
-    saved = select(investigation, Expected, backend=prepared.label)
-    calls = {(call.stage, call.sample): call for call in prepared.calls}
+def _how_the_case_differs(investigation: Investigation, plan: RunPlan) -> str:
+    saved = select(investigation, Expected, backend=plan.label)
+    calls = {(call.stage, call.sample): call for call in plan.calls}
     if saved and calls.keys() != {(expected.stage, expected.sample) for expected in saved}:
         return "it has other stages or samples"
     for (stage, sample), call in calls.items():
         own = [expected for expected in saved if (expected.stage, expected.sample) == (stage, sample)]
         if len(own) > len(call.floors or ()):
             return "it has other outputs"
-        if own and own[0].operators not in ("", _operators(prepared, stage, sample)):
+        if own and own[0].operators not in ("", _operators(plan, stage, sample)):
             return "it calls other operators, or with other arguments"
         # The last bits of a reference can differ between machines, so its hash would be too strict.
         for expected, floor in zip(own, call.floors or (), strict=False):
             if expected.part and len(expected.part) == floor.expected.dim():
                 cut = {name: part_of(getattr(floor, name), expected.part) for name in ("expected", "spread")}
                 floor = dataclasses.replace(floor, expected=cut["expected"], spread=cut["spread"])
-            if (before := prepared.fetch(expected.tensor)) is not None and assess(before, floor).ratio > NEAR:
+            if (before := plan.kept.get(expected.tensor)) is not None and assess(before, floor).ratio > NEAR:
                 return "it gives other outputs on the reference, so its code, weights or inputs differ"
     return ""
 
 
-def _operators(prepared: PreparedCase, stage: str, sample: int) -> str:
-    call = prepared.of_stage(stage)[sample]
-    if not call.trace or not prepared.measured_floor:  # Against another backend, tracing would be costly.
+def _operators(plan: RunPlan, stage: str, sample: int) -> str:
+    call = plan.of_stage(stage)[sample]
+    if not call.trace or not plan.measured_floor:  # Against another backend, tracing would be costly.
         return ""
     calls = [(node.site, node.args, node.kwargs) for node in call.graph.nodes]
     return hashlib.sha256(repr(calls).encode()).hexdigest()[:16]

@@ -15,8 +15,8 @@ from workbench.cases.load import SLOW_IMPORTS
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
-from workbench.execution.plan.preparation import Preparer
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.planner import Planner
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference import hidden_state
 from workbench.execution.reference.torch_defaults import own_arithmetic
 from workbench.execution.runs.engine_notes import EngineNotes
@@ -64,7 +64,7 @@ class Investigator:
     def __init__(self, request: Request, control: Control) -> None:
         self.request, self.clock = request, Clock(control)
         self.specs = dict(zip(map(redact, labels(request.specs)), request.specs, strict=True))
-        self._prepared: dict[str, PreparedCase] = {}
+        self._plans: dict[str, RunPlan] = {}
         self._follow_ups: dict[tuple[str, str], FollowUp] = {}
 
     def begin(self) -> None:
@@ -76,7 +76,7 @@ class Investigator:
         engines = [spec.info for spec in request.specs]
         Thread(target=lambda: self._environment.set_result(collect(engines)), daemon=True).start()
         self._load()
-        opened = opening(self.request, self.preparer, list(self.specs))
+        opened = opening(self.request, self.planner, list(self.specs))
         self.attach(Investigation(Store.create(request.out if request.out is not None else new_folder(opened.name))))
         if opened.input_image:
             store_of(self.investigation).put(opened.input_image, first_inputs(self.case)[0])
@@ -94,12 +94,12 @@ class Investigator:
                 "The checkpoint that this was investigated with cannot be downloaded now, and random weights would be "
                 "another model. Try again with a connection to the Hugging Face Hub."
             )
-        with self.preparer.target(spec) as target:
+        with self.planner.target(spec) as target:
             changes.check_same_files(investigation, label, target, self.case)
-            prepared = self._prepared[label] = self.preparer.prepare(spec, label, store_of(investigation))
-        changes.check_same_case(investigation, prepared)
+            plan = self._plans[label] = self.planner.plan(spec, label, store_of(investigation))
+        changes.check_same_case(investigation, plan)
         self.attach(investigation)
-        self.record.caveat = changes.other_engine(investigation, prepared)
+        self.record.caveat = changes.other_engine(investigation, plan)
 
     def attach(self, investigation: Investigation) -> None:
         self.investigation, self.record = investigation, Journal(investigation, self.clock.control)
@@ -116,7 +116,7 @@ class Investigator:
             with contextlib.suppress(Cancelled):
                 for label, spec in self.specs.items():
                     try:
-                        with self.preparer.target(spec):
+                        with self.planner.target(spec):
                             self._one_backend(label)
                     except (UnavailableError, InputError) as error:
                         errors.append(error)
@@ -131,18 +131,18 @@ class Investigator:
             raise errors[0]
 
     def probe(self, label: str, stage: str, name: str, budget: float, **options: object) -> None:
-        with self.preparer.target(self.specs[label]) as target:
+        with self.planner.target(self.specs[label]) as target:
             changes.check_same_files(self.investigation, label, target, self.case)
             if (label, stage) not in self._follow_ups:
-                prepared = self._prepare(label)
-                conditions = saved_conditions(self.investigation, label, stage, far_limit(prepared.of_stage(stage)))
-                if not conditions.fits(len(prepared.of_stage(stage))):
+                plan = self._plan(label)
+                conditions = saved_conditions(self.investigation, label, stage, far_limit(plan.of_stage(stage)))
+                if not conditions.fits(len(plan.of_stage(stage))):
                     raise InputError(
                         f"{self.investigation.folder} names a sample that its case lacks. Get a fresh copy."
                     )
-                fault = Fault(Replay.of(prepared, conditions), self._runs(label, stage))
+                fault = Fault(Replay.of(plan, conditions), self._runs(label, stage))
                 self._follow_ups[label, stage] = FollowUp(fault, self.record)
-            with gpu.helping(self._prepare(label).gpu), own_arithmetic():
+            with gpu.helping(self._plan(label).gpu), own_arithmetic():
                 self._follow_ups[label, stage].run(name, time.monotonic() + budget, later=True, **options)
 
     def _load(self) -> None:
@@ -157,103 +157,103 @@ class Investigator:
         if isinstance(self.case, StandIn) and self.request.source:
             # Whatever runs this again must get the same weights, even if the checkpoint can be had by then.
             self.request = dataclasses.replace(self.request, settings={**self.request.settings, "checkpoint": RANDOM})
-        self.preparer = Preparer(
+        self.planner = Planner(
             self.case, self.clock, self.request.reference, self.request.script, self.request.one_size
         )
         for spec in filter(None, (*self.request.specs, self.request.reference)):
             self.clock.control.progress(f"starting {spec.name}")
-            self.preparer.check(spec)
+            self.planner.check(spec)
 
     def _one_backend(self, label: str) -> None:
         """Run it, judge each stage, and follow up those that are faulty."""
-        meter = RunMeter(self._prepare(label))
+        meter = RunMeter(self._plan(label))
         try:
-            with gpu.helping(meter.prepared.gpu), own_arithmetic():
+            with gpu.helping(meter.plan.gpu), own_arithmetic():
                 self._run_and_judge(meter)
         except (Cancelled, KeyboardInterrupt):
             rule_on_finished_runs(meter, self.record)
             raise
 
     def _run_and_judge(self, meter: RunMeter) -> None:
-        prepared, label = meter.prepared, meter.prepared.label
-        notes = EngineNotes(prepared)
-        self._record_all([notes.record(), *changes.signed(meter.expectations(), prepared)])
+        plan, label = meter.plan, meter.plan.label
+        notes = EngineNotes(plan)
+        self._record_all([notes.record(), *changes.signed(meter.expectations(), plan)])
         try:
-            problem = self._run(prepared, meter, notes)
+            problem = self._run(plan, meter, notes)
         except UnavailableError as error:
             if self.request.probes == ():
                 raise
-            obstacles = explain_obstacles(prepared, error, time.monotonic() + self.request.budget)
+            obstacles = explain_obstacles(plan, error, time.monotonic() + self.request.budget)
             raise UnavailableError(f"{error} {obstacles}".strip()) from None
-        self._record_all([*changes.signed(meter.save_parts(), prepared), notes.record()])
+        self._record_all([*changes.signed(meter.save_parts(), plan), notes.record()])
 
         runs = select(self.investigation, Run, backend=label)
-        if states := hidden_state.find_own_state(prepared, runs):
+        if states := hidden_state.find_own_state(plan, runs):
             self._record_all(states)
             meter.disagreement.clear()  # The model's own state made them differ.
             problem = f"{hidden_state.explain(states)} {problem}".strip()
         stages = [stage for stage in dict.fromkeys(run.stage for run in runs) if self._runs(label, stage)]
-        replays = [self._replay_of_failure(prepared, meter, stage) for stage in stages]
+        replays = [self._replay_of_failure(plan, meter, stage) for stage in stages]
         deadline = time.monotonic() + self.request.budget
         verdicts = {}
         for stage, replay in zip(stages, replays, strict=True):
-            doubts = filter(None, (problem, notes.ran_elsewhere(stage), prepared.doubt))
+            doubts = filter(None, (problem, notes.ran_elsewhere(stage), plan.doubt))
             verdicts[stage] = self._judge(replay, meter, deadline, list(doubts))
         self.record(notes.record())  # Judging adds to what was not checked.
         self.record(conclude(self.investigation, meter, verdicts) if verdicts else nothing_ran(label, problem))
         faulty = [stage for stage, ruled in verdicts.items() if ruled.needs_probes]
         runs = [run for stage in stages for run in self._runs(label, stage)]
-        self._record_all(filter(None, (fault_effect(prepared, stage, runs) for stage in faulty)))
+        self._record_all(filter(None, (fault_effect(plan, stage, runs) for stage in faulty)))
 
         # The points of a sweep run no probes, and have no use for a loss that is the same on every backend.
         for stage in verdicts if self.request.probes != () or not self.request.one_size else ():
-            self._record_all(split_loss(prepared, stage, self._runs(label, stage), is_faulty=stage in faulty))
+            self._record_all(split_loss(plan, stage, self._runs(label, stage), is_faulty=stage in faulty))
 
         for stage, ruled in verdicts.items():
-            self._record_all(by_step(prepared, stage, self._runs(label, stage)))
+            self._record_all(by_step(plan, stage, self._runs(label, stage)))
             follow_up = self._follow_ups[label, stage] = FollowUp(ruled.fault, self.record)
-            for name in follow_up.plan(self.request.probes, is_faulty=ruled.needs_probes):
+            for name in follow_up.probes_to_run(self.request.probes, is_faulty=ruled.needs_probes):
                 follow_up.run(name, deadline)
             follow_up.finish(deadline)
 
-    def _prepare(self, label: str) -> PreparedCase:
-        if label not in self._prepared:
-            self._prepared[label] = self.preparer.prepare(self.specs[label], label, store_of(self.investigation))
-        return self._prepared[label]
+    def _plan(self, label: str) -> RunPlan:
+        if label not in self._plans:
+            self._plans[label] = self.planner.plan(self.specs[label], label, store_of(self.investigation))
+        return self._plans[label]
 
-    def _run(self, prepared: PreparedCase, meter: RunMeter, notes: EngineNotes) -> str:
+    def _run(self, plan: RunPlan, meter: RunMeter, notes: EngineNotes) -> str:
         """Returns a sentence if the runs ended early, as when a cable is pulled. What did run is still judged."""
-        if prepared.recording:
-            self._record_all(judge_recording(prepared, meter, prepared.recording))
+        if plan.recording:
+            self._record_all(judge_recording(plan, meter, plan.recording))
             return ""
-        for call in prepared.calls if hasattr(prepared.target.backend, "build") else ():
-            prepared.progress(f"exporting {call.stage}")
-            prepared.target.built(call.job)
+        for call in plan.calls if hasattr(plan.target.backend, "build") else ():
+            plan.progress(f"exporting {call.stage}")
+            plan.target.built(call.job)
         try:
-            self._record_all(repeat(prepared, meter, self.request.runs, notes.inspect))
+            self._record_all(repeat(plan, meter, self.request.runs, notes.inspect))
         except UnavailableError as error:
-            if not select(self.investigation, Run, backend=prepared.label):
+            if not select(self.investigation, Run, backend=plan.label):
                 raise
             return f"The runs ended early: {error}"
         return ""
 
-    def _replay_of_failure(self, prepared: PreparedCase, meter: RunMeter, stage: str) -> Replay:
+    def _replay_of_failure(self, plan: RunPlan, meter: RunMeter, stage: str) -> Replay:
         """Under the conditions in which the stage's runs failed. If none has, those of an earlier fault are tried."""
-        label, calls = prepared.label, prepared.of_stage(stage)
+        label, calls = plan.label, plan.of_stage(stage)
         runs = self._runs(label, stage)
         # Where the model keeps state, every step after a wrong one may be wrong through no fault of its own.
         conditions = observe(runs, len(calls), far_limit(calls), first_to_fail(runs) if calls[-1].step else None)
         earlier = next(
             (each for each in self.request.conditions if each.stage == stage and each.fits(len(calls))), None
         )
-        if earlier and prepared.executes and conditions.status not in FAILED and not plain_runs_cover(earlier):
+        if earlier and plan.executes and conditions.status not in FAILED and not plain_runs_cover(earlier):
             earlier = dataclasses.replace(earlier, backend=label, setting="")
             before = select(self.investigation, Run, backend=label)
-            self._record_all(replayed_runs(Replay.of(prepared, earlier), meter, before))
+            self._record_all(replayed_runs(Replay.of(plan, earlier), meter, before))
             if failed := [run for run in self._runs(label, stage)[len(runs) :] if run.status in SUSPICIOUS]:
                 seen = observe(failed, len(calls), far_limit(calls))
                 conditions = dataclasses.replace(earlier, status=seen.status, threshold=seen.threshold)
-        return Replay.of(prepared, conditions)
+        return Replay.of(plan, conditions)
 
     def _judge(self, replay: Replay, meter: RunMeter, deadline: float, doubts: Sequence[str]) -> StageVerdict:
         # An earlier fault may have been one that only the operators showed.

@@ -141,7 +141,7 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
     if failing is None:
         yield fault.answer(reduce.QUESTION, "not tested", "No node of the file was found to fail alone.")
         return
-    fault.prepared.progress(CHECKING)
+    fault.plan.progress(CHECKING)
     script = check_script(write_node_script(failing), fault.replay)
     if not script.reproduces:
         yield fault.answer(reduce.QUESTION, "undecided", f"With random values, the script {script.outcome}.")

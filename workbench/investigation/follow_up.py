@@ -29,14 +29,14 @@ class FollowUp:
         self.done: set[str] = set()
         self._pending: list[tuple[Probe, Pending]] = []
 
-    def plan(self, allowed: Sequence[str] | None, *, is_faulty: bool = True) -> list[str]:
+    def probes_to_run(self, allowed: Sequence[str] | None, *, is_faulty: bool = True) -> list[str]:
         """The probes to run: those that are `allowed`, or else those that run by themselves on such a fault."""
         useful = {name: probe for name, probe in PROBES.items() if is_faulty or not probe.needs_fault}
         if allowed is not None:
             return [name for name in useful if name in allowed]
         names = [name for name, probe in useful.items() if probe.is_automatic(self.fault)]
         # A fault that shows on every first call can be located with no help from its history or from poisoned memory.
-        if self.fault.prepared.executes and self.fault.conditions.rate == 1 and not self.fault.conditions.earlier:
+        if self.fault.plan.executes and self.fault.conditions.rate == 1 and not self.fault.conditions.earlier:
             names.sort(key=lambda name: name not in ("export", "locate"))
         return names
 
@@ -48,7 +48,7 @@ class FollowUp:
         probe, fault = PROBES[name], self.fault
         question = Question(name, f"Did the fault still show when {name} was last asked for?")
         try:
-            with fault.prepared.clock.until(deadline):
+            with fault.plan.clock.until(deadline):
                 self._run(probe, later, options)
                 self._resume(wait=later)
         except FaultGone as error:
@@ -59,7 +59,7 @@ class FollowUp:
 
     def finish(self, deadline: float) -> None:
         """Waits for what probes have left running in the background."""
-        with self.fault.prepared.clock.until(deadline):
+        with self.fault.plan.clock.until(deadline):
             self._resume(wait=True)
 
     def _run(self, probe: Probe, later: bool, options: dict[str, object]) -> None:
@@ -69,13 +69,13 @@ class FollowUp:
             return
         with self._answering(probe):
             only_reads = not (probe.needs_engine or probe.needs_graph)
-            if later and self.fault.prepared.executes and self.fault.shows_in_output and not only_reads:
+            if later and self.fault.plan.executes and self.fault.shows_in_output and not only_reads:
                 confirm_it_shows(self.fault.replay)
             for earlier in probe.after:
                 if earlier not in self.done:
                     self._run(PROBES[earlier], False, {})
             if probe.needs_engine:
-                self.fault.prepared.clock.check()
+                self.fault.plan.clock.check()
             self._take(probe, probe.run(self.fault, **options))
             self.done.add(probe.name)
 
@@ -114,7 +114,7 @@ class FollowUp:
 
     def _cannot_run(self, probe: Probe) -> str:
         replay = self.fault.replay
-        if probe.needs_engine and not replay.prepared.executes:
+        if probe.needs_engine and not replay.plan.executes:
             return "A recording cannot be run again. Run the model itself, through runner=PATH for a phone."
         if (probe.needs_graph and replay.call.trace is None) or (replay.call.floors is None and not replay.dies):
             return "It needs the model itself as the case, to look inside and to compute a reference."

@@ -19,7 +19,7 @@ from workbench.backends.protocol import Watchable
 from workbench.backends.pytorch.call_log import LoggedCall
 from workbench.execution.clock import OutOfTime
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.sessions.job import Job, MayOnlyBeSlow
 from workbench.execution.sessions.target import Target
 from workbench.graph import cut, ops
@@ -36,54 +36,54 @@ _MOST_OBSTACLES, _MOST_GUESSES = 4, 3
 _FIRST = "The operator that stops it is"
 
 
-def explain_obstacles(prepared: PreparedCase, error: UnavailableError, deadline: float) -> str:
+def explain_obstacles(plan: RunPlan, error: UnavailableError, deadline: float) -> str:
     """Sentences on which operators are behind this error. Empty if it is not about the model, or none was found."""
     sentences: list[str] = []
     # Our graph of the model says nothing of why the user's own file does not load.
-    if not _is_about_the_model(error) or prepared.target.spec.get("file"):
+    if not _is_about_the_model(error) or plan.target.spec.get("file"):
         return ""
-    with contextlib.suppress(OutOfTime, UnavailableError), prepared.clock.until(deadline):
-        found = _watch_it_raise(prepared, sentences) if prepared.target.can(Watchable) else None
-        if found and _runs_without_the_plugin(prepared):
+    with contextlib.suppress(OutOfTime, UnavailableError), plan.clock.until(deadline):
+        found = _watch_it_raise(plan, sentences) if plan.target.can(Watchable) else None
+        if found and _runs_without_the_plugin(plan):
             return " ".join([*sentences, "That is the plugin's doing: without it, the model runs on this device."])
         # With a twin, our graph is the twin's and not the model's.
-        if (prepared.packed and prepared.packed.twin) or (found and not found.op):
+        if (plan.packed and plan.packed.twin) or (found and not found.op):
             return " ".join(sentences)
         # What stops our graph of the model says nothing of a file that the user exported.
-        calls = list({call.job.key: call for call in prepared.calls if call.trace and not call.fresh_job}.values())
-        stopped = (call for call in calls if len(calls) == 1 or _complaint(prepared.target, call.job))
+        calls = list({call.job.key: call for call in plan.calls if call.trace and not call.fresh_job}.values())
+        stopped = (call for call in calls if len(calls) == 1 or _complaint(plan.target, call.job))
         if call := next(stopped, None):
-            _Search(prepared, call, blocked={found.op} if found else set()).explain(sentences)
+            _Search(plan, call, blocked={found.op} if found else set()).explain(sentences)
     return " ".join(sentences)
 
 
-def _watch_it_raise(prepared: PreparedCase, sentences: list[str]) -> LoggedCall | None:
+def _watch_it_raise(plan: RunPlan, sentences: list[str]) -> LoggedCall | None:
     """This takes one run, and also sees the calls that our graph lacks, such as those on the device's own branch."""
-    prepared.progress("looking for the operator that raises")
-    found = find_raising_call(prepared.target, prepared.calls)
+    plan.progress("looking for the operator that raises")
+    found = find_raising_call(plan.target, plan.calls)
     if found is None:
         return None
     call, raising = found
     line = source_line(raising.source)
     if raising.op:
-        where = f"{Site(raising.op, raising.module)}{_of_stage(prepared, call)}, on {raising.arguments}"
+        where = f"{Site(raising.op, raising.module)}{_of_stage(plan, call)}, on {raising.arguments}"
         sentences.append(f"{_FIRST} {where} ({line})." if line else f"{_FIRST} {where}.")
     elif line:
         sentences.append(f"The error comes from no operator of torch's, but from {line}")
     return raising
 
 
-def _runs_without_the_plugin(prepared: PreparedCase) -> bool:
-    bare = without_plugin(prepared.target)
+def _runs_without_the_plugin(plan: RunPlan) -> bool:
+    bare = without_plugin(plan.target)
     if bare is None:
         return False
     with bare, contextlib.suppress(UnavailableError):  # The plugin may be what provides the device.
-        return not any(_complaint(bare, call.job) for call in prepared.calls)
+        return not any(_complaint(bare, call.job) for call in plan.calls)
     return False
 
 
-def _of_stage(prepared: PreparedCase, call: StageCall) -> str:
-    return f" of {call.stage}" if len(prepared.stages) > 1 else ""
+def _of_stage(plan: RunPlan, call: StageCall) -> str:
+    return f" of {call.stage}" if len(plan.stages) > 1 else ""
 
 
 def _is_about_the_model(error: UnavailableError) -> bool:
@@ -104,8 +104,8 @@ def _complaint(target: Target, job: Job) -> str:
 
 
 class _Search:
-    def __init__(self, prepared: PreparedCase, call: StageCall, blocked: set[str]) -> None:
-        self.prepared, self.call, self.graph = prepared, call, call.graph
+    def __init__(self, plan: RunPlan, call: StageCall, blocked: set[str]) -> None:
+        self.plan, self.call, self.graph = plan, call, call.graph
         self.observable = cut.observable(self.graph)
         self.blocked = blocked  # operators that were found, and are left out from then on
         self.complaints: dict[str, str] = {}  # by job
@@ -132,7 +132,7 @@ class _Search:
 
     def _name(self, node: Node) -> str:
         lead = _FIRST if len(self.blocked) == 1 else "So does"
-        stage = _of_stage(self.prepared, self.call)
+        stage = _of_stage(self.plan, self.call)
         inputs = ", ".join(str(self.graph.layouts[name]) for name in node.inputs)
         line = source_line(node.source)
         return f"{lead} {node.site}{stage}{f', on {inputs}' * bool(inputs)}{f' ({line})' * bool(line)}."
@@ -170,13 +170,13 @@ class _Search:
         part = cut.piece(graph, needed, [name for node in nodes for name in node.outputs if name in wanted])
         if not part.outputs:
             return ""
-        self.prepared.progress(f"looking for the operator that stops it, among {len(nodes)}")
+        self.plan.progress(f"looking for the operator that stops it, among {len(nodes)}")
         values = dict(zip(part.inputs, cut.values_at(graph, self.call.job.inputs, part.inputs), strict=True))
         varying = graph.varying()
         constants = {name: value for name, value in values.items() if name not in varying}
         inputs = tuple(name for name in part.inputs if name in varying)
         part = dataclasses.replace(part, inputs=inputs, constants={**part.constants, **constants})
-        job = self.prepared.target.graph_job(part, tuple(values[name] for name in inputs), self.call.job.cpu_seconds)
+        job = self.plan.target.graph_job(part, tuple(values[name] for name in inputs), self.call.job.cpu_seconds)
         if job.key not in self.complaints:
-            self.complaints[job.key] = _complaint(self.prepared.target, job)
+            self.complaints[job.key] = _complaint(self.plan.target, job)
         return self.complaints[job.key]

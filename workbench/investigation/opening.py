@@ -15,7 +15,7 @@ from workbench.cases.catalogue.stand_in import StandIn
 from workbench.cases.torch_settings import TorchSettings
 from workbench.cases.twin import name_of
 from workbench.environment.redact import without_secrets
-from workbench.execution.plan.preparation import Preparer
+from workbench.execution.plan.planner import Planner
 from workbench.graph.flat import named_tensors
 from workbench.investigation.identity import identity_of
 from workbench.investigation.request import Request
@@ -45,8 +45,8 @@ def _reference_of(case: Case) -> str:
     return "float64 on the CPU" if case.against is None else "its plain twin, in float64 on the CPU"
 
 
-def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Opened:
-    case, inputs = preparer.case, first_inputs(preparer.case)
+def opening(request: Request, planner: Planner, backends: Sequence[str]) -> Opened:
+    case, inputs = planner.case, first_inputs(planner.case)
     opened = Opened(
         name="recording",
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -63,10 +63,10 @@ def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Op
         else "",
         command=request.command(),
         reference_spec=str(request.reference or ""),
-        identity=identity_of(preparer.given),
+        identity=identity_of(planner.given),
     )
     if case is None:
-        recordings = (preparer.target(spec).backend.read(None) for spec in request.specs)
+        recordings = (planner.target(spec).backend.read(None) for spec in request.specs)
         return dataclasses.replace(opened, stages=tuple(dict.fromkeys(s for each in recordings for s in each.stages)))
     if isinstance(case, Prebuilt):
         return dataclasses.replace(opened, name=case.path.name, samples=len(case.inputs), notes=tuple(case.notes))
@@ -75,8 +75,8 @@ def opening(request: Request, preparer: Preparer, backends: Sequence[str]) -> Op
         name=case.name or "model",
         stages=tuple(stages_of(case.model)),
         samples=len(samples_of(case.inputs)),
-        notes=(*case.notes, *_note_on(preparer.torch_settings)),
-        torch_settings=dict(preparer.torch_settings.changed),
+        notes=(*case.notes, *_note_on(planner.torch_settings)),
+        torch_settings=dict(planner.torch_settings.changed),
         reference=opened.reference or _reference_of(case),
         against="" if request.against is None else name_of(request.against),
         image_range=case.image_range and (float(case.image_range[0]), float(case.image_range[1])),

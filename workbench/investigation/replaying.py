@@ -62,10 +62,10 @@ def replayed_runs(replay: Replay, meter: RunMeter, before: Sequence[Run]) -> Ite
 
     call, conditions = replay.call, replay.conditions
     first_run, first_process = max(run.run for run in before) + 1, max(run.process for run in before) + 1
-    feed = "input" if call.stage == replay.prepared.stages[0] else "reference"
+    feed = "input" if call.stage == replay.plan.stages[0] else "reference"
     detail = "replayed on poisoned memory" if conditions.memory_fill else ""
     for number, result in enumerate(dataclasses.replace(replay, make_call=counted).attempts()):
-        replay.prepared.progress("replaying what the saved fault needed", number, replay.attempts_needed)
+        replay.plan.progress("replaying what the saved fault needed", number, replay.attempts_needed)
         *_, made = calls_made.values()
         process = first_process + len(calls_made) - 1
         position = Position(first_run + number, process, made - 1, feed, result.seconds, result.detail or detail)

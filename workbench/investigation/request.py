@@ -42,7 +42,7 @@ class Request:
         probes: Those that may follow up a fault; None for all.
         budget: Seconds for that follow-up, for each backend.
         conditions: Those of earlier faults, to replay where the plain runs are clean.
-        one_size: As `Preparer` takes it.
+        one_size: As `Planner` takes it.
         against: The model's plain twin, in any form that `load_twin` takes.
         torch_settings: Those of the caller, if the case is loaded elsewhere or later; None for this thread's.
         identity: That of an earlier result's case, which this one must still be.

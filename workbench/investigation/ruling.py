@@ -35,7 +35,7 @@ class StageVerdict:
 
 def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdict:
     decision = evidence.decide()
-    measured, (backend, stage) = evidence.measurements, (evidence.prepared.label, evidence.stage)
+    measured, (backend, stage) = evidence.measurements, (evidence.plan.label, evidence.stage)
     # These two come with their cause, and the engine's runs are not what is wrong.
     is_explained = decision in (Faulty.OVERFLOW, Faulty.ANOTHER_MODEL)
     needs_probes = isinstance(decision, Faulty) and not is_explained
@@ -58,7 +58,7 @@ def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdic
             _prepare_for_probes(evidence)
     else:
         reason = reason_for(decision, measured)
-        evidence.prepared.not_checked += left_out(measured) if isinstance(decision, Healthy) else []
+        evidence.plan.notes.not_checked += left_out(measured) if isinstance(decision, Healthy) else []
         for each in _remarks(decision, evidence, fault):
             record(each)
 
@@ -79,7 +79,7 @@ def rule_on_a_probe(finding: Finding, fault: Fault, record: Journal) -> None:
     if finding.note or any(not each.note for each in standing):
         record(finding)
         return
-    measured = free_measurements(fault.replay, fault.runs, RunMeter(fault.prepared), thorough=False)
+    measured = free_measurements(fault.replay, fault.runs, RunMeter(fault.plan), thorough=False)
     decision = decide(dataclasses.replace(measured, shown_by_probe=True))
     if isinstance(decision, Faulty):
         record(finding)
@@ -109,7 +109,7 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
         ]
     if decision is Faulty.ANOTHER_MODEL:
         assert measured.file_as_model
-        made_by = f"the making of {fault.prepared.files[0].path.name}"
+        made_by = f"the making of {fault.plan.files[0].path.name}"
         file = FileTrial(made_by, "It is off when it is computed exactly too, with no engine.")
         origin = decide_party(Trials(file=file)).origin(*fault.place)
         return [findings.another_model(fault.runs, measured.file_as_model), origin]
@@ -174,22 +174,22 @@ def _remarks(decision: Healthy | Inconclusive, evidence: Evidence, fault: Fault)
 
 def conclude(investigation: Investigation, meter: RunMeter, stages: Mapping[str, StageVerdict]) -> Conclusion:
     """The backend's verdict is that of its worst stage."""
-    prepared = meter.prepared
+    plan = meter.plan
     doubts = dict.fromkeys(doubt for ruled in stages.values() for doubt in ruled.doubts)
 
     def reasons(verdict: Verdict) -> list[str]:
         own = {stage: ruled.reason for stage, ruled in stages.items() if ruled.verdict == verdict and ruled.reason}
-        return [f"In {stage}: {reason}" if len(prepared.stages) > 1 else reason for stage, reason in own.items()]
+        return [f"In {stage}: {reason}" if len(plan.stages) > 1 else reason for stage, reason in own.items()]
 
     worst_first: tuple[Verdict, ...] = ("faulty", "inconclusive")
     for verdict in worst_first:
         if any(ruled.verdict == verdict for ruled in stages.values()):
-            return Conclusion(prepared.label, verdict, " ".join([*reasons(verdict), *doubts]))
-    runs = select(investigation, Run, backend=prepared.label)
+            return Conclusion(plan.label, verdict, " ".join([*reasons(verdict), *doubts]))
+    runs = select(investigation, Run, backend=plan.label)
     total, processes = len({run.run for run in runs}), len({run.process for run in runs})
-    what = "" if len(stages) == len(prepared.stages) else f" of {' and '.join(stages)}"
-    spread = f", over {count(processes, 'fresh process')}," if prepared.executes else ""
+    what = "" if len(stages) == len(plan.stages) else f" of {' and '.join(stages)}"
+    spread = f", over {count(processes, 'fresh process')}," if plan.executes else ""
     subject = f"All {total:,} runs{what}{spread} are" if total > 1 else f"The one run{what} is"
     power = f"That rules out, at 95% confidence, a fault that shows in {rate_ruled_out(total):.0%} of runs or more."
     sentences = [f"{subject} right to within rounding.", *reasons("healthy"), *sorted(meter.retyped), power]
-    return Conclusion(prepared.label, "healthy", " ".join(sentences))
+    return Conclusion(plan.label, "healthy", " ".join(sentences))

@@ -18,17 +18,17 @@ from workbench.results.records import FAILED, Conclusion
 
 def rule_on_finished_runs(meter: RunMeter, record: Journal) -> None:
     """Records the faults that the runs alone prove. A stop never gives "healthy"."""
-    prepared, found = meter.prepared, record.investigation
-    if select(found, Conclusion, backend=prepared.label):
+    plan, found = meter.plan, record.investigation
+    if select(found, Conclusion, backend=plan.label):
         return
-    if any(not finding.note and finding.backend == prepared.label for finding in found.findings):
+    if any(not finding.note and finding.backend == plan.label for finding in found.findings):
         return  # A stage was ruled on already, and its finding stands.
     verdicts = {}
-    for stage in prepared.stages:
-        if not (runs := judged_runs(found, prepared.label, stage)):
+    for stage in plan.stages:
+        if not (runs := judged_runs(found, plan.label, stage)):
             continue
-        calls = prepared.of_stage(stage)
-        replay = Replay.of(prepared, observe(runs, len(calls), far_limit(calls)))
+        calls = plan.of_stage(stage)
+        replay = Replay.of(plan, observe(runs, len(calls), far_limit(calls)))
         measured = dataclasses.replace(
             free_measurements(replay, runs, meter, thorough=False),
             stopped=True,

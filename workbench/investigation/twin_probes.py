@@ -58,7 +58,7 @@ def _locate(fault: Fault) -> ProbeResults:
         and fault.shows_in_output
         and _can_swap(fault.replay, taps.partings)
     ):
-        fault.prepared.progress("running the model with the twin's modules in their place")
+        fault.plan.progress("running the model with the twin's modules in their place")
         trial = experiment(fault.replay, _with_the_twins(fault.replay, {site.module for site in taps.partings}))
         evidence += f" With the twin's module in the place of {name_sites(taps.partings)}, the model is {trial}."
         if trial.healed:
@@ -93,9 +93,9 @@ def _can_swap(replay: Replay, sites: Collection[Site]) -> bool:
 
 def _with_the_twins(replay: Replay, paths: Collection[str]) -> Replay:
     def swapped(call: StageCall) -> StageCall:
-        assert replay.prepared.packed
+        assert replay.plan.packed
         form = cast(StageForm, call.job.model)
-        form = dataclasses.replace(form, twin=replay.prepared.packed.twin, from_twin=tuple(sorted(paths)))
+        form = dataclasses.replace(form, twin=replay.plan.packed.twin, from_twin=tuple(sorted(paths)))
         job = dataclasses.replace(call.job, key=f"{call.job.key}-twin", model=form, lasting=False)
         return dataclasses.replace(call, job=job)
 
@@ -118,7 +118,7 @@ def _blame(fault: Fault, parting: Parting) -> Blame:
     """The control is the twin's module, on the same backend and the same inputs."""
     seen, replay = parting.seen, fault.replay
     module = f"module {parting.call.path}" if parting.call.path else "forward"
-    floors, _ = measure_floors(seen.graph, seen.inputs, fault.prepared.narrow, lenient=True)
+    floors, _ = measure_floors(seen.graph, seen.inputs, fault.plan.narrow, lenient=True)
     try:
         with replay.session() as session:
             result = session.run(replay.job_for(seen.graph, seen.inputs))

@@ -56,7 +56,7 @@ class Evidence:
         show_layers: Callable[[Table], None],
     ) -> None:
         self.replay, self.runs, self.deadline, self.show_layers = replay, runs, deadline, show_layers
-        self.prepared, self.stage = replay.prepared, replay.conditions.stage
+        self.plan, self.stage = replay.plan, replay.conditions.stage
         self.taps: TapResult | None = None  # under the conditions of `replay`
         self.switch = stricter_setting(replay)
         self.measurements = measurements
@@ -74,12 +74,12 @@ class Evidence:
             Need.OPERATORS: self._operators,
             Need.OPERATORS_OF_EVERY_SAMPLE: self._operators_of_every_sample,
             Need.OVERWRITTEN: lambda: overwritten(self.replay) or (),
-            Need.JUMP_WITHIN_REACH: lambda: screen.jump_within_reach(self.prepared, self.runs),
+            Need.JUMP_WITHIN_REACH: lambda: screen.jump_within_reach(self.plan, self.runs),
             Need.WITH_SETTING: self._with_setting,
             Need.OPERATORS_WITH_SETTING: lambda: self._check(self._strict())[0],
             Need.WITHIN_TEN_BITS: self._within_ten_bits,
             Need.OVERFLOW: self._overflow,
-            Need.FILE_AS_MODEL: lambda: measure_file_as_model(self.prepared, self.stage),
+            Need.FILE_AS_MODEL: lambda: measure_file_as_model(self.plan, self.stage),
         }
         if getattr(self.measurements, need.name.lower()) is None:
             value = how[need]()
@@ -107,14 +107,14 @@ class Evidence:
 
     def _within_ten_bits(self) -> bool:
         call = self.replay.call
-        outputs = screen.failing_outputs(self.prepared, self.runs, call.sample)
-        return screen.is_within_ten_bits(self.prepared, call, outputs)
+        outputs = screen.failing_outputs(self.plan, self.runs, call.sample)
+        return screen.is_within_ten_bits(self.plan, call, outputs)
 
     def _overflow(self) -> Overflow:
         """Where some runs failed, only the sample that fails can excuse them. The replay moves to one that suffers."""
         if self.measurements.runs.above_floor:
-            return measure_overflow(self.prepared, [self.replay.call], self.runs)
-        found = measure_overflow(self.prepared, list(self.replay.calls.values()), self.runs)
+            return measure_overflow(self.plan, [self.replay.call], self.runs)
+        found = measure_overflow(self.plan, list(self.replay.calls.values()), self.runs)
         if found.spoils_runs:
             earlier = tuple(range(found.sample))
             self.replay = self.replay.under(
@@ -151,7 +151,7 @@ class Evidence:
         if check.wrong or check.obstacle or self.replay.dies or steps == [0] or has_twin(self.replay):
             return check
         try:
-            with self.prepared.clock.until(self.deadline):
+            with self.plan.clock.until(self.deadline):
                 taps, first = read_steps(as_exported(self._at(steps[-1])), overflows=self._overflows)
                 following = self._following(taps)
         except NotCleared as error:
@@ -225,14 +225,14 @@ class Evidence:
         return self._checks[replay.conditions]
 
     def _tap(self, replay: Replay, attempts: int | None) -> tuple[OperatorCheck, TapResult | None]:
-        if not self.prepared.executes or not (replay.call.trace or runs_a_file(replay)):
+        if not self.plan.executes or not (replay.call.trace or runs_a_file(replay)):
             return OperatorCheck(obstacle=Obstacle.CANNOT_RUN), None
         # Following the error from layer to layer triples the work, and shows nothing in a run that looks right.
         m = self.measurements
         by_layer, taps = m.thorough and (m.runs.above_floor or m.runs.vary or m.rounding_decides), None
         read = _reader_for(replay)
         try:
-            with self.prepared.clock.until(self.deadline):
+            with self.plan.clock.until(self.deadline):
                 taps = read(replay, follow=by_layer, attempts=attempts, overflows=self._overflows)
                 # Copying each value to the CPU makes the device wait, which heals a race.
                 vanished = replay.conditions.status != "ok" and not taps.suspects and not taps.shown
@@ -262,11 +262,11 @@ class Evidence:
             return taps.following
         if not taps.calls or self._overflows:
             return None
-        return follow(self.prepared, taps.calls, [*taps.excused, *taps.unsure])
+        return follow(self.plan, taps.calls, [*taps.excused, *taps.unsure])
 
     def _show(self, taps: TapResult | None) -> None:
         if taps and taps.layers:
-            self.show_layers(Table("layers", self.prepared.label, self.stage, tuple(taps.layers)))
+            self.show_layers(Table("layers", self.plan.label, self.stage, tuple(taps.layers)))
 
     def _stands_for_the_runs(self, taps: TapResult, conditions: Conditions) -> bool:
         """Whether the tapped run was about as far off as the worst plain one."""
@@ -311,7 +311,7 @@ def _reader_for(replay: Replay) -> Callable[..., TapResult]:
 def overwritten(replay: Replay) -> tuple[str, ...] | None:
     """The inputs, weights and earlier outputs that calls have changed. None if the model itself changes any."""
     call = replay.call
-    replay.prepared.progress("checking that inputs and weights are left alone")
+    replay.plan.progress("checking that inputs and weights are left alone")
     if call.step or (call.trace and not call.graph.written().isdisjoint((*call.graph.inputs, *call.graph.constants))):
         return None
     last = replay.calls[max(replay.calls)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from workbench.cases.task import task_of
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph.ir import Tensors
 from workbench.numerics.effect import measure_effect
 from workbench.numerics.layout import restride
@@ -20,12 +20,12 @@ from workbench.results.records import DIED, FAILED, Run
 from workbench.results.words import count
 
 
-def fault_effect(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> FaultEffect | None:
+def fault_effect(plan: RunPlan, stage: str, runs: Sequence[Run]) -> FaultEffect | None:
     """From each sample's worst call. `runs` are the backend's, of every stage. None if nothing can be compared."""
-    calls, last = prepared.of_stage(stage), prepared.of_stage(prepared.stages[-1])
+    calls, last = plan.of_stage(stage), plan.of_stage(plan.stages[-1])
     own = [run for run in runs if run.stage == stage and run.status != "inherited"]
     failed = [run for run in own if run.status in FAILED]
-    worst = {call.sample: found for call in calls if call.floors and (found := _worst_call(prepared, call, own))}
+    worst = {call.sample: found for call in calls if call.floors and (found := _worst_call(plan, call, own))}
     if not worst or (failed and all(run.status in DIED for run in failed)):
         return None
     outputs, remarks = {sample: tensors for sample, (_, tensors) in worst.items()}, []
@@ -39,7 +39,7 @@ def fault_effect(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> Fau
     if missing := len({run.sample for run in own} - worst.keys()):
         remarks.append(f"{count(missing, 'further sample')} gave no output to compare.")
     if stage != last[0].stage:
-        if results := _at_the_end(prepared, worst, runs):
+        if results := _at_the_end(plan, worst, runs):
             calls, outputs, names = last, results, list(last[0].names)
             remarks.insert(0, f"That is the output of {last[0].stage}, when it follows the faulty {stage}.")
         else:
@@ -47,9 +47,9 @@ def fault_effect(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> Fau
 
     references = [_expected(calls[sample]) for sample in outputs]
     is_result = calls[0].stage == last[0].stage
-    task = task_of(prepared.packed.case, references[0]) if is_result and prepared.packed else Task()
+    task = task_of(plan.packed.case, references[0]) if is_result and plan.packed else Task()
     effect = measure_effect(list(outputs.values()), references, task, names)
-    return FaultEffect(prepared.label, stage, dataclasses.replace(effect, summary=" ".join([effect.summary, *remarks])))
+    return FaultEffect(plan.label, stage, dataclasses.replace(effect, summary=" ".join([effect.summary, *remarks])))
 
 
 def _expected(call: StageCall) -> Tensors:
@@ -57,7 +57,7 @@ def _expected(call: StageCall) -> Tensors:
     return tuple(floor.expected for floor in (call.floors or ())[: call.returned or None])
 
 
-def _worst_call(prepared: PreparedCase, call: StageCall, runs: Sequence[Run]) -> tuple[list[Run], Tensors] | None:
+def _worst_call(plan: RunPlan, call: StageCall, runs: Sequence[Run]) -> tuple[list[Run], Tensors] | None:
     """Its rows and outputs. The store keeps only so many outputs, and a call counts only if it has them all."""
     by_call: dict[tuple[int, int, int], list[Run]] = defaultdict(list)
     for run in runs:
@@ -65,7 +65,7 @@ def _worst_call(prepared: PreparedCase, call: StageCall, runs: Sequence[Run]) ->
             by_call[run.run, run.process, run.call].append(run)
     returned = [rows[: len(_expected(call))] for rows in by_call.values()]
     for rows in sorted(returned, key=lambda rows: max(map(_badness, rows)), reverse=True):
-        tensors = [tensor for row in rows if (tensor := prepared.fetch(row.hash)) is not None]
+        tensors = [tensor for row in rows if (tensor := plan.kept.get(row.hash)) is not None]
         if len(tensors) == len(rows):
             return rows, tuple(tensors)
     return None
@@ -76,23 +76,23 @@ def _badness(run: Run) -> tuple[bool, int, float]:
 
 
 def _at_the_end(
-    prepared: PreparedCase, worst: dict[int, tuple[list[Run], Tensors]], runs: Sequence[Run]
+    plan: RunPlan, worst: dict[int, tuple[list[Run], Tensors]], runs: Sequence[Run]
 ) -> dict[int, Tensors] | None:
     """The last stage's outputs after these wrong ones. The runs lack them: they feed it the reference's instead."""
     stage, results = next(iter(worst.values()))[0][0].stage, {}
-    later = [prepared.of_stage(name) for name in prepared.stages[prepared.stages.index(stage) + 1 :]]
-    if not all(call.floors for call in later[-1]) or prepared.keeps_state:
+    later = [plan.of_stage(name) for name in plan.stages[plan.stages.index(stage) + 1 :]]
+    if not all(call.floors for call in later[-1]) or plan.keeps_state:
         return None
-    if not prepared.executes:  # An app has chained its stages itself.
+    if not plan.executes:  # An app has chained its stages itself.
         for sample, (rows, _) in worst.items():
             same_run = [run for run in runs if (run.stage, run.run) == (later[-1][0].stage, rows[0].run)]
-            if (found := _worst_call(prepared, later[-1][sample], same_run)) is None:
+            if (found := _worst_call(plan, later[-1][sample], same_run)) is None:
                 return None
             results[sample] = found[1]
         return results
-    prepared.progress(f"following the fault in {stage} to the model's output")
+    plan.progress(f"following the fault in {stage} to the model's output")
     try:
-        with prepared.target.session() as session:
+        with plan.target.session() as session:
             for sample, (_, tensors) in worst.items():
                 for call in (calls[sample] for calls in later):
                     if [tensor.shape for tensor in tensors] != [tensor.shape for tensor in call.job.inputs]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.unquantized import Unquantized
 from workbench.graph import cut
 from workbench.graph.ir import Graph, Site, Tensors
@@ -25,18 +25,18 @@ _MARGIN, _LEAST_ERROR = 5, 0.02
 _USUAL_LOSS = 0.1  # Int8 seldom costs more of an output's RMS.
 
 
-def measure_file_as_model(prepared: PreparedCase, stage: str) -> FileAsModel:
+def measure_file_as_model(plan: RunPlan, stage: str) -> FileAsModel:
     """With its activations left unrounded, the file may differ from the model only by its weights' rounding.
 
     A quantizer can fold a clamp into an activation's range, so what clipping to those ranges does is allowed too.
     """
-    plain = Unquantized.of(prepared, stage)
+    plain = Unquantized.of(plan, stage)
     assert plain is not None
     try:
         floats = plain.outputs
     except (InputError, UnavailableError) as problem:
         return FileAsModel(doubt=f"The float model cannot be compared with the file. {problem}")
-    prepared.progress("comparing the file with the float model")
+    plan.progress("comparing the file with the float model")
 
     pairs = [
         pair

@@ -28,15 +28,15 @@ _HIGH_FLOOR = 0.01
 
 
 def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, thorough: bool) -> Measurements:
-    prepared, call, calls, stage = replay.prepared, replay.call, replay.calls.values(), replay.conditions.stage
+    plan, call, calls, stage = replay.plan, replay.call, replay.calls.values(), replay.conditions.stage
     # Against another backend, the model is traced only once its operators must be checked, since that is costly.
-    graph = call.graph if call.trace and prepared.measured_floor else None
+    graph = call.graph if call.trace and plan.measured_floor else None
     in_fp32 = any(floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in call.floors or ())
     switch = stricter_setting(replay) if in_fp32 else None
-    random_node = next((file.random_operator for file in prepared.files if file.random_operator), "")
+    random_node = next((file.random_operator for file in plan.files if file.random_operator), "")
     blind = [screen.nothing_to_compare(each) for each in calls]
-    has_float_model = prepared.packed is not None and prepared.packed.case.unquantized is not None
-    reference: Literal["float64", "backend"] = "float64" if prepared.measured_floor else "backend"
+    has_float_model = plan.packed is not None and plan.packed.case.unquantized is not None
+    reference: Literal["float64", "backend"] = "float64" if plan.measured_floor else "backend"
     return Measurements(
         runs=screen.summarise(runs, call.sample, meter.disagreement[stage]),
         reference=None if call.floors is None else reference,
@@ -44,14 +44,14 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         draws_random_numbers=any(each.random for each in calls) or bool(random_node),
         random_node=random_node,
         nothing_to_compare=blind[0] if all(blind) else "",
-        runs_a_file=runs_a_file(replay) and call.fresh_job is not None and not prepared.file_is_the_model,
-        file_is_its_reference=prepared.file_is_the_model and has_float_model,
+        runs_a_file=runs_a_file(replay) and call.fresh_job is not None and not plan.file_is_the_model,
+        file_is_its_reference=plan.file_is_the_model and has_float_model,
         dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
-        half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(prepared.narrow))),
-        in_float16=graph is not None and working_dtype(graph, prepared.narrow) == torch.float16,
+        half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(plan.narrow))),
+        in_float16=graph is not None and working_dtype(graph, plan.narrow) == torch.float16,
         integer_kernels=graph is not None and qdq.has_readings(graph),
         high_floor=graph is not None and any(f.relative > _HIGH_FLOOR for each in calls for f in each.floors or ()),
-        looks_quantized=looks_quantized(prepared, stage, runs),
+        looks_quantized=looks_quantized(plan, stage, runs),
         defective=any((run.stage, run.process, run.call) in meter.defective for run in runs),
         hides_numbers=any(each.hides_numbers for each in calls),
         overflows=stage in meter.overflowed,
@@ -61,22 +61,22 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         decomposes=graph is not None and any(ops.decomposes(node.site) for node in graph.nodes),
         other_shapes=len(_one_of_each_shape(replay)) - len(shapes_to_check(replay)),
         setting=switch.title if switch else "",
-        narrowed_by=prepared.narrowed_by if graph is not None and prepared.narrow == torch.float16 else "",
+        narrowed_by=plan.narrowed_by if graph is not None and plan.narrow == torch.float16 else "",
     )
 
 
 def stricter_setting(replay: Replay) -> Switch | None:
-    prepared = replay.prepared
+    plan = replay.plan
     # An engine that was asked for a narrow dtype is judged by that one already.
-    if not prepared.executes or not replay.call.trace or prepared.narrow:
+    if not plan.executes or not replay.call.trace or plan.narrow:
         return None
-    return next(iter(switches(prepared.target, "precision")), None)
+    return next(iter(switches(plan.target, "precision")), None)
 
 
 def shapes_to_check(replay: Replay) -> list[int]:
     """The samples whose operators are checked under coarse rounding, beginning with the replay's own."""
     samples = _one_of_each_shape(replay)
-    if replay.prepared.target.can(Watchable) and not replay.call.step:
+    if replay.plan.target.can(Watchable) and not replay.call.step:
         return samples
     return samples[:_MOST_SHAPES_TO_BUILD]
 

@@ -11,7 +11,7 @@ import torch
 
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph import cut
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.evaluate import Arithmetic
@@ -33,16 +33,16 @@ _AT_THE_LIMIT = 0.98
 _SUFFERS = 2 * NEAR  # times the floor of the same format with no limit to its range
 
 
-def measure_overflow(prepared: PreparedCase, calls: Sequence[StageCall], runs: Sequence[Run]) -> Overflow:
+def measure_overflow(plan: RunPlan, calls: Sequence[StageCall], runs: Sequence[Run]) -> Overflow:
     """That of the first of these calls whose output suffers. Failing that, of the first that overflows at all."""
     harmless = Overflow()
     for done, call in enumerate(calls):
-        prepared.progress("checking the range of each value", done, len(calls))
-        layers = tuple(_overflowing_layers(prepared, call))
-        given = _given_beyond_range(prepared, call)
+        plan.progress("checking the range of each value", done, len(calls))
+        layers = tuple(_overflowing_layers(plan, call))
+        given = _given_beyond_range(plan, call)
         if not layers and not given:
             continue
-        found = _with_its_effect(Overflow(call.sample, layers, given), prepared, call, runs)
+        found = _with_its_effect(Overflow(call.sample, layers, given), plan, call, runs)
         if found.spoils_runs:
             return found
         if not harmless.was_found:
@@ -50,14 +50,14 @@ def measure_overflow(prepared: PreparedCase, calls: Sequence[StageCall], runs: S
     return harmless
 
 
-def _overflowing_layers(prepared: PreparedCase, call: StageCall) -> Iterator[OverflowingLayer]:
+def _overflowing_layers(plan: RunPlan, call: StageCall) -> Iterator[OverflowingLayer]:
     """The operators whose exact result is beyond its dtype's range, though their operands are within theirs."""
     graph = call.graph
-    exact, claimed = Arithmetic(graph), Arithmetic(graph, prepared.narrow).claimed
+    exact, claimed = Arithmetic(graph), Arithmetic(graph, plan.narrow).claimed
     values = exact.start(tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs))
     beyond: set[str] = set()
     for node in exact.walk(values):
-        prepared.clock.control.check()
+        plan.clock.control.check()
         inherits = not beyond.isdisjoint(node.inputs)
         for name in node.outputs:
             value, dtype = values[name], claimed(name)
@@ -73,13 +73,13 @@ def _overflowing_layers(prepared: PreparedCase, call: StageCall) -> Iterator[Ove
                 )
 
 
-def _given_beyond_range(prepared: PreparedCase, call: StageCall) -> str:
+def _given_beyond_range(plan: RunPlan, call: StageCall) -> str:
     """Says so if an input or a weight does not fit fp16. One that was cast to it has become infinite."""
     for what, tensors in (("an input", call.job.inputs), ("a weight", tuple(call.graph.constants.values()))):
         for tensor in tensors:
             if tensor.dtype == torch.float16 and tensor.isinf().any():
                 return what
-            is_narrowed = tensor.dtype == torch.float32 and prepared.narrow == torch.float16
+            is_narrowed = tensor.dtype == torch.float32 and plan.narrow == torch.float16
             if is_narrowed and _largest_but_masks(tensor) > torch.finfo(torch.float16).max:
                 return what
     return ""
@@ -90,17 +90,17 @@ def _largest_but_masks(value: torch.Tensor) -> float:
     return sizes.max().item() if sizes.numel() else 0.0
 
 
-def _with_its_effect(found: Overflow, prepared: PreparedCase, call: StageCall, runs: Sequence[Run]) -> Overflow:
+def _with_its_effect(found: Overflow, plan: RunPlan, call: StageCall, runs: Sequence[Run]) -> Overflow:
     """The control is an ideal engine with as many bits of mantissa, whose range has no end."""
-    check = prepared.clock.control.check
-    unlimited = _floors_with_no_limit(found, prepared, call)
-    ideal = Rounding(call.graph, prepared.narrow, 0).run(call.job.inputs, check)
+    check = plan.clock.control.check
+    unlimited = _floors_with_no_limit(found, plan, call)
+    ideal = Rounding(call.graph, plan.narrow, 0).run(call.job.inputs, check)
     found = dataclasses.replace(found, spoils_ideal_engine=any(map(_suffers, ideal, unlimited)))
 
     floors = dict(zip(call.names, unlimited, strict=False))
     names = {run.hash: run.output for run in runs if run.sample == call.sample and run.output in floors}
     for tensor, name in names.items():
-        output, floor = prepared.fetch(tensor), floors[name]
+        output, floor = plan.kept.get(tensor), floors[name]
         if output is None or output.shape != floor.expected.shape or not _suffers(output, floor):
             continue
         error = difference(output, floor.expected).error
@@ -111,25 +111,25 @@ def _with_its_effect(found: Overflow, prepared: PreparedCase, call: StageCall, r
     return found
 
 
-def _floors_with_no_limit(found: Overflow, prepared: PreparedCase, call: StageCall) -> Floors:
-    check = prepared.clock.control.check
+def _floors_with_no_limit(found: Overflow, plan: RunPlan, call: StageCall) -> Floors:
+    check = plan.clock.control.check
     if found.dtype != "float16":  # Only float64 has more range than these.
         floors = call.floors or ()
         return tuple(dataclasses.replace(floor, spread=floor.spread.nan_to_num(posinf=0.0)) for floor in floors)
-    graph, inputs = _in_float32(prepared, call)
+    graph, inputs = _in_float32(plan, call)
     return ten_bit_floors(measure_floors(graph, inputs, torch.bfloat16, check=check)[0], torch.float16)
 
 
-def _in_float32(prepared: PreparedCase, call: StageCall) -> tuple[Graph, Tensors]:
+def _in_float32(plan: RunPlan, call: StageCall) -> tuple[Graph, Tensors]:
     """The model is traced anew where it can be, since some clamp their values in fp16 only, as T5 does."""
     inputs = tuple(tensor.float() if tensor.dtype == torch.float16 else tensor for tensor in call.job.inputs)
-    packed, traced = prepared.packed, call.graph
+    packed, traced = plan.packed, call.graph
     has_half = any(layout.dtype == torch.float16 for layout in traced.layouts.values())
     if packed is None or call.step or not has_half:
         return cut.in_float32(traced), inputs
 
-    wide = PackedModel(packed.case, packed.blobs, prepared.clock, "float32")
-    if call.stage == prepared.stages[0] and call.sample < len(wide.samples):
+    wide = PackedModel(packed.case, packed.blobs, plan.clock, "float32")
+    if call.stage == plan.stages[0] and call.sample < len(wide.samples):
         inputs = wide.inputs(call.sample)
     with contextlib.suppress(InputError, UnavailableError), wide.on_cpu() as worker:
         graph = wide.returning_graph(worker, call.stage, call.sample, inputs)

@@ -10,8 +10,8 @@ import torch
 
 from workbench.cases.task import task_of
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
 from workbench.execution.plan.quantizing import warnings_for
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.unquantized import Unquantized, is_quantized, own_calls
 from workbench.execution.reference.measured import rounded_reference
 from workbench.graph.ir import Graph, Tensors
@@ -34,26 +34,26 @@ NO_FLOAT_MODEL = (
 )
 
 
-def split_loss(prepared: PreparedCase, stage: str, runs: Sequence[Run], *, is_faulty: bool) -> Iterator[Record]:
+def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: bool) -> Iterator[Record]:
     """For a stage that is not quantized, nothing, unless it is blamed for outputs that look so."""
-    if not is_quantized(prepared, stage):
-        if is_faulty and (sign := looks_quantized(prepared, stage, runs)):
+    if not is_quantized(plan, stage):
+        if is_faulty and (sign := looks_quantized(plan, stage, runs)):
             summary = (
                 f"What ran looks quantized, since {sign}, but it is held against a float model. So its error includes "
                 "what quantization itself costs, usually 1 to 10%. To part the two, pass the quantized model."
             )
-            yield Quantization(prepared.label, stage, summary)
+            yield Quantization(plan.label, stage, summary)
         return
-    calls, plain = own_calls(prepared, stage), Unquantized.of(prepared, stage)
+    calls, plain = own_calls(plan, stage), Unquantized.of(plan, stage)
     ideal = [ideal_outputs(call) for call in calls]
-    ran = [(got, want) for call, want in zip(calls, ideal, strict=True) if (got := outputs_of(prepared, call, runs))]
+    ran = [(got, want) for call, want in zip(calls, ideal, strict=True) if (got := outputs_of(plan, call, runs))]
     added = relative_error([got for got, _ in ran], [want for _, want in ran])
     backend = "The backend gave no output that can be set beside the ideal quantized model's."
     if not math.isnan(added):
         distance = f"is {percent(added)} from" if added > _SAME else "gives the values of"
         backend = f"The backend {distance} the ideal quantized model, and only that is judged."
-    warnings = warnings_for(prepared) if stage == prepared.stages[0] else ()
-    loss = Quantization(prepared.label, stage, f"{backend} {NO_FLOAT_MODEL}", backend_error=added, warnings=warnings)
+    warnings = warnings_for(plan) if stage == plan.stages[0] else ()
+    loss = Quantization(plan.label, stage, f"{backend} {NO_FLOAT_MODEL}", backend_error=added, warnings=warnings)
     try:
         floats = plain.outputs if plain else None
     except (InputError, UnavailableError) as error:
@@ -62,17 +62,17 @@ def split_loss(prepared: PreparedCase, stage: str, runs: Sequence[Run], *, is_fa
     if floats is None:
         yield loss
         return
-    own, effect = relative_error(ideal, floats), effect_of(prepared, stage, ideal, floats)
+    own, effect = relative_error(ideal, floats), effect_of(plan, stage, ideal, floats)
     summary = f"{backend} The ideal quantized model is {percent(own)} from the float model, on any backend."
     if math.isnan(own):
         summary = f"{backend} No one figure says how far the ideal quantized model is from the float model."
     assert plain is not None
-    if prepared.file_is_the_model and (foreign := foreign_weights(calls[0].graph, plain.graphs[0])):
+    if plan.file_is_the_model and (foreign := foreign_weights(calls[0].graph, plain.graphs[0])):
         loss = dataclasses.replace(loss, warnings=(*warnings, foreign))
     yield dataclasses.replace(loss, summary=f"{summary} {effect.summary}", error=own, effect=effect)
     if not math.isnan(own):
         evidence = f"By {own:.2%} of its RMS (SQNR {decibels(1.0, own):.1f} dB). The backend is not judged on that."
-        yield Hypothesis(prepared.label, stage, "precision", _QUESTION, "confirmed" if own else "ruled out", evidence)
+        yield Hypothesis(plan.label, stage, "precision", _QUESTION, "confirmed" if own else "ruled out", evidence)
 
 
 def foreign_weights(quantized: Graph, unquantized: Graph) -> str:
@@ -92,11 +92,11 @@ def ideal_outputs(call: StageCall) -> Tensors:
     return tuple(rounded_reference(floor, call.output_dtype(index)) for index, floor in enumerate(floors))
 
 
-def outputs_of(prepared: PreparedCase, call: StageCall, runs: Sequence[Run]) -> Tensors:
+def outputs_of(plan: RunPlan, call: StageCall, runs: Sequence[Run]) -> Tensors:
     """What the backend returned in its worst run of this call. Empty if it returned nothing that was kept."""
     own = [run for run in runs if run.sample == call.sample and run.hash and run.status != "inherited"]
     worst = max(own, key=lambda run: run.floor_ratio, default=None)
-    tensors = [prepared.fetch(run.hash) for run in own if worst and run.run == worst.run][: call.returned]
+    tensors = [plan.kept.get(run.hash) for run in own if worst and run.run == worst.run][: call.returned]
     return () if any(tensor is None for tensor in tensors) else tuple(t for t in tensors if t is not None)
 
 
@@ -106,29 +106,27 @@ def relative_error(outputs: Outputs, references: Outputs) -> float:
     return measure_effect(firsts[0], firsts[1], Task()).figures.get("error", math.nan) if outputs else math.nan
 
 
-def effect_of(prepared: PreparedCase, stage: str, outputs: Outputs, references: Outputs) -> Effect:
+def effect_of(plan: RunPlan, stage: str, outputs: Outputs, references: Outputs) -> Effect:
     """Only the last stage's output is in the task's terms."""
-    assert prepared.packed is not None
-    task = task_of(prepared.packed.case, references[0]) if stage == prepared.stages[-1] else Task()
-    return measure_effect(outputs, references, task, prepared.of_stage(stage)[0].names)
+    assert plan.packed is not None
+    task = task_of(plan.packed.case, references[0]) if stage == plan.stages[-1] else Task()
+    return measure_effect(outputs, references, task, plan.of_stage(stage)[0].names)
 
 
-def looks_quantized(prepared: PreparedCase, stage: str, runs: Sequence[Run]) -> str:
+def looks_quantized(plan: RunPlan, stage: str, runs: Sequence[Run]) -> str:
     """A clause on why a recording or a user's file seems quantized, though the model is not. Empty if it does not."""
-    call = prepared.of_stage(stage)[0]
-    is_theirs = not prepared.executes or isinstance(call.job.model, FileForm)
+    call = plan.of_stage(stage)[0]
+    is_theirs = not plan.executes or isinstance(call.job.model, FileForm)
     is_off = any(run.status in SUSPICIOUS for run in runs)
-    if not (is_theirs and is_off) or not call.floors or prepared.packed is None or is_quantized(prepared, stage):
+    if not (is_theirs and is_off) or not call.floors or plan.packed is None or is_quantized(plan, stage):
         return ""
-    for file in prepared.files:
+    for file in plan.files:
         if file.quantized_operator:
-            return ", and ".join(
-                filter(None, [f"the file has {file.quantized_operator}", prepared.unread_quantization])
-            )
+            return ", and ".join(filter(None, [f"the file has {file.quantized_operator}", plan.unread_quantization]))
     # Where a file shows all its nodes, a grid is the engine's doing, such as an NPU's table for tanh.
-    if prepared.files and not any(file.is_opaque for file in prepared.files):
+    if plan.files and not any(file.is_opaque for file in plan.files):
         return ""
-    got, want = outputs_of(prepared, call, runs), ideal_outputs(call)
+    got, want = outputs_of(plan, call, runs), ideal_outputs(call)
     if got and want[0].is_floating_point() and (spacing := grid_spacing(got[0])) and not grid_spacing(want[0]):
         return f"its values lie {spacing:.3g} apart, on an even grid"
     return ""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from workbench.backends.files import changes_the_export
 from workbench.backends.protocol import OwnDevice, Switch, Switchable
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.sessions.job import CallResult, Job
 from workbench.execution.sessions.session import Session
 from workbench.execution.sessions.target import Target
@@ -59,7 +59,7 @@ class ReplayResult:
 class Replay:
     """Conditions, bound to the calls and the backend that they speak of. An experiment is a changed copy of one."""
 
-    prepared: PreparedCase
+    plan: RunPlan
     conditions: Conditions
     calls: Mapping[int, StageCall]  # by sample
     instruments: Instruments | None = None  # for a watchable backend
@@ -67,9 +67,13 @@ class Replay:
     make_call: CallMaker | None = None  # in place of a plain call
     subtle: bool = False  # The call is one operator, whose fault does not stand out from its floor.
 
+    @property
+    def prepared(self) -> RunPlan:  # until probes/reduce.py has the new name
+        return self.plan
+
     @classmethod
-    def of(cls, prepared: PreparedCase, conditions: Conditions) -> Replay:
-        return cls(prepared, conditions, dict(enumerate(prepared.of_stage(conditions.stage))))
+    def of(cls, plan: RunPlan, conditions: Conditions) -> Replay:
+        return cls(plan, conditions, dict(enumerate(plan.of_stage(conditions.stage))))
 
     @property
     def call(self) -> StageCall:
@@ -92,7 +96,7 @@ class Replay:
     @functools.cached_property
     def target(self) -> Target:
         """The backend with the setting and the memory fill that the conditions ask for."""
-        target, conditions = self.prepared.target, self.conditions
+        target, conditions = self.plan.target, self.conditions
         for switch in switches(target, "precision") if conditions.setting else ():
             if switch.title == conditions.setting:
                 target = target.switched(switch.options, switch.env)
@@ -121,7 +125,7 @@ class Replay:
         return dataclasses.replace(self, calls={sample: change(self.calls[sample]) for sample in samples})
 
     def job_for(self, graph: Graph, inputs: Tensors) -> Job:
-        return self.prepared.target.graph_job(graph, inputs, self.call.job.cpu_seconds)
+        return self.plan.target.graph_job(graph, inputs, self.call.job.cpu_seconds)
 
     def run(self) -> ReplayResult:
         """Whether the fault shows, in so many attempts that a clean series means something."""
@@ -137,8 +141,8 @@ class Replay:
         if not self.subtle or result.failure or len(result.outputs) != len(self.call.graph.outputs):
             return judge_call(result, self.call.floors, self.conditions.threshold)
         seen = Observation(self.call.graph, self.call.job.inputs, result.outputs)
-        status = judge_operator(seen, self.prepared.narrow).status
-        return (None, 0.0) if status == "ok" else (status, clearest_contrast(seen, self.prepared.narrow)[1].ratio)
+        status = judge_operator(seen, self.plan.narrow).status
+        return (None, 0.0) if status == "ok" else (status, clearest_contrast(seen, self.plan.narrow)[1].ratio)
 
     def attempts(self, count: int | None = None) -> Iterator[CallResult]:
         """The failing call's result, again and again, each time after the calls that must come before it."""
@@ -160,7 +164,7 @@ class Replay:
             with self.target.session() as session:
                 yield session
         finally:
-            if self.target is not self.prepared.target:  # Nobody else knows of this variant, so it is closed here.
+            if self.target is not self.plan.target:  # Nobody else knows of this variant, so it is closed here.
                 self.target.close()
 
     def plain_call(self, session: Session, call: StageCall, listener: TapListener | None = None) -> CallResult:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.state import CarriedState, Measure
 from workbench.graph import cut, ops
 from workbench.graph.arithmetic.ideal_engine import Rounding
@@ -82,40 +82,40 @@ def tells_little(floor: Floor) -> bool:
     return bool(undecided) or is_noise
 
 
-def failing_outputs(prepared: PreparedCase, runs: Sequence[Run], sample: int) -> Tensors:
+def failing_outputs(plan: RunPlan, runs: Sequence[Run], sample: int) -> Tensors:
     """The outputs of that sample's first failing call, if they were kept."""
     own = [run for run in runs if run.sample == sample]
     number = next((run.run for run in own if run.status in SUSPICIOUS and run.status not in DIED), None)
-    tensors = [prepared.fetch(run.hash) for run in own if run.run == number]
+    tensors = [plan.kept.get(run.hash) for run in own if run.run == number]
     return () if any(tensor is None for tensor in tensors) else tuple(t for t in tensors if t is not None)
 
 
-def jump_within_reach(prepared: PreparedCase, runs: Sequence[Run]) -> str:
+def jump_within_reach(plan: RunPlan, runs: Sequence[Run]) -> str:
     """Names a jump that rounding can cross, if every suspicious output is near a floor whose trials do cross it."""
     crossed = None
     above = [run for run in runs if run.status in SUSPICIOUS]
     noisy, finer = CarriedState(), CarriedState()
-    wide = WideWeights() if prepared.keeps_state and not prepared.narrow else None
-    for call in prepared.of_stage(runs[0].stage):
+    wide = WideWeights() if plan.keeps_state and not plan.narrow else None
+    for call in plan.of_stage(runs[0].stage):
         suspicious = {run.hash: run for run in above if run.sample == call.sample}
         leads_to_one = call.step and any(run.sample > call.sample for run in above)
         if not (suspicious or leads_to_one) or not call.floors:
             continue
         graph, inputs, inherited = call.graph, call.job.inputs, call.step.inherited if call.step else ()
-        in_half = is_narrow(working_dtype(graph, prepared.narrow))
+        in_half = is_narrow(working_dtype(graph, plan.narrow))
         gain = _GAIN_IN_HALF_PRECISION if in_half else _GAIN_IN_FP32
-        with_gain = _measure(prepared, wide, least_trials=_WIDER_TRIALS, lenient=not in_half, gain=gain)
+        with_gain = _measure(plan, wide, least_trials=_WIDER_TRIALS, lenient=not in_half, gain=gain)
         wider = [noisy.step(graph, inherited, inputs, (), with_gain)[0]]
-        trials = [Rounding(graph, prepared.narrow, n, lenient=not in_half, gain=gain) for n in range(_WIDER_TRIALS)]
+        trials = [Rounding(graph, plan.narrow, n, lenient=not in_half, gain=gain) for n in range(_WIDER_TRIALS)]
         if not call.step:  # Only a model that keeps state carries a crossing on to later calls.
             crossed = None
-        crossed = crossed or first_crossing(graph, inputs, trials, prepared.clock.control.check)
+        crossed = crossed or first_crossing(graph, inputs, trials, plan.clock.control.check)
         if suspicious and crossed is None:
             return ""
         if exact := cut.with_exact_activations(graph):
-            wider.append(finer.step(exact, inherited, inputs, (), _measure(prepared, wide))[0])
+            wider.append(finer.step(exact, inherited, inputs, (), _measure(plan, wide))[0])
         for name, run in suspicious.items():
-            if (output := prepared.fetch(name)) is None or run.output not in call.names:
+            if (output := plan.kept.get(name)) is None or run.output not in call.names:
                 return ""
             index = list(call.names).index(run.output)
             if min(assess(output, floors[index]).ratio for floors in wider) > NEAR:
@@ -124,25 +124,25 @@ def jump_within_reach(prepared: PreparedCase, runs: Sequence[Run]) -> str:
 
 
 def _measure(
-    prepared: PreparedCase, wide: WideWeights | None, *, least_trials: int = 0, lenient: bool = False, gain: float = 1.0
+    plan: RunPlan, wide: WideWeights | None, *, least_trials: int = 0, lenient: bool = False, gain: float = 1.0
 ) -> Measure:
     return lambda graph, inputs, trials: measure_floors(
         wide.placed_in(graph) if wide else graph,
         inputs,
-        prepared.narrow,
+        plan.narrow,
         trial_inputs=trials,
-        check=prepared.clock.control.check,
+        check=plan.clock.control.check,
         least_trials=least_trials,
         lenient=lenient,
         gain=gain,
     )
 
 
-def is_within_ten_bits(prepared: PreparedCase, call: StageCall, outputs: Tensors) -> bool:
+def is_within_ten_bits(plan: RunPlan, call: StageCall, outputs: Tensors) -> bool:
     """Whether the outputs are as good as those of an ideal engine with TF32's mantissa."""
     if not outputs or not call.floors or not call.trace:
         return False
-    coarse, _ = measure_floors(call.graph, call.job.inputs, torch.bfloat16, check=prepared.clock.control.check)
+    coarse, _ = measure_floors(call.graph, call.job.inputs, torch.bfloat16, check=plan.clock.control.check)
     floors = ten_bit_floors(coarse, torch.float32)
     return all(assess(output, floor).ratio <= 2 * NEAR for output, floor in zip(outputs, floors, strict=True))
 

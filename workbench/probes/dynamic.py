@@ -22,7 +22,7 @@ def dynamic(fault: Fault) -> ProbeResults:
         yield fault.answer(QUESTION, "not tested", why)
         return
     at, example = (values_of(form.sizes, given) for given in (replay.call.job.inputs, replay.call.job.built_on))
-    fault.prepared.progress(f"exporting for {spell_values(at)} alone")
+    fault.plan.progress(f"exporting for {spell_values(at)} alone")
     if any(values_of(form.sizes, call.job.inputs) != at for call in replay.earlier if call.step):
         yield _step_by_itself(fault, spell_values(at))
         return
@@ -44,7 +44,7 @@ def _step_by_itself(fault: Fault, at: str) -> Hypothesis:
     """No static program runs steps of several sizes. The failing one can only be handed the reference's state."""
     replay = fault.replay
     alone = replay.on_our_graph().with_each_call(
-        lambda call: dataclasses.replace(call, job=as_graph(call.job, call.graph, fault.prepared.target))
+        lambda call: dataclasses.replace(call, job=as_graph(call.job, call.graph, fault.plan.target))
     )
     trial = experiment(replay, alone)
     evidence = f"With a static export for {at} that is handed the reference's state, the step is {trial}."

@@ -150,7 +150,7 @@ def _computed_exactly(fault: Fault, graph: OnnxGraph) -> _Exact:
     values, divergence = Values(graph, list(map(to_array, file_inputs(call)))), file_differences.Divergence()
     try:
         for done, (node, results) in enumerate(values.compute()):
-            fault.prepared.progress("computing the file exactly", done, len(graph.nodes))
+            fault.plan.progress("computing the file exactly", done, len(graph.nodes))
             if not graph.varying.isdisjoint(node.outputs):
                 divergence.add(node, results)
         exact = judged_outputs(call, graph, values)
@@ -166,24 +166,24 @@ def _computed_exactly(fault: Fault, graph: OnnxGraph) -> _Exact:
     if judge_call(exact, call.floors, threshold)[0] is None:
         return _Exact("right", "Computed exactly, by ONNX's reference evaluator, the file is right.")
     # The evaluator has faults of its own. It convicts the file only where the engine bears it out.
-    got = failing_outputs(fault.prepared, fault.runs, call.sample)
+    got = failing_outputs(fault.plan, fault.runs, call.sample)
     if len(got) != len(exact.outputs) or not all(map(are_alike, got, exact.outputs, call.floors or ())):
         return _Exact(sentence="ONNX's reference evaluator agrees with neither the model nor the engine.")
-    culprit = divergence.culprit(fault.prepared, call) if fault.prepared.measured_floor else None
+    culprit = divergence.culprit(fault.plan, call) if fault.plan.measured_floor else None
     return _Exact("wrong", "Computed exactly, by ONNX's reference evaluator, the file is just as wrong.", culprit)
 
 
 def _differences(fault: Fault, graph: OnnxGraph | None, fresh: FreshExport) -> tuple[list[str], bool]:
     """Clauses on what differs, and whether the weights do."""
-    replay, prepared, stage = fault.replay, fault.prepared, fault.conditions.stage
+    replay, plan, stage = fault.replay, fault.plan, fault.conditions.stage
     file, ours = _file_of(replay), None if fresh.outcome == "failed" else _file_of(fresh.replay)
     if _loses_state(replay):
         return ["the model keeps state between calls, and such a file cannot: pass it in and out as tensors"], False
     if sizes := file_differences.baked_size(replay, fault.runs, graph):
         return [sizes], False  # A file that is right for any input has the right weights.
     narrower = file_differences.narrower_numbers(replay.call, file, graph)
-    weights = file_differences.changed_weights(prepared, stage, graph) if graph else ""
-    weights = weights or ("" if narrower else file_differences.other_weights(prepared, stage, file, ours))
+    weights = file_differences.changed_weights(plan, stage, graph) if graph else ""
+    weights = weights or ("" if narrower else file_differences.other_weights(plan, stage, file, ours))
     operators = "" if graph else file_differences.other_operators(file, ours)
     return list(filter(None, [weights, narrower, operators])), bool(weights)
 

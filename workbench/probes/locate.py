@@ -211,8 +211,8 @@ class _Search:
 
     def graph_fell_short(self) -> bool:
         """Whether the model's own program may show what no part of our graph did."""
-        prepared = self.fault.prepared
-        if self._failing_alone() or not self.fault.shows_in_output or not prepared.measured_floor:
+        plan = self.fault.plan
+        if self._failing_alone() or not self.fault.shows_in_output or not plan.measured_floor:
             return False
         # A watchable backend was tapped and pinned in the model itself. Only writes in place differ in a part of it.
         return not self.watchable or bool(self.graph.written())

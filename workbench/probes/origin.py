@@ -58,13 +58,13 @@ def find_party(fault: Fault, phases: Sequence[LoweringPhase], replay: Replay, tr
     """`replay` runs what fails, and `trials` holds what is known of that already."""
     if plugin := replay.target.spec.get("plugin"):
         trials = dataclasses.replace(trials, plugin=Path(plugin).name)
-    bare = without_plugin(replay.prepared.target)
+    bare = without_plugin(replay.plan.target)
     if bare is None:
         yield from _by_phases(fault, phases, replay, trials)
         return
     with bare:
-        fault.prepared.progress("running without the plugin")
-        unplugged = dataclasses.replace(replay, prepared=dataclasses.replace(replay.prepared, target=bare))
+        fault.plan.progress("running without the plugin")
+        unplugged = dataclasses.replace(replay, plan=dataclasses.replace(replay.plan, target=bare))
         trials = dataclasses.replace(trials, without_plugin=_outcome(unplugged))
         if trials.without_plugin == "right":
             confirm_it_shows(replay)
@@ -103,7 +103,7 @@ def _run_phases(phases: Sequence[LoweringPhase], replay: Replay) -> list[PhaseTr
     trials = [PhaseTrial(last.label, last.party, last.project, "wrong")]
     shown = _showing(replay)
     for done, phase in enumerate(reversed(phases[:-1])):
-        replay.prepared.progress(f"running {phase.label}", done, len(phases) - 1)
+        replay.plan.progress(f"running {phase.label}", done, len(phases) - 1)
         stopping_there = _stopping_at(phase, replay)
         outcome = _outcome(stopping_there, shown)
         if outcome in ("right", "wrong in another way"):
@@ -161,7 +161,7 @@ def _is_the_same_fault(one: CallResult, other: CallResult, replay: Replay) -> bo
 
 def _guilty_passes(replay: Replay) -> list[str]:
     def is_right_without(passes: list[str]) -> bool:
-        replay.prepared.progress(f"turning off {len(passes)} of the engine's optimizer passes")
+        replay.plan.progress(f"turning off {len(passes)} of the engine's optimizer passes")
         return _outcome(replay.switched(_turning_off(replay, passes))) == "right"
 
     passes = list(replay.target.backend.optimizer_passes) if replay.target.can(Optimizing) else []

@@ -11,14 +11,14 @@ QUESTION = Question("pattern", "Does the error have a telling pattern?")
 
 
 def pattern(fault: Fault) -> ProbeResults:
-    prepared, call = fault.prepared, fault.replay.call
+    plan, call = fault.plan, fault.replay.call
     run = next((run for run in fault.runs if run.status in FAILED and run.sample == call.sample), None)
-    outputs = failing_outputs(prepared, fault.runs, call.sample)
+    outputs = failing_outputs(plan, fault.runs, call.sample)
     if run is None or not outputs:
         yield fault.answer(QUESTION, "not tested", "There is no wrong output to look at.")
         return
     before = [other for other in fault.runs if other.process == run.process and other.call == run.call - 1]
-    earlier = [tensor for other in before if (tensor := prepared.fetch(other.hash)) is not None]
+    earlier = [tensor for other in before if (tensor := plan.kept.get(other.hash)) is not None]
     in_outputs = (describe_error(*pair, earlier) for pair in zip(outputs, call.floors or (), strict=False))
     found = [f"In the output of run {run.run}, {text}."] if (text := next(filter(None, in_outputs), "")) else []
     found += [f"In {s.site}, {s.judgement.pattern}." for s in fault.diagnosis.suspects if s.judgement.pattern][:1]

@@ -44,11 +44,11 @@ def precision(fault: Fault) -> ProbeResults:
 
 
 def _narrower(fault: Fault) -> ProbeResults:
-    declared = working_dtype(fault.replay.call.graph, fault.prepared.narrow)
+    declared = working_dtype(fault.replay.call.graph, fault.plan.narrow)
     bits = [run.bits for run in fault.runs if not math.isnan(run.bits)]
     suspects = list(fault.diagnosis.taps.suspects.values()) if fault.diagnosis.taps else []
     rounded = [suspect for suspect in suspects if suspect.judgement.behaves_like]
-    if fault.prepared.narrow and fault.prepared.narrowed_by:
+    if fault.plan.narrow and fault.plan.narrowed_by:
         yield fault.answer(NARROWER, "not tested", _as_documented(fault))
     elif is_narrow(declared):
         evidence = f"It computes in {dtype_name(declared)} because it was asked to, and is judged by that."
@@ -76,10 +76,10 @@ def _narrower(fault: Fault) -> ProbeResults:
 
 def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
     """The note for a sound engine that keeps fewer bits than fp32, as it documents. Any switch for that is run."""
-    prepared, call = fault.prepared, fault.replay.call
+    plan, call = fault.plan, fault.replay.call
     error = max((run.error for run in fault.runs if not math.isnan(run.error)), default=0.0)
-    is_traced = bool(call.trace and prepared.measured_floor)
-    if not (prepared.narrow and prepared.narrowed_by) or (is_traced and is_narrow(working_dtype(call.graph))):
+    is_traced = bool(call.trace and plan.measured_floor)
+    if not (plan.narrow and plan.narrowed_by) or (is_traced and is_narrow(working_dtype(call.graph))):
         return
     overflowed = any(run.nan_count or run.inf_count for run in fault.runs)
     if error < _AS_GOOD_AS_FP32 and not overflowed:
@@ -87,7 +87,7 @@ def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
     bits = 0 if overflowed else round(surviving_bits(error, torch.float32))
     loss = f"only {bits} of its 23 bits survive" if bits else "its output is lost"
     text, answer = f"Declared fp32, but {loss}. {_as_documented(fault)}", None
-    switch = next(iter(switches(prepared.target, "precision")), None) if prepared.executes else None
+    switch = next(iter(switches(plan.target, "precision")), None) if plan.executes else None
     if switch and is_traced and thorough:
         change = switch.title[0].upper() + switch.title[1:]
         try:
@@ -107,13 +107,13 @@ def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
 
 
 def _as_documented(fault: Fault) -> str:
-    prepared = fault.prepared
-    return f"It computes in {precision_name(prepared.narrow)}, by {prepared.narrowed_by}, and is judged by that."
+    plan = fault.plan
+    return f"It computes in {precision_name(plan.narrow)}, by {plan.narrowed_by}, and is judged by that."
 
 
 def _held_to_fp32(fault: Fault) -> Fault:
     """The loss of precision as a fault of its own, which a switch can be shown to heal."""
-    check = fault.prepared.clock.control.check
+    check = fault.plan.clock.control.check
     replay = fault.replay.with_each_call(
         lambda call: dataclasses.replace(call, floors=measure_floors(call.graph, call.job.inputs, check=check)[0])
     )
@@ -128,12 +128,12 @@ def _commonest_format(suspects: list[Suspect]) -> str:
 def _whole_model_format(fault: Fault) -> str:
     """For an engine that cannot be tapped: is the output a narrower float, and as good as one computed in it?"""
     call = fault.replay.call
-    outputs = failing_outputs(fault.prepared, fault.runs, call.sample)
+    outputs = failing_outputs(fault.plan, fault.runs, call.sample)
     if not outputs or not all(tensor.dtype == torch.float32 and tensor.any() for tensor in outputs):
         return ""
     for dtype in (torch.bfloat16, torch.float16):
         if all(torch.equal(tensor.to(dtype).float(), tensor) for tensor in outputs):
-            floors, _ = measure_floors(call.graph, call.job.inputs, dtype, check=fault.prepared.clock.check)
+            floors, _ = measure_floors(call.graph, call.job.inputs, dtype, check=fault.plan.clock.check)
             if all(assess(tensor, floor).ratio <= 2 * NEAR for tensor, floor in zip(outputs, floors, strict=True)):
                 return dtype_name(dtype)
     return ""
@@ -141,7 +141,7 @@ def _whole_model_format(fault: Fault) -> str:
 
 def _forcing(fault: Fault) -> ProbeResults:
     replay = fault.replay
-    if not fault.prepared.executes:
+    if not fault.plan.executes:
         yield fault.answer(_FORCING, "not tested", "A recording cannot be run again. Record an fp32 build too.")
         return
     if not fault.shows_in_output:
@@ -153,7 +153,7 @@ def _forcing(fault: Fault) -> ProbeResults:
             if trial.healed:
                 yield as_workaround(fault, switch)
         elif is_narrow(working_dtype(replay.call.graph)):
-            fault.prepared.progress("running the same weights in fp32")
+            fault.plan.progress("running the same weights in fp32")
             # It is our graph of the model that is widened, so the control is that graph as it stands.
             wide, as_it_stands = (
                 replay.on_our_graph().with_each_call(functools.partial(_traced, replay, w)) for w in (True, False)
@@ -177,8 +177,8 @@ def _traced(replay: Replay, widen: bool, call: StageCall) -> StageCall:
 
 def half_range(fault: Fault) -> Iterator[Record]:
     call = fault.replay.call
-    fault.prepared.progress("checking the range of each activation")
-    sizes = list(magnitudes(call.graph, call.job.inputs, fault.prepared.clock.check))
+    fault.plan.progress("checking the range of each activation")
+    sizes = list(magnitudes(call.graph, call.job.inputs, fault.plan.clock.check))
     largest = max((each.absmax for each in sizes), default=0.0)
     rows = [
         {"op": site.op, "module": site.module, "absmax": absmax, "problem": problem}
@@ -203,15 +203,15 @@ def half_range(fault: Fault) -> Iterator[Record]:
 
 def _format_with_more_range(fault: Fault) -> str:
     """What the engine computes in, where there is a fault to explain and nothing suggests that fp16 has a part."""
-    prepared = fault.prepared
-    dtype = working_dtype(fault.replay.call.graph, prepared.narrow)
+    plan = fault.plan
+    dtype = working_dtype(fault.replay.call.graph, plan.narrow)
     judgements = [suspect.judgement for suspect in fault.diagnosis.suspects]
     looks_narrower = any(each.behaves_like or each.as_large_as for each in judgements)
     # An engine that silently works in fp16 gives itself away by infinities or zeros.
     gives_out = any(each.status in ("non-finite", "all-zero") for each in judgements)
-    if not fault.diagnosis.culprits or dtype == torch.float16 or looks_narrower or (gives_out and not prepared.narrow):
+    if not fault.diagnosis.culprits or dtype == torch.float16 or looks_narrower or (gives_out and not plan.narrow):
         return ""
-    return precision_name(prepared.narrow) if prepared.narrow else dtype_name(dtype)
+    return precision_name(plan.narrow) if plan.narrow else dtype_name(dtype)
 
 
 PROBE = Probe(

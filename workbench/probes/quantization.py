@@ -44,15 +44,15 @@ _CLEAR_GAIN = 0.8
 
 
 def quantization(fault: Fault) -> ProbeResults:
-    prepared, stage = fault.prepared, fault.conditions.stage
-    if not is_quantized(prepared, stage):
+    plan, stage = fault.plan, fault.conditions.stage
+    if not is_quantized(plan, stage):
         yield fault.answer(WHERE, "not tested", "The model is not quantized. To try it, add quantize=int8 to the SPEC.")
         return
-    model = QuantizedStage(prepared, stage)
+    model = QuantizedStage(plan, stage)
     chosen = model.worst_samples(max(1, min(_MOST_SAMPLES, _ELEMENTS_OF_A_PASS // elements_of(model.calls[0].graph))))
-    prepared.progress("ranking the layers by what their rounding costs")
+    plan.progress("ranking the layers by what their rounding costs")
     try:
-        meter = CostMeter([model.partly_rounded(index) for index in chosen], prepared.clock.check)
+        meter = CostMeter([model.partly_rounded(index) for index in chosen], plan.clock.check)
         if not meter.roundings:
             why = "It rounds nothing in a way that is known here." if model.plain else NO_FLOAT_MODEL
             yield fault.answer(WHERE, "not tested", why)
@@ -69,7 +69,7 @@ def quantization(fault: Fault) -> ProbeResults:
     histograms = []
     for row, own in list(zip(rows, layers.values(), strict=True))[:_EXPLAINED]:
         if costs[own[0].site]:
-            prepared.progress(f"testing why {_name(own[0].layer)} loses so much")
+            plan.progress(f"testing why {_name(own[0].layer)} loses so much")
             cause = cause_of(own[0], meter)
             row |= {"cause": cause.name, "evidence": cause.evidence}
             histograms.append({key: row[key] for key in ("module", "part", "cause")} | cause.histogram)
@@ -138,9 +138,9 @@ def _left_out(model: QuantizedStage, chosen: Sequence[int], meter: CostMeter) ->
 def _widen(
     fault: Fault, model: QuantizedStage, roundings: Sequence[Rounding], costs: Mapping[Site, float]
 ) -> ProbeResults:
-    prepared, quantizer, plain = fault.prepared, fault.prepared.quantizer, model.plain
-    before = [outputs_of(prepared, call, fault.runs) for call in model.calls]
-    if plain is None or not prepared.executes or not all(before):
+    plan, quantizer, plain = fault.plan, fault.plan.quantizer, model.plain
+    before = [outputs_of(plan, call, fault.runs) for call in model.calls]
+    if plain is None or not plan.executes or not all(before):
         why = "It needs a backend that runs the model." if plain else "It needs the float model."
         yield fault.answer(WIDER, "not tested", why)
         return
@@ -151,19 +151,19 @@ def _widen(
         yield fault.answer(WIDER, "ruled out", "No few layers hold enough of the loss. Try more bits throughout.")
         return
     names = f"{', '.join(map(_name, layers))} in {quantizer.widens_to if quantizer else 'float'}"
-    prepared.progress(f"quantizing again, with {names}")
+    plan.progress(f"quantizing again, with {names}")
     try:
         if quantizer:
             lines, jobs = model.by_quantizer(dataclasses.replace(quantizer, wider=tuple(layers)))
         else:
             lines, jobs = "", model.without({each.site for each in roundings if each.holders.issubset(layers)})
-        after, sizes = model.run(jobs), (built_size(prepared, model.calls[0].job), built_size(prepared, jobs[0]))
+        after, sizes = model.run(jobs), (built_size(plan, model.calls[0].job), built_size(plan, jobs[0]))
     except (InputError, UnavailableError) as error:
         yield fault.answer(WIDER, "undecided", f"The model with {names} did not run: {error}")
         return
 
     errors = [relative_error(outputs, plain.outputs) for outputs in (before, after)]
-    effects = [effect_of(prepared, model.stage, outputs, plain.outputs) for outputs in (before, after)]
+    effects = [effect_of(plan, model.stage, outputs, plain.outputs) for outputs in (before, after)]
     rows = [
         {"model": name, "error": error, "bytes": size, **effect.figures, **effect.metric, "effect": effect.summary}
         for name, error, size, effect in zip(("before", "after"), errors, sizes, effects, strict=True)
@@ -197,7 +197,7 @@ def _size(size: int) -> str:
 
 
 def _is_automatic(fault: Fault) -> bool:
-    return is_quantized(fault.prepared, fault.conditions.stage) and (
+    return is_quantized(fault.plan, fault.conditions.stage) and (
         elements_of(fault.replay.call.graph) < _MOST_ELEMENTS_UNASKED
     )
 

@@ -23,7 +23,7 @@ def races(fault: Fault) -> ProbeResults:
         return
     trials: dict[str, Trial] = {}
     if replay.target.can(Watchable) and replay.target.can(OwnDevice):
-        fault.prepared.progress(_SYNCHRONISING)
+        fault.plan.progress(_SYNCHRONISING)
         waiting, watched = (dataclasses.replace(replay, instruments=Instruments(synchronize=s)) for s in (True, False))
         trials[_SYNCHRONISING] = experiment(replay, waiting, [watched])
     for switch in switches(replay.target, "race", "memory"):

@@ -36,7 +36,7 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
     if why := _why_not(fault):
         yield fault.answer(QUESTION, "not tested", why)
         return
-    target, check = fault.prepared.target, fault.prepared.clock.check
+    target, check = fault.plan.target, fault.plan.clock.check
     package = target.spec.info.packages[0]
     investigated = Version(Version(target.facts[package]).public)
 
@@ -54,7 +54,7 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
         return
     (case, control), name = failing, "reduced case" if reduced else "whole case"
 
-    fault.prepared.progress(f"asking the package index for the releases of {package}")
+    fault.plan.progress(f"asking the package index for the releases of {package}")
     published = sorted(index.published(package, check)) if bisect else [index.newest(package, check)]
     search = ReleaseSearch(investigated, published, bisect)
     tried = {investigated: ReleaseVerdict(str(investigated), "faulty", f"{_how(control)}, as the control")}
@@ -75,7 +75,7 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
 
 
 def _why_not(fault: Fault) -> str:
-    target = fault.prepared.target
+    target = fault.plan.target
     spec, plugin = target.spec, target.spec.get("plugin")
     if not fault.shows_in_output:
         return "There is no fault in the output to look for."
@@ -93,12 +93,12 @@ def _whole_cases(fault: Fault) -> Iterator[Replay]:
 
     Its operators load anywhere. A fault in how its own code is captured needs its file, and whatever that imports.
     """
-    replay, prepared = fault.replay, fault.prepared
+    replay, plan = fault.replay, fault.plan
     if replay.call.trace is None or isinstance(replay.call.job.model, FileForm):
         yield replay
         return
-    yield replay.with_each_call(lambda call: replace(call, job=as_graph(call.job, call.graph, prepared.target)))
-    file = prepared.packed.as_file(prepared.script) if prepared.packed and prepared.script else None
+    yield replay.with_each_call(lambda call: replace(call, job=as_graph(call.job, call.graph, plan.target)))
+    file = plan.packed.as_file(plan.script) if plan.packed and plan.script else None
 
     def from_file(call: StageCall) -> StageCall:
         assert file and isinstance(call.job.model, StageForm)
@@ -110,7 +110,7 @@ def _whole_cases(fault: Fault) -> Iterator[Replay]:
 
 def _first_that_fails(cases: Iterable[Replay]) -> tuple[Replay, ReplayResult] | None:
     for case in cases:
-        case.prepared.progress("running the control, on the release that was investigated")
+        case.plan.progress("running the control, on the release that was investigated")
         if (result := case.run()).failed:
             return case, result
     return None
@@ -121,7 +121,7 @@ def _reduced_case(fault: Fault) -> FailingSubgraph | None:
     subgraph, reduced = fault.diagnosis.subgraph, fault.diagnosis.reduced
     if subgraph:
         return reduced.smallest.in_place_of(subgraph) if reduced else subgraph
-    found, (backend, stage) = load(fault.prepared.folder), fault.place
+    found, (backend, stage) = load(fault.plan.store.folder), fault.place
     for saved in select(found, Reproducer, backend=backend, stage=stage):
         if saved.graph:
             graph, (*earlier, inputs) = read_reduced(found, saved)
@@ -135,13 +135,13 @@ def _try(release: Version, case: Replay, whole: Replay | None) -> ReleaseVerdict
         _provide(there)
         facts = there.target.facts
         torch = "" if there.target.spec.info.packages[0] == "torch" else f" (torch {facts['torch']})"
-        case.prepared.progress(f"running on release {release}")
+        case.plan.progress(f"running on release {release}")
         result = experiment(case, there).result
     except (UnavailableError, InputError) as error:
         return ReleaseVerdict(str(release), "inconclusive", f"could not run. {str(error).rstrip('.')}")
     detail = _how(result)
     if whole and not result.failed:
-        case.prepared.progress(f"running the whole case on release {release}")
+        case.plan.progress(f"running the whole case on release {release}")
         try:
             result = _on(release, whole).run()
             detail += f", {'but' if result.failed else 'and'} the whole case is {_how(result)}"
@@ -159,7 +159,7 @@ def _on(release: Version, case: Replay) -> Replay:
 
 def _provide(replay: Replay) -> None:
     """The time budget is for running models, so it stands still during a download."""
-    clock, began = replay.prepared.clock, time.monotonic()
+    clock, began = replay.plan.clock, time.monotonic()
     try:
         with clock.until(math.inf):
             provide_release(replay.target, clock.control)

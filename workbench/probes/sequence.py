@@ -77,7 +77,7 @@ def _other_orders(fault: Fault) -> tuple[list[dict[str, object]], Conditions | N
     rows: list[dict[str, object]] = []
     found = None
     for done, (name, order) in enumerate(orders):
-        fault.prepared.progress("running the samples alone and shuffled", done, len(orders))
+        fault.plan.progress("running the samples alone and shuffled", done, len(orders))
         with replay.session() as session:
             for position, sample in enumerate(order):
                 call = replay.calls[sample]
@@ -110,7 +110,7 @@ def _leak(fault: Fault) -> ProbeResults:
     def after(earlier: Sequence[int], rate: float) -> ReplayResult:
         return fault.replay.under(dataclasses.replace(conditions, earlier=tuple(earlier), rate=rate)).run()
 
-    fault.prepared.progress(f"running sample {sample} alone")
+    fault.plan.progress(f"running sample {sample} alone")
     by_itself = after((), min(conditions.rate, RATE_IF_REGULAR))
     if by_itself.failed:
         yield dataclasses.replace(conditions, earlier=())
@@ -121,7 +121,7 @@ def _leak(fault: Fault) -> ProbeResults:
     if not all(after(conditions.earlier, rate).failed for _ in range(confirmations)):
         yield fault.answer(QUESTION, "undecided", "It is right alone, but the same calls do not always bring it back.")
         return
-    fault.prepared.progress("shortening the sequence")
+    fault.plan.progress("shortening the sequence")
     earlier = tuple(smallest(conditions.earlier, lambda some: after(some, rate).failed))
     if set(earlier) == {sample}:
         summary = f"Call {len(earlier)} of a process fails, where the same input is right as call 0, its first"

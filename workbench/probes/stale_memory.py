@@ -36,7 +36,7 @@ def stale_memory(fault: Fault) -> ProbeResults:
         return
     runs: list[_FilledRun] = []
     for fill in _FILLS:
-        fault.prepared.progress("poisoning free memory", len(runs), len(_FILLS))
+        fault.plan.progress("poisoning free memory", len(runs), len(_FILLS))
         runs.append(_run_after(fill, fault))
         if len(runs) == _ENOUGH_IF_ALL_EQUAL and fault.conditions.rate == 1 and len({run.hash for run in runs}) == 1:
             break
@@ -59,7 +59,7 @@ def stale_memory(fault: Fault) -> ProbeResults:
         yield fault.answer(QUESTION, "undecided", "The output came and went without following the fill.")
     elif fault.shows_in_output and all(run.status == "ok" for run in runs):
         yield fault.answer(QUESTION, "undecided", f"The fault did not show in {len(runs)} runs on poisoned memory.")
-    elif on_device or fault.prepared.target.facts["device"].startswith("CPU"):
+    elif on_device or fault.plan.target.facts["device"].startswith("CPU"):
         evidence = (
             f"The output did not follow the fill in {len(runs)} runs, with {poison} and with zeros in free memory."
         )

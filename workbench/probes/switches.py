@@ -37,7 +37,7 @@ def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
     refusals: dict[tuple[str, ...], str] = {}
 
     def is_right_with(chosen: Sequence[str]) -> bool:
-        fault.prepared.progress(f"trying {len(chosen)} of the vendor's switches")
+        fault.plan.progress(f"trying {len(chosen)} of the vendor's switches")
         try:
             right = not _with_variables(replay, dict.fromkeys(chosen, value)).run().failed
         except UnavailableError as error:  # The other implementation lacks one of them, or is not in this build.
@@ -69,7 +69,7 @@ def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
 
 
 def _own_pattern(fault: Fault) -> str | None:
-    target = fault.prepared.target
+    target = fault.plan.target
     pattern = target.spec.get("switches") or _PATTERNS_BY_PLUGIN.get(target.spec.get("plugin"))
     return pattern if target.can(Watchable) else None
 

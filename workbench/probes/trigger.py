@@ -44,7 +44,7 @@ def _trigger(fault: Fault) -> ProbeResults:
     rows: list[dict[str, object]] = []
     terms = []
     for term, change, graph in _variations(reduced.smallest.graph):
-        fault.prepared.progress(f"trying the reduced case with {change}")
+        fault.plan.progress(f"trying the reduced case with {change}")
         fails = _fails(fault, dataclasses.replace(reduced.smallest, graph=graph) if graph else None)
         if fails is not None:
             rows.append({"change": change, "fails": fails})
@@ -78,7 +78,7 @@ def _fails(fault: Fault, case: Synthetic | None) -> bool | None:
 
 def _value_rule(fault: Fault, reduced: Reduced, rows: list[dict[str, object]]) -> ValueRule | None:
     def fails(case: Synthetic, change: str) -> bool | None:
-        fault.prepared.progress(f"trying the reduced case with {change}")
+        fault.plan.progress(f"trying the reduced case with {change}")
         if (failed := _fails(fault, case)) is not None:
             rows.append({"change": change, "fails": failed})
         return failed
@@ -152,7 +152,7 @@ def _sweep_sizes(fault: Fault, reduced: Reduced, rows: list[dict[str, object]]) 
 
     def fails(points: Sequence[Mapping[str, int]]) -> Iterator[bool | None]:
         for point in points:
-            fault.prepared.progress("sweeping sizes around the reduced case", len(rows), most)
+            fault.plan.progress("sweeping sizes around the reduced case", len(rows), most)
             case = reduced.at(point)
             is_small = case and max(layout.numel for layout in case.graph.layouts.values()) <= _MOST_ELEMENTS
             if (failed := _fails(fault, case if is_small else None)) is not None:

@@ -110,7 +110,7 @@ def workaround(fault: Fault) -> ProbeResults:
     subject, fault = _where_it_shows(fault)
     tried, not_applied = [], []
     for title, code, changed, controls, placement in _candidates(fault):
-        fault.prepared.progress(f"trying a workaround: {title}")
+        fault.plan.progress(f"trying a workaround: {title}")
         stopwatch = _Stopwatch(changed)
         try:
             trial = experiment(fault.replay, dataclasses.replace(changed, make_call=stopwatch.make_call), controls)

@@ -16,7 +16,7 @@ from workbench.cases import script
 from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
-from workbench.execution.plan.preparation import Preparer
+from workbench.execution.plan.planner import Planner
 from workbench.execution.sessions.target import PLUGIN_CODE
 from workbench.execution.user_files.user_export import export_digest
 from workbench.readers.onnx_file import read_onnx
@@ -94,9 +94,9 @@ def changed_engine(
 
 def _facts_now(task: PointTask) -> dict[str, str]:
     spec = task.plan.localized().spec(task.values)
-    preparer = Preparer(None, Clock(task.control), None, None)
-    with device_lock(spec, task.control.check), preparer.target(spec) as target:
-        preparer.check(spec)
+    planner = Planner(None, Clock(task.control), None, None)
+    with device_lock(spec, task.control.check), planner.target(spec) as target:
+        planner.check(spec)
         return {name: redact(fact) for name, fact in target.facts.items()}
 
 

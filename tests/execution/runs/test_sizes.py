@@ -10,7 +10,7 @@ from torch import nn
 
 import workbench as wb
 from workbench import plots
-from workbench.execution.plan import prepared
+from workbench.execution.plan import gathered
 from workbench.execution.runs import meter, worst_part
 from workbench.results.investigation import opened, select
 from workbench.results.records import Expected
@@ -22,7 +22,7 @@ class OnItsDevice(nn.Module):
 
 
 def test_of_a_huge_output_the_worst_part_is_saved_and_named(investigate, planted_device, monkeypatch):
-    for module in (meter, prepared):
+    for module in (meter, gathered):
         monkeypatch.setattr(module, "HUGE", 1000)
     monkeypatch.setattr(worst_part, "PART_ELEMENTS", 8 * 64)
     x = torch.randn(40, 64)

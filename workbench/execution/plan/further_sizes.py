@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.measured import measured_calls
 from workbench.execution.user_files.sizes import Ports, takes, within
 from workbench.graph.ir import Tensors
@@ -18,18 +18,16 @@ _ELEMENTS, _TIMES_A_SAMPLE = 1 << 24, 4
 _SHARES_BETWEEN = (1 / 3, 2 / 3)
 
 
-def at_more_sizes(
-    calls: Sequence[StageCall], prepared: PreparedCase, sizes: Sizes, ports: Ports = ()
-) -> list[StageCall]:
+def at_more_sizes(calls: Sequence[StageCall], plan: RunPlan, sizes: Sizes, ports: Ports = ()) -> list[StageCall]:
     """The calls of the further samples, which are numbered on from those of `calls`.
 
     `ports` are those of a file that must take them.
     """
     sizes = within(sizes, ports)
-    assert prepared.packed is not None
+    assert plan.packed is not None
     first = [call for call in calls if call.stage == calls[0].stage]
-    if why := _why_none(calls, prepared):
-        prepared.not_checked.append(f"Sizes other than those of the samples, since {why}.")
+    if why := _why_none(calls, plan):
+        plan.notes.not_checked.append(f"Sizes other than those of the samples, since {why}.")
         return []
     known = [values_of(sizes, call.job.inputs) for call in first]
     largest = max(first, key=lambda call: _count(call.job.inputs))
@@ -50,27 +48,27 @@ def at_more_sizes(
     source = largest.job.inputs
     inputs = [resized(sizes, source, point) for point in points] if _count(source) else []
     inputs = [each for each in inputs if takes(ports, each)]
-    made = measured_calls(prepared.packed, prepared.target, prepared.narrow, prepared.progress, made=inputs)
+    made = measured_calls(plan.packed, plan.target, plan.narrow, plan.progress, made=inputs)
     ran = {call.sample: values_of(sizes, call.job.inputs) for call in made if call.stage == first[0].stage}
     for call in made:
         call.made_at = spell_values(ran[call.sample])
     if ran:
         listed = "; ".join(f"sample {sample} at {spell_values(values)}" for sample, values in ran.items())
-        prepared.facts["further sizes"] = f"made by cutting or repeating sample {largest.sample}: {listed}"
+        plan.notes.facts["further sizes"] = f"made by cutting or repeating sample {largest.sample}: {listed}"
     if refused := [spell_values(point) for point in points if point not in ran.values()]:
-        prepared.not_checked.append(f"The sizes {'; '.join(refused)}, for which no valid inputs could be made.")
+        plan.notes.not_checked.append(f"The sizes {'; '.join(refused)}, for which no valid inputs could be made.")
     for name, size in roots.items():
         most = max(own[name] for own in (*known, top))
         if size.high is None or most < size.high:
             why = "it has no upper bound" if size.high is None else f"the reference up to {size.high} would be slow"
-            prepared.not_checked.append(f"Sizes of {name} above {most}, since {why}. Add a sample to try one.")
+            plan.notes.not_checked.append(f"Sizes of {name} above {most}, since {why}. Add a sample to try one.")
     return made
 
 
-def _why_none(calls: Sequence[StageCall], prepared: PreparedCase) -> str:
+def _why_none(calls: Sequence[StageCall], plan: RunPlan) -> str:
     if any(call.step for call in calls):
         return "each call goes on from the state that the one before left"
-    return "" if prepared.measured_floor else "none are made against another backend"
+    return "" if plan.measured_floor else "none are made against another backend"
 
 
 def _lowest(sizes: Sequence[Size]) -> int:

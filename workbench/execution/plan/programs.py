@@ -12,7 +12,7 @@ from typing import cast
 from workbench.cases.case import Case
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.shared_program import share_program
 from workbench.execution.reference.measured import measured_calls
 from workbench.execution.sessions.job import not_a_finding
@@ -44,17 +44,17 @@ def build():
 """
 
 
-def capture_program(prepared: PreparedCase, calls: Sequence[StageCall]) -> Program:
+def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> Program:
     """The last of these calls of the case's own model. Raises UnavailableError if it cannot be captured."""
-    assert prepared.packed is not None
-    form, inputs = prepared.packed.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
+    assert plan.packed is not None
+    form, inputs = plan.packed.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
     state = list(calls[-1].graph.state_after)
-    with prepared.packed.on_cpu() as worker, not_a_finding("The model cannot be captured"):
+    with plan.packed.on_cpu() as worker, not_a_finding("The model cannot be captured"):
         return worker.ask(command(Reference.capture, form, inputs, state))
 
 
 def calls_of_program(
-    prepared: PreparedCase, program: Program, samples: Sequence[Tensors], *, dynamic: bool = False
+    plan: RunPlan, program: Program, samples: Sequence[Tensors], *, dynamic: bool = False
 ) -> list[StageCall]:
     """A call for each sample, with its reference. With `dynamic`, one export takes the sizes of them all."""
     source = _CASE_FILE.format(
@@ -67,15 +67,15 @@ def calls_of_program(
         inputs=len(program.inputs),
         calls=len(samples),
     )
-    target = prepared.target
+    target = plan.target
     path = target.blobs.folder / f"part_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     path.write_text(source, encoding="utf-8")
     model, _ = runpy.run_path(str(path), run_name=path.stem)["build"]()
     for name, tensor in program.constants.items():
         getattr(model, name).data = tensor
     case = Case(model, list(samples), torch_settings=target.torch_settings.without_autocast())
-    packed = PackedModel(case, target.blobs, prepared.clock, None)
-    calls = measured_calls(packed, target, prepared.narrow, lambda *_: prepared.clock.check())
+    packed = PackedModel(case, target.blobs, plan.clock, None)
+    calls = measured_calls(packed, target, plan.narrow, lambda *_: plan.clock.check())
     share_program(calls, packed, target, spanning(samples) if dynamic else ())
     if any(not isinstance(call.job.model, StageForm) for call in calls):
         raise UnavailableError("No one program runs every step of it.")

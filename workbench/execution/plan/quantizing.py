@@ -22,7 +22,7 @@ from workbench.cases.calibration import calibration_warnings
 from workbench.cases.case import Case, Samples, samples_of, stages_of
 from workbench.cases.quantize import SCHEMES, linear_quantizer, quantize
 from workbench.execution.packing.pickling import pack
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.sessions.job import not_a_finding
 from workbench.execution.sessions.target import Target
 from workbench.graph.flat import named_tensors
@@ -74,10 +74,10 @@ def quantized(case: Case, target: Target) -> Case:
     return dataclasses.replace(case, model=stages, unquantized=case.model, notes=(*case.notes, note))
 
 
-def warnings_for(prepared: PreparedCase) -> tuple[str, ...]:
+def warnings_for(plan: RunPlan) -> tuple[str, ...]:
     """On the case's samples, if `quantize=` has calibrated ranges on them."""
-    packed = prepared.packed
-    if not (packed and prepared.target.spec.get("quantize") and any(has_readings(c.graph) for c in prepared.calls)):
+    packed = plan.packed
+    if not (packed and plan.target.spec.get("quantize") and any(has_readings(c.graph) for c in plan.calls)):
         return ()
     return tuple(calibration_warnings([[tensor for _, tensor in named_tensors(each)] for each in packed.samples]))
 

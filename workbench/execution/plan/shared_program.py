@@ -17,7 +17,7 @@ from workbench.cases.dynamic import check_samples, input_names
 from workbench.execution.cache import content_key
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.measured import as_graph
 from workbench.execution.sessions.job import not_a_finding
 from workbench.execution.sessions.target import Target
@@ -85,22 +85,22 @@ def carries_state(calls: Sequence[StageCall]) -> bool:
     return any(map(depends, calls))
 
 
-def note_forms(prepared: PreparedCase) -> None:
+def note_forms(plan: RunPlan) -> None:
     """Says in which form each stage runs, and gives cause for doubt if that is not the user's."""
-    assert prepared.packed is not None
-    packed, name, doubts = prepared.packed, prepared.target.spec.name, []
-    for stage in prepared.stages:
-        calls = prepared.of_stage(stage)
-        form, place = calls[0].job.model, f" of {stage}" * (len(prepared.stages) > 1)
-        is_declared = bool(packed.sizes) and stage == prepared.stages[0]
+    assert plan.packed is not None
+    packed, name, doubts = plan.packed, plan.target.spec.name, []
+    for stage in plan.stages:
+        calls = plan.of_stage(stage)
+        form, place = calls[0].job.model, f" of {stage}" * (len(plan.stages) > 1)
+        is_declared = bool(packed.sizes) and stage == plan.stages[0]
         if isinstance(form, StageForm) and form.sizes:
-            names = input_names(packed.case) if stage == prepared.stages[0] else None
+            names = input_names(packed.case) if stage == plan.stages[0] else None
             said = (
                 f"dimension {size.dim} of {names[i] if names else f'input {i}'} is {size.bounds}"
                 for i, size in each_size(form.sizes)
             )
             source = "" if is_declared else ", from the samples, so that one program keeps the state"
-            prepared.facts[f"dynamic shapes{place}"] = "; ".join(said) + source
+            plan.notes.facts[f"dynamic shapes{place}"] = "; ".join(said) + source
         elif isinstance(form, FileForm):
             if len({call.job.key for call in calls}) > 1 and carries_state(calls):
                 raise InputError(
@@ -109,38 +109,36 @@ def note_forms(prepared: PreparedCase) -> None:
                 )
         elif isinstance(form, GraphForm) and carries_state(calls):
             ran = "Each step ran as the operators that the model called, with the state passed in and out as tensors"
-            prepared.facts[f"state{place}"] = f"{ran}."
+            plan.notes.facts[f"state{place}"] = f"{ran}."
             if isinstance(packed.case, Decoding):  # The cache is ours, and this is how such an engine is given one.
-                prepared.not_checked.append(f"One program that keeps the KV cache itself. {ran}.")
+                plan.notes.not_checked.append(f"One program that keeps the KV cache itself. {ran}.")
             else:
-                doubts.append(
-                    f"{_why_state_is_lost(prepared, calls)} {ran}, which is not the form that you would ship."
-                )
-        elif isinstance(form, GraphForm) and _writes_to_inputs(calls) and not prepared.target.can(Watchable):
+                doubts.append(f"{_why_state_is_lost(plan, calls)} {ran}, which is not the form that you would ship.")
+        elif isinstance(form, GraphForm) and _writes_to_inputs(calls) and not plan.target.can(Watchable):
             # An eager device runs the same kernels on a copy. A compiler's handling of the write is what can go wrong.
             doubts.append(
                 f"The model writes to its inputs, but its code could not be carried to that environment, so {name} got "
                 "a program that writes to copies. Give the case as FILE.py:FUNC, with only imports that work there."
             )
-        elif is_declared and not prepared.target.spec.info.runs_module:
+        elif is_declared and not plan.target.spec.info.runs_module:
             why = f"{name} cannot take dynamic shapes here"
-            if _exports_dynamic_shapes(prepared.target) and isinstance(form, StageForm):
+            if _exports_dynamic_shapes(plan.target) and isinstance(form, StageForm):
                 why = "torch.export left no size dynamic"
             doubts.append(f"{why}, so each size was built by itself. That tells nothing of a dynamic export.")
         elif packed.sizes and not is_declared and len({call.job.key for call in calls}) > 1:
-            prepared.not_checked += [f"A dynamic export of {stage}: each size was built by itself."] * (
-                not prepared.target.spec.info.runs_module
+            plan.notes.not_checked += [f"A dynamic export of {stage}: each size was built by itself."] * (
+                not plan.target.spec.info.runs_module
             )
-    prepared.not_checked += doubts
-    prepared.doubt = " ".join(doubts)
+    plan.notes.not_checked += doubts
+    plan.doubt = " ".join(doubts)
 
 
 def _writes_to_inputs(calls: list[StageCall]) -> bool:
     return any(call.on_cpu and call.on_cpu.aftermath.changed_inputs for call in calls)
 
 
-def _why_state_is_lost(prepared: PreparedCase, calls: Sequence[StageCall]) -> str:
-    spec = prepared.target.spec
+def _why_state_is_lost(plan: RunPlan, calls: Sequence[StageCall]) -> str:
+    spec = plan.target.spec
     if path := _beyond_export(calls):
         return f"The model keeps state in {path}, which an export loses: it keeps only buffers of a fixed shape."
     if not spec.info.keeps_state and not spec.info.runs_module:

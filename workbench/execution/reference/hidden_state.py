@@ -9,25 +9,25 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.results.records import SUSPICIOUS, OwnState, Run
 
 
-def find_own_state(prepared: PreparedCase, runs: Sequence[Run]) -> list[OwnState]:
+def find_own_state(plan: RunPlan, runs: Sequence[Run]) -> list[OwnState]:
     """For each stage, the call from which `runs` tell nothing of the backend. Empty if the model repeats itself."""
-    if prepared.packed is None or not prepared.executes or not (telling := _telling_positions(prepared, runs)):
+    if plan.packed is None or not plan.executes or not (telling := _telling_positions(plan, runs)):
         return []
-    if prepared.keeps_state and len(prepared.stages) == 1:  # The reference made these very calls, in one process.
+    if plan.keeps_state and len(plan.stages) == 1:  # The reference made these very calls, in one process.
         return []
-    if not prepared.measured_floor and min(telling) == 0:  # No call came before, and the CPU is costly for this model.
+    if not plan.measured_floor and min(telling) == 0:  # No call came before, and the CPU is costly for this model.
         return []
-    prepared.progress("checking that the model repeats itself on the CPU")
-    calls = list(itertools.islice(itertools.cycle(prepared.calls), max(telling) + 1))
-    first = prepared.packed.first_unlike_itself(calls)
+    plan.progress("checking that the model repeats itself on the CPU")
+    calls = list(itertools.islice(itertools.cycle(plan.calls), max(telling) + 1))
+    first = plan.packed.first_unlike_itself(calls)
     if first is None:
         return []
     before = [call.stage for call in calls[:first]]
-    return [OwnState(prepared.label, stage, before.count(stage)) for stage in prepared.stages]
+    return [OwnState(plan.label, stage, before.count(stage)) for stage in plan.stages]
 
 
 def explain(states: Sequence[OwnState]) -> str:
@@ -39,12 +39,12 @@ def explain(states: Sequence[OwnState]) -> str:
     )
 
 
-def _telling_positions(prepared: PreparedCase, runs: Sequence[Run]) -> list[int]:
+def _telling_positions(plan: RunPlan, runs: Sequence[Run]) -> list[int]:
     """Where in a process the calls stand that a verdict rests on.
 
     For each stage, those are each sample's first with each bad status, the worst, and the first with a new output.
     """
-    stages = prepared.stages
+    stages = plan.stages
     earliest: dict[tuple[object, ...], int] = {}
     worst: dict[str, tuple[float, int]] = {}
     hashes: dict[tuple[str, int, str], set[str]] = defaultdict(set)

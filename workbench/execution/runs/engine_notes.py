@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from workbench.backends.recipes.keeping_off import ON_PLACEMENT
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.sessions.session import Session
 from workbench.graph.arithmetic.reference import working_dtype
 from workbench.numerics.formats import dtype_name, roundoff
@@ -27,15 +27,15 @@ _PRODUCTS = {
 class EngineNotes:
     """Gathers what the programs tell of themselves as they run."""
 
-    def __init__(self, prepared: PreparedCase) -> None:
-        self.prepared = prepared
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
         self.facts: dict[str, str] = {}
         self.placements: dict[str, tuple[Mapping[str, int], Mapping[str, int]]] = {}  # by stage
 
     def inspect(self, session: Session, call: StageCall) -> None:
         told = session.inspect(call.job)
         self.facts.update(told.facts)
-        self.prepared.not_checked += told.not_checked
+        self.plan.notes.not_checked += told.not_checked
         if told.placement:
             self.placements.setdefault(call.stage, told.placement)
 
@@ -44,12 +44,12 @@ class EngineNotes:
         if stage not in self.placements:
             return ""
         on_engine, fell_back = self.placements[stage]
-        name = self.prepared.target.spec.name
-        part = "model" if len(self.prepared.stages) == 1 else f"stage {stage}"
+        name = self.plan.target.spec.name
+        part = "model" if len(self.plan.stages) == 1 else f"stage {stage}"
         if not on_engine:
             return f"The whole {part} fell back to the CPU, so this tells nothing of {name}."
         # A delegate's compiled blob does not show its operators, and the user's own block list is meant to be obeyed.
-        if any(operator.endswith("Backend") for operator in on_engine) or self.prepared.target.spec.get("blocklist"):
+        if any(operator.endswith("Backend") for operator in on_engine) or self.plan.target.spec.get("blocklist"):
             return ""
         for products, pattern in _PRODUCTS.items():
             names = [operator for operator in fell_back if pattern.search(operator)]
@@ -61,26 +61,26 @@ class EngineNotes:
         return ""
 
     def record(self) -> Engine:
-        prepared, recording = self.prepared, self.prepared.recording
+        plan, recording = self.plan, self.plan.recording
         own = (
             {"engine": "a recording", "device": "an unnamed device", **recording.facts}
             if recording
-            else prepared.target.facts
+            else plan.target.facts
         )
-        facts = {**own, **self.prepared.facts, **self.facts}
-        dtypes = [working_dtype(call.graph, prepared.narrow) for call in prepared.calls if call.names]
-        dtypes += [floor.dtype for call in prepared.calls for floor in call.floors or ()]
-        engine = facts.pop("engine", prepared.label)
+        facts = {**own, **self.plan.notes.facts, **self.facts}
+        dtypes = [working_dtype(call.graph, plan.narrow) for call in plan.calls if call.names]
+        dtypes += [floor.dtype for call in plan.calls for floor in call.floors or ()]
+        engine = facts.pop("engine", plan.label)
         return Engine(
-            prepared.label,
+            plan.label,
             f"{engine} (recorded)" if recording and "engine" in recording.facts else engine,
             facts.pop("device", "not named by the backend"),
             dtype_name(max(dtypes, key=roundoff)) if dtypes else "",
             f"{self._placement()} {facts.pop(ON_PLACEMENT, '')}".strip(),
             facts.pop("simulated", "no").lower() not in ("", "no", "false", "0"),
             facts,
-            prepared.target.spec.info.issue_form,
-            tuple(dict.fromkeys([*prepared.not_checked, *prepared.target.spec.info.not_checked])),
+            plan.target.spec.info.issue_form,
+            tuple(dict.fromkeys([*plan.notes.not_checked, *plan.target.spec.info.not_checked])),
         )
 
     def _placement(self) -> str:

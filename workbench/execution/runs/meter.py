@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.runs.worst_part import part_of, worst_part
 from workbench.execution.sessions.job import CallResult
 from workbench.graph.arithmetic.reference import Floors
@@ -46,8 +46,8 @@ class Position:
 
 
 class RunMeter:
-    def __init__(self, prepared: PreparedCase) -> None:
-        self.prepared = prepared
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
         self.disagreement: dict[str, float] = defaultdict(float)  # between a stage's runs, as a multiple of the floor
         self.overflowed: set[str] = set()  # stages that are not finite where an ideal engine is not either
         self.retyped: set[str] = set()  # sentences on outputs that came back in another dtype
@@ -58,12 +58,12 @@ class RunMeter:
         self._without_tensors: dict[tuple[StageCall, int], Expected] = {}  # of huge outputs
 
     def expectations(self) -> Iterator[Expected]:
-        for call in self.prepared.calls:
+        for call in self.plan.calls:
             for index, floor in enumerate(call.floors or ()):
                 own, is_huge = statistics(floor.expected), floor.expected.numel() > HUGE
                 peak = self._peak(call) or (own.max - own.min if floor.judged_count else 0.0)
                 expected = Expected(
-                    self.prepared.label,
+                    self.plan.label,
                     call.stage,
                     call.sample,
                     output=_name(call, index, len(call.floors or ())),
@@ -86,7 +86,7 @@ class RunMeter:
                 (run for key, run in self._measured.items() if key[:2] == (call, index)),
                 key=lambda run: -run.floor_ratio,
             )
-            kept = {run.hash: tensor for run in runs if (tensor := self.prepared.fetch(run.hash)) is not None}
+            kept = {run.hash: tensor for run in runs if (tensor := self.plan.kept.get(run.hash)) is not None}
             kept = {name: tensor for name, tensor in kept.items() if as_real(tensor).shape == floor.expected.shape}
             part = worst_part(next(iter(kept.values()), floor.expected), floor.expected)
             expected = dataclasses.replace(
@@ -96,10 +96,10 @@ class RunMeter:
                 part=part,
             )
             for name, tensor in kept.items():
-                self.prepared.keep(
+                self.plan.kept.put(
                     expected.saved_name(name), part_of(tensor, part), holds_weights=_holds_weights(call, index)
                 )
-            self.prepared.facts[f"saved of {expected.output} of {call.stage}, sample {call.sample}"] = (
+            self.plan.notes.facts[f"saved of {expected.output} of {call.stage}, sample {call.sample}"] = (
                 f"only {index_of(part)} of {list(floor.expected.shape)}, which has the worst error; "
                 "every figure is of the whole"
             )
@@ -109,7 +109,7 @@ class RunMeter:
         """A row for the call's first output, with no figures."""
         output = (*call.names, "output")[0]
         return Run(
-            self.prepared.label, sample=call.sample, stage=call.stage, output=output, status=status, **vars(position)
+            self.plan.label, sample=call.sample, stage=call.stage, output=output, status=status, **vars(position)
         )
 
     def result_rows(self, call: StageCall, result: CallResult, position: Position) -> list[Run]:
@@ -152,7 +152,7 @@ class RunMeter:
             dead = own.zero_share == 1 and output.numel() > 1
             status: Status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
             return dataclasses.replace(row, status=status)
-        is_typed = self.prepared.executes and call.names and index not in call.job.statistics
+        is_typed = self.plan.executes and call.names and index not in call.job.statistics
         if is_typed and output.dtype != (declared := call.output_dtype(index)):
             got, wanted = dtype_name(output.dtype), dtype_name(declared)
             self.retyped.add(f"The engine returns {got} where the model gives {wanted}, as it documents.")
@@ -182,19 +182,19 @@ class RunMeter:
         kind = (*key[:2], self._measured[key].status)
         self._kept[kind] += 1
         if self._kept[kind] <= (_KEPT_OUTPUTS if output.numel() <= HUGE else _KEPT_HUGE_OUTPUTS):
-            self.prepared.keep(key[2], output, holds_weights=_holds_weights(*key[:2]))
+            self.plan.kept.put(key[2], output, holds_weights=_holds_weights(*key[:2]))
 
     def _save(self, tensor: torch.Tensor, call: StageCall, index: int) -> str:
         name = digest(tensor)
-        self.prepared.keep(name, tensor, holds_weights=_holds_weights(call, index))
+        self.plan.kept.put(name, tensor, holds_weights=_holds_weights(call, index))
         return name
 
     def _peak(self, call: StageCall) -> float | None:
-        span = self.prepared.image_range
-        return span[1] - span[0] if span and call.stage == self.prepared.stages[-1] else None
+        span = self.plan.image_range
+        return span[1] - span[0] if span and call.stage == self.plan.stages[-1] else None
 
     def _input_psnr(self, call: StageCall, output: torch.Tensor) -> float:
-        images = self.prepared.of_stage(self.prepared.stages[0])[call.sample].job.inputs[:1]
+        images = self.plan.of_stage(self.plan.stages[0])[call.sample].job.inputs[:1]
         if not (peak := self._peak(call)) or not images or images[0].shape != output.shape:
             return math.nan
         return difference(output, images[0], peak).psnr

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.runs.meter import Position, RunMeter
 from workbench.numerics.floor import Floor
 from workbench.readers.recordings.read import RecordedRun, Recording
@@ -20,15 +20,15 @@ _EXTREMES, _MOMENTS = ("min", "max", "absmax"), ("mean", "std")
 _GROSS_SHARE = 0.25
 
 
-def judge_recording(prepared: PreparedCase, meter: RunMeter, recording: Recording) -> Iterator[Run]:
+def judge_recording(plan: RunPlan, meter: RunMeter, recording: Recording) -> Iterator[Run]:
     """We cannot know how the app spread its runs over processes, so they all count as calls of one process."""
     spoiled_run = None
     calls: dict[int, int] = {}
     logged: dict[str, list[RecordedRun]] = {}  # the runs of each stage whose statistics show nothing wrong
     for done, recorded in enumerate(recording.runs):
-        prepared.progress(f"reading {recorded.name}", done, len(recording.runs))
-        call = prepared.of_stage(recorded.stage)[0]
-        feed = "input" if recorded.stage == prepared.stages[0] else "chained"
+        plan.progress(f"reading {recorded.name}", done, len(recording.runs))
+        call = plan.of_stage(recorded.stage)[0]
+        feed = "input" if recorded.stage == plan.stages[0] else "chained"
         number = calls.setdefault(recorded.run, len(calls))
         position = Position(recorded.run, process=0, call=number, feed=feed, detail=recorded.name)
         if recorded.outputs is None:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.runs.meter import Position, RunMeter
 from workbench.execution.sessions.session import Session
 from workbench.graph.ir import Tensors
@@ -31,15 +31,15 @@ _MOST_HANGS = 2  # each costs a whole timeout
 
 
 def repeat(
-    prepared: PreparedCase, meter: RunMeter, runs: int | None, inspect: Callable[[Session, StageCall], None]
+    plan: RunPlan, meter: RunMeter, runs: int | None, inspect: Callable[[Session, StageCall], None]
 ) -> Iterator[Run]:
     """`inspect` is called after each stage's first call on each sample, and again before each process ends."""
     processes, most_passes = _MOST_PROCESSES, _MOST_PASSES
-    if any(floor.expected.numel() > HUGE for call in prepared.calls for floor in call.floors or ()):
+    if any(floor.expected.numel() > HUGE for call in plan.calls for floor in call.floors or ()):
         processes, most_passes = _LEAST_PROCESSES, _LEAST_PASSES  # Fetching such an output takes longer than the run.
     if runs:
         processes = min(runs, max(_LEAST_PROCESSES, min(_MOST_PROCESSES_FOR_GIVEN_RUNS, runs // _RUNS_A_PROCESS)))
-    if prepared.keeps_state:  # Only a fresh process is sure to start from the state that the user's model has.
+    if plan.keeps_state:  # Only a fresh process is sure to start from the state that the user's model has.
         processes, most_passes = runs or _MOST_PROCESSES_WITH_STATE, 1
     run = hangs = 0
     began = time.monotonic()
@@ -48,50 +48,50 @@ def repeat(
         if hangs >= _MOST_HANGS or (run >= runs if runs else process >= processes or enough):
             return
         share = math.ceil((runs - run) / max(1, processes - process)) if runs else most_passes
-        with prepared.target.session() as session:
+        with plan.target.session() as session:
             counts: Counter[str] = Counter()
             opened = time.monotonic()
             for passes in range(1, share + 1):
-                prepared.progress(
+                plan.progress(
                     f"run {run}, in process {process}",
                     run,
                     runs or max(run + 1, _LEAST_PROCESSES * _LEAST_PASSES),
                 )
-                for row in _one_pass(prepared, meter, session, counts, run, process):
+                for row in _one_pass(plan, meter, session, counts, run, process):
                     hangs += row.status == "hang"
                     yield row
                 run += 1
                 if session.dead:
                     break
                 if process == 0 or passes == share:
-                    for call in prepared.calls:
+                    for call in plan.calls:
                         inspect(session, call)
                 if not runs and passes >= _LEAST_PASSES and time.monotonic() - opened > _SECONDS_A_PROCESS:
                     break
 
 
-def _in_order(prepared: PreparedCase, process: int) -> list[StageCall]:
+def _in_order(plan: RunPlan, process: int) -> list[StageCall]:
     """With dynamic sizes, processes take the samples as given, then growing, then shrinking, and then shuffled."""
-    calls = prepared.of_stage(prepared.stages[0])
-    if prepared.in_any_order and process in (1, 2):
+    calls = plan.of_stage(plan.stages[0])
+    if plan.in_any_order and process in (1, 2):
         calls.sort(key=lambda call: sum(tensor.numel() for tensor in call.job.inputs), reverse=process == 2)
-    elif prepared.in_any_order and process:
+    elif plan.in_any_order and process:
         random.Random(process).shuffle(calls)
     places = {call.sample: place for place, call in enumerate(calls)}
-    return sorted(prepared.calls, key=lambda call: places[call.sample])
+    return sorted(plan.calls, key=lambda call: places[call.sample])
 
 
 def _one_pass(
-    prepared: PreparedCase, meter: RunMeter, session: Session, counts: Counter[str], run: int, process: int
+    plan: RunPlan, meter: RunMeter, session: Session, counts: Counter[str], run: int, process: int
 ) -> Iterator[Run]:
     """Every stage on every sample, once. `counts` has how often this process has called each stage."""
     previous: Tensors = ()
     sound = True
-    for call in _in_order(prepared, process):
-        first = call.stage == prepared.stages[0]
+    for call in _in_order(plan, process):
+        first = call.stage == plan.stages[0]
         sound = sound or first
         fits = [tensor.shape for tensor in previous] == [tensor.shape for tensor in call.job.inputs]
-        chained = not first and fits and (prepared.feed == "chained" or (prepared.feed == "auto" and sound))
+        chained = not first and fits and (plan.feed == "chained" or (plan.feed == "auto" and sound))
         inputs = call.job.inputs
         if chained:
             inputs = tuple(

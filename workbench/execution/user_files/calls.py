@@ -14,7 +14,7 @@ from workbench.backends.spec import Spec
 from workbench.cases.case import Prebuilt
 from workbench.execution.cache import content_key
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.measured import as_graph
 from workbench.execution.sessions.job import UNTIMED_CPU_SECONDS, Job
 from workbench.execution.sessions.target import Target
@@ -73,12 +73,12 @@ def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
         )
 
 
-def lone_calls(case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
+def lone_calls(case: Prebuilt, plan: RunPlan) -> list[StageCall]:
     """For a file that is the case itself."""
     path = case.path
-    if prepared.executes:
-        path = (file := _copied(case.path, prepared)).path
-        _name_what_runs(prepared, [file], f"running {path.name}")
+    if plan.executes:
+        path = (file := _copied(case.path, plan)).path
+        _name_what_runs(plan, [file], f"running {path.name}")
         for sample, inputs in enumerate(case.inputs):
             given = [Given("", dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in inputs]
             check_inputs(file, range(len(given)), given, f"sample {sample}")
@@ -96,28 +96,28 @@ def declared_outputs(case: Prebuilt) -> dict[str, list[tuple[Sequence[int], torc
     return {"model": [(shape, parse_dtype(port.dtype)) for shape, port in zip(shapes, ports, strict=True)]}
 
 
-def on_own_files(calls: list[StageCall], prepared: PreparedCase, lone: Path | None = None) -> list[StageCall]:
+def on_own_files(calls: list[StageCall], plan: RunPlan, lone: Path | None = None) -> list[StageCall]:
     """The calls as they are, unless the SPEC names a file or an export, or the model was read from a `lone` file."""
-    spec, export = prepared.target.spec, prepared.target.user_export
+    spec, export = plan.target.spec, plan.target.user_export
     if export:
-        prepared.facts.update({"export": export.name, **digests(prepared.target, None)})
+        plan.notes.facts.update({"export": export.name, **digests(plan.target, None)})
     if path := lone or spec.get("file"):
-        file = _copied(Path(path), prepared)
-        _name_what_runs(prepared, [file], f"running {file.path.name}")
-        return _of_the_stage_that_fits(file, calls, prepared)
+        file = _copied(Path(path), plan)
+        _name_what_runs(plan, [file], f"running {file.path.name}")
+        return _of_the_stage_that_fits(file, calls, plan)
     if not export:
         return calls
     groups: list[tuple[ModelFile, list[StageCall]]] = []
     for call in calls:
         # A dynamic file runs every sample that it can, as it would once it is shipped.
-        group = next((group for group in groups if _serves(*group, call, prepared)), None)
+        group = next((group for group in groups if _serves(*group, call, plan)), None)
         if group is None:
-            prepared.progress(f"exporting {call.stage} with {export.name}")
-            names = [given.name for given in _inputs(call, prepared)]
-            groups.append(group := (prepared.target.exported(call.job, names), []))
+            plan.progress(f"exporting {call.stage} with {export.name}")
+            names = [given.name for given in _inputs(call, plan)]
+            groups.append(group := (plan.target.exported(call.job, names), []))
         group[1].append(call)
-    _name_what_runs(prepared, [file for file, _ in groups], f"exported by {export.name}")
-    changed = {old: new for file, own in groups for old, new in zip(own, _fitted(file, own, prepared), strict=True)}
+    _name_what_runs(plan, [file for file, _ in groups], f"exported by {export.name}")
+    changed = {old: new for file, own in groups for old, new in zip(own, _fitted(file, own, plan), strict=True)}
     return [changed[call] for call in calls]
 
 
@@ -131,10 +131,10 @@ def _read(path: Path, target: Target) -> ModelFile:
     return file
 
 
-def _copied(path: Path, prepared: PreparedCase) -> ModelFile:
+def _copied(path: Path, plan: RunPlan) -> ModelFile:
     """Our own copy, so that what was checked is what runs, whatever happens to the original meanwhile."""
-    target = prepared.target
-    prepared.progress(f"reading {path.name}")
+    target = plan.target
+    plan.progress(f"reading {path.name}")
     # The suffix tells ONNX Runtime and our probes the format.
     name = path.name if path.suffix.lower() == suffix_of(target.backend) else path.name + suffix_of(target.backend)
     file = _read(path, target)
@@ -143,27 +143,27 @@ def _copied(path: Path, prepared: PreparedCase) -> ModelFile:
         file.copy_to(copy)
     except OSError as error:
         raise InputError(f"Cannot copy {path.name} to {copy.parent}: {error.strerror}. Check TMPDIR.") from None
-    prepared.facts.update({"file": path.name, **digests(target, copy)})
+    plan.notes.facts.update({"file": path.name, **digests(target, copy)})
     return _read(copy, target)
 
 
-def _name_what_runs(prepared: PreparedCase, files: Sequence[ModelFile], how: str) -> None:
-    target, prepared.files = prepared.target, files
+def _name_what_runs(plan: RunPlan, files: Sequence[ModelFile], how: str) -> None:
+    target, plan.files = plan.target, files
     delegates = tuple(dict.fromkeys(name for file in files for name in file.delegates))
     facts = dict(target.facts)
     if hasattr(target.backend, "describe_file"):
         facts = target.backend.describe_file(facts, delegates)
-    prepared.facts.update(engine=f"{facts['engine']} ({how})", device=facts["device"])
+    plan.notes.facts.update(engine=f"{facts['engine']} ({how})", device=facts["device"])
 
 
-def _of_the_stage_that_fits(file: ModelFile, calls: list[StageCall], prepared: PreparedCase) -> list[StageCall]:
+def _of_the_stage_that_fits(file: ModelFile, calls: list[StageCall], plan: RunPlan) -> list[StageCall]:
     stages = {call.stage: [other for other in calls if other.stage == call.stage] for call in calls}
     if len(stages) == 1:
-        return _fitted(file, calls, prepared)
+        return _fitted(file, calls, plan)
     fitting, problems = {}, []
     for stage, own in stages.items():
         try:
-            fitting[stage] = _fitted(file, own, prepared)
+            fitting[stage] = _fitted(file, own, plan)
         except InputError as error:
             problems.append(f"For {stage}: {error}")
     if len(fitting) != 1:
@@ -171,39 +171,39 @@ def _of_the_stage_that_fits(file: ModelFile, calls: list[StageCall], prepared: P
         raise InputError(f"A file is one stage of a case, but {why or 'it fits none. ' + ' '.join(problems)}")
     ((stage, own),) = fitting.items()
     others = [other for other in stages if other != stage]
-    prepared.not_checked.append(f"The file is the stage {stage}, so {' and '.join(others)} did not run.")
-    prepared.image_range = None  # It speaks of the first stage's input and the last one's output.
+    plan.notes.not_checked.append(f"The file is the stage {stage}, so {' and '.join(others)} did not run.")
+    plan.image_range = None  # It speaks of the first stage's input and the last one's output.
     return own
 
 
-def _serves(file: ModelFile, group: Sequence[StageCall], call: StageCall, prepared: PreparedCase) -> bool:
-    first, packed = group[0], prepared.packed
+def _serves(file: ModelFile, group: Sequence[StageCall], call: StageCall, plan: RunPlan) -> bool:
+    first, packed = group[0], plan.packed
     assert packed is not None
     if first.stage != call.stage or len({packed.arguments(call.stage, each.sample) for each in (first, call)}) > 1:
         return False
     if first.job.key == call.job.key:
         return True
     try:
-        given = _inputs(call, prepared)
-        order = keyword_order(file, first, _inputs(first, prepared), _unused(first), prepared)
+        given = _inputs(call, plan)
+        order = keyword_order(file, first, _inputs(first, plan), _unused(first), plan)
         check_inputs(file, order or match_inputs(file, given, _unused(call)), given, "")
     except InputError:
         return False
     return True
 
 
-def _fitted(file: ModelFile, calls: Sequence[StageCall], prepared: PreparedCase) -> list[StageCall]:
+def _fitted(file: ModelFile, calls: Sequence[StageCall], plan: RunPlan) -> list[StageCall]:
     """These calls of one stage, on one loaded program. Raises InputError if the file does not fit them."""
-    spec = prepared.target.spec
+    spec = plan.target.spec
     changed, orders = list[StageCall](), set[tuple[int, ...]]()
     if plain := [port.dtype for port in file.inputs if port.dtype.startswith(NO_TENSOR)]:
         raise InputError(
             f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, by fixing "
             "the other arguments in a wrapper's forward."
         )
-    arrangement = keyword_order(file, calls[0], _inputs(calls[0], prepared), _unused(calls[0]), prepared)
+    arrangement = keyword_order(file, calls[0], _inputs(calls[0], plan), _unused(calls[0]), plan)
     for call in calls:
-        given = _inputs(call, prepared)
+        given = _inputs(call, plan)
         order = arrangement or match_inputs(file, given, _unused(call))
         check_inputs(file, order, given, f"sample {call.sample}" if len(calls) > 1 else "the case")
         if len(orders := orders | {order}) > 1:
@@ -215,27 +215,27 @@ def _fitted(file: ModelFile, calls: Sequence[StageCall], prepared: PreparedCase)
         pairs = match_outputs(own, outputs)
         in_order = len(own.outputs) == len(outputs) and all(at == index for index, at in pairs.items())
         form = FileForm(str(file.path), Wiring(order, None if in_order else tuple(pairs.values())))
-        fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), prepared)
+        fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), plan)
         job = dataclasses.replace(fresh.job, key=content_key(repr(form)), model=form, lasting=False, example=None)
         # The user's function decides by itself which sizes are dynamic.
-        static = fresh.static_job if fresh is call and not prepared.target.user_export else None
+        static = fresh.static_job if fresh is call and not plan.target.user_export else None
         changed.append(dataclasses.replace(fresh, job=job, fresh_job=fresh.job, static_job=static))
     check_outputs(own, pairs, [_outputs(call) for call in calls], spec.info.dtype_changes)
     if missing := [tensor.name for index, tensor in enumerate(outputs) if index not in pairs]:
-        prepared.not_checked.append(f"{file.path.name} does not give the model's {', '.join(missing)}.")
+        plan.notes.not_checked.append(f"{file.path.name} does not give the model's {', '.join(missing)}.")
     if extra := [port.name for index, port in enumerate(own.outputs) if index not in pairs.values()]:
-        prepared.not_checked.append(f"The model does not return {', '.join(extra)}, which {file.path.name} gives.")
+        plan.notes.not_checked.append(f"The model does not return {', '.join(extra)}, which {file.path.name} gives.")
     return changed
 
 
-def _with_outputs(call: StageCall, kept: Sequence[int], prepared: PreparedCase) -> StageCall:
+def _with_outputs(call: StageCall, kept: Sequence[int], plan: RunPlan) -> StageCall:
     """The call of a model that gives only these of its outputs."""
     assert call.floors
     graph = dataclasses.replace(call.graph, outputs=tuple(call.graph.outputs[index] for index in kept))
     job = dataclasses.replace(call.job, dtypes=tuple(call.output_dtype(index) for index in kept))
     return dataclasses.replace(
         call,
-        job=as_graph(job, graph, prepared.target),
+        job=as_graph(job, graph, plan.target),
         floors=tuple(call.floors[index] for index in kept),
         names=[call.names[index] for index in kept],
         trace=lambda: graph,
@@ -243,9 +243,9 @@ def _with_outputs(call: StageCall, kept: Sequence[int], prepared: PreparedCase) 
     )
 
 
-def _inputs(call: StageCall, prepared: PreparedCase) -> list[Given]:
+def _inputs(call: StageCall, plan: RunPlan) -> list[Given]:
     """Named as the model's `forward` names them."""
-    packed = prepared.packed
+    packed = plan.packed
     assert packed is not None
     like = packed.form(call.stage, call.sample).sample
     args, kwargs = packed.samples[like] if like is not None else (call.job.inputs, {})

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from workbench.execution.cache import content_key
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.sessions.job import Job
 from workbench.execution.user_files.ports import Given, check_inputs, match_inputs
 from workbench.numerics.metrics import difference
@@ -25,23 +25,23 @@ _CLEARLY_BETTER = 10
 
 
 def keyword_order(
-    file: ModelFile, call: StageCall, given: Sequence[Given], unused: Collection[int], prepared: PreparedCase
+    file: ModelFile, call: StageCall, given: Sequence[Given], unused: Collection[int], plan: RunPlan
 ) -> tuple[int, ...] | None:
     """For each input of the file, which of those `given` it gets. None if the case or the file leaves no choice."""
-    assert prepared.packed is not None
-    keywords = prepared.packed.keywords(call.stage, call.sample)
+    assert plan.packed is not None
+    keywords = plan.packed.keywords(call.stage, call.sample)
     if len(keywords) < 2:
         return None
-    if (file.path, call.stage) not in prepared.input_orders:
+    if (file.path, call.stage) not in plan.input_orders:
         orders = list(itertools.islice(_fitting_orders(file, given, unused, keywords), _MOST_RUN))
         if not orders:
             return None
-        chosen = _nearest_to_the_reference(file, call, orders, prepared) if len(orders) > 1 else orders[0]
-        prepared.input_orders[file.path, call.stage] = chosen
+        chosen = _nearest_to_the_reference(file, call, orders, plan) if len(orders) > 1 else orders[0]
+        plan.input_orders[file.path, call.stage] = chosen
         if len(orders) > 1:
             names = ", ".join(given[index].name for index in chosen)
-            prepared.facts["order of inputs"] = f"{names}: the file does not name them, and no order fits it better"
-    return prepared.input_orders[file.path, call.stage]
+            plan.notes.facts["order of inputs"] = f"{names}: the file does not name them, and no order fits it better"
+    return plan.input_orders[file.path, call.stage]
 
 
 def _fitting_orders(
@@ -65,20 +65,20 @@ def _fitting_orders(
 
 
 def _nearest_to_the_reference(
-    file: ModelFile, call: StageCall, orders: Sequence[tuple[int, ...]], prepared: PreparedCase
+    file: ModelFile, call: StageCall, orders: Sequence[tuple[int, ...]], plan: RunPlan
 ) -> tuple[int, ...]:
-    errors = {order: _error(file, call, order, prepared) for order in orders}
+    errors = {order: _error(file, call, order, plan) for order in orders}
     best = min(orders, key=errors.__getitem__)
     return best if errors[best] * _CLEARLY_BETTER < errors[orders[0]] else orders[0]
 
 
-def _error(file: ModelFile, call: StageCall, order: tuple[int, ...], prepared: PreparedCase) -> float:
+def _error(file: ModelFile, call: StageCall, order: tuple[int, ...], plan: RunPlan) -> float:
     """Of the worst output. Each order gets a fresh process, since a wrong one may crash, or leave state behind."""
-    prepared.progress(f"finding the order in which {file.path.name} takes its inputs")
+    plan.progress(f"finding the order in which {file.path.name} takes its inputs")
     form = FileForm(str(file.path))
     job = Job(content_key(repr(form)), form, picked(call.job.inputs, order), call.job.cpu_seconds, lasting=False)
     try:
-        with prepared.target.session() as session:
+        with plan.target.session() as session:
             outputs = session.run(job).outputs
     except UnavailableError:
         return float("inf")

@@ -45,7 +45,7 @@ class FreshExport:
 
 
 def runs_a_file(replay: Replay) -> bool:
-    return isinstance(replay.call.job.model, FileForm) and replay.prepared.executes
+    return isinstance(replay.call.job.model, FileForm) and replay.plan.executes
 
 
 def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overflows: bool = False) -> TapResult:
@@ -68,7 +68,7 @@ def as_exported(replay: Replay) -> Replay:
         return replay
     if replay.call.fresh_job is None:
         raise NotCleared("it cannot be tapped")
-    fresh = fresh_export(replay, own=replay.prepared.target.user_export is not None)
+    fresh = fresh_export(replay, own=replay.plan.target.user_export is not None)
     if fresh.outcome != "same":
         how = "does not build" if fresh.outcome == "failed" else "gives other outputs"
         raise NotCleared(f"it cannot be tapped, and a fresh export {how}")
@@ -77,15 +77,15 @@ def as_exported(replay: Replay) -> Replay:
 
 def fresh_export(replay: Replay, *, own: bool) -> FreshExport:
     """With `own` it is the user's export that makes it, and else the workbench's."""
-    prepared = replay.prepared
-    prepared.progress("running a fresh export of the model")
+    plan = replay.plan
+    plan.progress("running a fresh export of the model")
     calls = {
         sample: dataclasses.replace(call, job=call.fresh_job or call.job, fresh_job=None)
         for sample, call in replay.calls.items()
     }
-    if not own and prepared.target.user_export:
-        prepared = dataclasses.replace(prepared, target=prepared.target.without_user_export())
-    fresh = dataclasses.replace(replay, prepared=prepared, calls=calls)
+    if not own and plan.target.user_export:
+        plan = dataclasses.replace(plan, target=plan.target.without_user_export())
+    fresh = dataclasses.replace(replay, plan=plan, calls=calls)
     try:
         (ours, result), (theirs, _) = _telling_call(fresh), _telling_call(replay)
     except UnavailableError as error:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph import ops
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.evaluate import Arithmetic, Values
@@ -60,10 +60,10 @@ def signature(node: Node, graph: Graph) -> str:
     return f"{node.site.op} {node.site.module} {arguments}"
 
 
-def follow(prepared: PreparedCase, tapped: Sequence[TappedCall], excused: Collection[Site]) -> Following:
+def follow(plan: RunPlan, tapped: Sequence[TappedCall], excused: Collection[Site]) -> Following:
     """`tapped` is one call, or the steps of a model that keeps state. Jumps are followed, and so are the `excused`."""
-    prepared.progress("computing the reference again, with the engine's choices")
-    follower, same_calls, is_retraced = _Follower(prepared), True, False
+    plan.progress("computing the reference again, with the engine's choices")
+    follower, same_calls, is_retraced = _Follower(plan), True, False
     try:
         for each in tapped:
             taken = {
@@ -72,7 +72,7 @@ def follow(prepared: PreparedCase, tapped: Sequence[TappedCall], excused: Collec
                 if site in excused or ops.is_discontinuous(seen.graph)
             }
             graph = each.call.graph
-            if not _has_the_same_calls(each, graph) and (retraced := _retraced(prepared, each)):
+            if not _has_the_same_calls(each, graph) and (retraced := _retraced(plan, each)):
                 graph, is_retraced = retraced, True
             same_calls = same_calls and _has_the_same_calls(each, graph)
             follower.walk(each, graph, taken)
@@ -90,13 +90,13 @@ def _has_the_same_calls(tapped: TappedCall, graph: Graph) -> bool:
     return Counter(filter(None, traced)) == Counter(filter(None, tapped.signatures))
 
 
-def _retraced(prepared: PreparedCase, tapped: TappedCall) -> Graph | None:
+def _retraced(plan: RunPlan, tapped: TappedCall) -> Graph | None:
     """The model's calls when each jump falls as it did on the engine, as when a router picks another expert."""
     sides = [(site, seen.outputs) for site, seen in tapped.operators.items() if ops.is_discontinuous(seen.graph)]
-    if not sides or tapped.call.step or prepared.packed is None:
+    if not sides or tapped.call.step or plan.packed is None:
         return None
     try:
-        return prepared.packed.trace_with_results(tapped.call, sides)
+        return plan.packed.trace_with_results(tapped.call, sides)
     except UnavailableError:
         return None
 
@@ -104,14 +104,14 @@ def _retraced(prepared: PreparedCase, tapped: TappedCall) -> Graph | None:
 class _Follower:
     """Walks the reference and the trials of its floor side by side."""
 
-    def __init__(self, prepared: PreparedCase) -> None:
-        self.prepared = prepared
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
         self.ratio, self.is_far = 0.0, False  # of the engine's value that is furthest from the reference's
         self.crossed = ""  # names the first jump at which the engine took another side
         self._states: dict[int, dict[str, torch.Tensor]] = {}  # what each walk's earlier steps have left
 
     def walk(self, tapped: TappedCall, own: Graph, taken: Mapping[Site, Observation]) -> None:
-        graph, narrow = with_state_passed(own), self.prepared.narrow
+        graph, narrow = with_state_passed(own), self.plan.narrow
         engines = [Arithmetic(graph), *(Rounding(graph, narrow, trial) for trial in range(trials_for(graph)))]
         walks = [engine.start(self._inputs(tapped.call, own, number)) for number, engine in enumerate(engines)]
         running = [engine.walk(values) for engine, values in zip(engines, walks, strict=True)]
@@ -122,7 +122,7 @@ class _Follower:
 
         moved: dict[Observation, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         for node in graph.nodes:
-            self.prepared.clock.check()
+            self.plan.clock.check()
             for name, (value, seen) in operands.get(node, {}).items():
                 if name not in unset:
                     self._compare(value, [values[name] for values in walks], claimed(name), coarse)

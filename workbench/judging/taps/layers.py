@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.runs.worst_part import PART_ELEMENTS, part_of, worst_part
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.contractions import contracted
@@ -44,8 +44,8 @@ def with_edges(rows: Sequence[Row], sites: Sequence[Site], graph: Graph) -> list
 
 
 class LayerRows:
-    def __init__(self, prepared: PreparedCase) -> None:
-        self.prepared = prepared
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
         self.saved_elements = 0
         self.walks: list[tuple[Values, Iterator[Node]]] = []
         self.ahead: set[Site] = set()
@@ -58,7 +58,7 @@ class LayerRows:
 
     def follow(self, call: StageCall) -> None:
         """Walk the reference and one ideal engine in step with the taps, holding only the values still needed."""
-        graph, narrow = call.graph, self.prepared.narrow
+        graph, narrow = call.graph, self.plan.narrow
         self.ahead, self.walks = {node.site for node in contracted(graph).nodes}, []
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
         for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
@@ -119,7 +119,7 @@ class LayerRows:
         """For some elements, evenly spread: the input if it has the output's shape, the exact output, and the error."""
         output = seen.outputs[0]
         try:
-            exact = Arithmetic(seen.graph, self.prepared.narrow).run(seen.inputs)[0]
+            exact = Arithmetic(seen.graph, self.plan.narrow).run(seen.inputs)[0]
         except (RuntimeError, IndexError, ValueError, UnavailableError):
             return None
         if not output.is_floating_point() or exact.shape != output.shape or not output.numel():
@@ -136,7 +136,7 @@ class LayerRows:
 
     def _save(self, tensor: torch.Tensor) -> str:
         self.saved_elements += tensor.numel()
-        self.prepared.keep(name := digest(tensor := tensor.cpu()), tensor)
+        self.plan.kept.put(name := digest(tensor := tensor.cpu()), tensor)
         return name
 
     def _values_at(self, site: Site) -> tuple[torch.Tensor | None, torch.Tensor | None]:

@@ -27,7 +27,7 @@ class NodeSums:
     """Each such node is judged as the torch operator that it stands for. One experiment serves all of a kind."""
 
     def __init__(self, replay: Replay) -> None:
-        self.narrow, self.engine = replay.prepared.narrow, ExperimentRunner(replay)
+        self.narrow, self.engine = replay.plan.narrow, ExperimentRunner(replay)
         self._outcomes: dict[Hashable, experiments.Outcome] = {}
 
     def judge(self, graph: OnnxGraph, node: OnnxNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement | None:

@@ -57,12 +57,12 @@ class NodeTaps(TapResult):
 
 def onnx_graph_of(replay: Replay) -> OnnxGraph | None:
     """That of the file which the replay runs, if it is an ONNX file whose nodes can be tapped one by one."""
-    prepared = replay.prepared
-    has_integer_kernels = bool(replay.call.trace) and prepared.measured_floor and has_readings(replay.call.graph)
-    if prepared.file_is_the_model or has_integer_kernels:  # Taps between its nodes would take those apart.
+    plan = replay.plan
+    has_integer_kernels = bool(replay.call.trace) and plan.measured_floor and has_readings(replay.call.graph)
+    if plan.file_is_the_model or has_integer_kernels:  # Taps between its nodes would take those apart.
         return None
     form = replay.call.job.model
-    is_onnx = isinstance(form, FileForm) and form.path.lower().endswith(".onnx") and replay.prepared.executes
+    is_onnx = isinstance(form, FileForm) and form.path.lower().endswith(".onnx") and replay.plan.executes
     return OnnxGraph(Path(form.path)) if is_onnx and isinstance(form, FileForm) else None
 
 
@@ -151,7 +151,7 @@ class _Tapper:
         self.excused: dict[Site, str] = {}
         self.unsure: set[Site] = set()
         self.following: Following | None = None
-        self.prepared, self.graph, self.narrow = replay.prepared, graph, dtype_like(replay.prepared.narrow)
+        self.plan, self.graph, self.narrow = replay.plan, graph, dtype_like(replay.plan.narrow)
         self.suspects: dict[Site, Suspect] = {}
         self.held: dict[Site, Mapping[str, Value]] = {}
         self.unjudged: set[str] = set()
@@ -162,7 +162,7 @@ class _Tapper:
         graph, inputs = self.graph, file_inputs(call)
         arrays = list(map(to_array, inputs))
         names = [name for node in graph.nodes if node.can_be_tapped for name in node.outputs]
-        self.prepared.progress("loading the file with every node tapped")
+        self.plan.progress("loading the file with every node tapped")
         path = graph.write(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)), names)
         result = session.run(file_job(path, inputs, call.job), keep=True)
         if result.failure or not is_last:
@@ -179,7 +179,7 @@ class _Tapper:
     def _walk(self, real: Values, exact: Values, follower: NodeFollower | None, taps: Iterator[torch.Tensor]) -> None:
         graph, self.layers = self.graph, []
         for done, node in enumerate(graph.nodes):
-            self.prepared.progress("checking each node", done, len(graph.nodes))
+            self.plan.progress("checking each node", done, len(graph.nodes))
             given = real.inputs_of(node)
             if not node.can_be_tapped:
                 results = graph.compute(node, given, wide=False)

@@ -121,7 +121,7 @@ class ExperimentRunner:
 
     def __call__(self, graph: Graph, feeds: Sequence[Tensors]) -> list[Tensors]:
         try:
-            self.replay.prepared.progress("running some operators on inputs that tell a fault from rounding")
+            self.replay.plan.progress("running some operators on inputs that tell a fault from rounding")
             job, outputs = self.replay.job_for(graph, feeds[0]), []
             with self.replay.session() as session:
                 for inputs in feeds:
@@ -137,9 +137,9 @@ class ExperimentRunner:
 class _Tapper:
     def __init__(self, replay: Replay, deferred: bool, follow: bool, pinned: Collection[Site], overflows: bool) -> None:
         self.overflows, self.out_of_time = overflows, False
-        self.replay, self.prepared, self.follow, self.pinned = replay, replay.prepared, follow, pinned
+        self.replay, self.plan, self.follow, self.pinned = replay, replay.plan, follow, pinned
         self.instruments = Instruments(tap="deferred" if deferred else "now", pins=tuple(pinned))
-        self.table = LayerRows(self.prepared)
+        self.table = LayerRows(self.plan)
         self.known_rows: dict[tuple[Site, tuple[str, ...]], Row] = {}  # Most calls repeat bit for bit.
         self.started: Site | None = None
         self.suspects: dict[Site, Suspect] = {}
@@ -197,7 +197,7 @@ class _Tapper:
 
     def observed(self, site: Site, contents: tuple[str, ...], seen: Observation | None) -> None:
         total = len(self.replay.call.graph.nodes)
-        self.prepared.progress("checking each operator", min(len(self.layers), total), total)
+        self.plan.progress("checking each operator", min(len(self.layers), total), total)
         if (site, contents) not in self.known_rows:
             assert seen is not None
             judgement = self._judge(seen)
@@ -223,7 +223,7 @@ class _Tapper:
     def settle(self) -> None:
         """Experiment once on each kind of open call, and judge all the calls of that kind by it."""
         engine = ExperimentRunner(self.replay)
-        outcomes = experiments.run_experiments(self.kinds, self.prepared.narrow, engine)
+        outcomes = experiments.run_experiments(self.kinds, self.plan.narrow, engine)
         self.out_of_time = engine.out_of_time
         for site, (kind, before) in self.open.items():
             judgement, failure = experiments.settle(before, outcomes[kind]), outcomes[kind].failure
@@ -252,7 +252,7 @@ class _Tapper:
         fed = graph.inputs[len(whole.inputs) :]
         inputs = given + (cut.values_at(whole, given, fed) if fed else ())
         tapped = whole_graph.tapped(graph)
-        self.prepared.progress("building the model with every operator tapped")
+        self.plan.progress("building the model with every operator tapped")
         result = session.run(self.replay.job_for(tapped, inputs), keep=True)
         if result.failure or not is_last:
             return result
@@ -274,7 +274,7 @@ class _Tapper:
             judgement, why = Judgement("wrong"), f"It changed {seen.overwrote}, which it has no right to write"
         else:
             try:
-                judgement = judge_operator(seen, self.prepared.narrow)
+                judgement = judge_operator(seen, self.plan.narrow)
             except (RuntimeError, IndexError, ValueError, UnavailableError):
                 self.unjudged.add(site.op)
                 return Judgement("unjudged", math.nan)

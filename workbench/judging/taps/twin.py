@@ -68,7 +68,7 @@ class TwinTaps(TapResult):
 
 
 def has_twin(replay: Replay) -> bool:
-    return replay.prepared.packed is not None and replay.prepared.packed.twin is not None
+    return replay.plan.packed is not None and replay.plan.packed.twin is not None
 
 
 def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bool = False, **_: object) -> TwinTaps:
@@ -104,7 +104,7 @@ def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bo
 
 class _Comparison:
     def __init__(self, replay: Replay) -> None:
-        self.replay, self.prepared, self.packed = replay, replay.prepared, replay.prepared.packed
+        self.replay, self.plan, self.packed = replay, replay.plan, replay.plan.packed
         self.judged: dict[_Key, Parting | None] = {}
         self.worst = 0.0  # multiple of its floor, of the calls that agree
         self.met_a_jump = False  # Some call is off, but only as a near tie could make it.
@@ -119,7 +119,7 @@ class _Comparison:
         excused: set[_Key] = set()
         parents = {parent for path, _ in self.ours for parent in _parents(path)}
         for done, (key, call) in enumerate(self.ours.items()):
-            self.prepared.progress("holding each module against the twin's", done, len(self.ours))
+            self.plan.progress("holding each module against the twin's", done, len(self.ours))
             # While the output is right, a module with the twin's own code adds nothing to those inside it.
             is_telling = self.replay.conditions.status != "ok" or call.path not in parents or self._has_own_code(key)
             if not is_telling or key in excused or any(_is_within(each.call.path, call.path) for each in found):
@@ -205,7 +205,7 @@ class _Comparison:
     def _against_the_floor(self, seen: Observation) -> Judgement | None:
         """None if it is right."""
         try:
-            floors, _ = measure_floors(seen.graph, seen.inputs, self.prepared.narrow, lenient=True)
+            floors, _ = measure_floors(seen.graph, seen.inputs, self.plan.narrow, lenient=True)
         except (RuntimeError, IndexError, ValueError):  # These inputs do not fit the path that the twin took.
             self.met_a_jump = True
             return None

@@ -58,6 +58,6 @@ def experiment(replay: Replay, changed: Replay, controls: Iterable[Replay] | Non
 
 def confirm_it_shows(replay: Replay) -> None:
     """Raises FaultGone if it does not."""
-    replay.prepared.progress("checking that the fault still shows")
+    replay.plan.progress("checking that the fault still shows")
     if not (result := replay.run()).failed:
         raise FaultGone(f"The fault no longer shows: under the conditions in which it did, the output is {result}.")

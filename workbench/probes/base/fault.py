@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.backends.protocol import LoweringPhase, Switch
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph.ir import Site
 from workbench.judging.replay import Replay
 from workbench.judging.taps.operators import Suspect, TapResult
@@ -82,8 +82,10 @@ class Fault:
     culprit: str = ""  # set while a probe looks at one of `diagnosis.others`
 
     @property
-    def prepared(self) -> PreparedCase:
-        return self.replay.prepared
+    def plan(self) -> RunPlan:
+        return self.replay.plan
+
+    prepared = plan  # until probes/reduce.py has the new name
 
     @property
     def conditions(self) -> Conditions:
@@ -137,7 +139,7 @@ class Probe:
     needs_engine: bool = True  # A recording is not enough.
     needs_graph: bool = True  # An exported file is not enough.
     needs_fault: bool = True  # It has nothing to say of a stage that is not faulty.
-    is_automatic: Callable[[Fault], bool] = lambda fault: fault.prepared.executes  # It runs without being asked for.
+    is_automatic: Callable[[Fault], bool] = lambda fault: fault.plan.executes  # It runs without being asked for.
 
     @property
     def name(self) -> str:

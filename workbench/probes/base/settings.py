@@ -12,7 +12,7 @@ from workbench.results.records import Workaround
 
 
 def try_switch(fault: Fault, switch: Switch) -> Trial:
-    fault.prepared.progress(switch.title)
+    fault.plan.progress(switch.title)
     return experiment(fault.replay, fault.replay.switched(switch))
 
 

@@ -15,7 +15,7 @@ _NEARBY = 3  # An engine may refuse a graph that ends at an odd place. So many o
 
 def bisect(replay: Replay, rows: list[dict[str, object]], start: int = 0) -> Node | None:
     """Searches from the observable node at `start`, feeding it exact values. Each step is added to `rows`."""
-    prepared, nodes = replay.prepared, cut.observable(replay.call.graph)
+    plan, nodes = replay.plan, cut.observable(replay.call.graph)
 
     def prefix(call: StageCall, length: int) -> StageCall:
         sites = {node.site for node in nodes[start:length]}
@@ -24,11 +24,11 @@ def bisect(replay: Replay, rows: list[dict[str, object]], start: int = 0) -> Nod
         part = cut.split(call.graph, [[node for node in ordered if node.site in sites], ordered[end:]])[0]
         inputs = cut.values_at(call.graph, call.job.inputs, part.inputs)
         is_judged = call is replay.call and not replay.dies
-        floors = measure_floors(part, inputs, prepared.narrow, check=prepared.clock.check)[0] if is_judged else None
+        floors = measure_floors(part, inputs, plan.narrow, check=plan.clock.check)[0] if is_judged else None
         return StageCall(call.stage, call.sample, replay.job_for(part, inputs), floors, trace=lambda: part)
 
     def is_wrong(length: int) -> bool:
-        prepared.progress(f"bisecting: the first {length} of {len(nodes)} operators")
+        plan.progress(f"bisecting: the first {length} of {len(nodes)} operators")
         result = replay.on_our_graph().with_each_call(lambda call: prefix(call, length)).run()
         last = nodes[length - 1].site
         rows.append(

@@ -26,7 +26,7 @@ def find_branch(replay: Replay) -> Branch | None:
     if replay.dies or (is_eager and device == "cpu"):
         return None
     as_there = CallLog(device, True, as_if_compiled=not is_eager, as_if_exported=not info.runs_module)
-    replay.prepared.progress("comparing the calls that the model makes there with those on the CPU")
+    replay.plan.progress("comparing the calls that the model makes there with those on the CPU")
     try:
         is_wrong, there = _run_logged(replay, as_there)
         # One of torch's own kernels that only the device has may be what is wrong.

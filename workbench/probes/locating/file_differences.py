@@ -16,7 +16,7 @@ import torch
 from workbench.audit import audit
 from workbench.audit.declared import VULKAN, XNNPACK
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.ir import Node
 from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, is_float, to_tensor
@@ -37,15 +37,15 @@ _WRAPPERS = re.compile(r"^(model\.)+")
 _NARROWER = {"float32": ("float16", "bfloat16", "int8", "uint8", "int4", "uint4"), "float16": ("int8", "uint8", "int4")}
 
 
-def other_weights(prepared: PreparedCase, stage: str, file: ModelFile, fresh: ModelFile | None) -> str:
+def other_weights(plan: RunPlan, stage: str, file: ModelFile, fresh: ModelFile | None) -> str:
     """A clause on the model's weights that a fresh export holds byte for byte, and the file does not."""
     if fresh is None or not set(file.delegates) <= {XNNPACK, VULKAN}:  # Any other may store weights in its own way.
         return ""
     with ExitStack() as stack:
         theirs, ours = ([_mapped(path, stack) for path in (each.path, *each.data.values())] for each in (file, fresh))
         held, missing = 0, []
-        for name, tensor in _weights(prepared, stage):
-            prepared.progress("looking for the model's weights in the file")
+        for name, tensor in _weights(plan, stage):
+            plan.progress("looking for the model's weights in the file")
             if _holds(ours, tensor):
                 held += 1
                 missing += [] if _holds(theirs, tensor) else [name]
@@ -55,15 +55,15 @@ def other_weights(prepared: PreparedCase, stage: str, file: ModelFile, fresh: Mo
     return f"it does not hold {share} of the {count(held, 'weight')} that a fresh export does ({_some(missing)})"
 
 
-def changed_weights(prepared: PreparedCase, stage: str, graph: OnnxGraph) -> str:
+def changed_weights(plan: RunPlan, stage: str, graph: OnnxGraph) -> str:
     """A clause on the weights that an ONNX file holds under the model's own names, with other values."""
     # A wrapper, ours or the exporter's, puts its own "model." before each name.
     names = {_WRAPPERS.sub("", name): name for name in graph.weights}
     changed, compared = {}, 0
     # An exporter folds a batch norm into the weights before it, and keeps their names.
-    if prepared.packed and any("BatchNorm" in type(each).__name__ for each in prepared.packed.stages[stage].modules()):
+    if plan.packed and any("BatchNorm" in type(each).__name__ for each in plan.packed.stages[stage].modules()):
         return ""
-    for name, tensor in _weights(prepared, stage):
+    for name, tensor in _weights(plan, stage):
         theirs = name if name in graph.weights else names.get(_WRAPPERS.sub("", name))
         if theirs and is_float(stored := graph.weight(theirs)) and stored.shape == tensor.shape:
             compared += 1
@@ -145,7 +145,7 @@ class Divergence:
                 self._of_file[result.size].append((node, _summary(to_tensor(result))))
                 self._nodes.append(node)
 
-    def culprit(self, prepared: PreparedCase, call: StageCall) -> Culprit | None:
+    def culprit(self, plan: RunPlan, call: StageCall) -> Culprit | None:
         """The first operator of the model from which on the file computes none of its values."""
         assert call.floors
         graph, arithmetic = call.graph, Arithmetic(call.graph)
@@ -153,7 +153,7 @@ class Divergence:
         values, nodes = arithmetic.start(call.job.inputs), list[tuple[Node, bool]]()
         matched: set[OnnxNode] = set()
         for node in arithmetic.walk(values):
-            prepared.progress("comparing the file's values with the model's")
+            plan.progress("comparing the file's values with the model's")
             value = values[node.outputs[0]]
             if node.outputs[0] in varying and value.is_floating_point() and value.numel():
                 own = _summary(value)
@@ -210,11 +210,11 @@ def _constants_among(sizes: set[int], graph: OnnxGraph) -> Iterator[str]:
                 yield f"{node} has the size {size} as a constant"
 
 
-def _weights(prepared: PreparedCase, stage: str) -> Iterator[tuple[str, torch.Tensor]]:
-    assert prepared.packed is not None
-    for name, tensor in prepared.packed.stages[stage].state_dict().items():
+def _weights(plan: RunPlan, stage: str) -> Iterator[tuple[str, torch.Tensor]]:
+    assert plan.packed is not None
+    for name, tensor in plan.packed.stages[stage].state_dict().items():
         if type(tensor) is torch.Tensor and tensor.is_floating_point() and tensor.layout == torch.strided:
-            yield name, tensor.to("cpu", parse_dtype(casts[-1]) if (casts := prepared.packed.casts) else None)
+            yield name, tensor.to("cpu", parse_dtype(casts[-1]) if (casts := plan.packed.casts) else None)
 
 
 def _holds(files: Sequence[mmap.mmap | bytes], tensor: torch.Tensor) -> bool:

@@ -21,7 +21,7 @@ _MOST_NAMED = 6  # of the engine's own operators
 
 def fails_alone(replay: Replay, suspect: Suspect) -> FailingSubgraph | None:
     """First on the inputs that it really got. If the fault needs earlier calls, then also after those."""
-    replay.prepared.progress(f"running {suspect.site} alone")
+    replay.plan.progress(f"running {suspect.site} alone")
     if suspect.seen:
         graph = suspect.seen.graph
         inputs = tuple(map(restride, suspect.seen.inputs, (graph.layouts[name].stride for name in graph.inputs)))
@@ -44,7 +44,7 @@ def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgr
     found: dict[int, FailingSubgraph | None] = {}
 
     def fails(length: int) -> bool:
-        replay.prepared.progress(f"running {site} with the {length - 1} before it")
+        replay.plan.progress(f"running {site} with the {length - 1} before it")
         found[length] = _try_nodes(replay, leading_up[-length:])
         return found[length] is not None
 
@@ -89,7 +89,7 @@ def fails_with_its_reader(replay: Replay, site: Site) -> FailingSubgraph | None:
             chosen.append(other)
             held.update(other.outputs)
             if not other.is_view:
-                replay.prepared.progress(f"running {site} with {other.site}")
+                replay.plan.progress(f"running {site} with {other.site}")
                 return _try_nodes(replay, chosen)
     return None
 

@@ -88,7 +88,7 @@ class NodeSearch:
         # A node that hangs may be a loop with no end, which the evaluator could not be stopped in.
         if self.replay.conditions.status not in ("ok", "hang") and self.replay.call.floors:
             with contextlib.suppress(UnavailableError):
-                self.replay.prepared.progress(f"pinning {count(len(nodes), 'node')}")
+                self.replay.plan.progress(f"pinning {count(len(nodes), 'node')}")
                 pinned = dataclasses.replace(self.replay, make_call=self._pinned_call)
                 self.pinning = experiment(self.replay, pinned, [self._with_taps([])])
 
@@ -135,7 +135,7 @@ class NodeSearch:
 
     def _find_what_is_fused(self) -> None:
         def heals(some: list[OnnxNode]) -> bool:
-            self.replay.prepared.progress(f"running the file with {count(len(some), 'node')} tapped")
+            self.replay.plan.progress(f"running the file with {count(len(some), 'node')} tapped")
             return not self._with_taps([name for node in some for name in node.outputs]).run().failed
 
         if heals([]):  # Merely writing the file again does, so no tap can be given the credit.
@@ -175,7 +175,7 @@ class NodeSearch:
                 path = graph.write(nodes, dict(zip(graph.inputs, map(to_array, inputs), strict=True)), ends)
                 return session.run(file_job(path, inputs, call.job), keep=True)
 
-            self.replay.prepared.progress(f"running the first {length} of the file's {len(graph.nodes)} nodes")
+            self.replay.plan.progress(f"running the first {length} of the file's {len(graph.nodes)} nodes")
             return any(result.failure for result in dataclasses.replace(self.replay, make_call=make_call).attempts())
 
         if dies(len(graph.nodes)):
@@ -197,7 +197,7 @@ class NodeSearch:
 
     def _alone(self, nodes: Sequence[OnnxNode], given: Mapping[str, Value] | None) -> FailingNodes | None:
         replay, graph = self.replay, self.graph
-        replay.prepared.progress(f"running {nodes[0]} alone")
+        replay.plan.progress(f"running {nodes[0]} alone")
         try:
             given = given or self._given_to(nodes)
             if not all(isinstance(value, np.ndarray) for value in given.values()):
@@ -212,14 +212,14 @@ class NodeSearch:
         made = {name for node in nodes for name in node.outputs}
         names = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
         values = Values(self.graph, list(map(to_array, file_inputs(self.replay.call))), names)
-        return values.computed(names, self.replay.prepared.clock.check)
+        return values.computed(names, self.replay.plan.clock.check)
 
     def _pinned_call(self, session: Session, call: StageCall, _: bool) -> CallResult:
         """One loaded file runs again and again. Each run gives one more suspect its true inputs."""
         graph, pinned = self.graph, [node for node in self.graph.nodes if node in self.suspects]
         own = dict(zip(graph.inputs, map(to_array, file_inputs(call)), strict=True))
         made = [name for node in pinned for name in node.outputs]
-        fed = Values(graph, list(own.values()), made).computed(made, self.replay.prepared.clock.check)
+        fed = Values(graph, list(own.values()), made).computed(made, self.replay.plan.clock.check)
         rest = [node for node in graph.nodes if node not in self.suspects]
         wanted = {*graph.outputs, *(name for node in pinned for name in node.inputs)}
         tapped = [name for node in rest for name in node.outputs if name in wanted]
@@ -244,6 +244,6 @@ def replay_of_nodes(graph: OnnxGraph, nodes: Sequence[OnnxNode], given: Mapping[
     """The file's fault, sought in these nodes."""
     inputs = tuple(to_tensor(value) for name, value in given.items() if name in graph.varying)
     job = file_job(graph.write_part(nodes, given, nodes[-1].outputs), inputs, whole.call.job)
-    floors = None if whole.dies else node_floors(graph, nodes, given, dtype_like(whole.prepared.narrow))
+    floors = None if whole.dies else node_floors(graph, nodes, given, dtype_like(whole.plan.narrow))
     conditions = dataclasses.replace(alone(whole.conditions, 0, False), threshold=limit_for(floors or ()))
     return dataclasses.replace(whole, conditions=conditions, calls={0: StageCall(conditions.stage, 0, job, floors)})

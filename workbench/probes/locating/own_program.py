@@ -111,8 +111,8 @@ class _Parts:
         self.dynamic = replay.call.static_job is not None
         if self.dynamic and not replay.call.step:
             calls = [*_to_export_on(replay), *calls]
-        replay.prepared.progress("capturing the model's own program")
-        self.program = now = capture_program(replay.prepared, calls)
+        replay.plan.progress("capturing the model's own program")
+        self.program = now = capture_program(replay.plan, calls)
         self.tensors = []  # for each call, by name
         for call in calls:
             with contextlib.suppress(
@@ -124,7 +124,7 @@ class _Parts:
 
     def fails(self, operations: Sequence[Statement]) -> bool:
         if tuple(operations) not in self._failed:
-            self.replay.prepared.progress(
+            self.replay.plan.progress(
                 f"running {len(operations)} of the {len(self.program.operations)} steps of its own program"
             )
             try:

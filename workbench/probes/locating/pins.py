@@ -72,7 +72,7 @@ class Pins:
         self.rows[sites] = {"pinned": name_sites(sites), "to": self.to, "healed": healed, "runs": runs}
 
     def _pinned(self, sites: frozenset[Site]) -> Replay:
-        self.replay.prepared.progress(f"pinning {name_sites(sites)} {PLACES[self.to]}")
+        self.replay.plan.progress(f"pinning {name_sites(sites)} {PLACES[self.to]}")
         if self.in_the_worker:
             return dataclasses.replace(self.replay, instruments=Instruments(pins=tuple(sites), pin_to=self.to))
         return self._in_parts(cuts=sites, pinned=sites)

@@ -37,10 +37,10 @@ class FailingSubgraph:
 
 def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
     """The model's fault, sought in the subgraph. Its calls are numbered as samples, with the failing one last."""
-    graph, prepared, stage = subgraph.graph, model.prepared, model.conditions.stage
+    graph, plan, stage = subgraph.graph, model.plan, model.conditions.stage
     if subgraph.program:
         program = dataclasses.replace(subgraph.program, constants=graph.constants)
-        own = calls_of_program(prepared, program, (*subgraph.earlier, subgraph.inputs), dynamic=subgraph.dynamic)
+        own = calls_of_program(plan, program, (*subgraph.earlier, subgraph.inputs), dynamic=subgraph.dynamic)
         # Their floors are those of a whole model, and so the model's threshold goes with them.
         conditions = dataclasses.replace(model.conditions, sample=len(own) - 1, earlier=tuple(range(len(own) - 1)))
         return dataclasses.replace(model, conditions=conditions, calls=dict(enumerate(own)))
@@ -50,11 +50,11 @@ def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
     }
     last = len(subgraph.earlier)
     if not model.dies:
-        floors, _ = measure_floors(graph, subgraph.inputs, prepared.narrow, lenient=True, check=prepared.clock.check)
+        floors, _ = measure_floors(graph, subgraph.inputs, plan.narrow, lenient=True, check=plan.clock.check)
         calls[last] = dataclasses.replace(calls[last], floors=floors)
     elif model.conditions.status == "refused":
         # This raises for a case that torch refuses too, such as an index beyond a tensor that was shrunk.
-        Arithmetic(graph).run(subgraph.inputs, prepared.clock.check)
+        Arithmetic(graph).run(subgraph.inputs, plan.clock.check)
     may_be_counted = subgraph.attempts != 1 and model.target.can(NeedsNoBuild)
     conditions = alone(model.conditions, last, may_be_counted)
     return dataclasses.replace(model, conditions=conditions, calls=calls, subtle=subgraph.subtle)

@@ -9,8 +9,8 @@ import torch
 
 from workbench.backends.protocol import Compiler, Quantizer
 from workbench.execution.packing.model import PackedModel
-from workbench.execution.plan.prepared import PreparedCase
 from workbench.execution.plan.quantizing import by_lines, lines_of
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.unquantized import Unquantized, own_calls
 from workbench.execution.sessions.job import Job
 from workbench.graph import cut
@@ -27,9 +27,9 @@ from workbench.worker.reference import Reference
 
 
 class QuantizedStage:
-    def __init__(self, prepared: PreparedCase, stage: str) -> None:
-        self.prepared, self.stage, self.calls = prepared, stage, own_calls(prepared, stage)
-        self.plain = Unquantized.of(prepared, stage)
+    def __init__(self, plan: RunPlan, stage: str) -> None:
+        self.plan, self.stage, self.calls = plan, stage, own_calls(plan, stage)
+        self.plain = Unquantized.of(plan, stage)
         self._sources: dict[Site, torch.Tensor | None] = {}  # of the stored weights, which all the calls share
 
     def worst_samples(self, most: int) -> list[int]:
@@ -54,7 +54,7 @@ class QuantizedStage:
 
     def by_quantizer(self, quantizer: Quantizer) -> tuple[str, list[Job]]:
         """Its lines, and a job for each call of the model that those very lines give."""
-        packed, target, lines = self.prepared.packed, self.prepared.target, lines_of(quantizer)
+        packed, target, lines = self.plan.packed, self.plan.target, lines_of(quantizer)
         assert packed is not None and packed.case.unquantized is not None
         case = dataclasses.replace(packed.case, model=packed.case.unquantized, unquantized=None)
         case = dataclasses.replace(case, model=by_lines(case, lines, target))
@@ -81,7 +81,7 @@ class QuantizedStage:
 
     def run(self, jobs: Sequence[Job]) -> list[Tensors]:
         outputs = []
-        with self.prepared.target.session() as session:
+        with self.plan.target.session() as session:
             for job, call in zip(jobs, self.calls, strict=True):
                 if (result := session.run(job)).failure:
                     raise UnavailableError(f"a {result.failure}: {result.detail}")
@@ -90,15 +90,15 @@ class QuantizedStage:
 
     def _jobs(self, graphs: Sequence[Graph]) -> list[Job]:
         pairs = zip(graphs, self.calls, strict=True)
-        return [self.prepared.target.graph_job(graph, call.job.inputs, call.job.cpu_seconds) for graph, call in pairs]
+        return [self.plan.target.graph_job(graph, call.job.inputs, call.job.cpu_seconds) for graph, call in pairs]
 
     def _with_integer_weights(self, graph: Graph) -> Graph:
         """The float graph, with torchao's int8 weights dequantized in place of its own.
 
         Those weights multiply as integers and scale the result, so their own graph has no call that dequantizes.
         """
-        assert self.prepared.packed is not None
-        weights = dict(self.prepared.packed.stages[self.stage].named_parameters(remove_duplicate=False))
+        assert self.plan.packed is not None
+        weights = dict(self.plan.packed.stages[self.stage].named_parameters(remove_duplicate=False))
         constants, nodes = dict(graph.constants), list[Node]()
         layouts = dict(graph.layouts)
         for node in graph.nodes:
@@ -117,15 +117,15 @@ class QuantizedStage:
         return cut.upto(changed, graph.outputs)
 
 
-def built_size(prepared: PreparedCase, job: Job) -> int:
+def built_size(plan: RunPlan, job: Job) -> int:
     """The bytes of the engine's files. For an engine that builds none, those of the weights."""
-    target = prepared.target
+    target = plan.target
     if target.can(Compiler):
         return sum(file.stat().st_size for file in target.built(job).rglob("*") if file.is_file())
     if isinstance(job.model, GraphForm):
         layouts = [blob.layout for blob in job.model.graph["constants"].values()]
         return sum(layout.numel * layout.dtype.itemsize for layout in layouts)
-    assert prepared.packed is not None and isinstance(job.model, StageForm)
-    with prepared.packed.on_cpu() as worker:
+    assert plan.packed is not None and isinstance(job.model, StageForm)
+    with plan.packed.on_cpu() as worker:
         traced = worker.ask(command(Reference.trace, job.model, job.inputs))
-    return built_size(prepared, dataclasses.replace(job, model=GraphForm(traced.graph)))
+    return built_size(plan, dataclasses.replace(job, model=GraphForm(traced.graph)))

@@ -105,7 +105,7 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
         return result is not None and result.failure == subgraph.status and result.ratio > clear
 
     for original in _ever_closer(replay, subgraph):
-        replay.prepared.progress(f"replacing the tensors with random ones ({original.likeness})")
+        replay.plan.progress(f"replacing the tensors with random ones ({original.likeness})")
         if keeps_the_fault(original):
             break
     else:
@@ -125,7 +125,7 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
         if sizes in tried or trials >= most:
             return False
         tried.append(sizes)
-        replay.prepared.progress(f"shrinking to {', '.join(f'{name}={size}' for name, size in sizes.items())}")
+        replay.plan.progress(f"shrinking to {', '.join(f'{name}={size}' for name, size in sizes.items())}")
         if (case := best.at(sizes)) and keeps_the_fault(case):
             best = dataclasses.replace(best, sizes=sizes, smallest=case)
         return best.sizes is sizes

@@ -26,8 +26,9 @@ from workbench.execution.clock import Clock
 from workbench.execution.packing.model import PackedModel, Script
 from workbench.execution.packing.pickling import libraries_of
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.prepared import PreparedCase
+from workbench.execution.plan.gathered import KeptTensors, ReportNotes
 from workbench.execution.plan.quantizing import quantized, quantizer_for
+from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.sequence import sequence_of
 from workbench.execution.plan.shared_program import note_forms
 from workbench.execution.plan.twin import check_goes_with_a_twin, check_runs_the_model
@@ -59,7 +60,7 @@ from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import FileForm
 
 
-class Preparer:
+class Planner:
     """Sets one case up for each of an investigation's backends.
 
     Args:
@@ -127,109 +128,120 @@ class Preparer:
             for file in filter(None, (target.spec.get("file") for target in targets)):
                 export.kept.keep(file)
 
-    def prepare(self, spec: Spec, label: str, store: Store) -> PreparedCase:
+    def plan(self, spec: Spec, label: str, store: Store) -> RunPlan:
         target = self.target(spec)
         narrow, setting = _documented_precision(target)
-        prepared = PreparedCase(label, target, (), self.clock, store, measured_floor=self.reference is None)
-        prepared.script = self.script
-        _note_precision(prepared, narrow, setting)
-        prepared.executes = not isinstance(target.backend, Recorded)
+        plan = RunPlan(
+            label,
+            target,
+            (),
+            self.clock,
+            store,
+            KeptTensors(store),
+            ReportNotes(),
+            measured_floor=self.reference is None,
+        )
+        plan.script = self.script
+        _note_precision(plan, narrow, setting)
+        plan.executes = not isinstance(target.backend, Recorded)
         if spec.release and not spec.release.is_installed:
-            prepared.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"
+            plan.notes.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"
         if isinstance(self.case, Case):
             if spec.get("quantize"):
-                prepared.progress("quantizing the model")
-            case, prepared.quantizer = _as_the_backend_gets_it(self.case, target), quantizer_for(spec, target.backend)
+                plan.progress("quantizing the model")
+            case, plan.quantizer = _as_the_backend_gets_it(self.case, target), quantizer_for(spec, target.backend)
             read = described_by(Path(spec.get("file")), case) if spec.get("file") and not self.reference else ""
-            case, prepared.unread_quantization = (case, read) if isinstance(read, str) else (read, "")
-            prepared.file_is_the_model = case is read or self.lone_file is not None
-            prepared.facts.update({f"note {i + 1}": note for i, note in enumerate(case.notes[len(self.case.notes) :])})
-            prepared.feed, prepared.image_range = case.feed, case.image_range
-            prepared.progress("copying the model")
-            key = (case, spec.get("dtype") if prepared.executes else None)
+            case, plan.unread_quantization = (case, read) if isinstance(read, str) else (read, "")
+            plan.file_is_the_model = case is read or self.lone_file is not None
+            plan.notes.facts.update(
+                {f"note {i + 1}": note for i, note in enumerate(case.notes[len(self.case.notes) :])}
+            )
+            plan.feed, plan.image_range = case.feed, case.image_range
+            plan.progress("copying the model")
+            key = (case, spec.get("dtype") if plan.executes else None)
             if key not in self._packed:
                 self._packed[key] = PackedModel(case, self.blobs, self.clock, key[1])
-            prepared.packed = self._packed[key].for_one_backend(self.script)
+            plan.packed = self._packed[key].for_one_backend(self.script)
             if spec.get("file"):
-                _take_precision_of([read_model_file(Path(spec.get("file")), suffix_of(target.backend))], prepared)
-            self._add_calls(prepared)
-            if _take_precision_of(prepared.files, prepared):  # What the user's export gives is known only now.
-                self._add_calls(prepared)
+                _take_precision_of([read_model_file(Path(spec.get("file")), suffix_of(target.backend))], plan)
+            self._add_calls(plan)
+            if _take_precision_of(plan.files, plan):  # What the user's export gives is known only now.
+                self._add_calls(plan)
         elif isinstance(self.case, Prebuilt):
-            prepared.calls = self._prebuilt_calls(self.case, prepared)
-        if not prepared.executes:
-            self._open_recording(prepared)
-        return prepared
+            plan.calls = self._prebuilt_calls(self.case, plan)
+        if not plan.executes:
+            self._open_recording(plan)
+        return plan
 
-    def _add_calls(self, prepared: PreparedCase) -> None:
-        packed, script = prepared.packed, self.script
+    def _add_calls(self, plan: RunPlan) -> None:
+        packed, script = plan.packed, self.script
         assert packed is not None
         if self.reference:
-            prepared.progress(f"running the reference on {self.reference.name}")
-            with self.target(self.reference) as reference, CastSurvey(packed, prepared.target) as survey:
+            plan.progress(f"running the reference on {self.reference.name}")
+            with self.target(self.reference) as reference, CastSurvey(packed, plan.target) as survey:
                 reference.operators = packed.operators
-                prepared.gpu = reference.gpu if reference.gpu and torch.cuda.is_available() else None
-                with gpu.helping(prepared.gpu):
-                    calls = borrowed_calls(packed, reference, prepared.narrow, script, survey)
-            if prepared.gpu:
-                prepared.facts["large operators are judged in"] = ON_A_GPU.format(device=prepared.gpu)
+                plan.gpu = reference.gpu if reference.gpu and torch.cuda.is_available() else None
+                with gpu.helping(plan.gpu):
+                    calls = borrowed_calls(packed, reference, plan.narrow, script, survey)
+            if plan.gpu:
+                plan.notes.facts["large operators are judged in"] = ON_A_GPU.format(device=plan.gpu)
         else:
-            calls = measured_calls(packed, prepared.target, prepared.narrow, prepared.progress, prepared.executes)
+            calls = measured_calls(packed, plan.target, plan.narrow, plan.progress, plan.executes)
             if ways := dict.fromkeys(floor.how for call in calls for floor in call.floors or () if floor.how):
-                prepared.facts[REFERENCE] = "; ".join(ways)
+                plan.notes.facts[REFERENCE] = "; ".join(ways)
             if packed.twin:
-                prepared.facts[REFERENCE] = f"its plain twin, in {'; '.join(ways) or 'float64 on the CPU'}"
-            on_a_gpu = ON_A_GPU.format(device=prepared.target.gpu)
-            prepared.gpu = prepared.target.gpu if any(way.startswith(on_a_gpu) for way in ways) else None
-        prepared.target.operators = packed.operators
+                plan.notes.facts[REFERENCE] = f"its plain twin, in {'; '.join(ways) or 'float64 on the CPU'}"
+            on_a_gpu = ON_A_GPU.format(device=plan.target.gpu)
+            plan.gpu = plan.target.gpu if any(way.startswith(on_a_gpu) for way in ways) else None
+        plan.target.operators = packed.operators
         if packed.casts_attributes:
-            prepared.facts["cast"] = "with the tensors in its plain attributes, without which it does not run"
-        if prepared.executes:
-            calls = sequence_of(calls, prepared, self.lone_file, one_size=self.one_size)
-        if prepared.target.spec.get("python"):
-            prepared.facts["model in that environment"] = for_another_python(calls, packed, prepared.target, script)
-        prepared.calls = calls = on_own_files(calls, prepared, self.lone_file if prepared.executes else None)
+            plan.notes.facts["cast"] = "with the tensors in its plain attributes, without which it does not run"
+        if plan.executes:
+            calls = sequence_of(calls, plan, self.lone_file, one_size=self.one_size)
+        if plan.target.spec.get("python"):
+            plan.notes.facts["model in that environment"] = for_another_python(calls, packed, plan.target, script)
+        plan.calls = calls = on_own_files(calls, plan, self.lone_file if plan.executes else None)
         if packed.twin:
-            check_runs_the_model(calls, prepared.target.spec)
-        if prepared.executes:
-            note_forms(prepared)
+            check_runs_the_model(calls, plan.target.spec)
+        if plan.executes:
+            note_forms(plan)
         for call in calls:
-            place = f"In {call.stage}: " if len(packed.stages) > 1 and prepared.measured_floor else ""
-            prepared.not_checked += [place + sentence for sentence in call.not_checked]
+            place = f"In {call.stage}: " if len(packed.stages) > 1 and plan.measured_floor else ""
+            plan.notes.not_checked += [place + sentence for sentence in call.not_checked]
 
-    def _prebuilt_calls(self, case: Prebuilt, prepared: PreparedCase) -> list[StageCall]:
-        calls = lone_calls(case, prepared)
-        _take_precision_of(prepared.files, prepared)
+    def _prebuilt_calls(self, case: Prebuilt, plan: RunPlan) -> list[StageCall]:
+        calls = lone_calls(case, plan)
+        _take_precision_of(plan.files, plan)
         if self.reference:
             with self.target(self.reference) as reference, reference.session() as session:
                 for call in calls:
-                    call.floors, _ = estimate_floors(session, call.job, dtype_like(prepared.narrow))
+                    call.floors, _ = estimate_floors(session, call.job, dtype_like(plan.narrow))
         return calls
 
-    def _open_recording(self, prepared: PreparedCase) -> None:
+    def _open_recording(self, plan: RunPlan) -> None:
         expected: dict[str, list[tuple[Sequence[int], torch.dtype]]] = {
             call.stage: [(floor.expected.shape, call.output_dtype(i)) for i, floor in enumerate(call.floors)]
-            for call in prepared.calls
+            for call in plan.calls
             if call.floors and not call.sample
         }
         if isinstance(self.case, Prebuilt) and not expected:
             expected = declared_outputs(self.case)
-        recording = prepared.recording = prepared.target.backend.read(expected or None)
-        prepared.facts.update({f"reading {i + 1}": note for i, note in enumerate(recording.notes)})
+        recording = plan.recording = plan.target.backend.read(expected or None)
+        plan.notes.facts.update({f"reading {i + 1}": note for i, note in enumerate(recording.notes)})
 
         # An app that saved half precision computed in it, and is held to that floor.
         saved = [t.dtype for t in next(iter(recording.runs)).outputs or () if is_narrow(t.dtype)]
         declared = [parse_dtype(name) for name in filter(None, [recording.facts.get("computes_in")])]
         if (
             (saved or declared)
-            and prepared.packed
-            and prepared.narrow is None
+            and plan.packed
+            and plan.narrow is None
             and any(dtype == torch.float32 for side in expected.values() for _, dtype in side)
         ):
-            prepared.narrow = max(saved + declared, key=roundoff)
-            self._add_calls(prepared)
-        if not prepared.calls:
-            prepared.calls = [StageCall(stage, 0, Job("", FileForm(""), ())) for stage in recording.stages]
+            plan.narrow = max(saved + declared, key=roundoff)
+            self._add_calls(plan)
+        if not plan.calls:
+            plan.calls = [StageCall(stage, 0, Job("", FileForm(""), ())) for stage in recording.stages]
 
 
 def _documented_precision(target: Target) -> tuple[Narrow | None, str]:
@@ -240,20 +252,20 @@ def _documented_precision(target: Target) -> tuple[Narrow | None, str]:
     return parse_narrow(target.spec.info.computes_in), target.spec.info.narrowed_by
 
 
-def _note_precision(prepared: PreparedCase, narrow: Narrow | None, setting: str) -> None:
-    prepared.narrow, prepared.narrowed_by = narrow, setting
+def _note_precision(plan: RunPlan, narrow: Narrow | None, setting: str) -> None:
+    plan.narrow, plan.narrowed_by = narrow, setting
     if narrow and setting:
-        prepared.facts["computes in"] = f"{precision_name(narrow)}, by {setting}"
+        plan.notes.facts["computes in"] = f"{precision_name(narrow)}, by {setting}"
 
 
-def _take_precision_of(files: Sequence[ModelFile], prepared: PreparedCase) -> bool:
+def _take_precision_of(files: Sequence[ModelFile], plan: RunPlan) -> bool:
     """A file says what it computes in. Returns whether that is less than the model and the SPEC have said."""
     declared = next((file.computes_in for file in files if file.computes_in), None)
-    if declared is None or isinstance(prepared.narrow, torch.dtype) or prepared.target.spec.get("computes_in"):
+    if declared is None or isinstance(plan.narrow, torch.dtype) or plan.target.spec.get("computes_in"):
         return False
-    if prepared.packed and _has_half_precision(prepared.packed):
+    if plan.packed and _has_half_precision(plan.packed):
         return False
-    _note_precision(prepared, parse_narrow(declared), "the file's own tensors")
+    _note_precision(plan, parse_narrow(declared), "the file's own tensors")
     return True
 
 

@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from workbench.backends.protocol import Quantizer
 from workbench.execution.clock import Clock
 from workbench.execution.packing.model import PackedModel, Script
 from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.gathered import KeptTensors, ReportNotes
 from workbench.execution.sessions.target import Target
-from workbench.numerics.blocks import HUGE
 from workbench.numerics.formats import Narrow
 from workbench.readers.model_file import ModelFile
 from workbench.readers.recordings.read import Recording
@@ -21,12 +19,14 @@ from workbench.results.store import Store
 
 
 @dataclass(eq=False)
-class PreparedCase:
+class RunPlan:
     label: str
     target: Target
     calls: Sequence[StageCall]  # sample by sample, and within one stage by stage
     clock: Clock
     store: Store
+    kept: KeptTensors
+    notes: ReportNotes
     narrow: Narrow | None = None  # what the engine computes in, if that is less than the model's dtype
     feed: str = "auto"
     image_range: tuple[float, float] | None = None
@@ -41,26 +41,14 @@ class PreparedCase:
     input_orders: dict[tuple[Path, str], tuple[int, ...]] = field(default_factory=dict)
     file_is_the_model: bool = False  # The model was read from the quantized file that runs.
     unread_quantization: str = ""  # a clause on why that could not be done
-    facts: dict[str, str] = field(default_factory=dict)  # for the report, beyond the backend's own
     narrowed_by: str = ""  # the documented setting that causes `narrow`
-    not_checked: list[str] = field(default_factory=list)  # sentences on what the verdict leaves out
     doubt: str = ""  # why clean runs would not clear the backend, since it runs another form than the user's
     in_any_order: bool = False  # The samples are of dynamic sizes, and each process takes them in an order of its own.
     gpu: str | None = None  # that does our own arithmetic on large tensors
-    _unsaved: dict[str, torch.Tensor] = field(default_factory=dict)  # outputs that the store gets a part or none of
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Path:  # until probes/reduce.py asks the store
         return self.store.folder
-
-    def keep(self, name: str, tensor: torch.Tensor, *, holds_weights: bool = False) -> None:
-        if holds_weights or tensor.numel() > HUGE:
-            self._unsaved[name] = tensor
-        else:
-            self.store.put(name, tensor)
-
-    def fetch(self, name: str) -> torch.Tensor | None:
-        return self.store.get(name) if self.store.has(name) else self._unsaved.get(name)
 
     @property
     def stages(self) -> list[str]:
