@@ -1,5 +1,7 @@
 import itertools
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -47,14 +49,27 @@ def planted_device(tmp_path_factory):
 
 @pytest.fixture
 def investigate(tmp_path, monkeypatch):
-    """wb.investigate, quiet and into a temporary folder. Its reports have no plots, which take seconds to draw."""
+    """wb.investigate, quiet and into a temporary folder. Its reports have no plots, which take seconds to draw.
+
+    Every reproducer that it writes must pass ruff's default rules, with its imports sorted.
+    """
     numbers = itertools.count()
     monkeypatch.setattr("workbench.report.files.drawings", lambda *_, **__: [])
 
     def call(*args, **options):
-        return wb.investigate(*args, **{"out": tmp_path / f"out{next(numbers)}", "progress": False, **options})
+        inv = wb.investigate(*args, **{"out": tmp_path / f"out{next(numbers)}", "progress": False, **options})
+        for script in inv.folder.glob("repro*.py"):
+            assert_passes_ruff(script)
+        return inv
 
     return call
+
+
+def assert_passes_ruff(script):
+    options = ["--isolated", "--no-cache", "--extend-select=I", "--line-length=120"]
+    command = [sys.executable, "-m", "ruff", "check", *options, script.name]
+    checked = subprocess.run(command, cwd=script.parent, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stdout
 
 
 class Block(nn.Module):

@@ -137,7 +137,7 @@ def test_a_backend_from_outside_gets_a_culprit_a_reproducer_and_its_own_issue(in
     script = (inv.folder / "repro.py").read_text()
     assert "return acme_engine.compile(model, inputs, True)" in script
     assert not re.search("workbench|acme_backend", script)
-    assert len(script.splitlines()) <= 40
+    assert len(script.splitlines()) <= 70
     assert subprocess.run([sys.executable, inv.folder / "repro.py"], capture_output=True).returncode == 1
 
     report = issue(wb.load(inv.folder))

@@ -44,7 +44,7 @@ probes = {hypothesis.probe: hypothesis for hypothesis in inv.hypotheses}
 assert (probes["races"].answer, probes["reduce"].answer) == ("ruled out", "confirmed")
 assert probes["switches"].evidence.startswith("VENDOR_OP_gelu set to safe")
 assert "fails when rows is not a multiple of 8" in probes["trigger"].evidence
-assert "for repeat in range" in (inv.folder / "repro.py").read_text()
+assert "It does not fail every time" in (inv.folder / "repro.py").read_text()
 assert eager.verdict == "faulty"
 assert leak.findings[0].summary.startswith("Sample 1 fails only after sample 0")
 assert all(row.status == ("non-finite" if row.call else "ok") for row in leak.table("sequence").itertuples())

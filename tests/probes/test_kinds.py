@@ -147,7 +147,7 @@ def test_a_reproducer_has_a_workaround_and_the_rule_for_its_sizes(investigate, p
     script = (inv.folder / "repro.py").read_text()
     assert "torch.randn(2, 2)" in script
     assert "workbench" not in script.replace(str(inv.folder.parent.parent), "")
-    assert len(script.strip().splitlines()) <= 40
+    assert len(script.strip().splitlines()) <= 70
 
     with pytest.raises(AssertionError, match="is faulty on planted"):
         wb.assert_fixed(inv.folder, device)

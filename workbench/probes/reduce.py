@@ -26,9 +26,10 @@ from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
 from workbench.probes.scripts.check import CHECKING, CheckedScript, check_script
 from workbench.probes.scripts.reproducer import (
     DATA_FILE,
-    check_of_rms,
-    check_of_steps,
-    check_of_worst,
+    OutputCheck,
+    QuantizationStepsCheck,
+    RelativeRmsCheck,
+    WorstElementCheck,
     write_script,
 )
 from workbench.probes.scripts.shrinking import Synthetic, shrink
@@ -39,7 +40,9 @@ from workbench.results.words import count
 QUESTION = Question("reduce", "Does it reproduce in a few lines, without the model's weights or inputs?")
 _WORST_OF_NOISE = 4  # The worst of many elements is off by about this many times the RMS error.
 # The script's tolerance, as multiples of what rounding explains: the most, and the one for an error with no size.
-_LOOSEST_TOLERANCE, _TOLERANCE_IF_NOT_FINITE = 30, 10
+_LOOSEST_TOLERANCE = 30
+_TOLERANCE_IF_NOT_FINITE = 10
+_ANY_FINITE_ERROR = 1e30  # the tolerance of a script whose fault is no wrong value
 
 
 def reduce(fault: Fault, *, real_values: bool = False) -> ProbeResults:
@@ -97,7 +100,7 @@ def _conclude(
 
 def _check_scripts(small: Replay, subgraph: FailingSubgraph, case: Synthetic | None) -> Future[CheckedScript]:
     """A script spends most of its time in imports, so on the CPU it runs beside the probes that follow."""
-    check = _subtle_check(small) or check_of_worst(_tolerance(small))
+    check = _subtle_check(small) or WorstElementCheck(min(_tolerance(small), _ANY_FINITE_ERROR))
     add_files = None if case else functools.partial(_save_real_values, subgraph)
     # A public function may take other arguments than its operator. If so, the script calls torch.ops instead.
     usual, plain = (write_script(small, subgraph, case, check, plain=plain) for plain in (False, True))
@@ -116,17 +119,19 @@ def _check_scripts(small: Replay, subgraph: FailingSubgraph, case: Synthetic | N
     return checking
 
 
-def _subtle_check(small: Replay) -> list[str]:
-    """For a fault that no single element gives away. Empty for any other."""
-    for result in small.attempts() if small.subtle else ():
+def _subtle_check(small: Replay) -> OutputCheck | None:
+    """For a fault that no single element gives away. None for any other."""
+    if not small.subtle:
+        return None
+    for result in small.attempts():
         if not result.failure and small.judge(result)[0]:
             seen = Observation(small.call.graph, small.call.job.inputs, result.outputs)
             if integer_kernels.is_kernel(seen.graph):
                 errors = result.outputs[0] - cut.run_exactly(seen.graph, seen.inputs)[0]
-                return check_of_steps(integer_kernels.step_of(seen), errors)
+                return QuantizationStepsCheck.for_errors(integer_kernels.step_of(seen), errors)
             index, contrast = clearest_contrast(seen, small.prepared.narrow)
-            return check_of_rms(index, contrast, by_size=is_judged_by_size(seen.graph, index))
-    return []
+            return RelativeRmsCheck(index, contrast, by_size=is_judged_by_size(seen.graph, index))
+    return None
 
 
 def _tolerance(small: Replay) -> float:

@@ -63,7 +63,7 @@ def test_the_reproducer_imports_it_first_and_a_missing_kernel_rules_nothing_out(
     )
 
     (reproducer,) = select(inv, Reproducer)
-    assert reproducer.code.index("import torch_fl\n") < reproducer.code.index("import torch\n")
+    assert reproducer.code.index('import_module("torch_fl")') < reproducer.code.index("import torch\n")
     (switches,) = [each for each in inv.hypotheses if each.probe == "switches"]
     assert (switches.answer, "backend not registered" in switches.evidence) == ("not tested", True)
 

@@ -9,6 +9,7 @@ import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -297,9 +298,10 @@ def _delegated(lowered: ExecutorchProgramManager) -> list[str]:
 
 
 def _load_in_python(pte: Path | bytes, *, method: str = "forward") -> Program:
-    from executorch.runtime import Runtime  # noqa: I001 (the kernels register with the runtime)
-    import executorch.kernels.quantized  # noqa: F401
+    from executorch.runtime import Runtime
 
+    # These kernels register with the runtime, so they are imported after it.
+    import_module("executorch.kernels.quantized")
     loaded = Runtime.get().load_program(pte)
     loaded.load_method(method)  # a model that does not load must fail here, and not in a call
     return lambda *inputs: loaded.load_method(method).execute([_dense(x) for x in inputs])

@@ -51,7 +51,7 @@ class ThroughExport:
 
     def recipe(self, decompose: Decomposition | None = None) -> str:
         printed = print_recipe(self.load, decompose=decompose)
-        return printed.replace(_PRINTED, f"{self.source}\n\ndef load(model, inputs, to_file={DEFINES}()):")
+        return printed.replace(_PRINTED, f"{self.source}\n\nto_file = {DEFINES}()\n\n\ndef load(model, inputs):")
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         title = f"Decompose {', '.join(short_names(ops))} into simpler operators before your export"

@@ -34,8 +34,8 @@ class Fill:
     edits: tuple[str, ...] = ()
 
     def lines(self, name: str, layout: Layout) -> list[str]:
-        shape = ", ".join(map(str, layout.shape))
-        value = self.expression.format(shape=f"({shape}{',' * (len(layout.shape) == 1)})", sizes=shape or "()")
+        sizes = ", ".join(map(str, layout.shape))
+        value = self.expression.format(shape=tuple(layout.shape), sizes=sizes or "()")
         if layout.dtype not in (torch.float32, torch.int64, torch.bool):
             value = (
                 f"({value}).to({layout.dtype})"
@@ -130,11 +130,12 @@ def _special_values(tensor: torch.Tensor) -> tuple[str, ...]:
         return ()
     edits = []
     if tensor.is_floating_point():
-        extremes = [
-            tensor.nan_to_num(0.0, math.inf, -math.inf).min().item(),
-            tensor.nan_to_num(0.0, math.inf, -math.inf).max().item(),
-        ]
-        values = [*extremes, *([math.nan] if tensor.isnan().any() else []), *([0.0] if (tensor == 0).any() else [])]
+        numbers = tensor.nan_to_num(0.0, math.inf, -math.inf)
+        values = [numbers.min().item(), numbers.max().item()]
+        if tensor.isnan().any():
+            values.append(math.nan)
+        if (tensor == 0).any():
+            values.append(0.0)
         edits += [f"{{name}}.view(-1)[{-1 - i} % {{name}}.numel()] = {_number(v)}" for i, v in enumerate(values)]
     elif tensor.dtype != torch.bool:
         ends = [end for end in (int(tensor.min()), int(tensor.max())) if abs(end) >= _LEAST_ROUNDED]
@@ -168,4 +169,6 @@ def _two_digits(value: float) -> float:
 
 
 def _plus(value: float) -> str:
-    return f" {'+' if value > 0 else '-'} {abs(value)}" if value else ""
+    if not value:
+        return ""
+    return f" + {value}" if value > 0 else f" - {abs(value)}"

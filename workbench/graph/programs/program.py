@@ -13,6 +13,7 @@ from typing import Literal, cast
 import torch
 
 from workbench.graph.ir import Site, Tensors
+from workbench.graph.programs.source import python_tuple
 
 # The modules that a program's lines may name, and how a script gets each of them.
 IMPORTS = {"F": "import torch.nn.functional as F", "math": "import math", "operator": "import operator"}
@@ -53,8 +54,14 @@ class Program:
         """The body of a forward method. `names` renames inputs and constants, and those become attributes."""
         spelled = {statement.name: statement.name for statement in self.statements}
         spelled |= {name: f"self.{new}" if name in self.constants else new for name, new in names.items()}
-        lines = [line for each in self.statements for line in Template(each.code).substitute(spelled).splitlines()]
-        return [*lines, f"return ({', '.join(spelled[name] for name in self.outputs)}{',' * (len(self.outputs) == 1)})"]
+        used = {*self.outputs, *(name for statement in self.statements for name in statement.uses)}
+        lines = []
+        for statement in self.statements:
+            code = Template(statement.code).substitute(spelled)
+            if statement.name not in used:  # It is run for what it writes.
+                code = code.removeprefix(f"{spelled[statement.name]} = ")
+            lines += code.splitlines()
+        return [*lines, f"return {python_tuple(spelled[name] for name in self.outputs)}"]
 
     def start(self, inputs: Tensors) -> dict[str, object]:
         """The names that the first statement can use. The tensors are copies, since statements may write to them."""
@@ -72,8 +79,10 @@ class Program:
 
     def after(self, inputs: Tensors) -> Program:
         """The program with the state that this call leaves."""
+        if not self.state:
+            return self
         values = self.start(inputs)
-        for statement in self.statements if self.state else ():
+        for statement in self.statements:
             statement.run(values)
         left = {name: cast(torch.Tensor, values[name]) for name in self.state}
         return dataclasses.replace(self, constants={**self.constants, **left})

@@ -7,7 +7,7 @@ import linecache
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -27,7 +27,9 @@ def source_line(source: tuple[str, int]) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell.compile.format_code_name(file) if shell else None
     where = f"{' '.join(cell)}, line {line}" if cell else f"{Path(file).name}:{line}"
-    return f"{where}{': ' if text else ''}{text}" if file else ""
+    if not file:
+        return ""
+    return f"{where}: {text}" if text else where
 
 
 def variable_names(graph: Graph) -> dict[str, str]:
@@ -58,21 +60,37 @@ def forward_lines(graph: Graph, names: Mapping[str, str], *, plain: bool = False
         f"{names[name]} = {spelled[name]}.clone()" for name in (*graph.inputs, *graph.constants) if name in written
     ]
     spelled |= {name: names[name] for name in written if name in names}
-    for node in without_detours(graph).nodes:
-        schema = resolve(node.site.op)._schema
+    nodes = without_detours(graph).nodes
+    used = {*graph.outputs, *(name for node in nodes for name in node.inputs)}
+    for node in nodes:
         function = f"torch.ops.{node.site.op}" if plain else _function(node)
-        arguments: list[str] = []
-        named = False  # once one argument is, the rest must be
-        for index, value in enumerate(node.args):
-            parameter = schema.arguments[index]
-            named |= parameter.has_default_value() and not isinstance(value, Ref) and function.startswith("F.")
-            if not (named and value == parameter.default_value):
-                arguments.append(f"{parameter.name}=" * named + _literal(value, spelled, device))
-        arguments += [f"{key}={_literal(value, spelled, device)}" for key, value in node.kwargs.items()]
-        several = len(schema.returns) != 1 or not isinstance(schema.returns[0].type, torch.TensorType)
-        targets = ", ".join(spelled[name] for name in node.outputs) + "," * (several and len(node.outputs) == 1)
-        lines.append(f"{targets} = {function}({', '.join(arguments)})")
-    return [*lines, f"return ({', '.join(spelled[name] for name in graph.outputs)}{',' * (len(graph.outputs) == 1)})"]
+        call = f"{function}({', '.join(_arguments(node, function, spelled, device))})"
+        if used.isdisjoint(node.outputs):  # It is called for what it writes.
+            lines.append(call)
+            continue
+        targets = ", ".join(spelled[name] if name in used else "_" for name in node.outputs)
+        if len(node.outputs) == 1 and not _returns_one_tensor(node):
+            targets += ","
+        lines.append(f"{targets} = {call}")
+    return [*lines, f"return {python_tuple(spelled[name] for name in graph.outputs)}"]
+
+
+def _arguments(node: Node, function: str, names: Mapping[str, str], device: str) -> list[str]:
+    """Options of torch.nn.functional are passed by name, and only where they are not the default."""
+    arguments = []
+    by_name = False  # Once one argument is passed by name, the rest must be.
+    for parameter, value in zip(resolve(node.site.op)._schema.arguments, node.args, strict=False):
+        by_name |= parameter.has_default_value() and not isinstance(value, Ref) and function.startswith("F.")
+        if not by_name:
+            arguments.append(_literal(value, names, device))
+        elif value != parameter.default_value:
+            arguments.append(f"{parameter.name}={_literal(value, names, device)}")
+    return [*arguments, *(f"{key}={_literal(value, names, device)}" for key, value in node.kwargs.items())]
+
+
+def _returns_one_tensor(node: Node) -> bool:
+    returns = resolve(node.site.op)._schema.returns
+    return len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
 
 
 def _function(node: Node) -> str:
@@ -88,9 +106,18 @@ def _function(node: Node) -> str:
 
 
 def _literal(value: object, names: Mapping[str, str], device: str) -> str:
-    return python_literal(
-        value, lambda v: names[v.name] if isinstance(v, Ref) else device if isinstance(v, torch.device) else None
-    )
+    def spell(part: object) -> str | None:
+        if isinstance(part, Ref):
+            return names[part.name]
+        return device if isinstance(part, torch.device) else None
+
+    return python_literal(value, spell)
+
+
+def python_tuple(items: Iterable[str]) -> str:
+    """The source of a tuple, from that of its items."""
+    listed = list(items)
+    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
 
 
 def python_literal(value: object, spell: Callable[[object], str | None]) -> str:
@@ -98,8 +125,8 @@ def python_literal(value: object, spell: Callable[[object], str | None]) -> str:
     if name := spell(value):
         return name
     if isinstance(value, list | tuple):
-        items = ", ".join(python_literal(item, spell) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        items = [python_literal(item, spell) for item in value]
+        return f"[{', '.join(items)}]" if isinstance(value, list) else python_tuple(items)
     if isinstance(value, slice):
         return f"slice{python_literal((value.start, value.stop, value.step), spell)}"
     if isinstance(value, torch.device):

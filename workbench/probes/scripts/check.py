@@ -1,4 +1,4 @@
-"""Formats a reproducer, and runs that very text both ways in fresh processes."""
+"""Runs the very text of a reproducer both ways, in fresh processes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.judging.replay import Replay
-from workbench.probes.scripts.reproducer import secret_variables
+from workbench.probes.scripts.render import secret_variables
 
 CHECKING = "running the reproducer on the engine and on the CPU"  # for the line of progress
-_LINE_LENGTH = 120
 _LONGEST_LINE_PRINTED = 400
 _SCRIPT_ERROR = 3  # its exit status
 
@@ -37,9 +36,7 @@ class CheckedScript:
 
 def check_script(code: str, replay: Replay, add_files: Callable[[Path], object] | None = None) -> CheckedScript:
     """`add_files` fills the script's folder with what it reads."""
-    import black
-
-    code, target = black.format_str(code, mode=black.Mode(line_length=_LINE_LENGTH)), replay.target
+    target = replay.target
     with tempfile.TemporaryDirectory(dir=target.blobs.folder) as folder:
         path = Path(folder, "repro.py")
         path.write_text(code, encoding="utf-8")
