@@ -105,7 +105,8 @@ def test_equal_runs_share_a_row(builder):
 def test_depth_names_the_culprit_and_not_the_operator_that_inherits(located):
     accumulated, own = plots.error_by_depth(located).axes
 
-    assert accumulated.lines[0].get_ydata().tolist() == [1e-7, 1e-7, 0.2, 0.25]
+    assert points(accumulated, "operator") == [(0, 1e-7), (1, 1e-7), (3, 0.25)]
+    assert points(accumulated, "culprit") == [(2, 0.2)]
     assert points(own, "culprit") == [(2, 9e4)]
     assert [text.get_text() for text in own.texts] == ["aten.upsample_bilinear2d.vec"]
 

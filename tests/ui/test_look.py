@@ -71,7 +71,7 @@ def test_a_step_of_the_chart_leads_to_that_step_s_run(use, tmp_path):
     user = use(b.add(records.Table("by-step", builders.BACKEND, "model", tuple(rows))))
 
     points = user.charts()["Error by step: executorch-xnnpack"]["points"]
-    assert [point["kind"] for point in points] == ["ok", "another token", "ok"]
+    assert [point["ringed"] for point in points] == [False, True, False]
     user.pick(points[1]["pick"])
     assert "mean 11" in user.texts("call")[0]
 

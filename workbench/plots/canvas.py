@@ -83,11 +83,16 @@ def message(text: str) -> Figure:
     return figure
 
 
+def shortened(text: str, limit: int) -> str:
+    """Its start and its end, if it is longer than the limit."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}…{text[-((limit - 1) // 2) :]}"
+
+
 def label(text: object, limit: int = 40) -> str:
     """Anyone's text as one short line that matplotlib draws as it is: no mathtext, and no glyph the font lacks."""
-    line = str(text)
-    if len(line) > limit:
-        line = f"{line[: limit // 2]}…{line[-((limit - 1) // 2) :]}"
+    line = shortened(str(text), limit)
     font = get_font(findfont(FontProperties()))
     return "".join(c if c.isprintable() and font.get_char_index(ord(c)) else "?" for c in line).replace("$", r"\$")
 

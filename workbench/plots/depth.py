@@ -2,113 +2,105 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from workbench.plots import canvas
-from workbench.plots.canvas import Mark, floats, label
-from workbench.plots.selection import place
+from workbench.plots.canvas import floats, log_limits
+from workbench.plots.charts import Chart, ChartGroup, ChartPoint, Line, hover_text
+from workbench.plots.drawing import as_figure
+from workbench.plots.selection import place, tables_named
 from workbench.results.investigation import Investigation, select
 from workbench.results.records import Finding, Table
 
-SUSPECT_RATIO = 6  # the multiple of its allowance above which the per-operator check suspects an operator
-MAX_NAMED = 3
-ROLE_MARKS = {"culprit": Mark(canvas.RED, "s"), "suspect": Mark(canvas.ORANGE, "^")}
+_SUSPECT_RATIO = 6.0  # the multiple of its allowance above which the per-operator check suspects an operator
+_LEAST_RATIO = 0.01
+_X_LABEL = "operator, in order of execution"
+_HEIGHT = 170
 
 
-def layer_tables(inv: Investigation) -> list[Table]:
+def layer_tables(inv: Investigation, backend: str | None = None, stage: str | None = None) -> list[Table]:
     """The "layers" tables that have rows, those with a suspect first."""
-    tables = [table for table in select(inv, Table, name="layers") if table.rows]
+    tables = tables_named(inv, "layers", backend, stage)
     return sorted(tables, key=lambda table: not any(row.get("suspect") for row in table.rows))
-
-
-def table_of(inv: Investigation, backend: str | None, stage: str | None) -> Table | None:
-    return next((t for t in layer_tables(inv) if backend in (None, t.backend) and stage in (None, t.stage)), None)
-
-
-def columns(table: Table) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each layer's index, the error so far, its noise floor, and the layer's own error ÷ its allowance."""
-    x, error, floor, ratio = (
-        floats(row.get(name) for row in table.rows) for name in ("index", "error", "floor", "own_ratio")
-    )
-    is_ordered = np.isfinite(x).all() and (np.diff(x) > 0).all()
-    return x if is_ordered else np.arange(len(x), dtype=float), error, floor, ratio
 
 
 def roles(inv: Investigation, table: Table) -> list[str]:
     """For each layer, "culprit" if it was proven, "suspect" if it only looks wrong, or nothing."""
     findings = select(inv, Finding, backend=table.backend, stage=table.stage, note=False)
     proven = [(culprit.op, culprit.module) for finding in findings for culprit in finding.culprits if culprit.proven]
-    names = [(row.get("op"), row.get("module")) for row in table.rows]
-    suspected = [name for name, row in zip(names, table.rows, strict=True) if row.get("suspect")]
-    # A culprit that bisection found looks sound to the taps, so it has no suspect row.
-    return [
-        "culprit"
-        if name in proven and (row.get("suspect") or name not in suspected)
-        else "suspect" * bool(row.get("suspect"))
-        for name, row in zip(names, table.rows, strict=True)
-    ]
+    suspected = [(row.get("op"), row.get("module")) for row in table.rows if row.get("suspect")]
+
+    def role_of(row: dict[str, object]) -> str:
+        name = row.get("op"), row.get("module")
+        if row.get("suspect"):
+            return "culprit" if name in proven else "suspect"
+        # A culprit that bisection found looks sound to the taps, so it has no suspect row.
+        return "culprit" if name in proven and name not in suspected else ""
+
+    return [role_of(row) for row in table.rows]
 
 
+@as_figure
 def error_by_depth(
     inv: Investigation, *, backend: str | None = None, stage: str | None = None, layer: int | None = None
-) -> Figure:
+) -> ChartGroup:
     """Accumulated error over the floor's band, and under it each operator's own error. `layer` marks one index."""
-    table = table_of(inv, backend, stage)
-    if table is None:
-        return canvas.message("No operator has been checked.")
-    x, error, floor, ratio = columns(table)
-    role = np.array(roles(inv, table))
-    suspect = role != ""
-
-    accumulated = not np.isnan(error).all()
-    figure, panels = canvas.new_figure(4.3 if accumulated else 2.8, 1 + accumulated, sharex=True)
-    canvas.heading(figure, f"Error against depth: {place(inv, table.backend, table.stage)}")
-    dots: dict[str, Any] = {"marker": "o", "markersize": 4 if len(x) <= 80 else 2, "color": canvas.BLUE}
-    if accumulated:
-        low, high = canvas.log_limits(error, floor)
-        canvas.log_scale(panels[0], low, high)
-        panels[0].fill_between(x, low, floor.clip(low, high), color=canvas.FAINT, label="noise floor")
-        panels[0].plot(x, error.clip(low, high), linewidth=1.2, **dots, **canvas.UNCLIPPED)
-        panels[0].set_ylabel("accumulated\nrelative error")
-
-    own = panels[-1]
-    high = max(canvas.log_limits(ratio)[1], 100.0) * (30 if suspect.any() else 1)  # room for the names
-    canvas.log_scale(own, 0.01, high)
-    # A suspect without a ratio gave NaN where it should not have, which is off the scale.
-    ratio = np.where(suspect & np.isnan(ratio), np.inf, ratio).clip(0.01, high / 10)
-    own.axhspan(0.01, SUSPECT_RATIO, color=canvas.FAINT, zorder=0)
-    own.axhline(SUSPECT_RATIO, color=canvas.GREY, linestyle="--", linewidth=1, label="limit for a sound operator")
-    own.plot(x[~suspect], ratio[~suspect], linestyle="", **dots, **canvas.UNCLIPPED)
-    own.set_ylabel("own error\n÷ allowance")
-    for name, mark in ROLE_MARKS.items():
-        if (chosen := role == name).any():
-            own.plot(x[chosen], ratio[chosen], mark.marker, color=mark.colour, label=name)
-    _name_suspects(own, table, x, np.flatnonzero(suspect)[:MAX_NAMED])
-    for axes in panels:
-        axes.vlines(x[suspect], 0, 1, transform=axes.get_xaxis_transform(), color=canvas.RED, alpha=0.3, linewidth=1)
-        if layer is not None:
-            axes.axvline(layer, color=canvas.INK, linestyle=":", label="chosen layer")
-    canvas.whole_numbers(own, "operator, in order of execution")
-    canvas.legend(figure)
-    return figure
+    tables = layer_tables(inv, backend, stage)
+    if not tables:
+        return ChartGroup("No operator has been checked.")
+    table = tables[0]
+    where = place(inv, table.backend, table.stage)
+    row_roles = roles(inv, table)
+    charts = [_error_so_far(table, row_roles, where), _own_error(table, row_roles, where)]
+    return ChartGroup(f"Error against depth: {where}", [chart for chart in charts if chart.points], chosen_layer=layer)
 
 
-def _name_suspects(axes: Axes, table: Table, x: np.ndarray, chosen: np.ndarray) -> None:
-    """Each name gets a line of its own, since neighbours would overlap."""
-    for line, position in enumerate(chosen):
-        leftwards = x[position] > (x.min() + x.max()) / 2
-        axes.annotate(
-            label(table.rows[position].get("op", ""), 36),
-            (x[position], 0.98),
-            xycoords=axes.get_xaxis_transform(),
-            xytext=(-7 if leftwards else 7, -12 * line),
-            textcoords="offset points",
-            ha="right" if leftwards else "left",
-            va="top",
-            fontsize=9,
-            color=canvas.INK,
-        ).set_in_layout(False)
+def _error_so_far(table: Table, row_roles: list[str], where: str) -> Chart:
+    x = _indices(table)
+    error = _column(table, "error")
+    floor = _column(table, "floor")
+    limits = log_limits(error, floor)
+    known = np.flatnonzero(~np.isnan(error)).tolist()
+    points = [_point(table, row, x[row], error[row].clip(*limits), row_roles[row] or "operator") for row in known]
+    line = Line("noise floor", [None if np.isnan(y) else y for y in floor[known].clip(*limits)], limits[0])
+    title = f"Error so far: {where}"
+    return Chart(title, _X_LABEL, "error so far", points, limits, log=True, line=line, joined=True, height=_HEIGHT)
+
+
+def _own_error(table: Table, row_roles: list[str], where: str) -> Chart:
+    x = _indices(table)
+    ratios = _column(table, "own_ratio")
+    limits = _LEAST_RATIO, max(log_limits(ratios)[1], 100.0)
+    points = []
+    for row, (ratio, role) in enumerate(zip(ratios.clip(*limits), row_roles, strict=True)):
+        if role:
+            # A suspect without a ratio gave NaN where it should not have, which is off the scale.
+            height = limits[1] if math.isnan(ratio) else ratio
+            points.append(_point(table, row, x[row], height, role, name=str(table.rows[row].get("op", ""))))
+        elif math.isnan(ratio):
+            points.append(_point(table, row, x[row], _LEAST_RATIO, "unjudged"))
+        else:
+            points.append(_point(table, row, x[row], ratio, "operator"))
+    line = Line("limit for a sound operator", [_SUSPECT_RATIO] * len(points), _LEAST_RATIO)
+    title = f"Each operator's own error: {where}"
+    return Chart(title, _X_LABEL, "own error ÷ allowance", points, limits, log=True, line=line, height=_HEIGHT)
+
+
+def _column(table: Table, name: str) -> np.ndarray:
+    return floats(row.get(name) for row in table.rows)
+
+
+def _indices(table: Table) -> np.ndarray:
+    """The layers' own indices, or their positions if those are not in order."""
+    indices = _column(table, "index")
+    is_ordered = np.isfinite(indices).all() and (np.diff(indices) > 0).all()
+    return indices if is_ordered else np.arange(len(indices), dtype=float)
+
+
+def _point(table: Table, position: int, x: float, y: float, kind: str, name: str = "") -> ChartPoint:
+    row = table.rows[position]
+    operator = " in ".join(str(row[key])[:80] for key in ("op", "module") if row.get(key))
+    figures = {"own error ÷ allowance": row.get("own_ratio"), "error so far": row.get("error")}
+    pick = {"backend": table.backend, "stage": table.stage, "layer": position}
+    return ChartPoint(x, y, kind, hover_text(f"{x:g} {operator}", figures), pick, name=name[:80])

@@ -9,23 +9,15 @@ from matplotlib.ticker import PercentFormatter
 
 from workbench.plots import canvas
 from workbench.plots.canvas import floats, label
-from workbench.plots.selection import place
-from workbench.results.investigation import Investigation, select
-from workbench.results.records import Table
+from workbench.plots.selection import place, tables_named
+from workbench.results.investigation import Investigation
 
 _MOST_BARS, _MOST_RANGES = 10, 3
 
 
-def tables(inv: Investigation, name: str, backend: str | None, stage: str | None) -> list[Table]:
-    found = select(inv, Table, name=name)
-    return [
-        table for table in found if table.rows and backend in (None, table.backend) and stage in (None, table.stage)
-    ]
-
-
 def quantization_by_layer(inv: Investigation, *, backend: str | None = None, stage: str | None = None) -> Figure:
     """The layers whose rounding moves the output most."""
-    if not (found := tables(inv, "quantization", backend, stage)):
+    if not (found := tables_named(inv, "quantization", backend, stage)):
         return canvas.message("The quantization probe has not run.")
     table, rows = found[0], found[0].rows[:_MOST_BARS]
     figure, (axes,) = canvas.new_figure(1.1 + 0.25 * len(rows))
@@ -43,7 +35,7 @@ def quantization_by_layer(inv: Investigation, *, backend: str | None = None, sta
 
 def quantization_ranges(inv: Investigation, *, backend: str | None = None, stage: str | None = None) -> Figure:
     """For the costliest layers, the values that they round against the range that their integers cover."""
-    if not (found := tables(inv, "quantization-ranges", backend, stage)):
+    if not (found := tables_named(inv, "quantization-ranges", backend, stage)):
         return canvas.message("The quantization probe has not run.")
     table, rows = found[0], found[0].rows[:_MOST_RANGES]
     figure, panels = canvas.new_figure(0.8 + 1.4 * len(rows), len(rows))

@@ -79,13 +79,12 @@ def figures(inv: Investigation, *, backend: str | None = None, stage: str | None
     output = selection.tensor(inv, pictured.hash) if pictured else None
     elements = 0 if output is None else output.numel()
 
-    for table in steps.step_tables(inv, backend, stage)[:MAX_OF_A_KIND]:
+    for table in selection.tables_named(inv, "by-step", backend, stage)[:MAX_OF_A_KIND]:
         offer("steps", steps.error_by_step, backend=table.backend, stage=table.stage)
-    layers = [t for t in depth.layer_tables(inv) if backend in (None, t.backend) and stage in (None, t.stage)]
-    for table in layers[:MAX_OF_A_KIND]:
+    for table in depth.layer_tables(inv, backend, stage)[:MAX_OF_A_KIND]:
         offer("depth", depth.error_by_depth, backend=table.backend, stage=table.stage)
     before = len(plots)
-    for table in quantization.tables(inv, "quantization-ranges", backend, stage)[:MAX_OF_A_KIND]:
+    for table in selection.tables_named(inv, "quantization-ranges", backend, stage)[:MAX_OF_A_KIND]:
         offer("quantization", quantization.quantization_by_layer, backend=table.backend, stage=table.stage)
         offer("ranges", quantization.quantization_ranges, backend=table.backend, stage=table.stage)
     if inv.verdict != "faulty":  # The quantization loss is then what there is to see.

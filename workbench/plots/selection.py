@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, opened, ruled_runs, select, store_of
-from workbench.results.records import Engine, Expected, Run
+from workbench.results.records import Engine, Expected, Run, Table
 
 if TYPE_CHECKING:
     import torch
@@ -66,6 +66,12 @@ def worst_kept(inv: Investigation, runs: Iterable[Run]) -> Run | None:
     runs = list(runs)
     present = {name for name in {run.hash for run in runs} if kept(inv, name)}
     return worst(inv, (run for run in runs if run.hash in present))
+
+
+def tables_named(inv: Investigation, name: str, backend: str | None, stage: str | None) -> list[Table]:
+    """Those that have rows. None matches any backend or stage."""
+    tables = select(inv, Table, name=name)
+    return [each for each in tables if each.rows and backend in (None, each.backend) and stage in (None, each.stage)]
 
 
 def expectations(inv: Investigation) -> dict[tuple[str, str, int, str], Expected]:

@@ -3,43 +3,48 @@
 from __future__ import annotations
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from workbench.plots import canvas
-from workbench.plots.canvas import MARKS, UNCLIPPED, floats
-from workbench.plots.selection import place
-from workbench.results.investigation import Investigation, select
+from workbench.plots.canvas import MARKS, floats, log_limits
+from workbench.plots.charts import Chart, ChartGroup, ChartPoint, Line, hover_text
+from workbench.plots.drawing import as_figure
+from workbench.plots.selection import place, tables_named
+from workbench.results.investigation import Investigation
 from workbench.results.records import Table
 
 
-def step_tables(inv: Investigation, backend: str | None = None, stage: str | None = None) -> list[Table]:
-    tables = select(inv, Table, name="by-step")
-    return [each for each in tables if each.rows and backend in (None, each.backend) and stage in (None, each.stage)]
-
-
-def error_by_step(inv: Investigation, *, backend: str | None = None, stage: str | None = None) -> Figure:
+@as_figure
+def error_by_step(inv: Investigation, *, backend: str | None = None, stage: str | None = None) -> ChartGroup:
     """Each step's worst error beside its noise floor, with a ring where the backend would pick another token."""
-    if not (tables := step_tables(inv, backend, stage)):
-        return canvas.message("The model keeps no state from call to call, so it has no steps.")
-    rows = tables[0].rows
-    steps, error, floor = (floats(row.get(key) for row in rows) for key in ("step", "error", "floor"))
-    low, high = canvas.log_limits(error, floor)
-    drawn = np.nan_to_num(error, nan=high).clip(low, high)  # A step with no finite error sits on the top edge.
+    tables = tables_named(inv, "by-step", backend, stage)
+    if not tables:
+        return ChartGroup("The model keeps no state from call to call, so it has no steps.")
+    table = tables[0]
+    error = floats(row.get("error") for row in table.rows)
+    floor = floats(row.get("floor") for row in table.rows)
+    limits = log_limits(error, floor)
+    heights = np.nan_to_num(error, nan=limits[1]).clip(*limits)  # A step with no finite error sits on the top edge.
+    chart = Chart(
+        title=f"Error by step: {place(inv, table.backend, table.stage)}",
+        x_label="step (0 is the prefill)" if "differs" in table.rows[0] else "step",
+        y_label="relative error",
+        points=[_point(table, position, y) for position, y in enumerate(heights)],
+        limits=limits,
+        log=True,
+        line=Line("noise floor", [None if np.isnan(y) else y for y in floor.clip(*limits)], limits[0]),
+        ring="another token",
+        joined=True,
+    )
+    return ChartGroup(chart.title, [chart])
 
-    figure, (axes,) = canvas.new_figure()
-    canvas.heading(figure, f"Error by step: {place(inv, tables[0].backend, tables[0].stage)}")
-    axes.fill_between(steps, low, floor.clip(low, high), color=canvas.FAINT, label="noise floor", linewidth=0)
-    axes.plot(steps, drawn, color=canvas.GREY, linewidth=0.8)
-    for status, mark in MARKS.items():
-        if (own := np.array([row.get("status") == status for row in rows])).any():
-            axes.scatter(
-                steps[own], drawn[own], 22, mark.colour, marker=mark.marker, label=status, zorder=3, **UNCLIPPED
-            )
-    if (other := np.array([row.get("differs") is True for row in rows])).any():
-        ring = {"facecolors": "none", "edgecolors": canvas.INK, **UNCLIPPED}
-        axes.scatter(steps[other], drawn[other], 110, label="another token", **ring)
-    canvas.log_scale(axes, low, high)
-    axes.set_ylabel("RMS error ÷ RMS")
-    canvas.whole_numbers(axes, "step (0 is the prefill)" if "differs" in rows[0] else "step")
-    canvas.legend(figure)
-    return figure
+
+def _point(table: Table, position: int, y: float) -> ChartPoint:
+    row = table.rows[position]
+    step = row["step"] if type(row.get("step")) is int else position
+    status = str(row.get("status"))
+    figures = {"relative error": row.get("error"), "× floor": row.get("floor_ratio")}
+    text = hover_text(f"Step {step}: {status}", figures)
+    if "reference_picks" in row:
+        text += f"\nThe reference picks {row.get('reference_picks')!r}, and the backend {row.get('backend_picks')!r}"
+    kind = status if status in MARKS else "unjudged"
+    pick = {"backend": table.backend, "stage": table.stage, "sample": step}
+    return ChartPoint(floats([step])[0], y, kind, text, pick, ringed=row.get("differs") is True)

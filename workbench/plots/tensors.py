@@ -164,9 +164,10 @@ def error_by_input(inv: Investigation, *, backend: str | None = None, stage: str
 
 def culprit_samples(inv: Investigation, backend: str | None, stage: str | None) -> tuple[str, torch.Tensor] | None:
     """The first guilty layer that has kept them: its name, and rows of inputs (perhaps), exact outputs and errors."""
-    table = depth.table_of(inv, backend, stage)
-    if table is None:
+    tables = depth.layer_tables(inv, backend, stage)
+    if not tables:
         return None
+    table = tables[0]
     guilty = [(role, row) for role, row in zip(depth.roles(inv, table), table.rows, strict=True) if role]
     for _, row in sorted(guilty, key=lambda pair: pair[0] != "culprit"):
         samples = selection.tensor(inv, row.get("by_input"))

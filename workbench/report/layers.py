@@ -9,6 +9,7 @@ from itertools import groupby
 
 from workbench.plots import depth
 from workbench.plots.canvas import floats
+from workbench.plots.charts import ROLE_MARKS
 from workbench.results.investigation import Investigation
 from workbench.results.records import Table
 
@@ -38,7 +39,7 @@ class Fold:
 
     @property
     def role(self) -> str:
-        return next((role for role in depth.ROLE_MARKS if any(layer.role == role for layer in self.layers)), "")
+        return next((role for role in ROLE_MARKS if any(layer.role == role for layer in self.layers)), "")
 
     @property
     def row(self) -> dict[str, object]:
@@ -62,7 +63,7 @@ def layers_of(inv: Investigation, table: Table) -> list[Layer]:
 
 
 def first_to_look_at(layers: Sequence[Layer]) -> Layer:
-    return next((layer for role in depth.ROLE_MARKS for layer in layers if layer.role == role), layers[-1])
+    return next((layer for role in ROLE_MARKS for layer in layers if layer.role == role), layers[-1])
 
 
 def nearest(layers: Iterable[Layer], centre: Layer, most: int) -> list[Layer]:

@@ -8,8 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 from workbench.plots import Plot, figures, selection
-from workbench.plots.charts import MAX_POINTS, Chart, charts_for, thinned
+from workbench.plots.charts import MAX_POINTS, ChartGroup, for_page
 from workbench.plots.depth import layer_tables
+from workbench.plots.drawing import charts_of
 from workbench.plots.registry import MAX_OF_A_KIND
 from workbench.report import layers, render, tables
 from workbench.report.issue import Issue
@@ -37,7 +38,7 @@ def drawings(inv: Investigation, *, include_data: bool) -> list[Drawn]:
 
 def page(inv: Investigation, issue: Issue, drawn: list[Drawn], *, include_data: bool) -> str:
     report = summarize(inv, issue.title)
-    live = {plot: charts for plot in figures(inv) if (charts := _charts(plot))}
+    live = {plot: group for plot in figures(inv) if (group := _charts(plot)) and for_page(group)}
     for share in _SHARES:
         scrubber = scrubber_data(inv, include_data=include_data, share=share)
         pictured = scrubber is not None and any(series["pictures"] for series in scrubber["series"])
@@ -51,7 +52,7 @@ def page(inv: Investigation, issue: Issue, drawn: list[Drawn], *, include_data: 
             observed=tables.observed(inv, 200),
             failing_runs=tables.failing_runs(inv),
             details=[tables.every_call(inv, rows), *tables.probe_tables(inv, rows)],
-            live={plot: [thinned(chart, points) for chart in charts] for plot, charts in live.items()},
+            live={plot: for_page(group, points) for plot, group in live.items()},
             figures=[figure for figure in drawn if figure.name not in shown],
             layer_views=[_layer_view(inv, table, rows) for table in layer_tables(inv)[:MAX_OF_A_KIND]],
             scrubber=scrubber,
@@ -62,9 +63,9 @@ def page(inv: Investigation, issue: Issue, drawn: list[Drawn], *, include_data: 
     return html
 
 
-def _charts(plot: Plot) -> list[Chart] | None:
+def _charts(plot: Plot) -> ChartGroup | None:
     assert isinstance(plot.draw, partial)
-    return charts_for(plot.draw.func, *plot.draw.args, **plot.draw.keywords)
+    return charts_of(plot.draw.func, *plot.draw.args, **plot.draw.keywords)
 
 
 def _layer_view(inv: Investigation, table: Table, most: int) -> _LayerView:

@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.plots.canvas import png
-from workbench.plots.charts import Chart, charts_for
+from workbench.plots.charts import Chart, for_page
+from workbench.plots.drawing import charts_of
 from workbench.ui.calls import Call
 from workbench.ui.state import PanelState
 
@@ -56,7 +57,8 @@ class Gallery:
         spots: Callable[[Figure], Iterable[ClickArea]] = lambda _: (),
     ) -> Picture | LiveFigure:
         def make() -> Picture | LiveFigure:
-            if charts := call.through(charts_for):
+            group = call.through(charts_of)
+            if group and (charts := for_page(group)):
                 return LiveFigure(charts, caption)
             figure = call.run()
             drawn = png(figure)  # which also lays the figure out

@@ -29,6 +29,17 @@ function markPaths(marker) {
   };
 }
 
+function ringPaths(plot, series) {
+  const stroke = new Path2D(), radius = 7.5 * devicePixelRatio;
+  plot.data[series].forEach((value, index) => {
+    if (value === null) return;
+    const x = plot.valToPos(plot.data[0][index], "x", true), y = plot.valToPos(value, "y", true);
+    stroke.moveTo(x + radius, y);
+    stroke.arc(x, y, radius, 0, 2 * Math.PI);
+  });
+  return { stroke, fill: null };
+}
+
 // Several points may share an x, so uPlot's own search, which goes by x alone, will not do.
 function nearestPoint(plot, points) {
   let best = null, least = HOVER_PIXELS;
@@ -68,6 +79,7 @@ function options(chart, width, hooks) {
     series: [
       {},
       { stroke: AXIS_COLOUR, dash: [6, 4], width: 1.2, points: { show: false }, spanGaps: true },
+      { stroke: AXIS_COLOUR, width: 0.8, paths: ringPaths, points: { show: false } },
       ...Object.values(chart.marks).reverse().map(([fill, marker]) => ({ fill, paths: markPaths(marker), points: { show: false } })),
     ],
   };
@@ -82,6 +94,7 @@ function drawChart(box) {
     key.firstChild.style.color = colour;
     return key;
   });
+  if (points.some((point) => point.ringed)) keys.push(element("span", {}, `◯ ${chart.ring}`));
   if (chart.line) keys.push(element("span", {}, `╌ ${chart.line.label}`));
   box.replaceChildren(element("div", { className: "wb-live-title" }, chart.title), holder, element("div", { className: "wb-keys" }, ...keys));
 
@@ -104,6 +117,7 @@ function drawChart(box) {
   const data = [
     points.map((point) => point.x),
     chart.line?.y ?? points.map(() => null),
+    points.map((point) => (point.ringed ? point.y : null)),
     ...Object.keys(chart.marks).reverse().map((kind) => points.map((point) => (point.kind === kind ? point.y : null))),
   ];
   const plot = (box.plot = new uPlot(options(chart, box.clientWidth, { setCursor: [hover], draw: [hover], setScale: [zoomed] }), data, holder));
