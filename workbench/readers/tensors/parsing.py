@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import csv
-import logging
 import re
 import unicodedata
 from pathlib import Path
@@ -21,21 +22,29 @@ NUMBER = rf"[-+−]?(?:{NON_FINITE}|(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][
 _NUMBER = re.compile(NUMBER)
 # Terminal colours, stray byte-order and end-of-file marks, and the fences of pasted Markdown are removed.
 _MARKUP = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\ufeff\x1a]|^```\w*", re.MULTILINE)
-# A byte-order mark decides first, as for the UTF-16 that Windows PowerShell writes. Excel saves CSV as Windows-1252.
-_ENCODINGS = ("utf-8", "windows-1252", "latin-1")
-logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())  # It would print a warning for an empty file.
+# Windows PowerShell writes UTF-16. The marks of UTF-32 come first, since one of them starts like that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def read_text(path: Path) -> str:
-    from bs4 import UnicodeDammit
-
     checked_size(path, MAX_TEXT_BYTES, "Save tensors as .npy or .bin, and keep only the relevant lines of a log")
     with reading(path, "text"):
-        text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup or ""
+        text = _decoded(path.read_bytes())
     if "\0" in text:
         raise InputError(f"{path.name} is not text. Name raw values .bin, or save the text as UTF-8.")
     # NFKC makes full-width digits and no-break spaces plain.
     return unicodedata.normalize("NFKC", _MARKUP.sub("", text))
+
+
+def _decoded(data: bytes) -> str:
+    marked = [encoding for encoding, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)]
+    for encoding in (*marked, "utf-8", "windows-1252"):  # Excel saves CSV as Windows-1252.
+        with contextlib.suppress(UnicodeDecodeError):
+            return data.removeprefix(codecs.BOM_UTF8).decode(encoding)
+    return data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
 
 
 def lines_of(text: str) -> Lines:
