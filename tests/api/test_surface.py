@@ -8,13 +8,13 @@ from pathlib import Path
 
 import workbench as wb
 from workbench import plots
-from workbench.audit.hazards import Hazard
-from workbench.audit.precision import Precision
-from workbench.audit.result import Audit
 from workbench.backends.registry import DEVICES, backend_class, backend_names
 from workbench.backends.spec import COMMON
 from workbench.cases.load import CATALOGUE, parameters
 from workbench.cli.main import _COMMANDS
+from workbench.formats.pte.audit.hazards import Hazard
+from workbench.formats.pte.audit.precision import Precision
+from workbench.formats.pte.audit.result import Audit
 from workbench.probes.registry import PROBES, options_of
 from workbench.results.records import Culprit, Finding, Hypothesis, Run, Workaround
 

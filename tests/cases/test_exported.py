@@ -4,8 +4,9 @@ import cloudpickle
 import pytest
 import torch
 
-from workbench.audit import Signature, TensorSpec
 from workbench.cases.load import load_case
+from workbench.formats.protocol import ModelFile, Port
+from workbench.formats.pte.format import PTE
 from workbench.results.errors import InputError
 
 
@@ -91,16 +92,17 @@ def test_a_file_that_is_no_pt2_is_an_input_error(tmp_path):
 @pytest.mark.parametrize(
     ("dim_order", "strides", "notes"), [((0, 1, 2, 3), (24, 8, 4, 1), 0), ((0, 2, 3, 1), (24, 1, 12, 3), 1)]
 )
-def test_a_pte_gets_inputs_in_its_declared_order(tmp_path, dim_order, strides, notes):
+def test_a_pte_gets_inputs_in_its_declared_order(tmp_path, monkeypatch, dim_order, strides, notes):
     (tmp_path / "m.pte").touch()
-    signature = Signature("forward", (TensorSpec((1, 3, 2, 4), "float32", dim_order),), (), ())
+    port = Port("", "float32", (1, 3, 2, 4), dim_order=dim_order)
+    monkeypatch.setattr(PTE, "read", lambda path: ModelFile(PTE, path, (port,), ()))
     x = torch.arange(24.0).view(1, 3, 2, 4)
     torch.save(x, tmp_path / "x.pt")
     torch.save(x.permute(0, 2, 3, 1), tmp_path / "nhwc.pt")
     torch.empty_strided(x.shape, strides).copy_(x).as_strided((24,), (1,)).numpy().tofile(tmp_path / "x.bin")
 
     def load(*names):
-        return load_case(str(tmp_path / "m.pte"), {}, [tmp_path / name for name in names], signature=signature)
+        return load_case(str(tmp_path / "m.pte"), {}, [tmp_path / name for name in names])
 
     loaded = load("x.pt", "x.bin")
 
@@ -108,5 +110,5 @@ def test_a_pte_gets_inputs_in_its_declared_order(tmp_path, dim_order, strides, n
     assert len(loaded.notes) == notes
     with pytest.raises(InputError, match="Reorder its dimensions"):
         load("nhwc.pt")
-    with pytest.raises(InputError, match=r"--input for each of: float32 \(1, 3, 2, 4\)"):
+    with pytest.raises(InputError, match=r"--input for each of: float32\[1, 3, 2, 4\]"):
         load()

@@ -1,5 +1,5 @@
-"""`wb.audit_pte`. It cannot be `wb.audit`: importing the package of that name would rebind it."""
+"""`wb.audit_pte`."""
 
-from workbench.audit import audit as audit_pte
+from workbench.formats.pte.audit import audit as audit_pte
 
 __all__ = ["audit_pte"]

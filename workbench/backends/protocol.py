@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 import torch
 from torch import nn
 
+from workbench.formats.protocol import FileFormat
 from workbench.results.errors import InputError
 from workbench.results.issue_forms import IssueForm
 from workbench.results.records import Party
@@ -216,10 +217,12 @@ class Quantizing(Protocol):
 class OpensFiles(Protocol):
     """Runs a file that the user exported, which gives it `file=` and `export=`.
 
-    It names the format in `file_suffix`: ".pte", the default, or ".onnx". For reproducers it also has `load_file`,
-    which is like `load` but takes the file, as bytes or a path. If exporting for it needs native libraries that cannot
-    be found by name, `load_libraries` loads them. That is called before the user's own export.
+    For reproducers it also has `load_file`, which is like `load` but takes the file, as bytes or a path. If exporting
+    for it needs native libraries that cannot be found by name, `load_libraries` loads them. That is called before the
+    user's own export.
     """
+
+    file_formats: Sequence[FileFormat]  # `build` writes the first, where `formats.registry.file_in` says.
 
     def adopt(self, path: Path, folder: Path) -> None:
         """Fill `folder` as `build` would, from a user's file. Raises InputError if it is not for this engine."""

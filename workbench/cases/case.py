@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from workbench.cases.torch_settings import TorchSettings
+from workbench.formats.protocol import ModelFile
 from workbench.numerics.tasks import Metric, TaskName
 from workbench.results.errors import InputError
 
@@ -73,11 +74,15 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class Prebuilt:
-    """A `.pte` or `.onnx` file and its inputs. There is no model behind it to compute a reference from."""
+    """An exported file and its inputs. There is no model behind it to compute a reference from."""
 
-    path: Path
+    file: ModelFile
     inputs: list[tuple[torch.Tensor, ...]]
     notes: Sequence[str] = ()
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
 
 def stages_of(model: object) -> dict[str, nn.Module]:

@@ -1,4 +1,4 @@
-"""Models that are already exported: a .pt2 program, the module of such a program, or a .pte or .onnx file."""
+"""Models that are already exported: a .pt2 program, or the module of such a program."""
 
 from __future__ import annotations
 
@@ -6,20 +6,17 @@ import dataclasses
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from workbench.cases.case import Case, Prebuilt
-from workbench.cases.exported_module import Replay, replayed
-from workbench.cases.inputs import read_samples, with_inputs
+from workbench.cases.case import Case
+from workbench.cases.inputs import with_inputs
+from workbench.graph.exported_module import Replay, replayed
 from workbench.graph.ir import DEFINED_IN
 from workbench.graph.sizes import bounds_of, input_shapes
-from workbench.numerics.formats import parse_dtype
 from workbench.readers.checks import first_line, require
-from workbench.readers.onnx_file import read_onnx
 from workbench.results.errors import InputError, UnavailableError
 
 
@@ -86,38 +83,6 @@ def portable(module: fx.GraphModule) -> nn.Module | None:
         node.op in ("call_module", "call_method") and node.target != "_guards_fn" for node in module.graph.nodes
     )
     return None if calls_layers or not vars(module).get("_in_spec") else _ReplayWithSignature(module)
-
-
-def prebuilt(path: Path, signature: Any, paths: Sequence[Path], /) -> Prebuilt:
-    if signature is None:
-        raise TypeError("A .pte needs signature=workbench.audit.read_signature(path).")
-    if scalars := [spec.dtype for spec in signature.inputs if not spec.is_tensor]:
-        raise InputError(f"{path.name} takes an input that is no tensor ({scalars[0]}). Export it with tensors only.")
-    if not signature.inputs and not paths:
-        return Prebuilt(path, [()])
-    if not paths:
-        wanted = ", ".join(f"{spec.dtype} {tuple(spec.shape)}" for spec in signature.inputs)
-        raise InputError(f"{path.name} holds no inputs. Pass a file with --input for each of: {wanted}.")
-    example = {
-        f"input{index}": torch.empty_permuted(spec.shape, spec.dim_order, dtype=parse_dtype(spec.dtype))
-        for index, spec in enumerate(signature.inputs)
-    }
-    return Prebuilt(path, *read_samples(paths, example, exact=not any(spec.dynamic for spec in signature.inputs)))
-
-
-def onnx_case(path: Path, paths: Sequence[Path], /) -> Prebuilt:
-    file = read_onnx(path)
-    if not file.inputs and not paths:
-        return Prebuilt(path, [()])
-    if not paths:
-        wanted = ", ".join(f"{port.name} {port}" for port in file.inputs)
-        raise InputError(f"{path.name} holds no inputs. Pass a file with --input for each of: {wanted}.")
-    example = {}
-    for port in file.inputs:
-        if not isinstance(dtype := getattr(torch, port.dtype, None), torch.dtype) or port.shape is None:
-            raise InputError(f"{path.name} takes {port.name} as {port}. Export it with tensors of a known rank only.")
-        example[port.name] = torch.empty([1 if isinstance(size, str) else size for size in port.shape], dtype=dtype)
-    return Prebuilt(path, *read_samples(paths, example, exact=not file.is_dynamic))
 
 
 def _check_dynamic_shapes(program: torch.export.ExportedProgram, sample: tuple[object, ...], path: Path) -> None:

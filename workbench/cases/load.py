@@ -18,11 +18,13 @@ from workbench.cases.case import Case, Prebuilt
 from workbench.cases.catalogue.autoencoder import sd_vae
 from workbench.cases.catalogue.qwen import qwen_vision
 from workbench.cases.catalogue.soft_mask import soft_mask
-from workbench.cases.exported import exported_program, onnx_case, prebuilt
+from workbench.cases.exported import exported_program
 from workbench.cases.huggingface.kinds import loader_for
 from workbench.cases.huggingface.vision import smolvlm_vision
 from workbench.cases.inputs import with_inputs
+from workbench.cases.lone_file import lone_file
 from workbench.cases.quantize import linear_8da4w
+from workbench.formats.registry import any_suffix, format_of
 from workbench.results.errors import InputError
 
 Source = str | os.PathLike[str] | Callable[..., Any]
@@ -57,15 +59,12 @@ def load_case(
     source: Source,
     settings: Mapping[str, Any] | None = None,
     input_paths: Sequence[str | os.PathLike[str]] = (),
-    *,
-    signature: Any = None,
 ) -> Case | Prebuilt:
     """Load a catalogue name, a Hugging Face id or folder, FILE.py:FUNC, an exported file, or a function like FUNC.
 
     Args:
         settings: Values for the case's `parameters`.
         input_paths: Image, audio or tensor files to use in place of the case's own inputs.
-        signature: For a .pte, what `workbench.audit.read_signature` gives for it.
     """
     settings, paths = settings or {}, [Path(path).expanduser() for path in input_paths]
     for path in paths:
@@ -80,7 +79,7 @@ def load_case(
         _carry_by_value()
         return with_inputs(case, paths)
 
-    loader, name = _loader(source, signature), _name(source)
+    loader, name = _loader(source), _name(source)
     arguments = script.checked_settings(loader, settings, name)
     with script.seeded(0):
         loaded = loader(paths, **arguments)
@@ -97,30 +96,26 @@ def factory_of(source: Source) -> Callable[..., object]:
     if callable(source):
         return source
     source = os.fspath(source)
-    return script.import_function(source) if _is_script(source) else _loader(source, None)
+    return script.import_function(source) if _is_script(source) else _loader(source)
 
 
 def _is_script(source: str) -> bool:
     return re.search(r"\.py(:[^/\\]*)?\Z", source) is not None
 
 
-def _loader(source: str, signature: Any) -> Callable[..., Case | Prebuilt]:
+def _loader(source: str) -> Callable[..., Case | Prebuilt]:
     if source in _BUILT_IN:
         return _BUILT_IN[source][0]
     path = Path(source).expanduser()
-    if source.lower().endswith((".pt2", ".pte", ".onnx")):
+    if source.lower().endswith(".pt2") or format_of(source):
         if not os.path.isfile(path):
             raise InputError(f"There is no file {path}. Check the path.")
-        if source.lower().endswith(".pt2"):
-            return functools.partial(exported_program, path)
-        if source.lower().endswith(".onnx"):
-            return functools.partial(onnx_case, path)
-        return functools.partial(prebuilt, path, signature)
+        return functools.partial(lone_file if format_of(source) else exported_program, path)
     if source and (os.path.isdir(path) or (_HUB_ID.fullmatch(source) and not os.path.exists(path))):
         return functools.partial(loader_for(source), source)
     raise InputError(
         f"{source!r} is not a case.{script.near(source, CATALOGUE)} Use one of {', '.join(CATALOGUE)}; a Hugging Face "
-        "id (owner/model) or folder; FILE.py:FUNC; a .pt2; a .pte; or an .onnx."
+        f"id (owner/model) or folder; FILE.py:FUNC; or an exported file: .pt2, {any_suffix()}."
     )
 
 

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench.audit import audit
+    from workbench.formats.pte.audit import audit
 
     found = audit(args.model, release=args.release)
     print(json.dumps(found.to_dict(), indent=2, allow_nan=False) if args.json else found.to_text())

@@ -1,6 +1,6 @@
 """Fits the probes that look inside a model to a run of the user's own file.
 
-Our graph of the model is not that file. So a probe works on an ONNX file's own nodes where it can, and otherwise on a
+Our graph of the model is not that file. So a probe works on a file's own nodes where it can, and otherwise on a
 fresh export, if that shows the same fault. It then says so.
 """
 
@@ -11,9 +11,9 @@ import functools
 from collections.abc import Callable
 
 from workbench.backends.protocol import Switch
-from workbench.graph.onnx_graph import OnnxGraph
+from workbench.formats.graph import FileGraph
 from workbench.judging.taps.files import runs_a_file
-from workbench.judging.taps.nodes import NodeTaps, onnx_graph_of
+from workbench.judging.taps.nodes import NodeTaps, file_graph_of
 from workbench.judging.verdict.party import Trials
 from workbench.probes import locate, origin, reduce, workaround
 from workbench.probes.base.fault import Diagnosis, Fault, FileDiagnosis, Pending, Probe, ProbeResults
@@ -35,13 +35,14 @@ _UNOPTIMIZED = Switch(
 
 def for_what_runs(probe: Probe, fault: Fault) -> Probe:
     """The probe as it is, unless the backend runs a file of the user's."""
-    has_model = fault.replay.call.fresh_job is not None
     if not probe.needs_graph or not runs_a_file(fault.replay):
         return probe
-    after = ("export",) * has_model + probe.after
+    after = probe.after
+    if fault.replay.call.fresh_job is not None:
+        after = ("export", *after)
     if probe.name == "quantization":  # It works on the model, and runs nothing in the file's place.
         return probe
-    if probe.name in _ON_NODES and onnx_graph_of(fault.replay):
+    if probe.name in _ON_NODES and file_graph_of(fault.replay):
         run = functools.partial(_ON_NODES[probe.name], probe)
         return dataclasses.replace(probe, run=run, after=after, needs_graph=False)
     run = functools.partial(_origin if probe.name == "origin" else _on_a_fresh_export, probe)
@@ -64,7 +65,9 @@ def _on_a_fresh_export(probe: Probe, fault: Fault, **options: object) -> ProbeRe
         return
     taps = None if isinstance(fault.diagnosis.taps, NodeTaps) else fault.diagnosis.taps
     other = Fault(stand_in.under(fault.conditions), fault.runs, dataclasses.replace(fault.diagnosis, taps=taps))
-    place = "a fresh export" if fault.replay.target.spec.get("file") else "" if is_theirs else "the workbench's export"
+    place = "" if is_theirs else "the workbench's export"
+    if fault.replay.target.spec.get("file"):
+        place = "a fresh export"
     for result in probe.run(other, **options):
         yield _found_in(place, result) if place else result
 
@@ -84,7 +87,7 @@ def _found_in(place: str, result: Record | Diagnosis | Pending) -> Record | Diag
 
 
 def _locate(probe: Probe, fault: Fault) -> ProbeResults:
-    graph, taps, known = onnx_graph_of(fault.replay), fault.diagnosis.taps, _known(fault)
+    graph, taps, known = file_graph_of(fault.replay), fault.diagnosis.taps, _known(fault)
     assert graph is not None
     search = NodeSearch(fault.replay, graph, taps if isinstance(taps, NodeTaps) else None)
     try:
@@ -109,7 +112,7 @@ def _locate(probe: Probe, fault: Fault) -> ProbeResults:
             yield dataclasses.replace(result, culprits=tuple(_named(c, result.culprits) for c in search.culprits()))
 
 
-def _answer(fault: Fault, graph: OnnxGraph, search: NodeSearch) -> Hypothesis:
+def _answer(fault: Fault, graph: FileGraph, search: NodeSearch) -> Hypothesis:
     if search.suspects:
         nodes = list(search.suspects)
         names = " and ".join(map(str, nodes)) if len(nodes) <= 2 else f"{count(len(nodes), 'node')}, first {nodes[0]}"
@@ -146,7 +149,7 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
     if not script.reproduces:
         yield fault.answer(reduce.QUESTION, "undecided", f"With random values, the script {script.outcome}.")
         return
-    nodes = f"{count(len(failing.nodes), 'node')} of the file ({', '.join(n.proto.op_type for n in failing.nodes)})"
+    nodes = f"{count(len(failing.nodes), 'node')} of the file ({', '.join(n.op for n in failing.nodes)})"
     summary = f"{nodes}, with seeded random values. It exits 1 on the engine and 0 with --cpu."
     yield fault.answer(reduce.QUESTION, "confirmed", summary)
     yield Reproducer(*fault.place, script.code, len(failing.nodes), summary, prints=script.prints)
@@ -158,7 +161,7 @@ def _origin(probe: Probe, fault: Fault) -> ProbeResults:
     if known.at_fault:
         yield from origin.conclude(fault, Trials(file=known.at_fault))
     elif known.nodes:
-        # These nodes were judged by ONNX's own evaluator, so what comes before the engine has no part in it.
+        # These nodes were judged by the file's own meaning, so what comes before the engine has no part in it.
         phases = [phase for phase in origin.phases_of(target) if phase.party != "exporter"]
         yield from origin.find_party(fault, phases, known.nodes.replay, Trials(fails_alone=True))
     elif known.ours:

@@ -16,7 +16,6 @@ from typing import Any
 
 from torch import nn
 
-from workbench.audit import read_signature
 from workbench.backends.files import ExportFunction
 from workbench.backends.spec import Spec
 from workbench.cases.case import Case, Prebuilt
@@ -132,9 +131,7 @@ class Request:
 
     def _case(self) -> Case | Prebuilt | None:
         if not self.is_loaded:
-            is_pte = bool(self.source and self.source.lower().endswith(".pte"))
-            signature = read_signature(self.model) if is_pte else None
-            return load_case(self.model, self.settings, self.input_paths, signature=signature)
+            return load_case(self.model, self.settings, self.input_paths)
         if self.settings:
             raise InputError("settings are for a case given by name or as a function; this model is already built.")
         if self.model is None or isinstance(self.model, Case):

@@ -1,7 +1,7 @@
 """Is the user's file at fault, or the engine that runs it?
 
 1. Run a fresh export of the model on the same engine. If it shows the same fault, later probes work on that.
-2. Compute an ONNX file exactly. If that is wrong too, no engine could have been right.
+2. Compute the file exactly, if its format allows. If that is wrong too, no engine could have been right.
 3. Say what differs between the file and the model, where the file shows it.
 """
 
@@ -12,19 +12,21 @@ import dataclasses
 from pathlib import Path
 from typing import Literal
 
-from workbench.backends.files import read_model_file, suffix_of
+from workbench.backends.files import formats_of
 from workbench.backends.protocol import Scripted
 from workbench.execution.plan.shared_program import carries_state
-from workbench.graph.onnx_graph import NotComputable, OnnxGraph, Values, to_array
+from workbench.formats.arrays import to_array
+from workbench.formats.graph import FileGraph, NotComputable, Values
+from workbench.formats.protocol import ModelFile
+from workbench.formats.registry import file_in, read_file
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.screen import failing_outputs
 from workbench.judging.taps.files import FreshExport, are_alike, fresh_export, runs_a_file
-from workbench.judging.taps.nodes import file_inputs, judged_outputs, onnx_graph_of
+from workbench.judging.taps.nodes import file_graph_of, file_inputs, judged_outputs
 from workbench.judging.verdict.party import FileTrial, Trials, decide_party
 from workbench.probes.base.experiment import confirm_it_shows
 from workbench.probes.base.fault import Diagnosis, Fault, FileDiagnosis, Probe, ProbeResults, Question
 from workbench.probes.locating import file_differences
-from workbench.readers.model_file import ModelFile
 from workbench.results.errors import UnavailableError
 from workbench.results.records import FAILED, Answer, Culprit, Workaround
 from workbench.worker.protocol.forms import FileForm
@@ -39,7 +41,7 @@ _USE = "\n\nrun = load(model, inputs)  # then run(*inputs)\n"
 
 @dataclasses.dataclass(frozen=True)
 class _Exact:
-    """What came of computing an ONNX file without the engine."""
+    """What came of computing a file without the engine."""
 
     outcome: Literal["right", "wrong", "unknown"] = "unknown"
     sentence: str = ""
@@ -68,15 +70,17 @@ def export(fault: Fault) -> ProbeResults:
 
     # The file is held against the export that it should have come from, and that export against the workbench's.
     fresh = theirs if is_file and theirs and theirs.outcome == "right" else ours
-    graph = onnx_graph_of(replay)
-    exact = _computed_exactly(fault, graph) if graph else _Exact()
+    graph = file_graph_of(replay)
+    exact = _computed_exactly(fault, graph) if graph and graph.evaluators else _Exact()
     is_blamed = exact.outcome == "wrong" or (exact.outcome == "unknown" and fresh.outcome == "right")
     subject = "A fresh export" if is_file else "The workbench's own export"
-    subject += " by your function" * (fresh is theirs)
+    if fresh is theirs:
+        subject += " by your function"
     sentences = [_how_it_went(subject, fresh), exact.sentence]
     if not is_blamed:
         is_cleared = exact.outcome == "right" or fresh.outcome == "same"
-        sentences.append("So it is the engine that is at fault." * (exact.outcome == "right"))
+        if exact.outcome == "right":
+            sentences.append("So it is the engine that is at fault.")
         answer: Answer = "ruled out" if is_cleared else "undecided"
         yield fault.answer(QUESTION, answer, " ".join(filter(None, sentences)))
         return
@@ -96,7 +100,9 @@ def export(fault: Fault) -> ProbeResults:
         yield Diagnosis(culprits=(exact.culprit,))
     if is_file and fresh.outcome == "right" and fresh.replay.target.can(Scripted) and not _loses_state(replay):
         with contextlib.suppress(UnavailableError):
-            title = f"Export the model again{' for these shapes' * _file_of(replay).is_dynamic}"
+            title = "Export the model again"
+            if _file_of(replay).is_dynamic:
+                title += " for these shapes"
             yield Workaround(*fault.place, title, fresh.replay.target.recipe() + _USE)
 
 
@@ -113,7 +119,7 @@ def _fails_for_lack_of_state(fault: Fault) -> bool:
     failed = [run.sample for run in fault.runs if run.status in FAILED]
     if not _loses_state(fault.replay) or min(failed, default=0) == 0:
         return False
-    graph = onnx_graph_of(fault.replay)
+    graph = file_graph_of(fault.replay)
     return graph is None or _computed_exactly(fault, graph).outcome != "right"
 
 
@@ -143,13 +149,13 @@ def _how_it_went(subject: str, fresh: FreshExport) -> str:
     }[fresh.outcome]
 
 
-def _computed_exactly(fault: Fault, graph: OnnxGraph) -> _Exact:
+def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
     replay, call = fault.replay, fault.replay.call
     if replay.conditions.status == "hang":  # It may be a loop with no end, which the evaluator could not be stopped in.
         return _Exact()
     values, divergence = Values(graph, list(map(to_array, file_inputs(call)))), file_differences.Divergence()
     try:
-        for done, (node, results) in enumerate(values.compute()):
+        for done, (node, results) in enumerate(values.compute(graph)):
             fault.plan.progress("computing the file exactly", done, len(graph.nodes))
             if not graph.varying.isdisjoint(node.outputs):
                 divergence.add(node, results)
@@ -158,22 +164,22 @@ def _computed_exactly(fault: Fault, graph: OnnxGraph) -> _Exact:
         if not (error.is_invalid and replay.dies):
             return _Exact(sentence=f"{error}.")
         node = error.node
-        evidence = f"ONNX's reference evaluator refuses {node} on these inputs too ({error.reason})."
-        return _Exact("wrong", evidence, Culprit(node.site.op, node.site.module, node.proto.op_type, evidence=evidence))
+        evidence = f"{error.by} refuses {node} on these inputs too ({error.reason})."
+        return _Exact("wrong", evidence, Culprit(node.site.op, node.site.module, node.op, evidence=evidence))
     except UnavailableError:
         return _Exact()
     threshold = min(floor.far for floor in call.floors or ()) if replay.dies else replay.conditions.threshold
     if judge_call(exact, call.floors, threshold)[0] is None:
-        return _Exact("right", "Computed exactly, by ONNX's reference evaluator, the file is right.")
+        return _Exact("right", "Computed exactly, with no engine, the file is right.")
     # The evaluator has faults of its own. It convicts the file only where the engine bears it out.
     got = failing_outputs(fault.plan, fault.runs, call.sample)
     if len(got) != len(exact.outputs) or not all(map(are_alike, got, exact.outputs, call.floors or ())):
-        return _Exact(sentence="ONNX's reference evaluator agrees with neither the model nor the engine.")
+        return _Exact(sentence="Computed exactly, the file agrees with neither the model nor the engine.")
     culprit = divergence.culprit(fault.plan, call) if fault.plan.measured_floor else None
-    return _Exact("wrong", "Computed exactly, by ONNX's reference evaluator, the file is just as wrong.", culprit)
+    return _Exact("wrong", "Computed exactly, with no engine, the file is just as wrong.", culprit)
 
 
-def _differences(fault: Fault, graph: OnnxGraph | None, fresh: FreshExport) -> tuple[list[str], bool]:
+def _differences(fault: Fault, graph: FileGraph | None, fresh: FreshExport) -> tuple[list[str], bool]:
     """Clauses on what differs, and whether the weights do."""
     replay, plan, stage = fault.replay, fault.plan, fault.conditions.stage
     file, ours = _file_of(replay), None if fresh.outcome == "failed" else _file_of(fresh.replay)
@@ -181,17 +187,19 @@ def _differences(fault: Fault, graph: OnnxGraph | None, fresh: FreshExport) -> t
         return ["the model keeps state between calls, and such a file cannot: pass it in and out as tensors"], False
     if sizes := file_differences.baked_size(replay, fault.runs, graph):
         return [sizes], False  # A file that is right for any input has the right weights.
-    narrower = file_differences.narrower_numbers(replay.call, file, graph)
+    narrower = file_differences.narrower_numbers(replay.call, file)
     weights = file_differences.changed_weights(plan, stage, graph) if graph else ""
-    weights = weights or ("" if narrower else file_differences.other_weights(plan, stage, file, ours))
-    operators = "" if graph else file_differences.other_operators(file, ours)
+    if not weights and not narrower:
+        weights = file_differences.other_weights(plan, stage, file, ours)
+    operators = file_differences.other_operators(file, ours)
     return list(filter(None, [weights, narrower, operators])), bool(weights)
 
 
 def _file_of(replay: Replay) -> ModelFile:
-    job, suffix = replay.call.job, suffix_of(replay.target.backend)
-    path = Path(job.model.path) if isinstance(job.model, FileForm) else replay.target.built(job) / f"model{suffix}"
-    return read_model_file(path, suffix)
+    job, target = replay.call.job, replay.target
+    if isinstance(job.model, FileForm):
+        return read_file(Path(job.model.path))
+    return read_file(file_in(target.built(job), formats_of(target.backend)[0]))
 
 
 PROBE = Probe(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import inspect
@@ -10,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from workbench.backends.files import ONNX, ExportFunction
+from workbench.backends.files import ExportFunction
 from workbench.backends.spec import split_spec
 from workbench.cases import script
 from workbench.cases.torch_settings import TorchSettings
@@ -19,8 +20,9 @@ from workbench.execution.clock import Clock
 from workbench.execution.plan.planner import Planner
 from workbench.execution.sessions.target import PLUGIN_CODE
 from workbench.execution.user_files.user_export import export_digest
-from workbench.readers.onnx_file import read_onnx
+from workbench.formats.registry import format_of, read_file
 from workbench.results.control import Control
+from workbench.results.errors import WorkbenchError
 from workbench.results.records import Engine
 from workbench.results.sweep import Point, key_of
 from workbench.sweeps.executor import Dispatcher
@@ -32,7 +34,7 @@ from workbench.worker.user_code.imported_files import imports_digest
 from workbench.worker.user_code.reach import Reach
 
 HELD_VALUES = "classes, functions or globals"
-_DATA = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors|npy|npz|onnx|pte|json|ya?ml|png|jpe?g|wav|flac)\Z")
+_DATA = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors|npy|npz|json|ya?ml|png|jpe?g|wav|flac)\Z")
 _RELEASE = re.compile(r"\d+(?:\.\d+)+[\w+.]*")
 # A cluster sets these for each worker, and they say where a point runs and not what it gives.
 _PLACEMENT = re.compile(r"\w*(VISIBLE_DEVICES|NUM_THREADS)|MALLOC_\w+|LD_LIBRARY_PATH")
@@ -141,8 +143,8 @@ def _of_the_case(request: SweepRequest) -> tuple[list[str], list[str]]:
     folders = [Path(text).expanduser() for text in given if isinstance(text, str) and text]
     data = [file for folder in folders if os.path.isdir(folder) for file in sorted(folder.glob("*"))]
     if not callable(source):
-        return [], _contents(file for file in data if _DATA.search(file.name))
-    data = [file for file in (*data, *reach.named_files()) if _DATA.search(file.name)]
+        return [], _contents(file for file in data if _is_data(file))
+    data = [file for file in (*data, *reach.named_files()) if _is_data(file)]
     return [described, reach.digest()], [imports_digest(files, reach.imports), *sorted(_contents(data))]
 
 
@@ -166,22 +168,30 @@ def _code(source: str | Callable[..., object]) -> str:
         return repr((getattr(getattr(inner, "__code__", None), "co_code", b""), inspect.signature(inner))) + bound
 
 
+def _is_data(file: Path) -> bool:
+    return bool(_DATA.search(file.name) or format_of(file))
+
+
+def _digest(path: Path) -> str:
+    with contextlib.suppress(WorkbenchError):  # It need not be a model, nor one that can be read here.
+        return read_file(path).digest()
+    hasher = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 22):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
 def _contents(values: Iterable[object]) -> list[str]:
     """A hash of each value that is a file here, with its external data, or an export function."""
     found = []
     for value in values:
         if inspect.isfunction(value) or (isinstance(value, str) and ".py:" in value):
             found.append(export_digest(value if isinstance(value, str) else ExportFunction(value)))
-        elif str(value).lower().endswith(ONNX) and os.path.isfile(path := os.path.expanduser(str(value))):
-            found.append(read_onnx(Path(path)).digest())
         elif (
             isinstance(value, str | os.PathLike)
             and os.path.isfile(path := os.path.expanduser(value))
             and os.access(path, os.R_OK)
         ):
-            hasher = hashlib.sha256()
-            with open(path, "rb") as file:
-                while chunk := file.read(1 << 22):
-                    hasher.update(chunk)
-            found.append(hasher.hexdigest())
+            found.append(_digest(Path(path)))
     return found

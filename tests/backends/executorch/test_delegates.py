@@ -1,7 +1,8 @@
 import pytest
 
-from workbench.audit import Signature
 from workbench.backends.executorch import delegates
+from workbench.formats.protocol import ModelFile
+from workbench.formats.pte.format import PTE
 from workbench.results.errors import InputError, UnavailableError
 
 FACTS = {"engine": "ExecuTorch 1.6.0, CPU kernels, through runner", "device": "Pixel 8"}
@@ -23,10 +24,9 @@ def test_the_report_names_the_delegates_in_the_file_and_claims_no_device_for_an_
         ("VulkanBackend", ("XnnpackBackend",), "executorch-xnnpack"),
     ],
 )
-def test_a_file_for_another_backend_names_that_one(monkeypatch, tmp_path, own, held, fitting):
-    monkeypatch.setattr(delegates, "read_signature", lambda _: Signature("forward", (), (), held))
+def test_a_file_for_another_backend_names_that_one(tmp_path, own, held, fitting):
     with pytest.raises(InputError, match=rf"lowered to {held[0]}\. Run it on {fitting}\.$"):
-        delegates.check_delegates(tmp_path / "m.pte", own)
+        delegates.check_delegates(ModelFile(PTE, tmp_path / "m.pte", (), (), delegates=held), own)
 
 
 def test_a_delegate_that_the_runtime_lacks_is_named():

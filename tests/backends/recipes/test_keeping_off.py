@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from workbench.audit import audit
 from workbench.backends.executorch import vulkan as executorch_vulkan
 from workbench.backends.executorch.blocklist import taken_anyway
 from workbench.backends.executorch.runtime import ExecuTorch
@@ -22,6 +21,7 @@ from workbench.backends.spec import parse_spec
 from workbench.cases.quantize import linear_8da4w
 from workbench.environment import vulkan
 from workbench.execution.plan.quantizing import lines_of
+from workbench.formats.pte.audit import audit
 from workbench.graph.flat import Flat
 from workbench.results.errors import InputError
 

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from workbench.execution.user_files.ports import Given, check_inputs, check_outputs, match_inputs, match_outputs
-from workbench.readers.model_file import ModelFile, Port
+from workbench.formats.onnx.format import ONNX
+from workbench.formats.protocol import ModelFile, Port
 from workbench.results.errors import InputError
 
 
@@ -11,7 +12,7 @@ def file_of(inputs=(), outputs=()):
     def ports(items):
         return tuple(Port(item, "float32", (2, 3)) if isinstance(item, str) else item for item in items)
 
-    return ModelFile(Path("m.onnx"), ports(inputs), ports(outputs))
+    return ModelFile(ONNX, Path("m.onnx"), ports(inputs), ports(outputs))
 
 
 def given(*names, dtype="float32", shape=(2, 3)):

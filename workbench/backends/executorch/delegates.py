@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from workbench.audit import read_signature
-from workbench.audit.declared import VULKAN, XNNPACK
+from workbench.formats.protocol import ModelFile
+from workbench.formats.pte.audit.declared import VULKAN, XNNPACK
 from workbench.results.errors import InputError, UnavailableError
 
 # Only these backends can name the device that such a delegate runs on, and know what it computes in.
@@ -17,13 +16,13 @@ _NEED_THEIR_BACKEND = {
 }
 
 
-def check_delegates(path: Path, own: str | None) -> None:
+def check_delegates(file: ModelFile, own: str | None) -> None:
     """Raises if the file is not for the backend whose delegate is `own`. The plain one takes any that it can name."""
-    needed = read_signature(path).backends
+    needed = file.delegates
     fitting = next((_NEED_THEIR_BACKEND[name] for name in needed if name in _NEED_THEIR_BACKEND), None)
     if own not in needed and (fitting or (own and needed)):
         fitting = fitting or ("executorch-xnnpack" if XNNPACK in needed else "executorch")
-        raise InputError(f"{path.name} is lowered to {' and '.join(sorted(needed))}. Run it on {fitting}.")
+        raise InputError(f"{file.path.name} is lowered to {' and '.join(sorted(needed))}. Run it on {fitting}.")
 
 
 def check_registered(delegates: Sequence[str]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +16,6 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from workbench.audit import audit, read_signature
-from workbench.audit.api import first_method
-from workbench.audit.declared import CPU
 from workbench.backends.executorch.blocklist import taken_anyway
 from workbench.backends.executorch.delegates import check_delegates, check_registered, with_delegates
 from workbench.backends.executorch.layouts import InputLayouts
@@ -41,6 +37,12 @@ from workbench.backends.pytorch.exported import (
 )
 from workbench.backends.recipes.keeping_off import ON_PLACEMENT
 from workbench.backends.recipes.printer import print_recipe
+from workbench.formats.protocol import ModelFile
+from workbench.formats.pte.audit import read_signature
+from workbench.formats.pte.audit.api import first_method, pick_signature
+from workbench.formats.pte.audit.declared import CPU
+from workbench.formats.pte.format import PTE
+from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
@@ -79,6 +81,7 @@ class ExecuTorch:
     name: ClassVar = "executorch"
     kernels: ClassVar = "CPU kernels"  # as reports name what computes
     delegate: ClassVar[str | None] = None  # the backend id that the runtime must have
+    file_formats: ClassVar = (PTE,)
     build_imports: ClassVar[Sequence[str]] = ("executorch.exir", "torchao.quantization", f"{WARM_UP}.decompositions")
 
     def __post_init__(self) -> None:
@@ -142,9 +145,9 @@ class ExecuTorch:
         if unverified := getattr(model, "sizes_are_ours", False):
             (folder / _UNVERIFIED).touch()
         lowered = self._lower(model, tuple(map(_dense, inputs)), verify=not unverified)
-        with (folder / "model.pte").open("wb") as file:
+        with file_in(folder, PTE).open("wb") as file:
             lowered.write_to_file(file)
-        self._note_placement(folder, _delegated(lowered))
+        self._note_placement(read_file(file_in(folder, PTE)), folder, _delegated(lowered))
         if taken := taken_anyway(lowered, name_list(getattr(self, "blocklist", ()))):
             remark = f"In spite of blocklist=, {self.kernels} computes {', '.join(taken)}, wholly or in part."
             (folder / _REMARK).write_text(remark)
@@ -174,9 +177,10 @@ class ExecuTorch:
         return _load_in_python(pte)
 
     def adopt(self, path: Path, folder: Path) -> None:
-        check_delegates(path, self.delegate)
-        shutil.copyfile(path, folder / "model.pte")
-        self._note_placement(folder)
+        file = read_file(path, PTE)
+        check_delegates(file, self.delegate)
+        copy_file(file, file_in(folder, PTE), link=True)
+        self._note_placement(file, folder)
 
     def describe_file(self, facts: Mapping[str, str], delegates: Sequence[str]) -> Mapping[str, str]:
         return with_delegates(facts, self.kernels, self.delegate, delegates)
@@ -201,7 +205,7 @@ class ExecuTorch:
         return self._runner.standalone.load(pte, takes, gives)
 
     def open(self, folder: Path) -> Program:
-        path, placement = folder / "model.pte", json.loads((folder / "placement.json").read_text())
+        path, placement = file_in(folder, PTE), json.loads((folder / "placement.json").read_text())
         signature = read_signature(path)
         inputs, outputs = (
             [(spec.shape, parse_dtype(spec.dtype), spec.dim_order) if spec.is_tensor else None for spec in side]
@@ -257,14 +261,13 @@ class ExecuTorch:
         # A local runner inherits this process's variables. Another machine gets those that were given for the backend.
         return Runner(self.runner, self.via, env=given_variables() if self.via else {}, threads=self.threads, **options)
 
-    def _note_placement(self, folder: Path, delegated: Sequence[str] = ()) -> None:
+    def _note_placement(self, file: ModelFile, folder: Path, delegated: Sequence[str] = ()) -> None:
         """`delegated` names the operators in vendors' compiled blobs, which the file itself does not show."""
-        path = folder / "model.pte"
-        signature = read_signature(path)
+        signature = pick_signature([method.signature for method in file.parsed], file.path)
         # With no delegate of its own, the engine is whichever the file has, or else the CPU kernels.
         engine = [self.delegate] if self.delegate else signature.backends or [CPU]
         on_engine, fell_back = Counter[str](), Counter[str]()
-        for part in next(m for m in audit(path).methods if m.name == signature.method).partitions:
+        for part in next(m for m in file.parsed if m.name == signature.method).partitions:
             names = [part.backend] if part.operators is None else [operator.name for operator in part.operators]
             (on_engine if part.backend in engine else fell_back).update(names)
         if delegated and self.delegate in on_engine:

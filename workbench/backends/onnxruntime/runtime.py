@@ -33,7 +33,8 @@ from workbench.backends.pytorch.eager import processor
 from workbench.backends.pytorch.exported import Decomposition, decomposing, export, export_phases, installed
 from workbench.backends.quantizers import OnnxRuntimeInt8
 from workbench.backends.recipes.printer import print_recipe
-from workbench.readers.onnx_file import read_onnx
+from workbench.formats.onnx.format import ONNX
+from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 
@@ -71,7 +72,7 @@ class OnnxRuntime:
         f"{WARM_UP}.decompositions",
         f"{WARM_UP}.onnx",
     )
-    file_suffix: ClassVar = ".onnx"
+    file_formats: ClassVar = (ONNX,)
     quantizers: ClassVar = {"int8": OnnxRuntimeInt8(), "int8-full": OnnxRuntimeInt8(reduce_range=False)}
     build_settings: ClassVar = ()  # no option changes the exported file
 
@@ -137,10 +138,10 @@ class OnnxRuntime:
         return caller(session)
 
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
-        convert(model, inputs).save(folder / "model.onnx", external_data=True)
+        convert(model, inputs).save(file_in(folder, ONNX), external_data=True)
 
     def adopt(self, path: Path, folder: Path) -> None:
-        read_onnx(path).copy_to(folder / "model.onnx", link=True)
+        copy_file(read_file(path, ONNX), file_in(folder, ONNX), link=True)
 
     def load_file(self, onnx_model: Path | bytes) -> Program:
         options = self.make_options()
@@ -153,7 +154,7 @@ class OnnxRuntime:
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = _ERRORS_ONLY
         options.add_session_config_entry(RECORD_PLACEMENT, "1")
-        return _OnnxProgram(lambda: self.start(folder / "model.onnx", options), options)
+        return _OnnxProgram(lambda: self.start(file_in(folder, ONNX), options), options)
 
     def make_options(self) -> SessionOptions:
         import onnxruntime
@@ -320,12 +321,12 @@ class OnnxEvaluator(OnnxRuntime):
         return {"optimize": self.optimize}
 
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
-        convert(model, inputs, optimize=self.optimize).save(folder / "model.onnx", external_data=True)
+        convert(model, inputs, optimize=self.optimize).save(file_in(folder, ONNX), external_data=True)
 
     def open(self, folder: Path) -> Program:
         from onnx.reference import ReferenceEvaluator
 
-        evaluator = ReferenceEvaluator(str(folder / "model.onnx"))
+        evaluator = ReferenceEvaluator(str(file_in(folder, ONNX)))
 
         def run(*inputs: torch.Tensor) -> Tensors:
             arrays = dict(zip(evaluator.input_names, (tensor.numpy() for tensor in inputs), strict=False))

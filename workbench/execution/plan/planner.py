@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from workbench.backends.files import read_model_file, suffix_of
 from workbench.backends.protocol import Adapting, Compiler, Narrowing
 from workbench.backends.recorded import Recorded
 from workbench.backends.spec import Spec
@@ -40,6 +39,7 @@ from workbench.execution.sessions.releases import provide_release
 from workbench.execution.sessions.target import Target
 from workbench.execution.user_files.calls import check_files, declared_outputs, lone_calls, on_own_files
 from workbench.execution.user_files.quantized import described_by
+from workbench.formats.protocol import ModelFile
 from workbench.graph.arithmetic.reference import ON_A_GPU
 from workbench.numerics import gpu
 from workbench.numerics.formats import (
@@ -51,7 +51,6 @@ from workbench.numerics.formats import (
     precision_name,
     roundoff,
 )
-from workbench.readers.model_file import ModelFile
 from workbench.results.errors import InputError
 from workbench.results.records import REFERENCE
 from workbench.results.store import Store
@@ -80,7 +79,7 @@ class Planner:
     ) -> None:
         self.given, self.lone_file = case, None
         self.torch_settings = getattr(case, "torch_settings", None) or TorchSettings()
-        if isinstance(case, Prebuilt) and not reference and isinstance(read := described_by(case.path, case), Case):
+        if isinstance(case, Prebuilt) and not reference and isinstance(read := described_by(case.file, case), Case):
             self.lone_file, case = case.path, read
         if isinstance(case, Case):
             declared_sizes(case)  # This raises at once for a sample that is out of bounds.
@@ -150,7 +149,7 @@ class Planner:
             if spec.get("quantize"):
                 plan.progress("quantizing the model")
             case, plan.quantizer = _as_the_backend_gets_it(self.case, target), quantizer_for(spec, target.backend)
-            read = described_by(Path(spec.get("file")), case) if spec.get("file") and not self.reference else ""
+            read = described_by(target.read(spec.get("file")), case) if spec.get("file") and not self.reference else ""
             case, plan.unread_quantization = (case, read) if isinstance(read, str) else (read, "")
             plan.file_is_the_model = case is read or self.lone_file is not None
             plan.notes.facts.update(
@@ -163,7 +162,7 @@ class Planner:
                 self._packed[key] = PackedModel(case, self.blobs, self.clock, key[1])
             plan.packed = self._packed[key].for_one_backend(self.script)
             if spec.get("file"):
-                _take_precision_of([read_model_file(Path(spec.get("file")), suffix_of(target.backend))], plan)
+                _take_precision_of([target.read(spec.get("file"))], plan)
             self._add_calls(plan)
             if _take_precision_of(plan.files, plan):  # What the user's export gives is known only now.
                 self._add_calls(plan)

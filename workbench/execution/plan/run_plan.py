@@ -12,8 +12,8 @@ from workbench.execution.packing.model import PackedModel, Script
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.gathered import KeptTensors, ReportNotes
 from workbench.execution.sessions.target import Target
+from workbench.formats.protocol import ModelFile
 from workbench.numerics.formats import Narrow
-from workbench.readers.model_file import ModelFile
 from workbench.readers.recordings.read import Recording
 from workbench.results.store import Store
 

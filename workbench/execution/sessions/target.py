@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from workbench.backends.executorch.remote.variables import as_set_here
-from workbench.backends.files import check_opens, suffix_of
+from workbench.backends.files import format_for, formats_of
 from workbench.backends.protocol import GIVEN_VARIABLES
 from workbench.backends.recipes.any_backend import recipe_for
 from workbench.backends.recipes.through_export import ThroughExport
@@ -23,10 +23,11 @@ from workbench.execution.packing.operators import calls_only_known_operators
 from workbench.execution.sessions.job import History, Job, not_a_finding
 from workbench.execution.sessions.session import Session
 from workbench.execution.user_files.user_export import UserExport
+from workbench.formats.protocol import ModelFile
+from workbench.formats.registry import read_file
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.serial import graph_to_json
 from workbench.numerics.layout import Layout
-from workbench.readers.model_file import ModelFile
 from workbench.results.errors import Crashed, UnavailableError
 from workbench.worker.aftermath import Aftermath
 from workbench.worker.engine import Engine, EngineSettings
@@ -62,9 +63,10 @@ class Target:
         self.history, self.operators = History(plugin_first=_plugin_likely_first(spec)), Operators()
         self.is_stand_in = False  # for the SPEC's own backend
         export = spec.get("export")
-        self.user_export = UserExport(export, suffix_of(self.backend), blobs) if export else None
+        self.user_export = UserExport(export, formats_of(self.backend)[0], blobs) if export else None
         self._without_user_export: Target | None = None
         self._facts: dict[str, str] | None = None
+        self._files: set[ModelFile] = set()
         self._builder: Worker | None = None  # kept, since an exporter's first use is by far its slowest
         self._parked: Session | None = None  # one that can be relaunched
 
@@ -80,6 +82,12 @@ class Target:
 
     def can(self, ability: type) -> bool:
         return isinstance(self.backend, ability)
+
+    def read(self, path: str | Path) -> ModelFile:
+        """Raises InputError unless it is a file that this backend runs. It stays parsed while the target lasts."""
+        file = read_file(Path(path), format_for(self.backend, self.spec.name, path))
+        self._files.add(file)
+        return file
 
     @property
     def gpu(self) -> str | None:
@@ -221,7 +229,7 @@ class Target:
 
         def build(folder: Path) -> None:
             if isinstance(job.model, FileForm):
-                check_opens(self.backend, self.spec.name, job.model.path)
+                format_for(self.backend, self.spec.name, job.model.path)
                 self.backend.adopt(Path(job.model.path), folder)
                 return
             if self.user_export:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from workbench.backends.files import NO_TENSOR, ONNX, check_opens, read_model_file, suffix_of
+from workbench.backends.files import formats_of
 from workbench.backends.spec import Spec
 from workbench.cases.case import Prebuilt
 from workbench.execution.cache import content_key
@@ -21,9 +21,10 @@ from workbench.execution.sessions.target import Target
 from workbench.execution.user_files.input_order import keyword_order
 from workbench.execution.user_files.ports import Given, check_inputs, check_outputs, match_inputs, match_outputs
 from workbench.execution.user_files.user_export import export_digest
+from workbench.formats.protocol import ModelFile
+from workbench.formats.registry import copy_file
 from workbench.graph.flat import named_tensors
 from workbench.numerics.formats import dtype_name, parse_dtype
-from workbench.readers.model_file import ModelFile
 from workbench.results.errors import InputError
 from workbench.worker.protocol.forms import FileForm
 from workbench.worker.wiring import Wiring
@@ -36,8 +37,8 @@ _SHOWN_OF_A_DIGEST = 16  # hexadecimal digits
 def digests(target: Target, lone: Path | None) -> dict[str, str]:
     """Of the user's file and export as they are now. `lone` is a file that is the case itself."""
     found, file, export = {}, lone or target.spec.get("file"), target.spec.get("export")
-    if file and suffix_of(target.backend):
-        found[DIGESTS["file"]] = read_model_file(Path(file), suffix_of(target.backend)).digest()
+    if file and formats_of(target.backend):
+        found[DIGESTS["file"]] = target.read(file).digest()
     if export:
         found[DIGESTS["export"]] = export_digest(export)
     return {key: digest[:_SHOWN_OF_A_DIGEST] for key, digest in found.items()}
@@ -52,7 +53,6 @@ def check_files(target: Target, case: object, *, is_reference: bool) -> None:
         if is_reference:
             raise InputError(f"The reference takes no {given}=. Pass it as a second backend, to see the two together.")
     if path := case.path if isinstance(case, Prebuilt) else spec.get("file"):
-        check_opens(target.backend, spec.name, path)
         file = _read(Path(path), target)
         if spec.get("quantize"):
             _check_is_quantized(file, spec)
@@ -66,7 +66,7 @@ def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
             f"{name} is not quantized, and {recipe} does not change a file. Leave out quantize to judge the file, or "
             "file to judge the quantized model."
         )
-    if file.path.suffix.lower() == ONNX and spec.get("quantize") == "int8":
+    if file.graph and spec.get("quantize") == "int8":
         raise InputError(
             f"{name} was not quantized by our {recipe}, whose scales would be others than its own. Leave out quantize: "
             "the file describes its own quantization."
@@ -89,7 +89,7 @@ def lone_calls(case: Prebuilt, plan: RunPlan) -> list[StageCall]:
 
 def declared_outputs(case: Prebuilt) -> dict[str, list[tuple[Sequence[int], torch.dtype]]]:
     """What a recording of this file must hold. Empty where the file leaves a size open."""
-    ports = read_model_file(case.path, case.path.suffix.lower()).outputs
+    ports = case.file.outputs
     shapes = [[size for size in port.shape or () if isinstance(size, int)] for port in ports]
     if any(port.is_dynamic and not port.bounded for port in ports):
         return {}
@@ -122,7 +122,7 @@ def on_own_files(calls: list[StageCall], plan: RunPlan, lone: Path | None = None
 
 
 def _read(path: Path, target: Target) -> ModelFile:
-    file = read_model_file(path, suffix_of(target.backend))
+    file = target.read(path)
     if file.native_code:
         raise InputError(
             f"{path.name} holds a compiled program in {file.native_code}, which loading it would run. If you trust "
@@ -135,16 +135,17 @@ def _copied(path: Path, plan: RunPlan) -> ModelFile:
     """Our own copy, so that what was checked is what runs, whatever happens to the original meanwhile."""
     target = plan.target
     plan.progress(f"reading {path.name}")
-    # The suffix tells ONNX Runtime and our probes the format.
-    name = path.name if path.suffix.lower() == suffix_of(target.backend) else path.name + suffix_of(target.backend)
     file = _read(path, target)
-    copy = target.blobs.folder / f"file-{content_key(file.digest(), name)}" / name
+    name, digest = path.name, file.digest()
+    if path.suffix.lower() != file.format.suffix:  # Engines tell the format by the suffix.
+        name += file.format.suffix
+    folder = target.blobs.folder / f"file-{content_key(digest, name)}"
     try:
-        file.copy_to(copy)
+        copy = copy_file(file, folder / name)
     except OSError as error:
-        raise InputError(f"Cannot copy {path.name} to {copy.parent}: {error.strerror}. Check TMPDIR.") from None
-    plan.notes.facts.update({"file": path.name, **digests(target, copy)})
-    return _read(copy, target)
+        raise InputError(f"Cannot copy {path.name} to {folder}: {error.strerror}. Check TMPDIR.") from None
+    plan.notes.facts.update({"file": path.name, DIGESTS["file"]: digest[:_SHOWN_OF_A_DIGEST]})
+    return copy
 
 
 def _name_what_runs(plan: RunPlan, files: Sequence[ModelFile], how: str) -> None:
@@ -167,8 +168,10 @@ def _of_the_stage_that_fits(file: ModelFile, calls: list[StageCall], plan: RunPl
         except InputError as error:
             problems.append(f"For {stage}: {error}")
     if len(fitting) != 1:
-        why = f"it fits {' and '.join(fitting)} alike. Pass the one that it was made from as the case." * bool(fitting)
-        raise InputError(f"A file is one stage of a case, but {why or 'it fits none. ' + ' '.join(problems)}")
+        why = f"it fits none. {' '.join(problems)}"
+        if fitting:
+            why = f"it fits {' and '.join(fitting)} alike. Pass the one that it was made from as the case."
+        raise InputError(f"A file is one stage of a case, but {why}")
     ((stage, own),) = fitting.items()
     others = [other for other in stages if other != stage]
     plan.notes.not_checked.append(f"The file is the stage {stage}, so {' and '.join(others)} did not run.")
@@ -196,7 +199,7 @@ def _fitted(file: ModelFile, calls: Sequence[StageCall], plan: RunPlan) -> list[
     """These calls of one stage, on one loaded program. Raises InputError if the file does not fit them."""
     spec = plan.target.spec
     changed, orders = list[StageCall](), set[tuple[int, ...]]()
-    if plain := [port.dtype for port in file.inputs if port.dtype.startswith(NO_TENSOR)]:
+    if plain := [port for port in file.inputs if not port.is_tensor]:
         raise InputError(
             f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, by fixing "
             "the other arguments in a wrapper's forward."

@@ -13,8 +13,8 @@ from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.sessions.job import Job
 from workbench.execution.user_files.ports import Given, check_inputs, match_inputs
+from workbench.formats.protocol import ModelFile
 from workbench.numerics.metrics import difference
-from workbench.readers.model_file import ModelFile
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.protocol.forms import FileForm
 from workbench.worker.wiring import picked

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from workbench.readers.model_file import ModelFile, Port
+from workbench.formats.protocol import ModelFile, Port
 from workbench.results.errors import InputError
 from workbench.results.words import count
 
@@ -102,5 +102,6 @@ def _paired(ports: Sequence[Port], given: Sequence[Given]) -> dict[int, int]:
 
 def _listed(tensors: Sequence[Port] | Sequence[Given], noun: str) -> str:
     items = [f"{each.name} {each}" if each.name and not each.name.isdigit() else str(each) for each in tensors]
-    shown = [*items[:_MOST_LISTED], *["..."] * (len(items) > _MOST_LISTED)]
-    return count(len(items), noun) + f" ({', '.join(shown)})" * bool(items)
+    if len(items) > _MOST_LISTED:
+        items[_MOST_LISTED:] = ["..."]
+    return f"{count(len(tensors), noun)} ({', '.join(items)})" if items else count(0, noun)

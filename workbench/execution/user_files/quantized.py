@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from pathlib import Path
 
 import torch
 
-from workbench.backends.files import ONNX
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
-from workbench.cases.onnx_model import onnx_model
 from workbench.execution.user_files.ports import Given, check_inputs, match_inputs
+from workbench.formats.protocol import ModelFile
 from workbench.graph.flat import named_tensors
 from workbench.graph.ir import DEFINED_IN
 from workbench.numerics.formats import dtype_name
-from workbench.readers.onnx_file import read_onnx
 from workbench.results.errors import InputError
 
 
-def described_by(path: Path, case: Case | Prebuilt) -> Case | str:
-    """The case with the ideal model that a QDQ ONNX file describes, in place of its float model.
+def described_by(file: ModelFile, case: Case | Prebuilt) -> Case | str:
+    """The case with the ideal model that a quantized file describes, in place of its float model.
 
-    For a quantized ONNX file that cannot be read so, it is a clause that says why. For any other file it is empty.
+    Where its nodes cannot be read so, it is a clause that says why. For a file with no quantized nodes it is empty.
     """
-    if path.suffix.lower() != ONNX or not read_onnx(path).quantized_operator or not _is_one_float_stage(case):
+    if not file.quantized_operator or file.graph is None or not _is_one_float_stage(case):
         return ""
-    file, samples = read_onnx(path), samples_of(case.inputs)
+    path, samples = file.path, samples_of(case.inputs)
     args, kwargs = samples[0]
     tensors = list(named_tensors({**{str(index): value for index, value in enumerate(args)}, **kwargs}))
     given = [Given(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors]
@@ -37,7 +34,7 @@ def described_by(path: Path, case: Case | Prebuilt) -> Case | str:
         return ""
     importlib.import_module(DEFINED_IN["quantized_decomposed"])
     try:
-        model = onnx_model(path, order)
+        model = file.graph.as_module(order)
         with torch.no_grad():  # Some forms of an operator show only in a call. It holds no code of the user's.
             model(*args, **kwargs)
     except NotImplementedError as error:

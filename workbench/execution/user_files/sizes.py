@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.backends.files import read_model_file
 from workbench.execution.plan.call import StageCall
+from workbench.formats.protocol import Port
+from workbench.formats.registry import read_file
 from workbench.graph.ir import Tensors
 from workbench.graph.sizes import Size, Sizes
-from workbench.readers.model_file import Port
 from workbench.worker.protocol.forms import FileForm
 
 Ports = Sequence[Port | None]  # for each input of the model; None for one that the file does not take
@@ -21,7 +21,7 @@ def ports_of(call: StageCall) -> Ports:
     """Empty unless the call runs a file."""
     if not isinstance(form := call.job.model, FileForm):
         return ()
-    file = read_model_file(Path(form.path), Path(form.path).suffix.lower())
+    file = read_file(Path(form.path))
     ports = dict(zip(form.wiring.inputs or range(len(file.inputs)), file.inputs, strict=True))
     return [ports.get(index) for index in range(len(call.job.inputs))]
 
@@ -31,16 +31,16 @@ def takes(ports: Ports, inputs: Tensors) -> bool:
 
 
 def sizes_of(ports: Ports, samples: Sequence[Tensors]) -> Sizes:
-    """An ONNX file names its dynamic sizes, and gives no bounds.
+    """A file names its dynamic sizes and gives no bounds, or else it has only each input's largest shape.
 
-    A .pte has only each input's largest shape. So a size is known to vary only if some sample is below that, and only
-    down to the smallest sample.
+    In that case a size is known to vary only if some sample is below that, and only down to the smallest sample.
     """
     names: dict[object, str] = {}
     sizes = []
     for index, port in enumerate(ports):
         own = []
-        for dim, declared in enumerate(port.shape or () if port else ()):
+        shape = port.shape if port else None
+        for dim, declared in enumerate(shape or ()):
             lengths = tuple(inputs[index].shape[dim] for inputs in samples)
             if isinstance(declared, str):
                 is_name = re.fullmatch(r"[A-Za-z]\w{0,30}", declared, re.ASCII)
@@ -57,8 +57,9 @@ def within(sizes: Sizes, ports: Ports) -> Sizes:
     """With no upper bound above the file's."""
     highs: dict[str, int] = {}
     for own, port in zip(sizes, ports, strict=False):
-        bounds = port.shape if port and port.bounded and port.shape else ()
-        for size in own if bounds else ():
-            most = (int(bounds[size.dim]) - size.offset) // size.scale
+        if not (port and port.bounded and port.shape):
+            continue
+        for size in own:
+            most = (int(port.shape[size.dim]) - size.offset) // size.scale
             highs[size.name] = min(most, size.high or most, highs.get(size.name, most))
     return tuple(tuple(dataclasses.replace(s, high=highs.get(s.name, s.high)) for s in own) for own in sizes)

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import cloudpickle
 
-from workbench.backends.files import ExportFunction, read_model_file
+from workbench.backends.files import ExportFunction
 from workbench.cases.script import split_source
 from workbench.execution.packing.pickling import pack
 from workbench.execution.sessions.job import Job, not_a_finding
+from workbench.formats.protocol import FileFormat, ModelFile
+from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.numerics.formats import dtype_name
-from workbench.readers.model_file import ModelFile
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.engine import Engine
 from workbench.worker.process import Worker
@@ -38,8 +39,8 @@ class UserExport:
     A target shares it with its variants.
     """
 
-    def __init__(self, given: str | ExportFunction, suffix: str, blobs: Blobs) -> None:
-        self.given, self.suffix, self.blobs = given, suffix, blobs
+    def __init__(self, given: str | ExportFunction, file_format: FileFormat, blobs: Blobs) -> None:
+        self.given, self.format, self.blobs = given, file_format, blobs
         self.name = Path(given).name if isinstance(given, str) else f"{given}()"
         self.key = uuid.uuid4().hex  # keeps its builds apart from all others
         self._form: ExportForm = given if isinstance(given, str) else _packed(given.function, blobs)
@@ -103,7 +104,7 @@ class UserExport:
         assert not isinstance(job.model, FileForm)
         form = Printed(self.source(lambda: worker)) if python and not isinstance(self._form, str) else self._form
         folder = Path(tempfile.mkdtemp(dir=self.blobs.folder))
-        copy, names = folder / f"model{self.suffix}", self._names.get(job.key, ())
+        copy, names = file_in(folder, self.format), self._names.get(job.key, ())
         with not_a_finding(f"Your export {self.name} did not finish"):
             made = worker.ask(command(Engine.export, form, job.model, names, job.built_on, str(copy)))
         if made.error:
@@ -112,11 +113,10 @@ class UserExport:
                 f"Your export {self.name} failed.\nTraceback (most recent call last):\n{frames}{made.error}"
             )
         try:
-            if Path(made.path) != copy:
-                read_model_file(Path(made.path), self.suffix).copy_to(copy)
-            return Path(made.path), read_model_file(copy, self.suffix)
+            file = read_file(Path(made.path), self.format)
+            return file.path, file if file.path == copy else copy_file(file, copy)
         except InputError as error:
-            raise InputError(f"Your export {self.name} returned no usable {self.suffix} file. {error}") from None
+            raise InputError(f"Your export {self.name} returned no usable {self.format.suffix} file. {error}") from None
 
 
 def export_digest(given: str | ExportFunction) -> str:

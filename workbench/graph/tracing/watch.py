@@ -29,7 +29,7 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OURS, _WORKER = (str(Path(__file__).parents[2] / name) + os.sep for name in ("graph", "worker"))
 # These run an exported model's operators, so their lines say nothing of the model.
-_RUNNERS = tuple(str(Path(__file__).parents[2] / "cases" / name) for name in ("exported", "onnx_"))
+_RUNNERS = tuple(str(Path(__file__).parents[2] / name) for name in ("cases/exported", "formats"))
 
 
 @dataclass(frozen=True)

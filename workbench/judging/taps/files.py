@@ -1,6 +1,6 @@
 """Checks the operators of a user's file, which our own graph of the model must never be taken for.
 
-An ONNX file is tapped itself. Any other is judged through a fresh export, and only if that gives the same outputs.
+A file with nodes is tapped itself. Any other is judged through a fresh export, and only if that gives the same outputs.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 
 from workbench.execution.sessions.job import CallResult
 from workbench.judging.replay import Replay, ReplayResult
-from workbench.judging.taps.nodes import onnx_graph_of, read_node_taps
+from workbench.judging.taps.nodes import file_graph_of, read_node_taps
 from workbench.judging.taps.operators import TapResult, read_taps
 from workbench.numerics.assessment import assess, disagreement
 from workbench.numerics.floor import NEAR, Floor, error_of
@@ -50,12 +50,12 @@ def runs_a_file(replay: Replay) -> bool:
 
 def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overflows: bool = False) -> TapResult:
     """Like `read_taps`. Raises NotCleared where its result would not speak for the file."""
-    graph = onnx_graph_of(replay)
+    graph = file_graph_of(replay)
     if graph is None:
         return read_taps(as_exported(replay), follow=follow, attempts=attempts, overflows=overflows)
     taps = read_node_taps(replay, graph, attempts, overflows=overflows)
     if not taps.is_the_reference and replay.conditions.status == "ok":
-        raise NotCleared("ONNX's reference evaluator gives other outputs, though the engine's are right")
+        raise NotCleared("computed node by node it gives other outputs, though the engine's are right")
     # For a file with no model, it is the reference backend that is in doubt then, and the decision says so.
     if not taps.is_the_reference and replay.call.fresh_job:
         raise DiffersFromModel("computed exactly, it differs from the model too")

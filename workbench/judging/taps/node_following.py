@@ -1,4 +1,4 @@
-"""What `following` does for our own graph, on the nodes of an ONNX file."""
+"""What `following` does for our own graph, on the nodes of a file."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from workbench.formats.arrays import to_tensor
+from workbench.formats.graph import FileGraph, FileNode, NotComputable, Value, Values
 from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Tensors
-from workbench.graph.onnx_graph import NotComputable, OnnxGraph, OnnxNode, Value, Values, to_tensor
 from workbench.judging.taps.crossings import has_jumped
 from workbench.judging.verdict.measurements import Following
 from workbench.numerics.assessment import assess
@@ -17,7 +18,6 @@ from workbench.numerics.formats import is_narrow, roundoff
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference
 
-_JUMPS = ("Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink")
 # A file's inner values have no measured floor. Sound engines stay within this many roundings of them, RMS.
 _MOST_ROUNDINGS, _MOST_NARROW_ROUNDINGS = 2000, 100
 
@@ -25,13 +25,13 @@ _MOST_ROUNDINGS, _MOST_NARROW_ROUNDINGS = 2000, 100
 class NodeFollower:
     """Computes the file exactly, but takes the engine's result at each jump and each excused node."""
 
-    def __init__(self, graph: OnnxGraph, inputs: Sequence[Value], narrow: torch.dtype | None) -> None:
+    def __init__(self, graph: FileGraph, inputs: Sequence[Value], narrow: torch.dtype | None) -> None:
         self.graph, self.narrow, self.values = graph, narrow, Values(graph, inputs)
         self.crossed = ""
         self.has_strayed = False  # The engine reached one of those nodes with other operands than ours.
 
     def advance(
-        self, node: OnnxNode, given: Mapping[str, Value], results: Sequence[Value], *, is_excused: bool
+        self, node: FileNode, given: Mapping[str, Value], results: Sequence[Value], *, is_excused: bool
     ) -> None:
         """`given` and `results` are the engine's."""
         own = self.values.inputs_of(node)
@@ -48,7 +48,7 @@ class NodeFollower:
         ]
         result = to_tensor(results[-1])
         takes_floats = any(theirs.is_floating_point() for theirs, _ in operands)
-        is_jump = takes_floats and (node.proto.op_type in _JUMPS or not result.is_floating_point())
+        is_jump = takes_floats and (node.jumps or not result.is_floating_point())
         if not is_jump and not is_excused:
             self.values.advance(node, exact)
             return

@@ -1,4 +1,4 @@
-"""Judges an ONNX file's products in half precision, where an experiment tells a narrow accumulator from a fault."""
+"""Judges a file's products in half precision, where an experiment tells a narrow accumulator from a fault."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import nn
 
-from workbench.cases import onnx_operators
-from workbench.cases.onnx_model import attributes_of
+from workbench.formats.arrays import to_tensor
+from workbench.formats.graph import FileGraph, FileNode, Value
 from workbench.graph.ir import Tensors
-from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, Value, to_tensor
 from workbench.graph.tracing.tap import Observation
 from workbench.graph.tracing.trace import trace
 from workbench.judging.operators import experiments
@@ -19,8 +18,6 @@ from workbench.judging.operators.check import Judgement, judge_operator
 from workbench.judging.replay import Replay
 from workbench.judging.taps.operators import ExperimentRunner
 from workbench.numerics.formats import is_narrow
-
-_PRODUCTS = ("MatMul", "Gemm", "Conv")
 
 
 class NodeSums:
@@ -30,14 +27,14 @@ class NodeSums:
         self.narrow, self.engine = replay.plan.narrow, ExperimentRunner(replay)
         self._outcomes: dict[Hashable, experiments.Outcome] = {}
 
-    def judge(self, graph: OnnxGraph, node: OnnxNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement | None:
+    def judge(self, graph: FileGraph, node: FileNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement | None:
         """None for any other node."""
         is_half = is_narrow(outputs[0].dtype) or isinstance(self.narrow, torch.dtype)
-        if node.proto.op_type not in _PRODUCTS or node.proto.domain or not is_half:
+        if not node.is_product or not is_half:
             return None
         varying = {name: to_tensor(given[name]) for name in node.inputs if name in graph.varying}
         try:
-            traced, _ = trace(_AsModule(node, given, list(varying)), tuple(varying.values()))
+            traced, _ = trace(_AsModule(graph, node, given, list(varying)), tuple(varying.values()))
         except NotImplementedError:
             return None
         seen = Observation(traced, tuple(varying.values()), outputs)
@@ -52,12 +49,10 @@ class NodeSums:
 
 
 class _AsModule(nn.Module):
-    def __init__(self, node: OnnxNode, given: Mapping[str, Value], varying: list[str]) -> None:
+    def __init__(self, graph: FileGraph, node: FileNode, given: Mapping[str, Value], varying: list[str]) -> None:
         super().__init__()
-        self.node, self.varying = node, varying
+        self.run, self.varying = graph.as_torch(node), varying
         self.held = {name: to_tensor(given[name]) for name in node.inputs if name not in varying}
 
-    def forward(self, *inputs: torch.Tensor) -> tuple[object]:
-        values, proto = self.held | dict(zip(self.varying, inputs, strict=True)), self.node.proto
-        operands = [values.get(name) for name in proto.input]
-        return (onnx_operators.run(*operands, op_type=proto.op_type, attributes=attributes_of(proto)),)
+    def forward(self, *inputs: torch.Tensor) -> tuple[object, ...]:
+        return self.run(self.held | dict(zip(self.varying, inputs, strict=True)))

@@ -1,6 +1,6 @@
-"""Taps an ONNX file's own nodes, and judges each on the inputs that it really got.
+"""Taps a file's own nodes, and judges each on the inputs that it really got.
 
-The reference is ONNX's own evaluator in float64. It also computes the whole file, which tells whether the file is the
+The reference is the format's own evaluator. It also computes the whole file, which tells whether the file is the
 model at all.
 """
 
@@ -19,9 +19,11 @@ from workbench.execution.plan.call import StageCall
 from workbench.execution.reference.borrowed import floors_of_function
 from workbench.execution.sessions.job import CallResult, Job
 from workbench.execution.sessions.session import Session
+from workbench.formats.arrays import to_array, to_tensor
+from workbench.formats.graph import FileGraph, FileNode, Value, Values
+from workbench.formats.registry import read_file
 from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Site, Tensors
-from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, Value, Values, to_array, to_tensor
 from workbench.graph.quantized.qdq import has_readings
 from workbench.judging.operators.check import Judgement
 from workbench.judging.replay import Replay, judge_call
@@ -55,15 +57,14 @@ class NodeTaps(TapResult):
     following: Following | None = None  # if the runs were above the floor
 
 
-def onnx_graph_of(replay: Replay) -> OnnxGraph | None:
-    """That of the file which the replay runs, if it is an ONNX file whose nodes can be tapped one by one."""
+def file_graph_of(replay: Replay) -> FileGraph | None:
+    """That of the file which the replay runs, if its nodes can be tapped one by one."""
     plan = replay.plan
     has_integer_kernels = bool(replay.call.trace) and plan.measured_floor and has_readings(replay.call.graph)
     if plan.file_is_the_model or has_integer_kernels:  # Taps between its nodes would take those apart.
         return None
     form = replay.call.job.model
-    is_onnx = isinstance(form, FileForm) and form.path.lower().endswith(".onnx") and replay.plan.executes
-    return OnnxGraph(Path(form.path)) if is_onnx and isinstance(form, FileForm) else None
+    return read_file(Path(form.path)).graph if isinstance(form, FileForm) and plan.executes else None
 
 
 def file_inputs(call: StageCall) -> Tensors:
@@ -72,7 +73,7 @@ def file_inputs(call: StageCall) -> Tensors:
     return picked(call.job.inputs, call.job.model.wiring.inputs)
 
 
-def judged_outputs(call: StageCall, graph: OnnxGraph, values: Values | Mapping[str, Value]) -> CallResult:
+def judged_outputs(call: StageCall, graph: FileGraph, values: Values | Mapping[str, Value]) -> CallResult:
     """Those of the file's outputs that the call is judged by."""
     assert isinstance(call.job.model, FileForm)
     outputs = [to_tensor(values[name]) for name in graph.outputs]
@@ -88,7 +89,7 @@ def limit_for(floors: Floors) -> float:
 
 
 def node_floors(
-    graph: OnnxGraph, nodes: Sequence[OnnxNode], given: Mapping[str, Value], narrow: torch.dtype | None
+    graph: FileGraph, nodes: Sequence[FileNode], given: Mapping[str, Value], narrow: torch.dtype | None
 ) -> Floors:
     """For the last node's outputs. Only what varies is moved by an ulp, since a constant may decide a shape."""
     varying = [name for name in given if name in graph.varying and not isinstance(given[name], list)]
@@ -105,7 +106,7 @@ def node_floors(
 
 
 def read_node_taps(
-    replay: Replay, graph: OnnxGraph, attempts: int | None = None, *, overflows: bool = False
+    replay: Replay, graph: FileGraph, attempts: int | None = None, *, overflows: bool = False
 ) -> NodeTaps:
     """Tap run after run, until one shows the fault. Raises UnavailableError if the engine does not take that."""
     tapper = _Tapper(replay, graph, overflows)
@@ -134,7 +135,7 @@ def read_node_taps(
     )
 
 
-def run_tapped(session: Session, call: StageCall, graph: OnnxGraph, names: Collection[str]) -> CallResult:
+def run_tapped(session: Session, call: StageCall, graph: FileGraph, names: Collection[str]) -> CallResult:
     """The file's own outputs, from a run in which these values are outputs too."""
     outputs = list(dict.fromkeys([*graph.outputs, *names]))
     inputs = file_inputs(call)
@@ -146,7 +147,7 @@ def run_tapped(session: Session, call: StageCall, graph: OnnxGraph, names: Colle
 
 
 class _Tapper:
-    def __init__(self, replay: Replay, graph: OnnxGraph, overflows: bool) -> None:
+    def __init__(self, replay: Replay, graph: FileGraph, overflows: bool) -> None:
         self.overflows, self.sums, self.follows = overflows, NodeSums(replay), replay.conditions.status != "ok"
         self.excused: dict[Site, str] = {}
         self.unsure: set[Site] = set()
@@ -194,7 +195,7 @@ class _Tapper:
                 judgement, ideal = self._judge(node, given, outputs), graph.compute(node, exact.inputs_of(node))
             except UnavailableError:
                 judgement, ideal = Judgement("unjudged", math.nan), arrays
-                self.unjudged.add(node.proto.op_type)
+                self.unjudged.add(node.op)
             if is_suspect := judgement.status not in ("ok", "unjudged", "inherited"):
                 self.suspects.setdefault(node.site, Suspect(node.site, None, judgement, _why(judgement)))
                 if len(self.held) < _MOST_HELD:
@@ -209,7 +210,7 @@ class _Tapper:
             real.advance(node, arrays)
             exact.advance(node, ideal)
 
-    def _judge(self, node: OnnxNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement:
+    def _judge(self, node: FileNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement:
         exact = tuple(map(to_tensor, self.graph.compute(node, given)))
         if [tensor.shape for tensor in exact] != [tensor.shape for tensor in outputs]:
             return Judgement("wrong", pattern="its output has the wrong shape")
@@ -231,7 +232,7 @@ class _Tapper:
         status = "wrong" if worst.status == "elevated" else worst.status
         return Judgement(status, worst.ratio, error, pattern=describe_error(output, floor) or "")
 
-    def _row(self, node: OnnxNode, output: torch.Tensor, ideal: torch.Tensor, judged: Judgement, suspect: bool) -> Row:
+    def _row(self, node: FileNode, output: torch.Tensor, ideal: torch.Tensor, judged: Judgement, suspect: bool) -> Row:
         figures = statistics(output)
         return {
             "index": len(self.layers),

@@ -13,19 +13,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from workbench.audit import audit
-from workbench.audit.declared import VULKAN, XNNPACK
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
+from workbench.formats.arrays import is_float, to_tensor
+from workbench.formats.graph import FileGraph, FileNode
+from workbench.formats.protocol import ModelFile
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.ir import Node
-from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, is_float, to_tensor
 from workbench.graph.programs.source import source_line
 from workbench.judging.replay import Replay
 from workbench.numerics.formats import dtype_name, parse_dtype, roundoff
 from workbench.numerics.layout import raw_bytes
 from workbench.numerics.metrics import difference
-from workbench.readers.model_file import ModelFile
 from workbench.results.records import SUSPICIOUS, Culprit, Run
 from workbench.results.words import count
 
@@ -39,7 +38,7 @@ _NARROWER = {"float32": ("float16", "bfloat16", "int8", "uint8", "int4", "uint4"
 
 def other_weights(plan: RunPlan, stage: str, file: ModelFile, fresh: ModelFile | None) -> str:
     """A clause on the model's weights that a fresh export holds byte for byte, and the file does not."""
-    if fresh is None or not set(file.delegates) <= {XNNPACK, VULKAN}:  # Any other may store weights in its own way.
+    if fresh is None or not file.holds_plain_weights:
         return ""
     with ExitStack() as stack:
         theirs, ours = ([_mapped(path, stack) for path in (each.path, *each.data.values())] for each in (file, fresh))
@@ -48,15 +47,16 @@ def other_weights(plan: RunPlan, stage: str, file: ModelFile, fresh: ModelFile |
             plan.progress("looking for the model's weights in the file")
             if _holds(ours, tensor):
                 held += 1
-                missing += [] if _holds(theirs, tensor) else [name]
+                if not _holds(theirs, tensor):
+                    missing.append(name)
     if not missing:
         return ""
     share = "any" if len(missing) == held else f"{len(missing):,}"
     return f"it does not hold {share} of the {count(held, 'weight')} that a fresh export does ({_some(missing)})"
 
 
-def changed_weights(plan: RunPlan, stage: str, graph: OnnxGraph) -> str:
-    """A clause on the weights that an ONNX file holds under the model's own names, with other values."""
+def changed_weights(plan: RunPlan, stage: str, graph: FileGraph) -> str:
+    """A clause on the weights that the file holds under the model's own names, with other values."""
     # A wrapper, ours or the exporter's, puts its own "model." before each name.
     names = {_WRAPPERS.sub("", name): name for name in graph.weights}
     changed, compared = {}, 0
@@ -79,18 +79,11 @@ def changed_weights(plan: RunPlan, stage: str, graph: OnnxGraph) -> str:
     )
 
 
-def narrower_numbers(call: StageCall, file: ModelFile, graph: OnnxGraph | None) -> str:
+def narrower_numbers(call: StageCall, file: ModelFile) -> str:
     """A clause, if the file works in a format that is narrower than the model's."""
-    if graph:
-        from onnx import TensorProto
-
-        large = (tensor.data_type for tensor in graph.weights.values() if len(tensor.dims) > 1)
-        dtypes = {TensorProto.DataType.Name(number).lower() for number in large}
-    else:
-        parts = [part for method in audit(file.path).methods for part in method.partitions]
-        dtypes = {dtype.removeprefix("q").removeprefix("c") for part in parts for dtype in part.dtypes}
-        dtypes |= {"float16" for part in parts if part.options.get("force_fp16") not in (None, "0", "False")}
-    dtypes -= {dtype_name(layout.dtype) for layout in call.graph.layouts.values()} if call.names else set()
+    dtypes = set(file.stored_dtypes)
+    if call.names:
+        dtypes -= {dtype_name(layout.dtype) for layout in call.graph.layouts.values()}
     own = dtype_name(call.floors[0].dtype) if call.floors else ""
     if not (found := next((dtype for dtype in _NARROWER.get(own, ()) if dtype in dtypes), "")):
         return ""
@@ -99,23 +92,14 @@ def narrower_numbers(call: StageCall, file: ModelFile, graph: OnnxGraph | None) 
 
 
 def other_operators(file: ModelFile, fresh: ModelFile | None) -> str:
-    """A clause on what a .pte runs and a fresh export does not."""
+    """A clause on what the file runs and a fresh export does not."""
     if fresh is None:
         return ""
-    theirs, ours = (
-        {
-            f"{operator} on {part.backend}": None
-            for method in audit(each.path).methods
-            for part in method.partitions
-            for operator in ([op.name for op in part.operators] if part.operators is not None else ["a graph"])
-        }
-        for each in (file, fresh)
-    )
-    extra = [name for name in theirs if name not in ours]
+    extra = [name for name in file.placed_operators if name not in fresh.placed_operators]
     return f"it runs {_some(extra)}, which a fresh export does not" if extra else ""
 
 
-def baked_size(replay: Replay, runs: Sequence[Run], graph: OnnxGraph | None) -> str:
+def baked_size(replay: Replay, runs: Sequence[Run], graph: FileGraph | None) -> str:
     """A clause, if the file is right for some shapes and wrong for the others."""
     shapes = {sample: [list(t.shape) for t in call.job.inputs] for sample, call in replay.calls.items()}
     failing = {run.sample for run in runs if run.status in SUSPICIOUS}
@@ -135,10 +119,10 @@ class Divergence:
     """Finds where a file stops following the model. Values are matched by what they hold, since names differ."""
 
     def __init__(self) -> None:
-        self._of_file: dict[int, list[tuple[OnnxNode, torch.Tensor]]] = defaultdict(list)  # by number of elements
-        self._nodes: list[OnnxNode] = []
+        self._of_file: dict[int, list[tuple[FileNode, torch.Tensor]]] = defaultdict(list)  # by number of elements
+        self._nodes: list[FileNode] = []
 
-    def add(self, node: OnnxNode, results: Sequence[np.ndarray]) -> None:
+    def add(self, node: FileNode, results: Sequence[np.ndarray]) -> None:
         """A node of the file whose results depend on the inputs, computed exactly."""
         for result in results:
             if is_float(result) and result.size:
@@ -151,7 +135,7 @@ class Divergence:
         graph, arithmetic = call.graph, Arithmetic(call.graph)
         tolerance, varying = _SAME_VALUE * roundoff(torch.float32), graph.varying()
         values, nodes = arithmetic.start(call.job.inputs), list[tuple[Node, bool]]()
-        matched: set[OnnxNode] = set()
+        matched: set[FileNode] = set()
         for node in arithmetic.walk(values):
             plan.progress("comparing the file's values with the model's")
             value = values[node.outputs[0]]
@@ -173,7 +157,7 @@ class Divergence:
         return Culprit(
             first.site.op,
             first.site.module,
-            theirs.proto.op_type if theirs else None,
+            theirs.op if theirs else None,
             source=source_line(first.source),
             inputs=tuple(str(graph.layouts[name]) for name in first.inputs),
             evidence=evidence + (f" In the file, that part begins with {theirs}." if theirs else ""),
@@ -199,10 +183,10 @@ def _is_close(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
     return torch.allclose(one, other, rtol=tolerance, atol=tolerance * one.abs().median().item())
 
 
-def _constants_among(sizes: set[int], graph: OnnxGraph) -> Iterator[str]:
-    constants = {name: graph.weight(name) for name, tensor in graph.weights.items() if np.prod(tensor.dims) <= 8}
+def _constants_among(sizes: set[int], graph: FileGraph) -> Iterator[str]:
+    constants = {name: graph.weight(name) for name, shape in graph.weights.items() if math.prod(shape) <= 8}
     for node in graph.nodes:
-        if node.proto.op_type == "Constant":
+        if not node.inputs and not node.can_be_tapped:  # It is a constant.
             constants[node.outputs[0]] = graph.compute(node, {})[0]
         elif not graph.varying.isdisjoint(node.outputs):
             numbers = [n for name in node.inputs if name in constants for n in constants[name].flatten()[:8].tolist()]
@@ -219,7 +203,11 @@ def _weights(plan: RunPlan, stage: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 def _holds(files: Sequence[mmap.mmap | bytes], tensor: torch.Tensor) -> bool:
     """Exporters also store a matrix transposed, and a filter with its channels last."""
-    forms = [tensor, *([tensor.T] if tensor.dim() == 2 else [tensor.movedim(1, -1)] if tensor.dim() == 4 else [])]
+    forms = [tensor]
+    if tensor.dim() == 2:
+        forms.append(tensor.T)
+    elif tensor.dim() == 4:
+        forms.append(tensor.movedim(1, -1))
     needles = (bytes(raw_bytes(form.contiguous())) for form in forms if form.nbytes >= _SHORTEST)
     return any(file.find(needle) >= 0 for needle in needles for file in files)
 
@@ -230,7 +218,8 @@ def _mapped(path: Path, stack: ExitStack) -> mmap.mmap | bytes:
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    listed = ", ".join(names[:_MOST_NAMED])
+    return f"{listed} and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else listed
 
 
 def _spelled(shapes: Sequence[Sequence[int]]) -> str:

@@ -1,4 +1,4 @@
-"""Finds the guilty nodes of an ONNX file in the file itself, and proves them both ways.
+"""Finds the guilty nodes of a file in the file itself, and proves them both ways.
 
 1. Tap every node, and suspect each that is wrong given the inputs that it really got.
 2. A tap keeps the engine from fusing across it. If the taps heal the file, suspect the nodes around the fewest that do.
@@ -20,7 +20,8 @@ import numpy as np
 from workbench.execution.plan.call import StageCall
 from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
-from workbench.graph.onnx_graph import OnnxGraph, OnnxNode, Value, Values, to_array, to_tensor
+from workbench.formats.arrays import to_array, to_tensor
+from workbench.formats.graph import FileGraph, FileNode, Value, Values
 from workbench.judging.replay import Replay
 from workbench.judging.taps.nodes import (
     NodeTaps,
@@ -50,17 +51,17 @@ _MOST_AROUND = 8  # nodes in a fused stretch; a layer norm that is spelled out h
 class FailingNodes:
     """Nodes that fail away from their file."""
 
-    graph: OnnxGraph
-    nodes: Sequence[OnnxNode]
+    graph: FileGraph
+    nodes: Sequence[FileNode]
     given: Mapping[str, Value]  # all that they read from outside
     replay: Replay
 
 
 class NodeSearch:
-    def __init__(self, replay: Replay, graph: OnnxGraph, taps: NodeTaps | None) -> None:
+    def __init__(self, replay: Replay, graph: FileGraph, taps: NodeTaps | None) -> None:
         self.replay, self.graph, self.taps = replay, graph, taps
-        self.suspects: dict[OnnxNode, str] = {}  # and why each is
-        self.alone: dict[OnnxNode, FailingNodes | None] = {}
+        self.suspects: dict[FileNode, str] = {}  # and why each is
+        self.alone: dict[FileNode, FailingNodes | None] = {}
         self.pinning: Trial | None = None
         self._together = False  # The suspects are wrong only together.
 
@@ -71,7 +72,7 @@ class NodeSearch:
         taps = self.taps = self.taps or read_node_taps(self.replay, self.graph)
         for node in self.graph.nodes:
             if suspect := taps.suspects.get(node.site):
-                self.suspects[node] = suspect.why + f": {suspect.judgement.pattern}" * bool(suspect.judgement.pattern)
+                self.suspects[node] = ": ".join(filter(None, [suspect.why, suspect.judgement.pattern]))
         if self.suspects or self.replay.conditions.status == "ok":
             return
         if not taps.shown:
@@ -83,8 +84,8 @@ class NodeSearch:
         nodes, held = list(self.suspects), self.taps.held if self.taps else {}
         if self._together:
             self.alone = dict.fromkeys(nodes, self._with_company(nodes))
-        for node in nodes[:_MOST_LISTED] if not self._together else ():
-            self.alone[node] = self._alone([node], held.get(node.site))
+        else:
+            self.alone = {node: self._alone([node], held.get(node.site)) for node in nodes[:_MOST_LISTED]}
         # A node that hangs may be a loop with no end, which the evaluator could not be stopped in.
         if self.replay.conditions.status not in ("ok", "hang") and self.replay.call.floors:
             with contextlib.suppress(UnavailableError):
@@ -104,24 +105,25 @@ class NodeSearch:
         ranked = sorted(self.suspects, key=lambda node: not self.alone.get(node))
         return tuple(map(self._culprit, ranked[:_MOST_LISTED]))
 
-    def _culprit(self, node: OnnxNode) -> Culprit:
+    def _culprit(self, node: FileNode) -> Culprit:
         failing, sentences = self.alone.get(node), [f"This is {node} of the file", self.suspects[node]]
         if node in self.alone:
             company = f"with {count(len(failing.nodes) - 1, 'neighbour')}" if failing and failing.nodes[1:] else "alone"
             sentences.append(f"It fails {company}, away from the file" if failing else "It does not fail alone")
         if self.pinning and not self.pinning.tells_nothing:
-            more = f" and of {count(len(self.suspects) - 1, 'other node')}" * (len(self.suspects) > 1)
+            others = len(self.suspects) - 1
+            more = f" and of {count(others, 'other node')}" if others else ""
             outcome = "heals" if self.pinning.healed else "is still wrong"
             sentences.append(f"The file {outcome} when it is fed the exact result of this node{more}")
         given = [failing.given[name] for name in node.inputs if name in failing.given] if failing else []
         pattern = ""
         if self._together and failing and failing.nodes[1:]:
             is_fused = bool(self.taps and not self.taps.shown)
-            pattern = name_pattern([f"onnx.{each.proto.op_type}" for each in failing.nodes], is_fused=is_fused)
+            pattern = name_pattern([f"file.{each.op}" for each in failing.nodes], is_fused=is_fused)
         return Culprit(
             node.site.op,
             node.site.module,
-            node.proto.op_type,
+            node.op,
             proven=bool(failing) and self.is_proven,
             inputs=tuple(f"{value.dtype}{list(value.shape)}" for value in given if isinstance(value, np.ndarray)),
             evidence=". ".join(sentences) + ".",
@@ -134,7 +136,7 @@ class NodeSearch:
         )
 
     def _find_what_is_fused(self) -> None:
-        def heals(some: list[OnnxNode]) -> bool:
+        def heals(some: list[FileNode]) -> bool:
             self.replay.plan.progress(f"running the file with {count(len(some), 'node')} tapped")
             return not self._with_taps([name for node in some for name in node.outputs]).run().failed
 
@@ -182,7 +184,7 @@ class NodeSearch:
             node = graph.nodes[first(0, len(graph.nodes), dies) - 1]
             self.suspects[node] = "The file runs up to the node before it, and fails with it"
 
-    def _with_company(self, nodes: Sequence[OnnxNode]) -> FailingNodes | None:
+    def _with_company(self, nodes: Sequence[FileNode]) -> FailingNodes | None:
         """These nodes, and if they are right by themselves, with more and more of those around them."""
         graph, chosen = self.graph, set(nodes)
         while len(chosen) <= _MOST_AROUND:
@@ -195,7 +197,7 @@ class NodeSearch:
             chosen |= around
         return None
 
-    def _alone(self, nodes: Sequence[OnnxNode], given: Mapping[str, Value] | None) -> FailingNodes | None:
+    def _alone(self, nodes: Sequence[FileNode], given: Mapping[str, Value] | None) -> FailingNodes | None:
         replay, graph = self.replay, self.graph
         replay.plan.progress(f"running {nodes[0]} alone")
         try:
@@ -207,19 +209,19 @@ class NodeSearch:
         except UnavailableError:  # The engine takes the file, but not this part of it.
             return None
 
-    def _given_to(self, nodes: Sequence[OnnxNode]) -> dict[str, Value]:
+    def _given_to(self, nodes: Sequence[FileNode]) -> dict[str, Value]:
         """What they read from outside, as the evaluator computes it in the file's own dtypes."""
         made = {name for node in nodes for name in node.outputs}
         names = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
         values = Values(self.graph, list(map(to_array, file_inputs(self.replay.call))), names)
-        return values.computed(names, self.replay.plan.clock.check)
+        return values.computed(self.graph, names, self.replay.plan.clock.check)
 
     def _pinned_call(self, session: Session, call: StageCall, _: bool) -> CallResult:
         """One loaded file runs again and again. Each run gives one more suspect its true inputs."""
         graph, pinned = self.graph, [node for node in self.graph.nodes if node in self.suspects]
         own = dict(zip(graph.inputs, map(to_array, file_inputs(call)), strict=True))
         made = [name for node in pinned for name in node.outputs]
-        fed = Values(graph, list(own.values()), made).computed(made, self.replay.plan.clock.check)
+        fed = Values(graph, list(own.values()), made).computed(graph, made, self.replay.plan.clock.check)
         rest = [node for node in graph.nodes if node not in self.suspects]
         wanted = {*graph.outputs, *(name for node in pinned for name in node.inputs)}
         tapped = [name for node in rest for name in node.outputs if name in wanted]
@@ -240,7 +242,7 @@ class NodeSearch:
         return judged_outputs(call, graph, seen | fed)
 
 
-def replay_of_nodes(graph: OnnxGraph, nodes: Sequence[OnnxNode], given: Mapping[str, Value], whole: Replay) -> Replay:
+def replay_of_nodes(graph: FileGraph, nodes: Sequence[FileNode], given: Mapping[str, Value], whole: Replay) -> Replay:
     """The file's fault, sought in these nodes."""
     inputs = tuple(to_tensor(value) for name, value in given.items() if name in graph.varying)
     job = file_job(graph.write_part(nodes, given, nodes[-1].outputs), inputs, whole.call.job)

@@ -1,24 +1,20 @@
-"""Writes failing nodes of an ONNX file as repro.py, with seeded random values in place of the user's."""
+"""Writes failing nodes of a file as repro.py, with seeded random values in place of the user's."""
 
 from __future__ import annotations
 
-import keyword
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from workbench.backends.recipes.printer import print_recipe
-from workbench.graph.onnx_graph import OnnxNode, is_float
+from workbench.formats.arrays import is_float
 from workbench.numerics.floor import error_of
 from workbench.numerics.metrics import rms
 from workbench.probes.locating.node_search import FailingNodes
-from workbench.probes.scripts.render import render_script
-from workbench.results.errors import UnavailableError
+from workbench.probes.scripts.render import render_script, split_source
 
-# A constant that is this short, or that one of these nodes reads, is a setting: a shape, an axis, a scale, a bound.
+# A constant up to this long can be a setting, such as a shape, an axis or a scale, which is written as it is.
 _LONGEST_SETTING = 16
-_READ_SETTINGS = ("Resize", "Upsample", "OneHot")
 _ELSE_TOLERANCE = 0.01  # of the output's RMS, for an error that has no size
 
 
@@ -26,8 +22,8 @@ def write_node_script(failing: FailingNodes) -> str:
     """Raises UnavailableError for nodes that a script cannot spell."""
     graph, replay = failing.graph, failing.replay
     everything = dict.fromkeys([*failing.given, *(name for node in failing.nodes for name in node.outputs)])
-    names = {"": "", **{name: f"v{index}" for index, name in enumerate(everything)}}  # The file's may be private.
-    settings = {name for node in failing.nodes if node.proto.op_type in _READ_SETTINGS for name in node.proto.input}
+    names = {name: f"v{index}" for index, name in enumerate(everything)}  # The file's may be private.
+    settings = {name for node in failing.nodes if node.reads_settings for name in node.inputs}
     inputs: dict[str, str] = {}
     constants: dict[str, str] = {}
     for name, value in failing.given.items():
@@ -38,18 +34,15 @@ def write_node_script(failing: FailingNodes) -> str:
             inputs[names[name]] = _random(value)
         else:
             constants[names[name]] = _literal(value) if is_short else _random(value)
-    domains = {"", *(node.proto.domain for node in failing.nodes)}
     return render_script(
-        "onnx_nodes.py.j2",
+        "file_nodes.py.j2",
         replay,
         replay.conditions.status,
         print_recipe(replay.target.backend.load_file),
         inputs=inputs,
         constants=constants,
         draws=any(source.startswith("random.") for source in (*inputs.values(), *constants.values())),
-        nodes=[_made(node, names) for node in failing.nodes],
-        opsets=[(each.domain, each.version) for each in graph.model.opset_import if each.domain in domains],
-        ir_version=max(graph.model.ir_version, 4),
+        sources=[split_source(graph.script(failing.nodes, names)), split_source(graph.evaluators[-1].script)],
         error_is_the_fault=replay.conditions.status == "refused",
         tolerance=_tolerance(failing),
     )
@@ -65,29 +58,6 @@ def _tolerance(failing: FailingNodes) -> float:
     if 0 < observed < math.inf:
         return math.sqrt(allowed * observed)
     return max(allowed, _ELSE_TOLERANCE * rms(floors[0].expected.double().nan_to_num(0.0, 0.0, 0.0)))
-
-
-def _made(node: OnnxNode, names: dict[str, str]) -> str:
-    proto = node.proto
-    arguments = [repr(proto.op_type), repr([names[n] for n in proto.input]), repr([names[n] for n in proto.output])]
-    if proto.domain:
-        arguments.append(f"domain={proto.domain!r}")
-    for name, value in _attributes(node):
-        if name.isidentifier() and not keyword.iskeyword(name):
-            arguments.append(f"{name}={value!r}")
-        else:  # The name comes from the file, so it must stay a string.
-            arguments.append(f"**{ {name: value}!r}")
-    return f"helper.make_node({', '.join(arguments)})"
-
-
-def _attributes(node: OnnxNode) -> Iterator[tuple[str, object]]:
-    from onnx import helper
-
-    for attribute in node.proto.attribute:
-        value = helper.get_attribute_value(attribute)
-        if not all(isinstance(item, int | float | bytes) for item in (value if isinstance(value, list) else [value])):
-            raise UnavailableError(f"A script cannot hold the {attribute.name} of {node}, which may be private.")
-        yield attribute.name, value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _literal(value: np.ndarray) -> str:

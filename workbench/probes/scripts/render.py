@@ -28,7 +28,7 @@ _LINE_LENGTH = 120
 
 
 @dataclass(frozen=True)
-class _RecipeParts:
+class SourceParts:
     """A recipe, split so that a script can put each of its imports beside its own."""
 
     standard_imports: str
@@ -69,7 +69,7 @@ def render_script(template: str, replay: Replay, status: Status, recipe: str, **
         .get_template(template)
         .render(
             context,
-            recipe=_split(recipe),
+            recipe=split_source(recipe),
             variables=_variables(replay),
             children=_children(replay, status),
             plugin=plugin,
@@ -104,7 +104,7 @@ def _is_standard_import(line: str) -> bool:
     return line.split()[1].partition(".")[0] in sys.stdlib_module_names
 
 
-def _split(recipe: str) -> _RecipeParts:
+def split_source(recipe: str) -> SourceParts:
     lines = recipe.splitlines()
     standard: list[str] = []
     head: list[str] = []
@@ -121,7 +121,7 @@ def _split(recipe: str) -> _RecipeParts:
         else:
             head += own_lines
         end_of_imports = statement.lineno - 1 + len(own_lines)
-    return _RecipeParts("\n".join(standard), "\n".join(head).strip("\n"), "\n".join(lines[end_of_imports:]))
+    return SourceParts("\n".join(standard), "\n".join(head).strip("\n"), "\n".join(lines[end_of_imports:]))
 
 
 def _variables(replay: Replay) -> list[_Variable]:

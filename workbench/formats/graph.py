@@ -1,0 +1,167 @@
+"""A file as its own nodes, whatever its format. Judging, locating and the reproducer know no more of it than this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import nn
+
+from workbench.graph.ir import Site
+from workbench.results.errors import UnavailableError
+
+Value = Any  # a NumPy array, or for a sequence a list of them
+
+
+@dataclass(frozen=True, eq=False)
+class FileNode:
+    op: str  # the file's own name for its operator, such as "Conv"
+    name: str  # empty if it has none
+    site: Site  # No two nodes of a file share one.
+    inputs: tuple[str, ...]  # the names of the values and weights that it reads, each once
+    outputs: tuple[str, ...]
+    parsed: Any = field(default=None, repr=False)  # the format's own object for it
+    can_be_tapped: bool = True  # False if an engine cannot return its results as tensors
+    reads_only_shapes: bool = False
+    jumps: bool = False  # It gives floats that can jump when its inputs move by a rounding, as Floor does.
+    is_product: bool = False  # It is a matrix product or a convolution.
+    reads_settings: bool = False  # Its short constants are scales or bounds, which a reproducer must keep.
+
+    def __str__(self) -> str:
+        return f"the {self.op} node {self.name or self.outputs[0]}"
+
+
+class NotComputable(UnavailableError):
+    """A reference lacks this node, or else `is_invalid`: the node makes no sense on these inputs."""
+
+    def __init__(self, by: str, node: FileNode, error: Exception) -> None:
+        super().__init__(f"{by} cannot compute {node}")
+        self.by, self.node = by, node
+        self.is_invalid = isinstance(error, ValueError | IndexError)
+        self.reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+
+
+class Computer(Protocol):
+    def compute(self, node: FileNode, given: Mapping[str, Value], *, wide: bool = True) -> list[Value]:
+        """The node's results, in the widest floats that it has if `wide`. Raises NotComputable."""
+
+
+class Evaluator(Computer, Protocol):
+    """Computes a file's nodes in this process, with no engine."""
+
+    title: str  # "ONNX's reference evaluator"
+    # Source that defines `reference(inputs, constants)`, which returns what the file of `FileGraph.script` should give.
+    script: str
+
+
+class FileGraph(ABC):
+    """A format's subclass parses nothing: it is made from what `FileFormat.read` gave.
+
+    Args:
+        path: Of our own copy of the file.
+        nodes: In an order in which they can be computed.
+        inputs, outputs: Their names, in the order of the file's ports.
+        weights: The shape of each, by its name.
+    """
+
+    evaluators: Sequence[Evaluator] = ()
+
+    def __init__(
+        self,
+        path: Path,
+        nodes: Sequence[FileNode],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        weights: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        self.path, self.nodes, self.inputs, self.outputs, self.weights = path, nodes, inputs, outputs, weights
+        self.varying = set(inputs)  # the values that depend on what the inputs hold
+        for node in nodes:
+            if not node.reads_only_shapes and not self.varying.isdisjoint(node.inputs):
+                self.varying.update(node.outputs)
+
+    @abstractmethod
+    def weight(self, name: str) -> Value: ...
+
+    @abstractmethod
+    def write(self, nodes: Sequence[FileNode], fed: Mapping[str, Value], outputs: Sequence[str]) -> Path:
+        """A file of these nodes and their weights, which takes `fed` and gives `outputs`, each in that order.
+
+        Of a value in `fed`, only dtype and shape are used. The file lies beside ours, and is named by its content.
+        """
+
+    @abstractmethod
+    def write_part(self, nodes: Sequence[FileNode], given: Mapping[str, Value], outputs: Sequence[str]) -> Path:
+        """Like `write`, for a file that takes what is `varying` of `given`, and holds the rest as its weights."""
+
+    @abstractmethod
+    def script(self, nodes: Sequence[FileNode], names: Mapping[str, str]) -> str:
+        """Source that defines `make_file(inputs, constants)`, which does in a reproducer what `write_part` does.
+
+        It gets two dicts of arrays, and returns bytes or a path. `names` replace those of the file's values, which may
+        be private. Raises UnavailableError for a node that cannot be spelled without something private.
+        """
+
+    def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        """The node as a function from tensors, by name, to its results. It or its call raises NotImplementedError."""
+        raise NotImplementedError(node.op)
+
+    def as_module(self, order: Sequence[int]) -> nn.Module:
+        """The ideal model that a quantized file describes. It or its call raises NotImplementedError.
+
+        `order` says, for each input of the file, which of the tensors that the module is called with it is.
+        """
+        raise NotImplementedError("a format whose quantization is not read")
+
+    def compute(self, node: FileNode, given: Mapping[str, Value], *, wide: bool = True) -> list[Value]:
+        """By the first of its evaluators that can. Raises the last one's NotComputable."""
+        failure = NotComputable("the workbench", node, NotImplementedError())
+        for evaluator in self.evaluators:
+            try:
+                return evaluator.compute(node, given, wide=wide)
+            except NotComputable as error:
+                failure = error
+        raise failure
+
+
+class Values:
+    """Those of one run, node after node. Each is dropped after its last use, unless it is an output or is `kept`."""
+
+    def __init__(self, graph: FileGraph, inputs: Sequence[Value], kept: Collection[str] = ()) -> None:
+        self.graph, self.held = graph, dict(zip(graph.inputs, inputs, strict=True))
+        self._uses = Counter([*graph.outputs, *kept, *(name for node in graph.nodes for name in node.inputs)])
+
+    def __getitem__(self, name: str) -> Value:
+        if name in self.held:
+            return self.held[name]
+        if name not in self.graph.weights:
+            raise UnavailableError(f"the file's value {name} is neither computed nor a dense weight")
+        return self.graph.weight(name)
+
+    def inputs_of(self, node: FileNode) -> dict[str, Value]:
+        return {name: self[name] for name in node.inputs}
+
+    def advance(self, node: FileNode, results: Sequence[Value]) -> None:
+        self.held.update((name, value) for name, value in zip(node.outputs, results, strict=True) if self._uses[name])
+        self._uses.subtract(node.inputs)
+        for name in node.inputs:
+            if not self._uses[name]:
+                self.held.pop(name, None)
+
+    def computed(self, by: Computer, names: Sequence[str], check: Callable[[], None]) -> dict[str, Value]:
+        """These values, which must be `kept`, in the file's own dtypes. It computes no further than they need."""
+        walk = self.compute(by, wide=False)
+        while not all(name in self.held or name in self.graph.weights for name in names) and next(walk, None):
+            check()
+        return {name: self[name] for name in names}
+
+    def compute(self, by: Computer, *, wide: bool = True) -> Iterator[tuple[FileNode, list[Value]]]:
+        """Every node in turn, with its results. Raises NotComputable."""
+        for node in self.graph.nodes:
+            results = by.compute(node, self.inputs_of(node), wide=wide)
+            self.advance(node, results)
+            yield node, results

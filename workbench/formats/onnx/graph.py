@@ -1,0 +1,102 @@
+"""An ONNX file as its own nodes, which writes it again with some tapped, pinned or cut out."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import nn
+
+from workbench.formats.graph import FileGraph, FileNode, Value
+from workbench.formats.onnx.evaluator import OnnxEvaluator
+from workbench.formats.onnx.ideal_model import ideal_model
+from workbench.formats.onnx.nodes import nodes_of
+from workbench.formats.onnx.operators import attributes_of, run_node
+from workbench.formats.onnx.reading import with_external_data
+from workbench.formats.onnx.script import make_file_source
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, ValueInfoProto
+
+_LEAST_IR_VERSION = 4  # Before it, every weight had to be an input too.
+
+
+class OnnxGraph(FileGraph):
+    def __init__(self, path: Path, model: ModelProto) -> None:
+        self.model, graph = model, model.graph
+        self._tensors = {tensor.name: tensor for tensor in graph.initializer}
+        self._ir_version = max(model.ir_version, _LEAST_IR_VERSION)
+        super().__init__(
+            path,
+            nodes_of(graph),
+            inputs=[value.name for value in graph.input if value.name not in self._tensors],
+            outputs=[value.name for value in graph.output],
+            weights={name: tuple(tensor.dims) for name, tensor in self._tensors.items()},
+        )
+        self.evaluators = (OnnxEvaluator(path, model),)
+
+    def weight(self, name: str) -> np.ndarray:
+        from onnx import numpy_helper
+
+        return numpy_helper.to_array(with_external_data(self._tensors[name], self.path))
+
+    def write(self, nodes: Sequence[FileNode], fed: Mapping[str, Value], outputs: Sequence[str]) -> Path:
+        # The file's own inputs keep their symbolic sizes, on which its optimizations depend.
+        declared = {value.name: value for value in self.model.graph.input}
+        return self._write(nodes, [declared.get(name) or _like(name, fed[name]) for name in fed], {}, outputs)
+
+    def write_part(self, nodes: Sequence[FileNode], given: Mapping[str, Value], outputs: Sequence[str]) -> Path:
+        inputs = [_like(name, value) for name, value in given.items() if name in self.varying]
+        return self._write(nodes, inputs, {n: value for n, value in given.items() if n not in self.varying}, outputs)
+
+    def script(self, nodes: Sequence[FileNode], names: Mapping[str, str]) -> str:
+        domains = {"", *(node.parsed.domain for node in nodes)}
+        opsets = [(each.domain, each.version) for each in self.model.opset_import if each.domain in domains]
+        return make_file_source(nodes, names, opsets, self._ir_version)
+
+    def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+        attributes = attributes_of(with_external_data(node.parsed, self.path))
+        return functools.partial(run_node, node.op, list(node.parsed.input), attributes)
+
+    def as_module(self, order: Sequence[int]) -> nn.Module:
+        opset = min(each.version for each in self.model.opset_import if each.domain in ("", "ai.onnx"))
+        return ideal_model(self, opset, order)
+
+    def _write(
+        self, nodes: Sequence[FileNode], inputs: list[ValueInfoProto], held: Mapping[str, Value], outputs: Sequence[str]
+    ) -> Path:
+        from onnx import ValueInfoProto, helper, numpy_helper
+
+        own = self.model.graph
+        read = {*outputs, *(name for node in nodes for name in node.inputs)} - held.keys()
+        made = {name for node in nodes for name in node.outputs}
+        known = {value.name: value for value in (*own.value_info, *own.output) if value.name in made}
+        graph = helper.make_graph(
+            [node.parsed for node in nodes],
+            own.name or "part",
+            inputs,
+            [known.get(name) or ValueInfoProto(name=name) for name in outputs],
+            [
+                *(tensor for name, tensor in self._tensors.items() if name in read),
+                *(numpy_helper.from_array(value, name) for name, value in held.items()),
+            ],
+            value_info=[value for name, value in known.items() if name not in outputs],
+            sparse_initializer=[tensor for tensor in own.sparse_initializer if tensor.values.name in read],
+        )
+        model = helper.make_model(graph, opset_imports=self.model.opset_import, functions=self.model.functions)
+        model.ir_version = self._ir_version
+        content = model.SerializeToString()
+        path = self.path.with_name(f"{hashlib.sha256(content).hexdigest()[:16]}.onnx")
+        if not path.exists():
+            path.write_bytes(content)
+        return path
+
+
+def _like(name: str, value: np.ndarray) -> ValueInfoProto:
+    from onnx import helper
+
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
