@@ -9,6 +9,7 @@ from numbers import Integral
 from types import ModuleType
 
 import torch
+from packaging.version import Version
 
 from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError, UnavailableError
@@ -40,6 +41,13 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
+def install_command(package: str) -> str:
+    """These two would have pip replace torch, against which engines are built, unless it is told to keep it."""
+    if package in ("timm", "torchvision"):
+        return f"pip install {package} torch=={Version(torch.__version__).public}"
+    return f"pip install {package}"
+
+
 def require(module: str, purpose: str) -> ModuleType:
     package = module.partition(".")[0]
     # torchao, which diffusers and transformers import too, logs warnings about GPU kernels that no case uses.
@@ -50,7 +58,7 @@ def require(module: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         if error.name == package and isinstance(error, ModuleNotFoundError):
-            problem = f"{purpose} needs {package}, which is not installed. Run: pip install {package}"
+            problem = f"{purpose} needs {package}, which is not installed. Run: {install_command(package)}"
         else:
             problem = f"{purpose} needs {module}: {first_line(error)}. Run: pip install --upgrade {package}"
         raise UnavailableError(problem) from error

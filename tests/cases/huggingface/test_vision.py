@@ -1,5 +1,5 @@
 import json
-import re
+import sys
 
 import cloudpickle
 import pytest
@@ -7,6 +7,7 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers.utils.import_utils import TIMM_IMPORT_ERROR
 
 from workbench.cases.huggingface.pretrained import normalisation
 from workbench.cases.huggingface.vision import SMOLVLM
@@ -174,16 +175,20 @@ def test_a_detector_sees_through_its_own_processor_and_gives_its_boxes_too(tmp_p
 
     case = load_case(str(tmp_path), {}, [tmp_path / "wide.png"])
 
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)  # as a user loads it
     own = model(**processor(wide, return_tensors="pt"))
     assert case.inputs[0][0].shape == (1, 3, 16, 24)
     torch.testing.assert_close(exported(case), {"logits": own.logits, "pred_boxes": own.pred_boxes})
 
 
-@pytest.mark.skipif(transformers.utils.is_timm_available(), reason="timm is installed")
-def test_a_backbone_that_only_timm_has_says_what_to_install(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "detr", "backbone": "convnext_tiny"}')
+@pytest.mark.parametrize("config", [{"model_type": "detr", "backbone": "resnet18"}, {"pretrained_cfg": {}}])
+def test_without_timm_the_error_has_a_command_that_keeps_torch(tmp_path, monkeypatch, config):
+    if "pretrained_cfg" in config:
+        monkeypatch.setitem(sys.modules, "timm", None)
+    monkeypatch.setitem(transformers.utils.import_utils.BACKENDS_MAPPING, "timm", (lambda: False, TIMM_IMPORT_ERROR))
+    (tmp_path / "config.json").write_text(json.dumps(config))
     save_file({}, tmp_path / "model.safetensors")
-    with pytest.raises(UnavailableError, match="Run: pip install timm"):
+    with pytest.raises(UnavailableError, match=r"Run: pip install timm torch==2\.\d+\.\d+$"):
         load_case(str(tmp_path))
 
 
@@ -203,25 +208,12 @@ def test_a_model_that_reads_a_picture_aloud_runs_its_decoder_after_its_tower(tmp
     torch.testing.assert_close(exported(case), own.logits)
 
 
-@pytest.mark.skipif(transformers.utils.is_timm_available(), reason="timm is installed")
 @torch.no_grad()
-def test_a_resnet_backbone_that_timm_saved_loads_without_timm(tmp_path, run):
-    shape = dict(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], out_indices=[1, 2, 3, 4])
-    small = dict(d_model=16, encoder_layers=1, decoder_layers=1)
-    config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(**shape), **small)
+def test_a_backbone_of_timms_is_loaded_by_timm(tmp_path, run):
+    config = transformers.DetrConfig(backbone="resnet10t", d_model=16, encoder_layers=1, decoder_layers=1)
     model = transformers.DetrModel(config).eval()
-
-    def in_timm(name):
-        name = name.replace("embedder.embedder", "layer.0").replace("shortcut.convolution", "downsample.0")
-        name = re.sub(r"layer\.(\d)\.(conv|norm)\w+", lambda m: f"{m[2].replace('norm', 'bn')}{int(m[1]) + 1}", name)
-        name = name.replace("shortcut.normalization", "downsample.1")
-        return re.sub(r"encoder\.stages\.(\d)\.layers", lambda m: f"layer{int(m[1]) + 1}", name)
-
-    weights = {f"model.{in_timm(name)}": tensor for name, tensor in model.state_dict().items()}
-    assert "model.backbone.model.layer2.0.downsample.1.running_var" in weights
-    save_file(weights, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "detr", "backbone": "resnet18", **small}))
+    model.save_pretrained(tmp_path)
 
     case = load_case(str(tmp_path), {"size": 32})
 
-    assert torch.equal(run(case), model(*case.inputs[0]).last_hidden_state)
+    torch.testing.assert_close(run(case), model(*case.inputs[0]).last_hidden_state)

@@ -51,6 +51,7 @@ def test_the_tower_and_then_the_language_model_give_the_whole_models_logits(tmp_
 
     case = load_case(save(tmp_path, model, processor), {"prompt": "boat left"})
 
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path)  # as a user loads it
     processor.image_processor.do_image_splitting = False
     own = processor(text="the <image> boat left", images=Image.open(sample_photo()), return_tensors="pt")
     torch.testing.assert_close(exported(case), model(**own).logits)
@@ -103,6 +104,7 @@ def test_a_model_that_scores_a_text_against_a_picture_runs_whole_once_it_has_a_p
 
     case = load_case(folder, {"prompt": "the boat"})
 
+    processor = transformers.AutoProcessor.from_pretrained(folder)  # as a user loads it
     own = model(**processor(text=["the boat"], images=Image.open(sample_photo()), return_tensors="pt"))
     torch.testing.assert_close(run(case)["logits_per_image"], own.logits_per_image)
     assert list(load_case(folder).model) == ["tower"]

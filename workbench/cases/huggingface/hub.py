@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from workbench.readers.checks import first_line, require
+from workbench.readers.checks import first_line, install_command, require
 from workbench.results.errors import InputError, UnavailableError, WorkbenchError
 
 _CONFIGS = ("config.json", "vae/config.json")  # A diffusers pipeline keeps its autoencoder in `vae`.
@@ -134,7 +134,7 @@ def loading(source: str) -> Iterator[None]:
         raise
     except ImportError as error:
         named = re.search(r"requires the (\w+) library", str(error))  # transformers' own words
-        problem = f"{named[1]}. Run: pip install {named[1].lower()}" if named else first_line(error)
+        problem = f"{named[1]}. Run: {install_command(named[1].lower())}" if named else first_line(error)
         raise UnavailableError(f"{source} needs a package that is missing: {problem}") from error
     except Exception as error:
         raise InputError(

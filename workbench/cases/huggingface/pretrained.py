@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from workbench.cases.huggingface import hub
-from workbench.cases.huggingface.timm_resnet import without_timm
 from workbench.readers.checks import one_of, require
 from workbench.results.errors import InputError
 
@@ -71,7 +70,6 @@ def load_transformer(source: str, attention: str | None, pick: Callable[[Any], A
         config._attn_implementation = None
         model, info = declared.from_pretrained(
             folder,
-            key_mapping=without_timm(transformers, config),
             config=config,
             variant=weights.variant,
             attn_implementation=attention,
