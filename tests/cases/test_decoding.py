@@ -58,7 +58,5 @@ def test_both_sides_decode_the_references_tokens_and_a_fault_is_found_at_its_ste
     assert steps.status.tolist() == ["ok", "ok", "ok", "wrong", "ok"]
     assert (inv.findings[0].sample, steps.step[steps.differs].tolist()) == (3, [3])
     assert "first at step 3" in inv.hypotheses[0].evidence and "more than rounding" in inv.hypotheses[0].evidence
-    marks = {
-        each.get_label(): each.get_offsets()[:, 0].tolist() for each in wb.plots.error_by_step(inv).axes[0].collections
-    }
+    marks = {line.get_label(): line.get_xdata().tolist() for line in wb.plots.error_by_step(inv).axes[0].lines}
     assert (marks["wrong"], marks["another token"]) == ([3], [3])

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from workbench.cli.investigate import summary
+from workbench.cli.summary import summary
 from workbench.results.effect import FaultEffect
 from workbench.results.investigation import select
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import workbench as wb
 from tests.quantized_models import Int8, integer_engine, mlp, with_an_outlier
-from workbench.cli.investigate import summary
+from workbench.cli.summary import summary
 from workbench.plots import quantization_by_layer, quantization_ranges
 from workbench.results.investigation import select
 from workbench.results.records import Quantization

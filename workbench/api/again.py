@@ -176,7 +176,8 @@ def assert_fixed(investigation: Saved, backend: str | Sequence[str], **options: 
     with tempfile.TemporaryDirectory() as folder:
         defaults = {"out": folder, "probes": (), "progress": False, "reduced": is_reduced}
         given = {**defaults, **options}
-        case, reduced = given.pop("case", None), given.pop("reduced")
+        case = given.pop("case", None)
+        reduced = given.pop("reduced")
         # The model of a committed test goes on being developed, and must stay healthy.
         now = _rerun(found, backend, case, reduced, given, is_the_same_case=case is None and found._live is not None)
         if now.verdict != "healthy":
@@ -227,9 +228,10 @@ def _revived(found: Investigation, label: str, spec: str | None, case: Any, cont
         )
     if start.reference_spec and live is None and not is_harmless(start.reference_spec):
         raise InputError(f"Its reference was {start.reference_spec}, which is not run unasked. Investigate it again.")
-    reference = (
-        found._live.request.reference if live else parse_spec(start.reference_spec) if start.reference_spec else None
-    )
+    if live:
+        reference = found._live.request.reference
+    else:
+        reference = parse_spec(start.reference_spec) if start.reference_spec else None
     request = Request(
         specs=[parse_spec(spec) if spec else live or parse_spec(saved)],
         reference=reference,

@@ -33,7 +33,8 @@ def compare(before: Comparable, after: Comparable) -> Comparison:
     elif isinstance(old, Investigation) and isinstance(new, Investigation):
         result = comparison.of_investigations(old, new)
     else:
-        (old_side, old_layers), (new_side, new_layers) = _layers(old), _layers(new)
+        old_side, old_layers = _layers(old)
+        new_side, new_layers = _layers(new)
         result = Comparison(old_side, new_side, layers=tuple(layer_changes(old_layers, new_layers)))
     return dataclasses.replace(result, markdown=comparison_markdown(result))
 

@@ -65,6 +65,8 @@ def investigate(
     """
     earlier = model if isinstance(model, Replaying) else Replaying(model)
     texts = backend if isinstance(backend, list | tuple) else [backend]
+    if isinstance(probes, str):
+        probes = [probes]
     request = Request(
         earlier.model,
         [parse_spec(str(text), options) for text in texts],
@@ -73,7 +75,7 @@ def investigate(
         runs,
         out,
         parse_spec(reference) if reference else None,
-        None if probes is None else (probes,) if isinstance(probes, str) else tuple(probes),
+        None if probes is None else tuple(probes),
         budget,
         earlier.conditions,
         against=against,

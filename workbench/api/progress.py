@@ -67,7 +67,8 @@ def _notebook_line() -> Iterator[Control]:
     """Plain text that is replaced in place, so that a saved notebook holds no dead widget."""
     from IPython.display import display
 
-    handle, verdicts = display({"text/plain": ""}, raw=True, display_id=True), list[str]()
+    handle = display({"text/plain": ""}, raw=True, display_id=True)
+    verdicts: list[str] = []
 
     def show(text: str) -> None:
         if handle:
@@ -85,7 +86,8 @@ class _Log(_Teller):
 
     def __init__(self) -> None:
         super().__init__(self._print, self._print)
-        self.began, self.step = time.monotonic(), ""
+        self.began = time.monotonic()
+        self.step = ""
 
     def __call__(self, event: object) -> None:
         if isinstance(event, Opened) and event.random_weights:
@@ -93,7 +95,8 @@ class _Log(_Teller):
         super().__call__(event)
 
     def is_due(self, event: Progress) -> bool:
-        before, self.step = self.step, re.sub(r"\d+", "", event.message)[:48]
+        before = self.step
+        self.step = re.sub(r"\d+", "", event.message)[:48]
         return self.step != before or time.monotonic() - self.shown > _LOG_SECONDS
 
     def _print(self, text: str) -> None:

@@ -66,7 +66,8 @@ def sweep(
     if isinstance(backend, str):  # A new release must not come between two points of one sweep.
         if backend_options.get("release") == LATEST:
             backend += f",release={backend_options.pop('release')}"
-        backend, reference = without_latest(backend), reference and without_latest(reference)
+        backend = without_latest(backend)
+        reference = reference and without_latest(reference)
     request = SweepRequest(
         os.fspath(case) if isinstance(case, os.PathLike) else case,
         backend,

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import shlex
-import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -39,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from workbench.cli.summary import summary
+
     settings = pairs("--set", args.set)
 
     from workbench.api.investigate import investigate
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         if asked.probe == "releases" and asked.answer in ("undecided", "not tested"):
             print(printable(f"\n{asked.question} {asked.answer.capitalize()}. {asked.evidence}"))
         elif asked.question == TOKENS.text:
-            place = f"{asked.backend}: " * (len(found.verdicts) > 1)
+            place = f"{asked.backend}: " if len(found.verdicts) > 1 else ""
             print(printable(f"\n{place}{asked.question} {asked.evidence}"))
     for line in _offers(found, args.case, args.backend):
         print(line)
@@ -80,59 +81,12 @@ def _offers(found: Investigation, case: str | None, typed_specs: list[str]) -> I
     for number, finding in enumerate(untried_on_newest(found)):
         if not number:
             yield "\nDoes it still happen on the newest release? This downloads it and tries:"
-        words, spec = ["workbench", "probe", str(found.folder), "releases"], specs[finding.backend]
-        words += ["--case", case] if case else []
-        words += ["--backend", finding.backend] if len(specs) > 1 else []
-        words += [] if is_harmless(spec) else ["--spec", spec]
+        words = ["workbench", "probe", str(found.folder), "releases"]
+        spec = specs[finding.backend]
+        if case:
+            words += ["--case", case]
+        if len(specs) > 1:
+            words += ["--backend", finding.backend]
+        if not is_harmless(spec):
+            words += ["--spec", spec]
         yield f"  {shlex.join(words)}"
-
-
-def summary(found: Investigation) -> str:
-    from workbench.report.summary import distinct_culprits
-    from workbench.report.text import printable
-    from workbench.results import records
-    from workbench.results.investigation import conclusions, effects, opened, scripts, select
-
-    case = opened(found)
-    lines = [f"WARNING: {case.random_weights}"] * bool(case.random_weights) + [f"Note: {note}" for note in case.notes]
-    for conclusion in conclusions(found):
-        name = conclusion.backend
-        lines += ["", f"{conclusion.verdict.upper()} on {name}"]
-        details = [
-            f"{engine.engine} on {engine.device}{' (simulated)' * engine.simulated}. {engine.placement}"
-            for engine in select(found, records.Engine, backend=name)
-        ]
-        details += [
-            f"The reference is {engine.facts[records.REFERENCE]}."
-            for engine in select(found, records.Engine, backend=name)
-            if records.REFERENCE in engine.facts
-        ]
-        own = [finding for finding in found.findings if finding.backend == name]
-        details += [conclusion.reason, *(f"{f.kind}: {f.summary}" for f in own if f.summary not in conclusion.reason)]
-        details += [f"Does it matter? {text}" for text in effects(found, name)]
-        culprits = [each.culprit for each in distinct_culprits(own)]
-        for culprit in culprits[:4]:
-            place = f" in module {culprit.module}" if culprit.module else ""
-            details.append(f"{'Culprit' if culprit.proven else 'Suspect'}: {culprit.pattern or culprit.op}{place}")
-        details += [f"The report lists {len(culprits) - 4} more."] * (len(culprits) > 4)
-        asked = select(found, records.Hypothesis, backend=name)
-        origins = [
-            f"Whose fault{origin.culprit and f' ({origin.culprit})'}: {origin.statement}"
-            for origin in select(found, records.Origin, backend=name)
-        ]
-        exports = [each.evidence for each in asked if each.probe == "export" and each.answer != "not tested"]
-        details += [evidence for evidence in exports if not any(evidence in origin for origin in origins)] + origins
-        details += [
-            f"Trigger{t.culprit and ' of ' + t.culprit}: {t.summary}"
-            for t in select(found, records.Trigger, backend=name)
-        ]
-        for loss in select(found, records.Quantization, backend=name):
-            details.append(f"Quantization{f' in {loss.stage}' * (len(case.stages) > 1)}: {loss.summary}")
-            details += [f"Warning: {warning}" for warning in loss.warnings]
-        details += [each.evidence for each in asked if each.probe == "quantization" and each.answer != "not tested"]
-        details += [f"Workaround: {w.title}" for w in select(found, records.Workaround, backend=name)]
-        lines += [
-            textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="    ") for text in dict.fromkeys(details)
-        ]
-    files = [found.folder / name for name in ("report.html", "issue.md", "report.json", *scripts(found))]
-    return printable("\n".join([*lines, "", *(str(file) for file in files if file.exists())]))

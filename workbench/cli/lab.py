@@ -48,6 +48,10 @@ def run(args: argparse.Namespace) -> int:
         f"--ServerApp.root_dir={folder}",
         f"--LabApp.default_url=/lab/tree/{STARTER}",
     ]
-    command += [f"--port={args.port}"] * bool(args.port) + ["--no-browser"] * args.no_browser
-    command += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    if args.port:
+        command.append(f"--port={args.port}")
+    if args.no_browser:
+        command.append("--no-browser")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--allow-root")
     os.execv(sys.executable, command)

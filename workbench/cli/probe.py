@@ -12,7 +12,6 @@ from __future__ import annotations
 import argparse
 
 from workbench.cli.arguments import EXIT_STATUS, pairs
-from workbench.cli.investigate import summary
 from workbench.results.errors import InputError
 
 _FLAGS = ("backend", "stage", "case", "spec", "budget")
@@ -31,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from workbench.cli.summary import summary
+
     texts = pairs("--option", args.option)
 
     from workbench.api.again import probe

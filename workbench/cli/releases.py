@@ -34,7 +34,8 @@ def _list() -> int:
         return 0
     print(f"{'NAME':36}{'TORCH':14}{'SIZE':9}LAST USED")
     for environment in found:
-        torch, size = environment.contents.packages["torch"], tqdm.format_sizeof(environment.size(), "B")
+        torch = environment.contents.packages["torch"]
+        size = tqdm.format_sizeof(environment.size(), "B")
         print(f"{environment.folder.name:35} {torch:13} {size:8} {environment.last_used:%Y-%m-%d}")
     print(f"\nThey are in {cache.root()}. Remove one with: workbench releases --remove NAME")
     return 0

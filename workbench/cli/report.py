@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench.api.saved import load
-    from workbench.cli.investigate import summary
+    from workbench.cli.summary import summary
     from workbench.report.files import write_reports
     from workbench.report.sweeps.files import write_sweep_reports
     from workbench.results.investigation import Investigation

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if len(args.backend) > 1:
         raise InputError("A sweep takes one --backend. Sweep each into its own folder, then run workbench compare.")
-    params, settings = pairs("--param", args.param), pairs("--set", args.set)
+    params = pairs("--param", args.param)
+    settings = pairs("--set", args.set)
 
     from workbench.api.sweep import sweep
     from workbench.backends.spec import literal

@@ -188,7 +188,8 @@ def _home_rules() -> list[tuple[str, re.Pattern[str], str]]:
     home = os.path.expanduser("~")
     spellings = {home, os.path.realpath(home), home.replace("\\", "/"), home.replace("\\", "\\\\")}
     homes = sorted((path.rstrip("/\\") for path in spellings if os.path.isabs(path)), key=len, reverse=True)
-    start, end = r"(?:(?<![\w.~>)}-])|(?<=-[IL])|(?<=\\n))", r"(?![\w-]|\.\w)"
+    start = r"(?:(?<![\w.~>)}-])|(?<=-[IL])|(?<=\\n))"
+    end = r"(?![\w-]|\.\w)"
     return [(path.lower(), re.compile(start + re.escape(path) + end), "~") for path in homes if len(path) > 2]
 
 

@@ -34,7 +34,8 @@ class Device:
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Device:
         """From values under the names that Vulkan's structures give them."""
-        api, kind = int(fields.get("apiVersion", 0)), int(fields.get("deviceType", 0))
+        api = int(fields.get("apiVersion", 0))
+        kind = int(fields.get("deviceType", 0))
         return cls(
             name=str(fields["deviceName"]),
             type=_TYPES[kind] if 0 <= kind < len(_TYPES) else "other",

@@ -15,7 +15,9 @@ _LOADERS = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
 _VULKAN_1_1 = (1 << 22) | (1 << 12)
 _INCOMPATIBLE_DRIVER = -9
 # These are the VkStructureType values of the VkPhysicalDevice structures in the specification.
-_FEATURES_2, _PROPERTIES_2, _DRIVER_PROPERTIES = 1000059000, 1000059001, 1000196000
+_FEATURES_2 = 1000059000
+_PROPERTIES_2 = 1000059001
+_DRIVER_PROPERTIES = 1000196000
 _FLOAT16_INT8, _STORAGE_16BIT = 1000082000, 1000083000
 
 

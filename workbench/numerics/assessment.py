@@ -48,7 +48,8 @@ class Assessment:
 
 
 def assess(output: torch.Tensor, floor: Floor) -> Assessment:
-    output, expected = as_real(output), floor.expected
+    output = as_real(output)
+    expected = floor.expected
     if output.shape != expected.shape:
         return Assessment("wrong", math.inf, f"its shape is {list(output.shape)}, not {list(expected.shape)}")
     if output.numel() == 0:
@@ -105,7 +106,8 @@ def disagreement(output: torch.Tensor, other: torch.Tensor) -> tuple[float, floa
         if not torch.equal(output[block].isfinite(), other[block].isfinite()):
             return math.inf, math.inf
         gap = signed_error(output[block], other[block]).nan_to_num_(0.0, 0.0, 0.0).abs_().flatten()
-        squares, worst = squares + gap.dot(gap).item(), max(worst, gap.max().item())
+        squares += gap.dot(gap).item()
+        worst = max(worst, gap.max().item())
     return math.sqrt(squares / output.numel()), worst
 
 
@@ -121,7 +123,12 @@ def extent(mask: torch.Tensor) -> str:
     for dim, size in enumerate(mask.shape):
         hit = mask.movedim(dim, 0).reshape(size, -1).any(1).nonzero().flatten()
         first, end = int(hit[0]), int(hit[-1]) + 1
-        parts.append(":" if end - first == size else str(first) if end - first == 1 else f"{first}:{end}")
+        if end - first == size:
+            parts.append(":")
+        elif end - first == 1:
+            parts.append(str(first))
+        else:
+            parts.append(f"{first}:{end}")
     return f"[{', '.join(parts)}]"
 
 

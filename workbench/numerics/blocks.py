@@ -32,6 +32,7 @@ def blocks(shape: Sequence[int], size: int = BLOCK) -> Iterator[Block]:
         yield (slice(None),) * len(shape)
         return
     cut = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= size)
-    step, whole = size // math.prod(shape[cut + 1 :]), (slice(None),) * (len(shape) - cut - 1)
+    step = size // math.prod(shape[cut + 1 :])
+    whole = (slice(None),) * (len(shape) - cut - 1)
     for *outer, start in itertools.product(*map(range, shape[:cut]), range(0, shape[cut], step)):
         yield (*(slice(index, index + 1) for index in outer), slice(start, start + step), *whole)

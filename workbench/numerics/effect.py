@@ -119,8 +119,9 @@ def _means(metric: Metric, outputs: Outputs, references: Outputs) -> dict[str, f
     values: dict[str, list[float]] = defaultdict(list)
     for got, want in zip(outputs, references, strict=True):
         result = metric(_for_the_user(got), _for_the_user(want))
-        named = result if isinstance(result, Mapping) else {name if name.isidentifier() else "mean": result}
-        for key, value in named.items():
+        if not isinstance(result, Mapping):
+            result = {name if name.isidentifier() else "mean": result}
+        for key, value in result.items():
             values[str(key)].append(float(value))
     return {key: fmean(each) for key, each in values.items()}
 

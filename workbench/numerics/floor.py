@@ -68,12 +68,15 @@ class Floor:
     @classmethod
     def from_trials(cls, expected: torch.Tensor, trials: Iterable[torch.Tensor], dtype: torch.dtype) -> Floor:
         expected = as_real(expected).contiguous()
-        squares, worst, count = torch.zeros_like(expected, dtype=torch.float64), 0.0, 0
+        squares = torch.zeros_like(expected, dtype=torch.float64)
+        worst = 0.0
+        count = 0
         for trial in map(as_real, trials):
             if trial.shape != expected.shape or not trial.numel():
                 continue
             for block in blocks_of(expected):
-                got, want = trial[block].to(expected.device), expected[block]
+                got = trial[block].to(expected.device)
+                want = expected[block]
                 error = signed_error(got, want).abs_().nan_to_num_(0.0, 0.0, 0.0)
                 worst = max(worst, error.max().item())
                 squares[block] += error.square_().masked_fill_(got.double().isfinite() != want.isfinite(), math.inf)
@@ -153,7 +156,8 @@ class Floor:
         return max(spread, roundoff(self.dtype) * size, self._smallest_spacing)
 
     def part(self, block: Block = ()) -> Part:
-        expected, spread = self.expected[block].double(), self.spread[block].double()
+        expected = self.expected[block].double()
+        spread = self.spread[block].double()
         if math.isinf(self.below) and math.isfinite(expected.sum().item() + spread.sum().item()):
             return Part(expected, spread, None)
         judged = (expected.abs() < self.below) & spread.isfinite()
@@ -188,15 +192,21 @@ class Floor:
     def _sizes(self) -> _Sizes:
         if not self.expected.is_cuda and (device := gpu.device_for(self.expected.numel())):
             return self.to(device)._sizes
-        count, signal, noise, largest, largest_spread = 0, 0.0, 0.0, 0.0, 0.0
+        count = 0
+        signal = noise = largest = largest_spread = 0.0
         octaves = count_by_octave(torch.empty(0, dtype=torch.float64))
         # An odd step does not keep to one column of a tensor whose width is a power of two.
-        step, samples = max(1, self.expected.numel() // _MEDIAN_SAMPLE) | 1, []
-        for part in map(self.part, blocks_of(self.expected)) if self.expected.numel() else ():
-            size, spread = part.expected.abs().flatten(), part.spread.flatten()
+        step = max(1, self.expected.numel() // _MEDIAN_SAMPLE) | 1
+        samples = []
+        blocks = blocks_of(self.expected) if self.expected.numel() else ()
+        for part in map(self.part, blocks):
+            size = part.expected.abs().flatten()
+            spread = part.spread.flatten()
             count += len(size) if part.judged is None else int(part.judged.sum())
-            signal, noise = signal + size.dot(size).item(), noise + spread.dot(spread).item()
-            largest, largest_spread = max(largest, size.max().item()), max(largest_spread, spread.max().item())
+            signal += size.dot(size).item()
+            noise += spread.dot(spread).item()
+            largest = max(largest, size.max().item())
+            largest_spread = max(largest_spread, spread.max().item())
             octaves += count_by_octave(size if part.judged is None else size[part.judged.flatten()])
             live = slice(None) if size.min() > 0 else size > 0
             samples.append(torch.stack([spread[live][::step], size[live][::step]]))

@@ -37,7 +37,8 @@ class Layout:
         """With no gaps. `order` lists the dimensions from outermost to innermost."""
         stride, step = [0] * len(shape), 1
         for dim in reversed(range(len(shape)) if order is None else order):
-            stride[dim], step = step, step * max(1, shape[dim])
+            stride[dim] = step
+            step *= max(1, shape[dim])
         return cls(tuple(shape), dtype, tuple(stride))
 
     @classmethod
@@ -138,7 +139,8 @@ class Digests:
 
 
 def _digest(dense: torch.Tensor, heading: str, *, on_every_core: bool) -> str:
-    hasher, data = hashlib.sha256(heading.encode()), raw_bytes(dense)
+    hasher = hashlib.sha256(heading.encode())
+    data = raw_bytes(dense)
     if on_every_core and len(data) > _HASHED_TOGETHER:
         parts = [data[start : start + _HASHED_TOGETHER] for start in range(0, len(data), _HASHED_TOGETHER)]
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:

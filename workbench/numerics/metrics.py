@@ -100,7 +100,7 @@ def difference(output: torch.Tensor, reference: torch.Tensor, data_range: float 
         sqnr=decibels(math.sqrt(theirs), math.sqrt(errors)),
         cosine=cross / norms if norms else math.nan,
         worst_error=worst,
-        error=math.sqrt(errors / theirs) if theirs else math.inf if errors else 0.0,
+        error=math.sqrt(ratio_of(errors, theirs)),
     )
 
 
@@ -108,6 +108,13 @@ def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return math.inf
     return 20 * math.log10(signal / noise) if signal / noise > 0 else -math.inf
+
+
+def ratio_of(size: float, other: float, *, both_zero: float = 0.0) -> float:
+    """Anything but zero is infinitely larger than zero."""
+    if other:
+        return size / other
+    return math.inf if size else both_zero
 
 
 def rms(tensor: torch.Tensor) -> float:
@@ -120,7 +127,8 @@ def _device_for(tensor: torch.Tensor) -> torch.device:
 
 def _chunks(tensor: torch.Tensor, device: torch.device) -> Iterator[torch.Tensor]:
     """float64 copies in one reused buffer, which the caller may overwrite."""
-    tensor, size = as_real(gpu.nearest_copy(tensor)), block_size(device)
+    tensor = as_real(gpu.nearest_copy(tensor))
+    size = block_size(device)
     buffer = torch.empty(min(size, tensor.numel()), dtype=torch.float64, device=device)
     for block in blocks(tensor.shape, size):
         piece = tensor[block].to(device)

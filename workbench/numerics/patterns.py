@@ -14,7 +14,8 @@ from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import rms
 
 # Kernels work in tiles of these sizes, and interleave lanes with these periods.
-_TILES, _PERIODS = (256, 128, 64, 32, 16, 8, 4), (2, 3, 4, 8)
+_TILES = (256, 128, 64, 32, 16, 8, 4)
+_PERIODS = (2, 3, 4, 8)
 # A pattern must account for all but this share of the error.
 _EXPLAINED = 0.05
 # An error has no place when it touches this share of the output or more.
@@ -22,7 +23,9 @@ _EVERYWHERE = 0.9
 # Fewer elements than these fit one number, a number for each slice, or some permutation by chance.
 _FEWEST_FOR_RELATION, _FEWEST_FOR_FIT = 4, 8
 # A stripe repeats this often, is there in nearly every period, and has ten times the error, so 100 times its square.
-_FEWEST_PERIODS, _NEARLY_EVERY_PERIOD, _STRIPE_CONTRAST = 16, 0.95, 100
+_FEWEST_PERIODS = 16
+_NEARLY_EVERY_PERIOD = 0.95
+_STRIPE_CONTRAST = 100
 # Two samples of one distribution differ by about 1/√n once sorted. A permutation must be 4 times closer than that, and
 # leave at most a hundredth of the error.
 _SORTED_MARGIN, _LEAST_SORTED_GAIN = 4, 100
@@ -78,7 +81,8 @@ def _slice_by_slice(got: torch.Tensor, want: torch.Tensor) -> str | None:
     error = got - want
     if not error.isfinite().all():
         return None
-    limit, rank = _EXPLAINED * min(rms(error), rms(got)), got.dim()
+    limit = _EXPLAINED * min(rms(error), rms(got))
+    rank = got.dim()
     for dim, size in enumerate(got.shape):
         if size == 1 or got.numel() // size < _FEWEST_FOR_FIT:
             continue
@@ -106,7 +110,8 @@ def _stripes(error: torch.Tensor) -> str | None:
                 most > _STRIPE_CONTRAST * others[-1][0] > 0
                 and (winners == start).float().mean() >= _NEARLY_EVERY_PERIOD
             ):
-                noun, times = _noun(dim, error.dim()), math.sqrt(most / others[-1][0])
+                noun = _noun(dim, error.dim())
+                times = math.sqrt(most / others[-1][0])
                 where = f"one {noun} in every {step}, starting at {start} (dimension {dim})"
                 return f"the error is about {times:,.0f} times larger in {where}"
     return None
@@ -140,7 +145,9 @@ def _place(wrong: torch.Tensor) -> str | None:
         confined = len(hit) < size and counts[hit].float().mean() >= _HITS_FOR_A_PLACE
         if confined and (place := _indices(hit, size, dim, wrong.dim())):
             places.append(place)
-    return f"only {' and '.join(places)} {'is' if len(places) == 1 else 'are'} wrong" if places else None
+    if not places:
+        return None
+    return f"only {' and '.join(places)} {'is' if len(places) == 1 else 'are'} wrong"
 
 
 def _noun(dim: int, rank: int) -> str:
@@ -148,7 +155,10 @@ def _noun(dim: int, rank: int) -> str:
 
 
 def _indices(hit: list[int], size: int, dim: int, rank: int) -> str | None:
-    first, last, noun, where = hit[0], hit[-1], _noun(dim, rank), f"(dimension {dim})"
+    first = hit[0]
+    last = hit[-1]
+    noun = _noun(dim, rank)
+    where = f"(dimension {dim})"
     if len(hit) == last - first + 1:
         tile = next((t for t in _TILES if first and last == size - 1 and first == size // t * t), None)
         if tile:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.numerics.floor import Floor, error_of
-from workbench.numerics.metrics import rms
+from workbench.numerics.metrics import ratio_of, rms
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -38,7 +38,7 @@ class Contrast:
 
     @property
     def ratio(self) -> float:
-        return self.observed / self.sound if self.sound else math.inf if self.observed else 0.0
+        return ratio_of(self.observed, self.sound)
 
 
 def contrast(output: torch.Tensor, sound: torch.Tensor, expected: torch.Tensor) -> Contrast:
@@ -78,8 +78,9 @@ def misrounded_share(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dty
 def excess(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> float:
     """The RMS error as a multiple of that of one correct rounding."""
     got, want = _finite_samples(output, exact, dtype)
-    ours, least = rms(got - want), rms(nearest(want, dtype) - want)
-    return ours / least if least else math.inf if ours else 1.0
+    ours = rms(got - want)
+    least = rms(nearest(want, dtype) - want)
+    return ratio_of(ours, least, both_zero=1.0)
 
 
 def rounds_towards_zero(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -87,7 +88,8 @@ def rounds_towards_zero(output: torch.Tensor, exact: torch.Tensor, dtype: torch.
     got, want = _finite_samples(output, exact, dtype)
     step = ulp(want, dtype)
     cut_off = (want / step).trunc() * step
-    telling, fits = cut_off != nearest(want, dtype), got == cut_off
+    telling = cut_off != nearest(want, dtype)
+    fits = got == cut_off
     if len(want[telling].unique()) < _FEWEST_FOR_DIRECTION:
         return False
     return min(fits[telling].double().mean().item(), fits.double().mean().item()) >= _NEARLY_ALL
@@ -108,11 +110,15 @@ def drift_with_input(given: torch.Tensor, output: torch.Tensor, floor: Floor) ->
 
     Rounding errs up and down from one input to the next. A wrong constant or formula errs the same way for all of them.
     """
-    inputs, error, spread = sample(given), sample(error_of(output, floor)), sample(floor.part().spread)
+    inputs = sample(given)
+    error = sample(error_of(output, floor))
+    spread = sample(floor.part().spread)
     # An engine may flush a subnormal result to zero.
     normal = sample(floor.expected).abs() >= torch.finfo(floor.dtype).tiny
     usable = inputs.isfinite() & sample(floor.judged).bool() & normal
-    inputs, error, spread = inputs[usable], error[usable], spread[usable]
+    inputs = inputs[usable]
+    error = error[usable]
+    spread = spread[usable]
     if not len(inputs) or inputs.min() == inputs.max():
         return 0.0, 0.0
     bands = ((inputs - inputs.min()) / (inputs.max() - inputs.min()) * _BANDS).long().clamp_max(_BANDS - 1)
@@ -126,6 +132,7 @@ def drift_with_input(given: torch.Tensor, output: torch.Tensor, floor: Floor) ->
 
 
 def _finite_samples(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    got, want = nearest(sample(output), dtype), sample(exact)
+    got = nearest(sample(output), dtype)
+    want = sample(exact)
     finite = nearest(want, dtype).isfinite()
     return got[finite], want[finite]

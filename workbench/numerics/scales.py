@@ -10,7 +10,9 @@ import torch
 from workbench.numerics.blocks import blocks_of
 
 # A float64 has 11 bits of exponent above 52 of mantissa. Zero has the lowest exponent, and NaN the highest.
-_MANTISSA_BITS, _EXPONENTS, _EXPONENT_OF_ONE = 52, 2048, 1023
+_MANTISSA_BITS = 52
+_EXPONENTS = 2048
+_EXPONENT_OF_ONE = 1023
 # Values that are spread smoothly around zero leave a gap of g octaves above their n smallest with a chance of 2^(-g·n).
 # A gap counts when it has at least this many octaves, and that chance is under 2^-18.
 _LEAST_OCTAVES, _LEAST_SURPRISE = 4, 18

@@ -6,7 +6,10 @@ import torch
 from torch.nn import functional
 
 # The window and the constants are those of Wang, Bovik, Sheikh and Simoncelli (2004), who defined SSIM.
-SSIM_WINDOW, _SSIM_SIGMA, _SSIM_K1, _SSIM_K2 = 11, 1.5, 0.01, 0.03
+SSIM_WINDOW = 11
+_SSIM_SIGMA = 1.5
+_SSIM_K1 = 0.01
+_SSIM_K2 = 0.03
 
 
 def spoiled(output: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
@@ -21,14 +24,16 @@ def rank_of_top_class(scores: torch.Tensor, reference: torch.Tensor) -> torch.Te
     A spoiled row ranks it last, since argmax would take a NaN for the highest score, and might agree by luck.
     """
     best = reference.argmax(-1, keepdim=True)
-    own, classes = scores.gather(-1, best), scores.shape[-1]
+    own = scores.gather(-1, best)
+    classes = scores.shape[-1]
     ahead = (scores > own) | ((scores == own) & (torch.arange(classes) < best))
     return ahead.sum(-1).masked_fill(spoiled(scores, reference).any(-1), classes)
 
 
 def kl_divergence(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """KL(softmax(reference) ‖ softmax(logits)) of each row, in nats."""
-    ours, theirs = logits.double().log_softmax(-1), reference.double().log_softmax(-1)
+    ours = logits.double().log_softmax(-1)
+    theirs = reference.double().log_softmax(-1)
     terms = (theirs.exp() * (theirs - ours)).masked_fill(theirs.isneginf(), 0)
     return terms.sum(-1).clamp(min=0)  # Rounding can take the sum for two equal rows just below zero.
 
@@ -56,8 +61,10 @@ def ssim(images: torch.Tensor, reference: torch.Tensor, data_range: float) -> to
     def of_plane(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         x, y = x.double()[None], y.double()[None]
         mean_x, mean_y = local_mean(x), local_mean(y)
-        squares, product = mean_x.square() + mean_y.square(), mean_x * mean_y
-        variances, covariance = local_mean(x * x + y * y) - squares, local_mean(x * y) - product
+        squares = mean_x.square() + mean_y.square()
+        product = mean_x * mean_y
+        variances = local_mean(x * x + y * y) - squares
+        covariance = local_mean(x * y) - product
         c1, c2 = (_SSIM_K1 * data_range) ** 2, (_SSIM_K2 * data_range) ** 2
         return ((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))).mean()
 

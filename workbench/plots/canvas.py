@@ -20,8 +20,13 @@ from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Marks differ in shape as well.
-BLUE, ORANGE, RED, PINK = "#0072B2", "#E69F00", "#D55E00", "#CC79A7"
-INK, GREY, FAINT = "#1f2328", "#7d8590", "#e3e6ea"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+RED = "#D55E00"
+PINK = "#CC79A7"
+INK = "#1f2328"
+GREY = "#7d8590"
+FAINT = "#e3e6ea"
 WIDTH = 6.8  # inches
 DPI = 130
 LARGEST = 1e150  # matplotlib's own arithmetic on limits overflows near the top of float64

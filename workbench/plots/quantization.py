@@ -19,7 +19,8 @@ def quantization_by_layer(inv: Investigation, *, backend: str | None = None, sta
     """The layers whose rounding moves the output most."""
     if not (found := tables_named(inv, "quantization", backend, stage)):
         return canvas.message("The quantization probe has not run.")
-    table, rows = found[0], found[0].rows[:_MOST_BARS]
+    table = found[0]
+    rows = found[0].rows[:_MOST_BARS]
     figure, (axes,) = canvas.new_figure(1.1 + 0.25 * len(rows))
     canvas.heading(figure, f"Quantization loss by layer: {place(inv, table.backend, table.stage)}")
     errors = np.nan_to_num(floats(row.get("error") for row in rows), posinf=0.0, neginf=0.0)
@@ -37,7 +38,8 @@ def quantization_ranges(inv: Investigation, *, backend: str | None = None, stage
     """For the costliest layers, the values that they round against the range that their integers cover."""
     if not (found := tables_named(inv, "quantization-ranges", backend, stage)):
         return canvas.message("The quantization probe has not run.")
-    table, rows = found[0], found[0].rows[:_MOST_RANGES]
+    table = found[0]
+    rows = found[0].rows[:_MOST_RANGES]
     figure, panels = canvas.new_figure(0.8 + 1.4 * len(rows), len(rows))
     canvas.heading(figure, f"Values against their range: {place(inv, table.backend, table.stage)}")
     for axes, row in zip(panels, rows, strict=True):

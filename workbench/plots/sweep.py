@@ -36,7 +36,7 @@ def sweep_map(sweep: Sweep) -> Figure:
     for axes in panels[::columns]:
         axes.set_ylabel(canvas.label(plan.y.name))
 
-    simulated = "Simulated device. " * any(point.engine and point.engine.simulated for point in points)
+    simulated = "Simulated device. " if any(point.engine and point.engine.simulated for point in points) else ""
     words = end.words if end else f"{len(points)} points so far"
     canvas.heading(figure, f"{simulated}{words[:1].upper()}{words[1:]}")
     canvas.legend(figure)

@@ -35,7 +35,8 @@ class Layout:
 
 
 def layout(sweep: Sweep) -> Layout:
-    points, names = points_of(sweep), list(swept(sweep).params)
+    points = points_of(sweep)
+    names = list(swept(sweep).params)
     scales = sorted((_scale(name, points) for name in names), key=lambda scale: -len(scale.values))
     varying = [scale for scale in scales if len(scale.values) > 1] or scales[:1]
     # Sides keep the order in which the parameters were given, so that the map does not flip while points arrive.

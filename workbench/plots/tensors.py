@@ -66,7 +66,9 @@ def side_by_side(
     image = channel is None and planes.is_image(output.shape, image_range)
     index = planes.choose_slice(whole, image=image, channel=channel, token=token)
     pair = whole[index]
-    figure = _lines(pair) if pair.output.ndim < 2 else _maps(pair, image_range if image else None)
+    if not image:
+        image_range = None
+    figure = _lines(pair) if pair.output.ndim < 2 else _maps(pair, image_range)
     shown = f"shape {list(output.shape)}"
     if pair.output.size < whole.output.size:
         shown = f"{planes.index_text(index)} of {list(output.shape)}"
@@ -147,7 +149,8 @@ def error_by_input(inv: Investigation, *, backend: str | None = None, stage: str
     axes.axhline(0, color=canvas.GREY, linewidth=0.8)
     axes.plot(x[drawn], error[drawn], ".", color=canvas.BLUE, markersize=3, alpha=0.6)
     if (lost := x[np.isfinite(x) & ~drawn]).size:
-        mark, top = canvas.MARKS["non-finite"], axes.get_xaxis_transform()
+        mark = canvas.MARKS["non-finite"]
+        top = axes.get_xaxis_transform()
         axes.plot(
             lost,
             [0.97] * len(lost),

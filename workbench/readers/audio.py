@@ -36,7 +36,8 @@ def read_audio(path: Path, rate: int, seconds: float) -> Sound:
     soundfile = require("soundfile", "An audio file")
     try:
         with soundfile.SoundFile(path) as file:
-            own_rate, frames = file.samplerate, file.read(round(seconds * file.samplerate), "float32", always_2d=True)
+            own_rate = file.samplerate
+            frames = file.read(round(seconds * file.samplerate), "float32", always_2d=True)
             is_cut = len(file.read(1)) > 0
     except soundfile.LibsndfileError as error:
         # libsndfile's own words mislead: it says of a damaged MP3 that the file does not exist.

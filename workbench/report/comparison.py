@@ -10,7 +10,9 @@ from workbench.report.grid import grid
 from workbench.report.text import number
 from workbench.results.comparison import Comparison, Row, RowResult
 
-MAX_ROWS, MAX_LAYERS, MAX_FACTS = 60, 10, 40
+MAX_ROWS = 60
+MAX_LAYERS = 10
+MAX_FACTS = 40
 
 
 def comparison_markdown(comparison: Comparison) -> str:

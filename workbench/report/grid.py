@@ -1,4 +1,4 @@
-"""object tidy table, made ready for the Markdown and HTML templates."""
+"""A tidy table, made ready for the Markdown and HTML templates."""
 
 from __future__ import annotations
 

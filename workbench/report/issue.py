@@ -58,8 +58,12 @@ def issue(
 ) -> Issue:
     """The fullest issue that fits GitHub's limit. The arguments are those of `export`."""
     summary = summarize(inv, title, notes)
-    own = None if template is None or template in FORMS else _read_template(template)
-    form = form_for(summary, None if template is None else "generic" if own else str(template))
+    own = None
+    form_name = None if template is None else str(template)
+    if template is not None and template not in FORMS:
+        own = _read_template(template)
+        form_name = "generic"
+    form = form_for(summary, form_name)
     failures = (run for run in select(inv, Run) if run.status in FAILED and run.detail)
     plot = _plot_to_attach(inv, include_data)
     context: dict[str, object] = {

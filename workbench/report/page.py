@@ -44,7 +44,8 @@ def page(inv: Investigation, issue: Issue, drawn: list[Drawn], *, include_data: 
         pictured = scrubber is not None and any(series["pictures"] for series in scrubber["series"])
         # The scrubber shows the same three pictures as the figure "output", for every run.
         shown = {plot.name for plot in live} | ({"output"} if pictured else set())
-        rows, points = math.ceil(share * _MOST_ROWS), math.ceil(share * MAX_POINTS)
+        rows = math.ceil(share * _MOST_ROWS)
+        points = math.ceil(share * MAX_POINTS)
         html = render.html(
             "investigation.html.j2",
             report=report,

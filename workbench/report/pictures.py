@@ -67,7 +67,8 @@ def error_sketch(inv: Investigation) -> Sketch | None:
     wrong = planes.shrink(plane, SKETCH_ROWS, SKETCH_COLUMNS, peaks=True) > SKETCH_MARGIN * expected.floor_worst
     if wrong.all() or not wrong.any() or _is_scattered(wrong):
         return None
-    rows, columns = -(-plane.shape[0] // SKETCH_ROWS), -(-plane.shape[1] // SKETCH_COLUMNS)
+    rows = -(-plane.shape[0] // SKETCH_ROWS)
+    columns = -(-plane.shape[1] // SKETCH_COLUMNS)
     scale = f" A character stands for {rows} × {columns} elements." if rows * columns > 1 else ""
     return Sketch(
         f"Slice {planes.index_text(index)} of the {list(output.shape)} output of run {run.run} "

@@ -52,7 +52,8 @@ def scrubber_data(inv: Investigation, *, include_data: bool, share: float = 1.0)
     most = max(int(share * MAX_CALLS), len(chosen))
     longest = most // len(chosen) if sum(len(groups[key]) for key in chosen) > most else most
 
-    series, budget = [], int(share * PICTURE_BYTES)
+    series = []
+    budget = int(share * PICTURE_BYTES)
     for position, key in enumerate(chosen):
         backend, stage, sample, output = key
         runs = groups[key][:longest]

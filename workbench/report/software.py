@@ -19,7 +19,8 @@ _MODEL_LIBRARIES = ("transformers", "diffusers")
 def taking_part(summary: Summary) -> dict[str, dict[str, str]]:
     engines = [outcome.engine for outcome in summary.outcomes if outcome.engine]
     names = [*summary.case.specs, summary.case.reference_spec, *(f"{each.engine} {each.device}" for each in engines)]
-    used, libraries = " ".join(names).lower(), summary.case.libraries
+    used = " ".join(names).lower()
+    libraries = summary.case.libraries
 
     def bears(heading: str, name: str) -> bool:
         if heading == "Packages" and name in _MODEL_LIBRARIES:

@@ -137,7 +137,8 @@ def summarize(inv: Investigation, title: str | None = None, notes: str | None = 
         f"Backend {name}": {key: value for key, value in engine.facts.items() if (key, value) not in known}
         for name, engine in engines.items()
     } | environment.sections
-    closed, own = select(inv, records.Closed), remarks(inv, title, notes)
+    closed = select(inv, records.Closed)
+    own = remarks(inv, title, notes)
     return Summary(
         title=clip(one_line(own.title or _title(inv)), MAX_TITLE),
         notes=own.notes,
@@ -177,7 +178,9 @@ def distinct_culprits(findings: list[Finding]) -> tuple[Located, ...]:
     """One fault may be of several kinds, whose findings then name the same operators."""
     distinct: dict[tuple[str, ...], Located] = {}
     for finding in findings:
-        for culprit in () if finding.note else finding.culprits:
+        if finding.note:
+            continue
+        for culprit in finding.culprits:
             key: tuple[str, ...]
             key = (finding.backend, finding.stage, culprit.op, culprit.module, culprit.source, *culprit.inputs)
             if culprit.pattern:  # Its first operator stands for it.
@@ -206,17 +209,24 @@ def _warnings(inv: Investigation) -> tuple[str, ...]:
     return tuple(warnings)
 
 
+def title_tags(*, simulated: bool, random_weights: bool, emulated: bool = False) -> str:
+    """What a title must begin with, so that nobody takes a stand-in for the real thing."""
+    tags = {"simulated": simulated, "emulator": emulated, "random weights": random_weights}
+    return "".join(f"[{tag}] " for tag, applies in tags.items() if applies)
+
+
 def _title(inv: Investigation) -> str:
     case = opened(inv)
     fault = next((finding for finding in inv.findings if not finding.note), None)
     backends = [fault.backend] if fault else [name for name, v in inv.verdicts.items() if v == inv.verdict]
     simulated = any(engine.backend in backends for engine in select(inv, Engine, simulated=True))
     emulated = any(engine.backend in backends and "emulator" in engine.facts for engine in select(inv, Engine))
-    prefix = "[simulated] " * simulated + "[emulator] " * emulated + "[random weights] " * bool(case.random_weights)
+    prefix = title_tags(simulated=simulated, emulated=emulated, random_weights=bool(case.random_weights))
     where = clip(", ".join(backends), 60)
     subject = clip(case.name, 60)
     if backends == ["recorded"]:  # It names no device, and with no model it names no case either.
-        subject, where = "a model" if case.name == "recording" else subject, "a device, as recorded"
+        subject = "a model" if case.name == "recording" else subject
+        where = "a device, as recorded"
     for origin in select(inv, records.Origin, party="plugin", culprit=""):
         if fault and (origin.backend, origin.stage) == (fault.backend, fault.stage):
             where += f" with {clip(origin.step, 60)}"

@@ -69,7 +69,8 @@ def failing_runs(inv: Investigation) -> list[str]:
     """A sentence for each way of failing that only some of a stage's runs have, with the number of each such run."""
     sentences = []
     for (backend, stage), group in _grouped(ruled_runs(inv)).items():
-        total, where = len({run.run for run in group}), place(inv, backend, stage)
+        total = len({run.run for run in group})
+        where = place(inv, backend, stage)
         for status in WORST_FIRST:
             numbers = {run.run for run in group if run.status == status}
             if status in FAILED and 0 < len(numbers) < total:
@@ -118,7 +119,9 @@ def differing_calls(inv: Investigation, limit: int) -> Grid:
 
 
 def probe_tables(inv: Investigation, limit: int, *, with_layers: bool = True) -> list[Grid]:
-    left_out = ["quantization-ranges", *["layers"] * (not with_layers)]  # The first holds the histograms of a plot.
+    left_out = ["quantization-ranges"]  # It holds the histograms of a plot.
+    if not with_layers:
+        left_out.append("layers")
     tables = [table for table in select(inv, Table) if table.rows and table.name not in left_out]
     where = _varying([*tables, *select(inv, Run)], "backend", "stage")
     grids = []

@@ -50,7 +50,9 @@ def prose(value: object) -> Markdown:
 
 
 def _piece(position: int, part: str) -> str:
-    return f" {code(part)}" if position % 2 else " " * part.startswith(" ") + escape(part)
+    if position % 2:
+        return f" {code(part)}"
+    return f" {escape(part)}" if part.startswith(" ") else escape(part)
 
 
 def paragraphs(value: object) -> Markdown:
@@ -78,8 +80,10 @@ def number(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        if not math.isfinite(value):
-            return "" if math.isnan(value) else "∞" if value > 0 else "-∞"
+        if math.isnan(value):
+            return ""
+        if math.isinf(value):
+            return "∞" if value > 0 else "-∞"
         return f"{value:.0f}" if 999 < abs(value) < 1e6 else re.sub(r"e\+?(-?)0*", r"e\1", f"{value + 0.0:.3g}")
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(number, value))}]"

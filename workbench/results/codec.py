@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 from typing import TypeVar
 
@@ -26,7 +27,7 @@ def to_json(value: object, *, tagged: bool = False) -> Json:
     if isinstance(value, list | tuple):
         return [to_json(item, tagged=tagged) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        text = "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        text = json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
         return {"$float": text} if tagged else text
     if value is None or isinstance(value, bool | int | float | str):
         return value

@@ -115,7 +115,8 @@ def of_investigations(before: Investigation, after: Investigation) -> Comparison
     pairs = _paired_backends(opened(before).backends, opened(after).backends)
     for old, new in pairs:
         backend = " → ".join(dict.fromkeys(filter(None, (old, new))))
-        old_states, new_states = _stage_states(before, old), _stage_states(after, new)
+        old_states = _stage_states(before, old)
+        new_states = _stage_states(after, new)
         for stage in {**old_states, **new_states}:
             subject = f"{backend}: {stage}" if len(pairs) > 1 else stage
             rows.append(Row(subject, old_states.get(stage), new_states.get(stage)))
@@ -124,7 +125,8 @@ def of_investigations(before: Investigation, after: Investigation) -> Comparison
                 layers = [*(layers or ()), *layer_changes(tables[0][0].rows, tables[1][0].rows, subject)]
         if old and new:
             facts = (_backend_facts(before, old), _backend_facts(after, new))
-            differences |= {f"{backend}: " * (len(pairs) > 1) + k: v for k, v in _differences(*facts).items()}
+            prefix = f"{backend}: " if len(pairs) > 1 else ""
+            differences |= {prefix + name: values for name, values in _differences(*facts).items()}
     differences |= _differences(*(_machine_facts(select(side, Environment)) for side in (before, after)))
     sides = (side_of(before), side_of(after))
     return Comparison(*sides, tuple(rows), differences, None if layers is None else tuple(layers))
@@ -142,7 +144,8 @@ def of_sweeps(before: Sweep, after: Sweep) -> Comparison:
 def _paired_backends(old: tuple[str, ...], new: tuple[str, ...]) -> list[tuple[str, str]]:
     """Pair backends by name, and the rest in order if each side has as many. An empty name stands for none."""
     pairs = [(name, name) for name in old if name in new]
-    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    gone = [name for name in old if name not in new]
+    added = [name for name in new if name not in old]
     if len(gone) == len(added):
         return pairs + list(zip(gone, added, strict=True))
     return pairs + [(name, "") for name in gone] + [("", name) for name in added]
@@ -152,13 +155,19 @@ def _stage_states(investigation: Investigation, backend: str) -> dict[str, RowRe
     if not backend:
         return {}
     faults = [finding for finding in investigation.findings if finding.backend == backend and not finding.note]
-    runs, verdict = ruled_runs(investigation), investigation.verdicts[backend]
+    runs = ruled_runs(investigation)
+    verdict = investigation.verdicts[backend]
     states = {}
     for stage in dict.fromkeys([*opened(investigation).stages, *(fault.stage for fault in faults)]):
         kinds = ", ".join(fault.kind for fault in faults if fault.stage == stage)
         statuses = {run.status for run in runs if (run.backend, run.stage) == (backend, stage)}
         clean = verdict == "healthy" or (verdict == "faulty" and statuses == {"ok"})
-        own = "faulty" if kinds else "healthy" if clean else "inconclusive"
+        if kinds:
+            own = "faulty"
+        elif clean:
+            own = "healthy"
+        else:
+            own = "inconclusive"
         states[stage] = RowResult(own, kinds, worst_figures(investigation, backend, stage))
     return states
 
@@ -180,8 +189,12 @@ def _sweep_side(sweep: Sweep) -> Side:
 
 
 def _title(name: str, backends: Iterable[str], engines: list[Engine], random_weights: bool) -> str:
-    labels = " (simulated)" * any(engine.simulated for engine in engines) + " (random weights)" * random_weights
-    return f"{name} on {' and '.join(backends)}{labels}"
+    title = f"{name} on {' and '.join(backends)}"
+    if any(engine.simulated for engine in engines):
+        title += " (simulated)"
+    if random_weights:
+        title += " (random weights)"
+    return title
 
 
 def _engines(sweep: Sweep) -> list[Engine]:

@@ -46,16 +46,23 @@ class Pace:
 
     def __init__(self) -> None:
         self._updated = time.monotonic()
-        self._step, self._began, self._seconds_each, self._to_do = ("", 0), (self._updated, 0), 0.0, 0
+        self._step = ("", 0)
+        self._began = (self._updated, 0)
+        self._seconds_each = 0.0
+        self._to_do = 0
 
     def note(self, event: Progress) -> None:
-        now, step = time.monotonic(), (re.sub(r"\d+", "", event.message), event.total)
+        now = time.monotonic()
+        step = (re.sub(r"\d+", "", event.message), event.total)
         since, first = self._began
         if step != self._step or event.done < first:
-            self._step, self._began, self._seconds_each = step, (now, event.done), 0.0
+            self._step = step
+            self._began = (now, event.done)
+            self._seconds_each = 0.0
         elif event.total and event.done > first:
             self._seconds_each = (now - since) / (event.done - first)
-        self._to_do, self._updated = event.total - event.done, now
+        self._to_do = event.total - event.done
+        self._updated = now
 
     @property
     def seconds_left(self) -> float | None:

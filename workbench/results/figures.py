@@ -27,7 +27,8 @@ def worst_figures(investigation: Investigation, backend: str, stage: str | None 
 
 def _scale(investigation: Investigation, run: Run) -> float:
     where = {"backend": run.backend, "stage": run.stage, "sample": run.sample, "output": run.output}
-    expected, store = select(investigation, Expected, **where), store_of(investigation)
+    expected = select(investigation, Expected, **where)
+    store = store_of(investigation)
     if not expected or not store.has(expected[0].tensor) or run.nan_count or run.inf_count:
         return NAN
 

@@ -15,6 +15,7 @@ from workbench.results.effect import FaultEffect
 from workbench.results.errors import InputError
 from workbench.results.records import Conclusion, Culprit, Finding, Hypothesis, Record, Ruling, Run, Table, Verdict
 from workbench.results.store import Store
+from workbench.results.words import numbered
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +59,9 @@ class Investigation(NotebookDisplay):
     def verdict(self) -> Verdict:
         """The worst of `verdicts`."""
         found = set(self.verdicts.values())
-        return "faulty" if "faulty" in found else "healthy" if found == {"healthy"} else "inconclusive"
+        if "faulty" in found:
+            return "faulty"
+        return "healthy" if found == {"healthy"} else "inconclusive"
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
@@ -156,7 +159,7 @@ def select(investigation: Investigation, kind: type[R], **fields: object) -> lis
 def scripts(investigation: Investigation) -> dict[str, records.Reproducer]:
     """Each reproducer by the name of its file: repro.py, repro_2.py and so on."""
     found = select(investigation, records.Reproducer)
-    return {f"repro{f'_{number}' * (number > 1)}.py": record for number, record in enumerate(found, start=1)}
+    return {f"{numbered('repro', number)}.py": record for number, record in enumerate(found, start=1)}
 
 
 def opened(investigation: Investigation) -> records.Opened:
@@ -175,9 +178,9 @@ def conclusions(investigation: Investigation, *, with_releases: bool = True) -> 
         if engine.not_checked and (known := reached.get(engine.backend)) and known.verdict == "healthy":
             reason = f"{known.reason} Not checked: {' '.join(engine.not_checked)}"
             reached[engine.backend] = dataclasses.replace(known, reason=reason)
-    for history in select(investigation, records.ReleaseHistory) if with_releases else ():
-        if known := reached.get(history.backend):
-            stage = f"In {history.stage}: " * (len(opened(investigation).stages) > 1)
+    for history in select(investigation, records.ReleaseHistory):
+        if with_releases and (known := reached.get(history.backend)):
+            stage = f"In {history.stage}: " if len(opened(investigation).stages) > 1 else ""
             reached[history.backend] = dataclasses.replace(known, reason=f"{known.reason} {stage}{history.summary}")
     return [
         reached.get(name) or Conclusion(name, "inconclusive", f"The work on {name} ended before it reached a verdict.")
@@ -188,12 +191,15 @@ def conclusions(investigation: Investigation, *, with_releases: bool = True) -> 
 def effects(investigation: Investigation, backend: str) -> list[str]:
     """For each of a backend's faulty stages, the sentences on what that does to the model's result."""
     found = select(investigation, FaultEffect, backend=backend)
-    return [f"For the fault in {each.stage}. " * (len(found) > 1) + each.effect.summary for each in found]
+    if len(found) == 1:
+        return [found[0].effect.summary]
+    return [f"For the fault in {each.stage}. {each.effect.summary}" for each in found]
 
 
 def not_checked(investigation: Investigation) -> list[str]:
     """Sentences on what the verdicts leave out. With several backends, each begins with the one that it is about."""
-    engines, several = select(investigation, records.Engine), len(opened(investigation).backends) > 1
+    engines = select(investigation, records.Engine)
+    several = len(opened(investigation).backends) > 1
     return [f"{engine.backend}: {text}" if several else text for engine in engines for text in engine.not_checked]
 
 

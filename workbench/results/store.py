@@ -32,7 +32,8 @@ _SUBFOLDERS = ("plots", "tensors", "points")
 
 class Store:
     def __init__(self, folder: Path, log: str = INVESTIGATION_LOG) -> None:
-        self.folder, self.log = folder, folder / log
+        self.folder = folder
+        self.log = folder / log
 
     @classmethod
     def create(cls, folder: str | os.PathLike[str], log: str = INVESTIGATION_LOG) -> Store:

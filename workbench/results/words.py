@@ -29,4 +29,11 @@ def index_of(part: Sequence[Sequence[int]]) -> str:
 
 def count(number: int, noun: str) -> str:
     """As in "1 run" and "3 processes"."""
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}{'es' if noun.endswith('s') else 's'}"
+
+
+def numbered(name: str, number: int) -> str:
+    """As in "repro", "repro_2" and "repro_3"."""
+    return name if number == 1 else f"{name}_{number}"

@@ -39,7 +39,9 @@ class Fit:
     """The rules that fit some points, of which at least one failed and one passed."""
 
     def __init__(self, vocabulary: Vocabulary, columns: Columns, failed: np.ndarray, hints: Sequence[Rule] = ()):
-        self.vocabulary, self.columns, self.failed = vocabulary, columns, failed
+        self.vocabulary = vocabulary
+        self.columns = columns
+        self.failed = failed
         self.conditions = sorted(vocabulary.conditions(columns, failed), key=lambda condition: condition.bits)
         self.masks = np.array([condition.holds(columns) for condition in self.conditions])
         self.bits = np.array([condition.bits + JOIN_BITS for condition in self.conditions])
@@ -129,7 +131,8 @@ class Fit:
         """The rule with one bound moved as far as the points allow."""
         for position, condition, rest, needed, banned in self._requirements(rule):
             if condition.is_bound:
-                above, values = condition.op[0] == ">", condition.measure(self.columns)
+                above = condition.op[0] == ">"
+                values = condition.measure(self.columns)
                 least, greatest = extent(condition.axes)
                 low = float(values[banned if above else needed].max(initial=least))
                 high = float(values[needed if above else banned].min(initial=greatest))
@@ -151,7 +154,8 @@ def _conjunctions(
     """Sets of masks, within `limit` bits, that hold together at no banned point and at many wanted ones. Best first."""
     usable = np.flatnonzero((bits <= limit) & masks[:, wanted].any(axis=1) & ~masks[:, banned].all(axis=1))
     hits, misses = (masks[usable][:, points].astype(np.float32) for points in (wanted, banned))
-    bits, share = bits[usable].astype(np.float32), wanted.sum() / (wanted.sum() + banned.sum())
+    bits = bits[usable].astype(np.float32)
+    share = wanted.sum() / (wanted.sum() + banned.sum())
     worth = max(1.0, -math.log2(share))  # of covering one wanted point, in bits
     beam: list[tuple[int, ...]] = [()]
     found: dict[tuple[int, ...], float] = {}

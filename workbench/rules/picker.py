@@ -33,7 +33,8 @@ class Picker:
 
     def deciding(self, odds: Mapping[Rule, float], count: int, doubt: float) -> list[Row]:
         """Points that best tell rival rules apart. There are none once the rivals' odds fall below `doubt`."""
-        rules, weights = list(odds), np.array(list(odds.values()), dtype=np.float32)
+        rules = list(odds)
+        weights = np.array(list(odds.values()), dtype=np.float32)
         likely = sorted(rules, key=lambda rule: -odds[rule])[:16]
         pool = self._pool()
         if self.space.size > WHOLE_GRID:
@@ -45,7 +46,8 @@ class Picker:
         votes = np.array([np.any([np.all(list(map(holds, t)), axis=0) for t in rule.terms], axis=0) for rule in rules])
         dissent = votes != votes[0]
         contested = weights @ dissent >= doubt
-        pool, dissent = pool[contested], dissent[:, contested]
+        pool = pool[contested]
+        dissent = dissent[:, contested]
 
         # Rules that agree with the best one at the points chosen so far are the ones still to be told from it.
         chosen: list[int] = []
@@ -95,7 +97,8 @@ class Picker:
         for _ in range(max(self.space.shape).bit_length() + 3):
             middle = (inside + outside + self.random.integers(2, size=inside.shape)) // 2
             within = rule.holds(self.space.columns(middle))[:, None]
-            inside, outside = np.where(within, middle, inside), np.where(within, outside, middle)
+            inside = np.where(within, middle, inside)
+            outside = np.where(within, outside, middle)
         return np.concatenate([self._snap(inside, -1), self._snap(outside, 0)])
 
     def _snap(self, rows: np.ndarray, lean: int) -> np.ndarray:

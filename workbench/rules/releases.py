@@ -53,7 +53,8 @@ class ReleaseSearch:
         if self._is_fixed(verdicts):
             return " ".join([f"Fixed in {newer}: upgrade.", *unknown])
         if latest == self.newest:
-            place, wrong = f"{latest}, the newest", f"Still wrong in {latest}, the newest"
+            place = f"{latest}, the newest"
+            wrong = f"Still wrong in {latest}, the newest"
         else:
             place = f"{latest}, which is not published yet" if latest > self.newest else str(latest)
             wrong = f"Wrong in {place}"
@@ -63,8 +64,10 @@ class ReleaseSearch:
             found = f"{wrong}. It went wrong after {older}, and by {newer}."
         elif self.bisect and newer == self.published[0]:
             found = f"{wrong}. Already wrong in {newer}, the oldest that is supported."
+        elif self.bisect and newer != latest:
+            found = f"{wrong}. Already wrong in {newer}."
         else:
-            found = f"{wrong}." + f" Already wrong in {newer}." * (self.bisect and newer != latest)
+            found = f"{wrong}."
         return " ".join([found, *unknown])
 
     def _newest_that_ran(self, verdicts: Verdicts) -> Version:

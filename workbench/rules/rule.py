@@ -69,12 +69,14 @@ class Condition:
         return f"{_product(self.axes, words)} {self.op} {value!r}"
 
     def _ratio_text(self, words: bool) -> str:
-        (left, right), (x, y) = self.factors, (axis.name for axis in self.axes)
+        left, right = self.factors
+        x, y = (axis.name for axis in self.axes)
         if not words:
-            return f"{f'{left} * ' * (left > 1)}{x} {self.op} {f'{right} * ' * (right > 1)}{y}"
+            return f"{_times(left, '*', x)} {self.op} {_times(right, '*', y)}"
         if self.op in ("==", "!="):
             return f"{x} {'equals' if self.op == '==' else 'differs from'} {y}"
-        return f"{x} {self.op} {f'{right} × ' * (right > 1)}{y}{f'/{left}' * (left > 1)}"
+        text = f"{x} {self.op} {_times(right, '×', y)}"
+        return f"{text}/{left}" if left > 1 else text
 
 
 Term = tuple[Condition, ...]
@@ -128,6 +130,10 @@ def _range_text(lower: Condition, upper: Condition, words: bool) -> str:
     if len(inside) == 1:
         return f"{name} {'is' if words else '=='} {axis.values[inside[0]]}"
     return f"{axis.values[inside[0]]} <= {name} <= {axis.values[inside[-1]]}"
+
+
+def _times(factor: int, sign: str, name: str) -> str:
+    return f"{factor} {sign} {name}" if factor > 1 else name
 
 
 def _product(axes: tuple[Axis, ...], words: bool) -> str:

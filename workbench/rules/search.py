@@ -72,9 +72,13 @@ def find_rule(
 
 class _Search:
     def __init__(self, space: Space, fails: Fails, seed: int, batch: int, on_batch: Callable[[Role], None]) -> None:
-        self.space, self.fails, self.batch, self.on_batch = space, fails, batch, on_batch
+        self.space = space
+        self.fails = fails
+        self.batch = batch
+        self.on_batch = on_batch
         self.tried: dict[Row, TriedPoint] = {}
-        self.picker, self.vocabulary = Picker(space, self.tried, seed), Vocabulary(space)
+        self.picker = Picker(space, self.tried, seed)
+        self.vocabulary = Vocabulary(space)
         self.hints: list[Rule] = []
 
     def run(self, limit: int | None) -> SearchResult:
@@ -118,7 +122,7 @@ class _Search:
                 self._ask(self.picker.around(failing, first // 2), "search")
             else:  # If there is a threshold, one of the two extreme corners fails.
                 self._ask([(0,) * len(self.space.shape), tuple(count - 1 for count in self.space.shape)], "search")
-            self._ask(self.picker.spread(first - first // 2 * bool(failing)), "search")
+            self._ask(self.picker.spread(first - first // 2 if failing else first), "search")
         while not (self._rows(True) and self._rows(False)) and len(self._rows(True, False)) < patience:
             if not self._ask(self.picker.spread(max(4, self.batch)), "search"):
                 return
@@ -194,7 +198,9 @@ class _Search:
         return Fit(self.vocabulary, *self._data(), self.hints) if self._rows(True) and self._rows(False) else None
 
     def _result(self, rule: Rule | None, *, confirmed: bool) -> SearchResult:
-        points, failing, passing = tuple(self.tried.values()), len(self._rows(True)), len(self._rows(False))
+        points = tuple(self.tried.values())
+        failing = len(self._rows(True))
+        passing = len(self._rows(False))
         if rule is not None:
             words = f"{'fails' if confirmed else 'probably fails'} when {rule.text(words=True)}"
             return SearchResult(rule.text(), words, points, confirmed)

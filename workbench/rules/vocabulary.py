@@ -65,7 +65,8 @@ class Vocabulary:
             spread = numbers[np.linspace(first, last, steps + 1).astype(int)].tolist()
             roundest = float(numbers[numbers.searchsorted(_roundest(low, high))]) if axes[0].integer else low
         else:
-            spread, roundest = np.linspace(low, high, steps + 1).round().tolist(), _roundest(low, high)
+            spread = np.linspace(low, high, steps + 1).round().tolist()
+            roundest = _roundest(low, high)
         at_low, at_high = (">", ">=") if above else ("<=", "<")
         found = [
             Condition("product", axes, op, constant, bits=self._bound_bits(axes, constant))
@@ -96,7 +97,9 @@ class Vocabulary:
 
     def _multiples(self) -> Iterator[Condition]:
         for axis, (modulus, bits) in itertools.product(self.sizes, _MODULUS_BITS.items()):
-            remainders = {0, 1, modulus - 1, *([2] if modulus == 4 else [])} if modulus > 2 else {0}
+            remainders = {0, 1, modulus - 1} if modulus > 2 else {0}
+            if modulus == 4:
+                remainders.add(2)
             for remainder in sorted(remainders):
                 if 0 < np.count_nonzero(axis.numbers % modulus == remainder) < len(axis.values):
                     price = 3 + self.axis_bits + bits + (4 if remainder else 0)

@@ -93,7 +93,8 @@ def _hashes_of(sweep: Sweep) -> list[dict[str, str]]:
 def _note_own_changes(request: SweepRequest, sweep: Sweep) -> None:
     """A case may count its calls or fill a cache in a global, and that is no change by the user."""
     with contextlib.suppress(WorkbenchError, OSError):
-        hashes, was = request_hashes(request), saved.swept(sweep).request
+        hashes = request_hashes(request)
+        was = saved.swept(sweep).request
         differing = {name for name in hashes if hashes[name] != was.get(name)}
         if differing == {HELD_VALUES} and hashes not in _hashes_of(sweep):
             saved.add(sweep, dataclasses.replace(saved.swept(sweep), request=hashes))
@@ -101,7 +102,11 @@ def _note_own_changes(request: SweepRequest, sweep: Sweep) -> None:
 
 class _SweepRunner:
     def __init__(self, request: SweepRequest, plan: Plan, sweep: Sweep, control: Control, dispatcher: Dispatcher):
-        self.request, self.plan, self.sweep, self.control, self.dispatcher = request, plan, sweep, control, dispatcher
+        self.request = request
+        self.plan = plan
+        self.sweep = sweep
+        self.control = control
+        self.dispatcher = dispatcher
         self.space = Space(request.params)
         self.exhaustive = request.exhaustive or (plan.picks_sample and request.max_points is None)
         # A point that could not run gets another chance: the device may be back.
@@ -159,12 +164,16 @@ class _SweepRunner:
     def _search(self) -> SearchResult:
         self._run(self._saved_points())
         known = [(point, self.done[_key(point)].failed) for point in self._saved_points()]
-        limit = self.request.max_points
+        most_new = None
+        if self.exhaustive:
+            most_new = 0
+        elif self.request.max_points is not None:
+            most_new = max(0, self.request.max_points - len(known))
         return find_rule(
             self.request.params,
             self._run,
             known=known,
-            max_points=0 if self.exhaustive else None if limit is None else max(0, limit - len(known)),
+            max_points=most_new,
             seed=self.request.seed,
             batch=max(2, self.dispatcher.slots),
             on_batch=lambda role: setattr(self, "role", role),

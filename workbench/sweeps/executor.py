@@ -40,7 +40,8 @@ class Dispatcher:
                 keep(job, task(job))
             return
 
-        waiting, running = list(reversed(jobs)), dict[Future[R], T]()
+        waiting = list(reversed(jobs))
+        running: dict[Future[R], T] = {}
         last_seen_worker = time.monotonic()
         try:
             while waiting or running:

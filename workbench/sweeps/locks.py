@@ -38,7 +38,8 @@ def folder_lock(folder: Path) -> Iterator[None]:
 
 def device_of(spec: Spec) -> str | None:
     """The same for backends that run on the same device. None for this machine's CPU, which jobs may share."""
-    info, variables = spec.info, {**os.environ, **spec.env}
+    info = spec.info
+    variables = {**os.environ, **spec.env}
     if info.device == "cpu" and not spec.get("plugin"):  # a plugin may take the work elsewhere
         return None
     kind, _, index = (info.device or spec.name).partition(":")

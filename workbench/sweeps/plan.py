@@ -42,7 +42,7 @@ class Plan:
         takes_any = _takes_any_keyword(request)
         for name in (*(name for name in rest if name not in options), *request.settings):
             if name not in own and not takes_any:
-                nor = f", and the backend {request.backend.partition(',')[0]} no such option" * (name in rest)
+                nor = f", and the backend {request.backend.partition(',')[0]} no such option" if name in rest else ""
                 raise InputError(
                     f"{request.name} has no setting {name!r}{nor}.{script.near(name, own)} "
                     f"Its settings: {', '.join(own) or 'none'}."
@@ -66,7 +66,8 @@ class Plan:
         """The plan with paths that are good on this machine."""
         if not self.shipped:
             return self
-        request, local = self.request, {given: _local_path(*file) for given, file in self.shipped.items()}
+        request = self.request
+        local = {given: _local_path(*file) for given, file in self.shipped.items()}
         request = dataclasses.replace(request, input_paths=tuple(local.get(path, path) for path in request.input_paths))
         if isinstance(request.source, str) and (file := _case_file(request.source, local)):
             request = dataclasses.replace(request, source=local[file] + request.source.removeprefix(file))

@@ -33,7 +33,9 @@ class PointTask:
     """One point to run. `control` can stop it in this process only, since it is not pickled with the task."""
 
     def __init__(self, plan: Plan, values: dict[str, object], control: Control | None = None) -> None:
-        self.plan, self.values, self.control = plan, values, control or Control()
+        self.plan = plan
+        self.values = values
+        self.control = control or Control()
 
     def __reduce__(self) -> tuple[Callable[..., PointTask], tuple[bytes]]:
         # The module that defines a user's function may not be on the worker, so it is sent along, unless installed.
@@ -65,7 +67,8 @@ def run_point(task: PointTask) -> PointResult:
         try:
             request = _request(task.plan.localized(), task.values, Path(folder))
             with device_lock(request.specs[0], task.control.check):
-                began, investigator = time.monotonic(), Investigator(request, _StopOnly(task.control))
+                began = time.monotonic()
+                investigator = Investigator(request, _StopOnly(task.control))
                 investigator.begin()
                 started = True
                 investigator.carry_out()
@@ -100,7 +103,8 @@ def _request(plan: Plan, values: dict[str, object], folder: Path) -> Request:
     request = Request(asked.source, [spec], asked.input_paths or None, settings, against=asked.against, **common)
     if not plan.picks_sample:
         return request
-    case, index = request.case(), values["sample"]
+    case = request.case()
+    index = values["sample"]
     assert case is not None
     samples = case.inputs if isinstance(case.inputs, list) else [case.inputs]
     if type(index) is not int or not 0 <= index < len(samples):

@@ -99,7 +99,9 @@ class SweepRequest:
         words += [word for name, value in self.settings.items() for word in ("--set", f"{name}={param_text([value])}")]
         words += [word for path in self.input_paths for word in ("--input", path)]
         words += [word for name, value in extra.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-        return shlex.join(map(redact, words + ["--exhaustive"] * self.exhaustive))
+        if self.exhaustive:
+            words.append("--exhaustive")
+        return shlex.join(map(redact, words))
 
 
 def checked_params(params: object) -> dict[str, Sequence[object]]:
@@ -122,7 +124,8 @@ def param_text(values: Sequence[object]) -> str:
     """The values, written as `--param` takes them."""
     if isinstance(values, range) and len(values) > 1:
         low, high = sorted((values[0], values[-1]))
-        return f"{low}..{high}" + f":{abs(values.step)}" * (abs(values.step) > 1)
+        step = abs(values.step)
+        return f"{low}..{high}:{step}" if step > 1 else f"{low}..{high}"
 
     def bare(value: object) -> bool:
         return isinstance(value, str) and value.isidentifier() and value.lower() not in ("true", "false", "none")

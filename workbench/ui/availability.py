@@ -24,7 +24,9 @@ class BackendCheck:
     def check(self, state: PanelState) -> None:
         self._states.add(state)
         if not self.checking:
-            self.checking, self._checked, self.backends = True, True, {}
+            self.checking = True
+            self._checked = True
+            self.backends = {}
             state.in_background("", self._survey)
 
     def _survey(self) -> None:

@@ -26,7 +26,9 @@ class Call(Generic[T]):
     """Keywords that are None are left out, as defaults."""
 
     def __init__(self, name: str, function: Callable[..., T], /, *args: object, **keywords: object) -> None:
-        self.name, self.function, self.args = name, function, args
+        self.name = name
+        self.function = function
+        self.args = args
         self.keywords = {key: value for key, value in keywords.items() if value is not None}
 
     def run(self, **unprinted: object) -> T:
@@ -67,5 +69,6 @@ def _source(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_source, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(_source, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(_source, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return repr(value)

@@ -27,7 +27,8 @@ class Choice(Generic[T]):
 
 
 def choice(state: PanelState, name: str, label: str, options: Iterable[T], default: T | None = None) -> Choice[T]:
-    distinct, text = list(dict.fromkeys(options)), state.text(name)
+    distinct = list(dict.fromkeys(options))
+    text = state.text(name)
     if text.isdecimal() and int(text) < len(distinct):
         return Choice(name, label, distinct, int(text))
     return Choice(name, label, distinct, distinct.index(default) if default in distinct else 0)

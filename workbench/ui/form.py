@@ -61,11 +61,11 @@ def call(state: PanelState) -> Call[Investigation | Sweep]:
             max_points=most,
             out=out,
         )
+    arguments = (*case, files) if files else case
     return Call(
         "wb.investigate",
         investigate,
-        *case,
-        *[files] * bool(files),
+        *arguments,
         backend=specs[0] if len(specs) == 1 else specs,
         **shared,
         probes=() if state.text("verdict_only") else None,
@@ -97,7 +97,8 @@ def notebook_case(state: PanelState) -> tuple[Variable[object], ...]:
                 f"The variable {state.text(kind)} no longer holds the {kind}. Choose another, or run its cell."
             )
         if variable is None:
-            raise InputError(f"No variable of this notebook holds {'a ' * (kind == 'model')}{kind}. {advice}")
+            wanted = "a model" if kind == "model" else kind
+            raise InputError(f"No variable of this notebook holds {wanted}. {advice}")
         chosen.append(variable)
     return tuple(chosen)
 

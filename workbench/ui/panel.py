@@ -141,7 +141,9 @@ class Workbench:
                 variables.choose(self._state, kind, value)
 
     def _choose_text(self, case: str, inputs: object, settings: Mapping[str, object]) -> None:
-        paths = [] if inputs is None else list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+        if inputs is None:
+            inputs = []
+        paths = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
         files = [os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]
         if len(files) < len(paths):
             raise InputError("A case that is given by name takes the paths of input files. For tensors, pass a module.")
@@ -151,7 +153,12 @@ class Workbench:
             raise InputError(
                 f"{case!r} is neither a saved result nor a case. Check the path, or use one of: {', '.join(CATALOGUE)}."
             )
-        source = "catalogue" if case in CATALOGUE else "file" if is_file else "hub"
+        if case in CATALOGUE:
+            source = "catalogue"
+        elif is_file:
+            source = "file"
+        else:
+            source = "hub"
         self._state.values |= {"source": source, source: case, "files": "\n".join(files)}
         if source == "catalogue":
             _check_names(factory_of(case), settings)

@@ -69,13 +69,13 @@ def page(state: PanelState) -> str:
 
 
 def code(state: PanelState, figures: Sequence[Call[object]] = (), upcoming: Call[object] | None = None) -> str:
-    done, drawn = [statement.source for statement in list(state.statements)], [call.source() for call in figures]
-    blocks = [
-        ["import workbench as wb", *["from workbench import plots"] * bool(drawn)],
-        done,
-        ["# What this page shows", *drawn] if drawn else [],
-        ["# What Run will do", upcoming.source(state.new_name(upcoming.name == "wb.sweep"))] if upcoming else [],
-    ]
+    imports = ["import workbench as wb"]
+    blocks = [imports, [statement.source for statement in list(state.statements)]]
+    if figures:
+        imports.append("from workbench import plots")
+        blocks.append(["# What this page shows", *(call.source() for call in figures)])
+    if upcoming:
+        blocks.append(["# What Run will do", upcoming.source(state.new_name(upcoming.name == "wb.sweep"))])
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 

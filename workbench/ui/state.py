@@ -13,6 +13,7 @@ from workbench.results.errors import InputError, NotTrusted, WorkbenchError
 from workbench.results.investigation import Investigation, opened
 from workbench.results.records import Progress
 from workbench.results.sweep import Sweep, swept
+from workbench.results.words import numbered
 from workbench.ui.calls import Call, Variable
 from workbench.ui.task import BackgroundTask
 
@@ -102,19 +103,24 @@ class PanelState:
         if self.result is not None:
             self._values_of[self.result] = own
         self.values |= {**self._values_of.pop(result.value, {}), "page": "look"}
-        self.cache, self.picked, self.point = {}, {}, point
+        self.cache = {}
+        self.picked = {}
+        self.point = point
         if not point and all(each.value is not result.value for each in self.results):
             self.results.append(result)
             self.values |= {"compare.before": "", "compare.after": ""}
         if isinstance(result.value, Sweep):
-            self.inv, self.sweep = None, Variable(result.text, result.value)
+            self.inv = None
+            self.sweep = Variable(result.text, result.value)
         else:
-            self.inv, self.sweep = Variable(result.text, result.value), self.sweep if point else None
+            self.inv = Variable(result.text, result.value)
+            self.sweep = self.sweep if point else None
 
     def new_name(self, is_sweep: bool) -> str:
         """What the session's code calls its next result."""
-        stem, taken = "sweep" if is_sweep else "inv", {each.text for each in self.results}
-        return next(name for n in itertools.count(1) if (name := stem + f"_{n}" * (n > 1)) not in taken)
+        stem = "sweep" if is_sweep else "inv"
+        taken = {each.text for each in self.results}
+        return next(name for n in itertools.count(1) if (name := numbered(stem, n)) not in taken)
 
     def open(self, call: Call[Result], *, point: str = "") -> None:
         self.check_free()
@@ -190,7 +196,8 @@ class PanelState:
     def cached(self, key: object, make: Callable[[], T]) -> T:
         """What `make` returned for this key. It is called again once a result has more records."""
         results = [self.result, *(each.value for each in self.results)]
-        cache, key = self.cache, (key, id(self.result), sum(len(each._events) for each in results if each))
+        cache = self.cache
+        key = (key, id(self.result), sum(len(each._events) for each in results if each))
         if key not in cache:
             cache[key] = make()
             for old in list(cache)[:-_CACHED]:

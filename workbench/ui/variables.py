@@ -54,7 +54,8 @@ def named(value: T, otherwise: str) -> Variable[T]:
 
 def choose(state: PanelState, kind: str, value: object) -> None:
     """Choose a model or inputs. One that a variable holds is chosen by name, so that it follows a redefinition."""
-    state.values[kind], state.given[kind] = named(value, _GIVEN).text, value
+    state.values[kind] = named(value, _GIVEN).text
+    state.given[kind] = value
 
 
 def offered(state: PanelState) -> Offered:
@@ -66,12 +67,15 @@ def offered(state: PanelState) -> Offered:
 def _offered(
     state: PanelState, kind: str, fits: Callable[[object], bool]
 ) -> tuple[dict[str, str], Variable[object] | None]:
-    held, given = notebook_variables(), state.given.get(kind)
+    held = notebook_variables()
+    given = state.given.get(kind)
     if given is not None and named(given, _GIVEN).text == _GIVEN:
         held[_GIVEN] = given
 
     def in_code(name: str) -> str:
-        return name if name != _GIVEN else f"given_{kind}" if kind in held else kind
+        if name != _GIVEN:
+            return name
+        return f"given_{kind}" if kind in held else kind
 
     names = [name for name, value in held.items() if fits(value) or (given is not None and value is given)]
     options = {name: f"{in_code(name)}: {describe(held[name])}" for name in names}
@@ -112,7 +116,9 @@ def is_inputs(value: object) -> bool:
 def describe(value: object) -> str:
     tensors = _tensors(value)
     shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors[:3] if not tensor.is_nested)
-    return f"{shapes}{', …' * (len(tensors) > 3)}" or type(value).__name__
+    if len(tensors) > 3:
+        shapes += ", …"
+    return shapes or type(value).__name__
 
 
 def _tensors(value: Any, depth: int = 3) -> list[torch.Tensor]:

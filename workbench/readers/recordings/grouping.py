@@ -55,7 +55,9 @@ class Dump:
 
 
 def find_items(root: Path, files: Sequence[Path], options: Options, notes: list[str]) -> list[Dump]:
-    items, inputs, total = [], [], 0
+    items = []
+    inputs = []
+    total = 0
     for path in files:
         file = path.relative_to(root).as_posix()
         if len(files) > 1 and labels.is_input(file, options.expected or ()):

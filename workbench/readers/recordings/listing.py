@@ -19,7 +19,9 @@ MAX_FACTS_BYTES = 64 * 1024
 
 def list_files(root: Path) -> list[Path]:
     """In natural order. Hidden files, and those that macOS and Windows leave behind, are passed over."""
-    files, folders, seen = [], [(root, 0)], 0
+    files = []
+    folders = [(root, 0)]
+    seen = 0
     while folders:
         folder, depth = folders.pop()
         with reading(folder, "a folder"), os.scandir(folder) as entries:

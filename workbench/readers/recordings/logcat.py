@@ -46,7 +46,8 @@ def messages(lines: Lines) -> Iterator[Message]:
     for place, line in lines:
         start = line[:_LONGEST_PREFIX]
         if header := _HEADER.match(start):
-            tag, process = header["tag"].strip(), header["process"]
+            tag = header["tag"].strip()
+            process = header["process"]
         elif prefix := next(filter(None, (pattern.match(start) for pattern in _PREFIXES)), None):
             parts = prefix.groupdict()
             own = parts.get("process") or parts.get("package") or ""

@@ -46,7 +46,8 @@ def parse_log(path: Path, lines: Lines) -> list[LogEntry]:
     # A line that ends in a colon is a heading, and labels the unlabelled statistics under it that have its tag.
     headings: dict[str, str] = {}
     # Other programs' lines may come between an app's, so lines are counted by tag.
-    counts, last_lines = Counter[str](), dict[str, int]()
+    counts = Counter[str]()
+    last_lines: dict[str, int] = {}
     for place, tag, process, message in messages(lines):
         counts[tag] += 1
         if any(pair["value"] for pair in _PAIR.finditer(message, _MAX_LINE - 100)):
@@ -115,7 +116,8 @@ def _groups(message: str) -> tuple[list[tuple[str, dict[str, str]]], str]:
             continue  # INF is also a log level.
         if not groups or name in groups[-1][1]:
             groups.append((message[end : pair.start()], {}))
-        groups[-1][1][name], end = pair["value"], pair.end()
+        groups[-1][1][name] = pair["value"]
+        end = pair.end()
     if unreadable and any(len(values) > 1 for _, values in groups):
         return groups, " ".join(message[unreadable[0].start() :][:30].split()[:2])
     return groups, ""

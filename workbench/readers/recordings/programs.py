@@ -34,7 +34,8 @@ def of_the_app(entries: Sequence[LogEntry], stages: Sequence[str], notes: list[s
 
 def _by_program(entries: Sequence[LogEntry]) -> list[list[LogEntry]]:
     """One program's lines share a process, or else a tag: each launch has a new process id."""
-    tags_of, programs = defaultdict[str, set[str]](set), list[set[str]]()
+    tags_of = defaultdict[str, set[str]](set)
+    programs: list[set[str]] = []
     for entry in entries:
         tags_of[entry.process].add(entry.tag)
     for tags in tags_of.values():
@@ -51,7 +52,8 @@ def _signs(entries: Sequence[LogEntry], stages: Sequence[str]) -> set[str]:
     """What suggests that a program's lines are about the model."""
     signs = set()
     for label, has_deviation in {(entry.label, "std" in entry.values) for entry in entries}:
-        said, named = labels.words(label), labels.stages_in(label, stages)
+        said = labels.words(label)
+        named = labels.stages_in(label, stages)
         fitting = [word in labels.OUTPUT_WORDS or bool(labels.stages_in(word, stages)) for word in said]
         shown = {
             "may be of an output": True,

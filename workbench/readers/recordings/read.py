@@ -68,9 +68,11 @@ def read_recording(
     # Outputs say more than their statistics, but only numbered files beside a log are surely outputs.
     dumps = [file for file in files if file not in logs and _may_hold_tensors(file)]
     if logs and not any(file not in texts or re.search("[0-9]", file.stem) for file in dumps):
-        unread, (runs, stages) = [f for f in files if f not in logs], read_statistics(root, logs, options, notes)
+        unread = [f for f in files if f not in logs]
+        runs, stages = read_statistics(root, logs, options, notes)
     elif dumps:
-        unread, (runs, stages) = [f for f in files if f not in dumps], read_dumps(root, dumps, options, notes)
+        unread = [f for f in files if f not in dumps]
+        runs, stages = read_dumps(root, dumps, options, notes)
     else:
         raise InputError(
             f"Found no statistics in {some(file.name for file in files)}. A line needs at least two of min, max, mean "
@@ -118,7 +120,8 @@ def _options(
         stage = one_of("stage", str(stage), list(expected)) if expected else str(stage)
     default = stage or (list(expected)[-1] if expected else "model")
     if expected is None:
-        dtype, shape = facts.get("dtype") if dtype is None else dtype, facts.get("shape") if shape is None else shape
+        dtype = facts.get("dtype") if dtype is None else dtype
+        shape = facts.get("shape") if shape is None else shape
     if dtype is not None:
         dtype = parse_dtype(dtype)
         one_of("dtype", dtype_name(dtype), [dtype_name(known) for known in DTYPES])

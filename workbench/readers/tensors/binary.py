@@ -128,7 +128,8 @@ def _npy_header(file: IO[bytes], size: int, path: Path) -> tuple[tuple[int, ...]
     shape, _, dtype = read(file)
     if dtype.kind not in "fiub":
         raise InputError(f"{path.name} holds {dtype} values, not plain numbers. Save an array of floats or integers.")
-    needed, held = math.prod(shape) * dtype.itemsize, size - file.tell()
+    needed = math.prod(shape) * dtype.itemsize
+    held = size - file.tell()
     if needed != held:
         raise InputError(
             f"{path.name} declares {dtype} of shape {shape}, which needs {needed:,} bytes, but holds {held:,}. "
@@ -179,6 +180,7 @@ def _pt_tensors(path: Path) -> list[tuple[str, torch.Tensor]]:
 def _walk(value: object, name: str) -> Iterator[tuple[str, object]]:
     yield name, value
     if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, item in items:
             label = str(key)[:200] if isinstance(key, str | int) else "item"
             yield from _walk(item, f"{name}.{label}" if name else label)

@@ -13,7 +13,9 @@ _USUAL_EXPONENT = 24  # Nearly all of a model's values lie between 2**-24 and 2*
 _FEWEST = 3  # Fewer distinct values than this make sense by chance too often.
 # float16 has no senseless values, so there it is the spread of the exponents that tells, and that needs more of them.
 # The middle half of random exponents spans 16, and that of normally distributed values 2.
-_FEWEST_HALVES, _NARROW, _WIDE = 16, 4, 8
+_FEWEST_HALVES = 16
+_NARROW = 4
+_WIDE = 8
 
 
 def looks_big_endian(data: bytes, dtype: torch.dtype) -> bool:

@@ -19,7 +19,8 @@ from workbench.results.errors import InputError
 _PRINTED = re.compile(r"(?:OutputX? (\d{1,6}): )?tensor\(sizes=\[([\d,\s]*)\], \[([^\[\]]*)(\]\))?")
 # With --print_output=all it prints a line for each value, and no shape.
 _PRINTED_VALUE = re.compile(r"^Output\[(\d{1,6})\]\[(\d+)\]: \(\w+\) (\S+)", re.MULTILINE)
-_SHAPE_KEYS, _DATA_KEYS = ("shape", "sizes", "dims"), ("data", "values")
+_SHAPE_KEYS = ("shape", "sizes", "dims")
+_DATA_KEYS = ("data", "values")
 _JSON_DATA = re.compile(rf'"(?:{"|".join(_DATA_KEYS)})"\s*:\s*(?:\[|\{{\s*"0")')
 _COMMENT = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
 _BOOLEANS = {"true": "1", "false": "0"}
@@ -94,7 +95,8 @@ def _in_json(path: Path, content: object, name: str) -> Iterator[Described]:
 def _printed(path: Path, text: str) -> Iterator[tuple[int, Described]]:
     place, counted = 1, 0
     for match in _PRINTED.finditer(text):
-        place, counted = place + text.count("\n", counted, match.start()), match.start()
+        place += text.count("\n", counted, match.start())
+        counted = match.start()
         if not match[4]:
             raise InputError(f"{path.name}, line {place}: the tensor has no end. Check that it was copied whole.")
         if "..." in match[3]:
@@ -110,7 +112,8 @@ def _printed_in_full(text: str) -> list[tuple[int, Described]]:
     outputs: list[tuple[int, Lines]] = []
     place, counted = 1, 0
     for match in _PRINTED_VALUE.finditer(text):
-        place, counted = place + text.count("\n", counted, match.start()), match.start()
+        place += text.count("\n", counted, match.start())
+        counted = match.start()
         if match[2] == "0" or not outputs:
             outputs.append((int(match[1]), []))
         outputs[-1][1].append((place, _word(match[3])))
@@ -119,11 +122,17 @@ def _printed_in_full(text: str) -> list[tuple[int, Described]]:
 
 def _named(outputs: list[tuple[int, Described]]) -> list[Described]:
     """One log may hold several runs of the runner. Each starts at output 0 again."""
-    runs, most = sum(index == 0 for index, _ in outputs), max((index for index, _ in outputs), default=0)
+    runs = sum(index == 0 for index, _ in outputs)
+    most = max((index for index, _ in outputs), default=0)
     named, run = [], -1
     for index, one in outputs:
         run += index == 0
-        name = f"output{index}" if runs <= 1 else f"run{run}-{index}" if most else f"run{run}"
+        if runs <= 1:
+            name = f"output{index}"
+        elif most:
+            name = f"run{run}-{index}"
+        else:
+            name = f"run{run}"
         named.append(one._replace(name=name))
     return named
 

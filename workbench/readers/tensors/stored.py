@@ -80,7 +80,8 @@ class StoredTensor:
         """Whether it is this shape, but for flattening or dimensions of size 1. A transpose does not fit."""
         if math.prod(self.shape) != math.prod(shape):
             return False
-        own, wanted = [size for size in self.shape if size != 1], [size for size in shape if size != 1]
+        own = [size for size in self.shape if size != 1]
+        wanted = [size for size in shape if size != 1]
         if self.flat:  # Neighbouring dimensions may be joined, in the file or in the shape.
             own_ends, wanted_ends = (set(itertools.accumulate(sizes, operator.mul)) for sizes in (own, wanted))
             return own_ends <= wanted_ends or wanted_ends <= own_ends

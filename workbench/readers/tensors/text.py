@@ -37,7 +37,9 @@ class Numbering(NamedTuple):
     columns: int
 
 
-_PLAIN, _HEADER, _INDEX = Numbering(0, 0), Numbering(1, 0), Numbering(0, 1)
+_PLAIN = Numbering(0, 0)
+_HEADER = Numbering(1, 0)
+_INDEX = Numbering(0, 1)
 
 
 def scan_text(path: Path) -> list[StoredTensor]:
@@ -62,7 +64,8 @@ def _stored(path: Path, described: Described, keep: bool) -> StoredTensor:
         (same,) = described_tensors(path, read_text(path))
         return _values(path, same.words).view(same.shape)
 
-    values, digits = _values(path, described.words), Digits.of([word for _, word in described.words])
+    values = _values(path, described.words)
+    digits = Digits.of([word for _, word in described.words])
     if len(values) != math.prod(described.shape):
         raise InputError(
             f"{path.name} gives the shape {described.shape}, which needs {math.prod(described.shape):,} values, but "
@@ -81,7 +84,8 @@ def _parse(path: Path, text: str) -> tuple[torch.Tensor, Digits, list[Numbering]
     printed = any("[" in line and re.match(r"\s*(\w+\()?\[", line) for _, line in lines[:MAX_TITLE_LINES])
     rows, shape = _printed_array(path, lines) if printed else (_table(path, lines), None)
     words = [(place, cell) for place, cells in rows for cell in cells]
-    values, digits = _values(path, words), Digits.of([word for _, word in words])
+    values = _values(path, words)
+    digits = Digits.of([word for _, word in words])
     width = len(rows[0][1])
     if printed or len(words) != len(rows) * width or len(rows) == 1:
         return values.view(shape or -1), digits, [_PLAIN]
@@ -115,7 +119,8 @@ def _without(values: torch.Tensor, skip: Numbering) -> torch.Tensor:
 def _table(path: Path, lines: Lines) -> Rows:
     rows = split_table(path, lines)
     start = next((index for index, (_, cells) in enumerate(rows) if _is_data(cells, len(rows[-1][1]))), len(rows))
-    header, rows = rows[start - 1][1] if start else [], rows[start:]
+    header = rows[start - 1][1] if start else []
+    rows = rows[start:]
     if not rows:
         return []
     width = len(rows[0][1])

@@ -15,12 +15,12 @@ from workbench.report.comparison import cosine_text
 from workbench.report.grid import Grid, grid
 from workbench.report.issue import MAX_BODY
 from workbench.report.json_files import FORMAT
-from workbench.report.summary import MAX_TITLE
+from workbench.report.summary import MAX_TITLE, title_tags
 from workbench.report.sweeps.text_map import text_map
 from workbench.report.text import clip, one_line
 from workbench.results.own_files import write_own
 from workbench.results.records import Engine
-from workbench.results.sweep import Sweep, points_of, random_weights_warning, size_of, stated, swept, workers_of
+from workbench.results.sweep import Point, Sweep, points_of, random_weights_warning, size_of, stated, swept, workers_of
 
 
 def write_sweep_reports(sweep: Sweep) -> None:
@@ -78,8 +78,9 @@ def _title(sweep: Sweep) -> str:
     else:
         opening = "No fault found in" if sweep.verdict == "healthy" else "No verdict for"
         title = f"{opening} {subject} over {', '.join(asked.params)}"
-    title = "[random weights] " * bool(random_weights_warning(sweep)) + title
-    return clip(one_line("[simulated] " * any(engine.simulated for engine in _engines(sweep)) + title), MAX_TITLE)
+    simulated = any(engine.simulated for engine in _engines(sweep))
+    tags = title_tags(simulated=simulated, random_weights=bool(random_weights_warning(sweep)))
+    return clip(one_line(tags + title), MAX_TITLE)
 
 
 def _engines(sweep: Sweep) -> list[Engine]:
@@ -98,12 +99,18 @@ def _points(sweep: Sweep, limit: int) -> Grid:
             "error": point.figures.error,
             "scale": point.figures.scale,
             "× floor": point.figures.floor_ratio,
-            "worker": point.worker * several,
-            "note": "tested the rule" * (point.role == "confirmation") if point.failed is not None else point.reason,
+            "worker": point.worker if several else "",
+            "note": _note(point),
         }
         for point in sorted(points_of(sweep), key=lambda point: (size_of(point), point.key))
     ]
     return grid(rows, "Points", limit, mark=lambda row: row["verdict"] == "faulty")
+
+
+def _note(point: Point) -> str:
+    if point.failed is None:
+        return point.reason
+    return "tested the rule" if point.role == "confirmation" else ""
 
 
 def _report_data(sweep: Sweep) -> dict[str, object]:

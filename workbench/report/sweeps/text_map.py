@@ -17,14 +17,18 @@ def text_map(sweep: Sweep) -> str:
         return ""
     plan = layout(sweep)
     signs: set[str] = set()
-    panels = [f"{one_line(title)}\n" * bool(title) + _panel(plan, some, signs) for title, some in plan.panels.items()]
+    panels = []
+    for title, points in plan.panels.items():
+        panel = _panel(plan, points, signs)
+        panels.append(f"{one_line(title)}\n{panel}" if title else panel)
     key = "   ".join(f"{sign} {meaning}" for sign, meaning in _KEY.items() if sign in signs)
     hidden = f"\nNot shown: {one_line(', '.join(plan.hidden))}" if plan.hidden else ""
     return "\n\n".join([*panels, key + hidden])
 
 
 def _panel(plan: Layout, points: list[Point], signs: set[str]) -> str:
-    (column_of, columns), (row_of, rows) = _bins(plan.x, COLUMNS), _bins(plan.y, ROWS)
+    column_of, columns = _bins(plan.x, COLUMNS)
+    row_of, rows = _bins(plan.y, ROWS)
     results: dict[tuple[int, int], set[bool | None]] = {}
     for point in points:
         cell = row_of[repr(point.values.get(plan.y.name, ""))], column_of[repr(point.values[plan.x.name])]
@@ -50,7 +54,8 @@ def _bins(scale: Scale, most: int) -> tuple[dict[str, int], list[str]]:
     """The bin of each value, by its repr, and a name for each bin: its least value, if it has any."""
     values = scale.values
     if scale.continuous:
-        low, span = values[0], values[-1] - values[0]
+        low = values[0]
+        span = values[-1] - values[0]
         gap = min(after - before for before, after in itertools.pairwise(values)) or span
         count = min(most, round(span / gap) + 1)
         places = [round((value - low) / span * (count - 1)) for value in values]
@@ -64,7 +69,11 @@ def _bins(scale: Scale, most: int) -> tuple[dict[str, int], list[str]]:
 def _sign(results: set[bool | None]) -> str:
     if {True, False} <= results:
         return "*"
-    return "X" if True in results else "o" if False in results else "?" if results else "."
+    if True in results:
+        return "X"
+    if False in results:
+        return "o"
+    return "?" if results else "."
 
 
 def _name(value: object) -> str:

@@ -33,7 +33,9 @@ _MOST_SHOWN = 300_000  # characters
 
 
 def view(state: PanelState, gallery: Gallery) -> dict[str, Any]:
-    result, suffix, options = state.result, _suffix(state), _options(state)
+    result = state.result
+    suffix = _suffix(state)
+    options = _options(state)
     assert result is not None
     context: dict[str, object] = {"formats": FORMATS, "suffix": suffix, "templates": _FORMS, "issue": None}
     context |= {"is_sweep": isinstance(result, Sweep), "problem": "", "files": []}
@@ -64,9 +66,11 @@ def download(state: PanelState, send: Callable[[str, bytes], None]) -> None:
     assert shown
     stem = re.sub(r"[^\w.-]+", "-", shown.value.folder.resolve().name).strip(".-") or "report"
     if state.inv:
-        path, options = HOME / f"{stem}{_suffix(state)}", _options(state)
+        path = HOME / f"{stem}{_suffix(state)}"
+        options = _options(state)
     else:
-        path, options = HOME / stem / view(state, Gallery(state))["chosen"].value, {}
+        path = HOME / stem / view(state, Gallery(state))["chosen"].value
+        options = {}
     # An earlier download may be of another result of the same name, or may have been edited.
     choices = itertools.chain([path], (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2)))
     path = next(each for each in choices if not os.path.lexists(each))
@@ -111,9 +115,10 @@ def _preview(file: ExportedFile, raw: bool) -> dict[str, object]:
     suffix = Path(file.name).suffix
     if suffix in (".png", ".safetensors"):
         return {"preview": "image" if suffix == ".png" else "tensor", "content": file.content, "can_render": False}
-    text, can_render = file.content.decode(errors="replace"), suffix in (".md", ".html")
+    text = file.content.decode(errors="replace")
+    can_render = suffix in (".md", ".html")
     if raw or not can_render:
-        cut = f"\n… and {len(text) - _MOST_SHOWN:,} more characters" * (len(text) > _MOST_SHOWN)
+        cut = f"\n… and {len(text) - _MOST_SHOWN:,} more characters" if len(text) > _MOST_SHOWN else ""
         return {"preview": "text", "content": text[:_MOST_SHOWN] + cut, "can_render": can_render}
     if suffix == ".md":  # shown in a frame that may neither run a script nor fetch anything
         body = MarkdownIt("commonmark", {"breaks": True}).enable("table").render(text)

@@ -104,7 +104,8 @@ def release_offers(inv: Investigation) -> list[ReleaseOffer]:
 
 def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
     assert state.inv
-    inv, case = state.inv.value, opened(state.inv.value)
+    inv = state.inv.value
+    case = opened(state.inv.value)
     places = targets(inv)
     if not places:
         return {"target": None}
@@ -132,7 +133,8 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
 
 def probe(state: PanelState, name: str, target: int, **options: object) -> None:
     assert state.inv
-    inv, stopped = state.inv.value, list(state.stopping)
+    inv = state.inv.value
+    stopped = list(state.stopping)
     backend, stage = targets(inv)[target]
     several = len(opened(inv).backends) > 1
     where: dict[str, object] = {"backend": backend if several else None}
@@ -164,7 +166,9 @@ def pin(state: PanelState, target: int) -> None:
 
 def rerun(state: PanelState) -> None:
     assert state.inv
-    inv, spec, reduced = state.inv.value, state.text("go.other"), bool(state.text("go.reduced"))
+    inv = state.inv.value
+    spec = state.text("go.other")
+    reduced = bool(state.text("go.reduced"))
     if not spec:
         raise InputError("No backend is given. Type a SPEC, such as cpu or executorch-xnnpack.")
     case = _trusted_case(state, inv) if state.text("go.trust") and not reduced else None

@@ -85,9 +85,9 @@ def _worst_figures(inv: Investigation) -> Iterator[tuple[str, dict[str, object]]
         if worst := selection.worst(inv, selection.matching(inv, backend=backend)):
             runs = selection.matching(inv, backend=backend, stage=worst.stage)
             failed = {run.run for run in runs if run.status in FAILED}
-            where = f"{worst.stage}: " * (len(opened(inv).stages) > 1)
+            where = f"{worst.stage}: " if len(opened(inv).stages) > 1 else ""
             figures = {"worst PSNR (dB)": worst.psnr, "× noise floor": worst.floor_ratio, "bits kept": worst.bits}
-            if spoiled := max(run.nan_count + run.inf_count for run in runs) if worst.status == "non-finite" else 0:
+            if worst.status == "non-finite" and (spoiled := max(run.nan_count + run.inf_count for run in runs)):
                 figures = {"NaN or Inf, at worst": spoiled}  # The other figures leave those elements out.
             yield backend, {f"{where}failed runs": f"{len(failed)} of {len({run.run for run in runs})}", **figures}
 
@@ -145,7 +145,7 @@ def side_by_side(state: PanelState, gallery: Gallery, names: Sequence[Variable[I
             call = plot(plots.output_and_error, name, backend=outcome.backend, **where)
             columns.append(
                 {
-                    "heading": f"{name.text}: " * (len(names) > 1) + outcome.backend,
+                    "heading": f"{name.text}: {outcome.backend}" if len(names) > 1 else outcome.backend,
                     "outcome": outcome,
                     "failed": f"{sum(run.status in FAILED for run in own)} of {len(own)}",
                     "distinct": len({run.hash for run in own if run.hash}),
