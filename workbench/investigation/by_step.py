@@ -36,7 +36,7 @@ def by_step(plan: RunPlan, stage: str, runs: Sequence[Run]) -> Iterator[Record]:
         for call in calls
         if call.floors and (run := worst.get(call.sample))
     ]
-    case = plan.packed.case if plan.packed else None
+    case = plan.model.case
     if isinstance(case, Decoding):
         picks = [_Pick(plan, calls[step], worst[step]) for step in sorted(worst)]
         rows = [row | pick.cells(case) for row, pick in zip(rows, picks, strict=True)]

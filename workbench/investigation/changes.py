@@ -94,8 +94,8 @@ def _how_the_case_differs(investigation: Investigation, plan: RunPlan) -> str:
 
 
 def _operators(plan: RunPlan, stage: str, sample: int) -> str:
-    call = plan.of_stage(stage)[sample]
-    if not call.trace or not plan.measured_floor:  # Against another backend, tracing would be costly.
+    graph = plan.reference.graph_of(plan.of_stage(stage)[sample])
+    if graph is None:
         return ""
-    calls = [(node.site, node.args, node.kwargs) for node in call.graph.nodes]
+    calls = [(node.site, node.args, node.kwargs) for node in graph.nodes]
     return hashlib.sha256(repr(calls).encode()).hexdigest()[:16]

@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 from workbench.backends.protocol import Switch
 from workbench.formats.graph import FileGraph
-from workbench.judging.taps.files import runs_a_file
 from workbench.judging.taps.nodes import NodeTaps, file_graph_of
 from workbench.judging.verdict.party import Trials
 from workbench.probes import locate, origin, reduce, workaround
@@ -34,8 +33,8 @@ _UNOPTIMIZED = Switch(
 
 
 def for_what_runs(probe: Probe, fault: Fault) -> Probe:
-    """The probe as it is, unless the backend runs a file of the user's."""
-    if not probe.needs_graph or not runs_a_file(fault.replay):
+    """For a backend that runs a file of the user's."""
+    if not probe.needs_graph:
         return probe
     after = probe.after
     if fault.replay.call.fresh_job is not None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 from workbench.execution.clock import OutOfTime
+from workbench.execution.plan.run_plan import NEEDS_THE_MODEL
+from workbench.execution.reference.sources import Parts
 from workbench.investigation.file_probes import for_what_runs
 from workbench.investigation.journal import Journal
 from workbench.investigation.ruling import rule_on_a_probe
-from workbench.investigation.twin_probes import for_a_twin
 from workbench.judging.verdict.findings import with_relatives
 from workbench.probes.base.experiment import FaultGone, confirm_it_shows
 from workbench.probes.base.fault import Diagnosis, Fault, Pending, Probe, ProbeResults, Question
@@ -21,6 +22,11 @@ from workbench.results.investigation import select
 from workbench.results.records import FAILED, Culprit, Finding, Hypothesis
 
 R = TypeVar("R")
+# Probes are written for the model's own operators. These fit one to a call that has other parts.
+_FITTED_TO: dict[Parts, Callable[[Probe, Fault], Probe]] = {
+    Parts.FILE: for_what_runs,
+    Parts.MODULES: lambda probe, _: probe.for_modules(),
+}
 
 
 class FollowUp:
@@ -63,7 +69,8 @@ class FollowUp:
             self._resume(wait=True)
 
     def _run(self, probe: Probe, later: bool, options: dict[str, object]) -> None:
-        probe = for_a_twin(for_what_runs(probe, self.fault), self.fault)
+        if fit := _FITTED_TO.get(self.fault.replay.parts):
+            probe = fit(probe, self.fault)
         if why := self._cannot_run(probe):
             self.record(self.fault.answer(probe.question, "not tested", why))
             return
@@ -117,7 +124,7 @@ class FollowUp:
         if probe.needs_engine and not replay.plan.executes:
             return "A recording cannot be run again. Run the model itself, through runner=PATH for a phone."
         if (probe.needs_graph and replay.call.trace is None) or (replay.call.floors is None and not replay.dies):
-            return "It needs the model itself as the case, to look inside and to compute a reference."
+            return NEEDS_THE_MODEL
         return ""
 
     def _name_culprits(self) -> None:

@@ -20,6 +20,7 @@ from workbench.backends.pytorch.call_log import LoggedCall
 from workbench.execution.clock import OutOfTime
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.reference.sources import Parts
 from workbench.execution.sessions.job import Job, MayOnlyBeSlow
 from workbench.execution.sessions.target import Target
 from workbench.graph import cut, ops
@@ -39,18 +40,16 @@ _FIRST = "The operator that stops it is"
 def explain_obstacles(plan: RunPlan, error: UnavailableError, deadline: float) -> str:
     """Sentences on which operators are behind this error. Empty if it is not about the model, or none was found."""
     sentences: list[str] = []
-    # Our graph of the model says nothing of why the user's own file does not load.
-    if not _is_about_the_model(error) or plan.target.spec.get("file"):
+    if not _is_about_the_model(error):
         return ""
     with contextlib.suppress(OutOfTime, UnavailableError), plan.clock.until(deadline):
         found = _watch_it_raise(plan, sentences) if plan.target.can(Watchable) else None
         if found and _runs_without_the_plugin(plan):
             return " ".join([*sentences, "That is the plugin's doing: without it, the model runs on this device."])
-        # With a twin, our graph is the twin's and not the model's.
-        if (plan.packed and plan.packed.twin) or (found and not found.op):
+        if found and not found.op:
             return " ".join(sentences)
-        # What stops our graph of the model says nothing of a file that the user exported.
-        calls = list({call.job.key: call for call in plan.calls if call.trace and not call.fresh_job}.values())
+        # What stops our graph says nothing of a file that the user exported, nor of a model whose twin was traced.
+        calls = list({call.job.key: call for call in plan.calls if plan.parts_of(call) is Parts.OPERATORS}.values())
         stopped = (call for call in calls if len(calls) == 1 or _complaint(plan.target, call.job))
         if call := next(stopped, None):
             _Search(plan, call, blocked={found.op} if found else set()).explain(sentences)

@@ -9,7 +9,6 @@ from datetime import datetime, timezone
 
 import torch
 
-from workbench.backends.spec import labels
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.cases.catalogue.stand_in import StandIn
 from workbench.cases.torch_settings import TorchSettings
@@ -41,10 +40,6 @@ def _note_on(settings: TorchSettings) -> list[str]:
     return [f"It runs as its caller has set torch: {settings}."] if settings.changed else []
 
 
-def _reference_of(case: Case) -> str:
-    return "float64 on the CPU" if case.against is None else "its plain twin, in float64 on the CPU"
-
-
 def opening(request: Request, planner: Planner, backends: Sequence[str]) -> Opened:
     case, inputs = planner.case, first_inputs(planner.case)
     opened = Opened(
@@ -58,9 +53,7 @@ def opening(request: Request, planner: Planner, backends: Sequence[str]) -> Open
         settings=without_secrets(request.settings),
         input_paths=request.input_paths,
         inputs=tuple(str(Layout.of(tensor)) for tensor in inputs),
-        reference=f"{labels([request.reference])[0]}, with an estimated noise floor"
-        if request.reference and case
-        else "",
+        reference=planner.reference.description,
         command=request.command(),
         reference_spec=str(request.reference or ""),
         identity=identity_of(planner.given),
@@ -77,7 +70,6 @@ def opening(request: Request, planner: Planner, backends: Sequence[str]) -> Open
         samples=len(samples_of(case.inputs)),
         notes=(*case.notes, *_note_on(planner.torch_settings)),
         torch_settings=dict(planner.torch_settings.changed),
-        reference=opened.reference or _reference_of(case),
         against="" if request.against is None else name_of(request.against),
         image_range=case.image_range and (float(case.image_range[0]), float(case.image_range[1])),
         input_image=digest(inputs[0]) if case.image_range and inputs else None,

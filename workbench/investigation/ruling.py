@@ -129,11 +129,7 @@ def _placed(finding: Finding, fault: Fault) -> Finding:
     failed = [run for run in fault.runs if run.status in FAILED]
     own = [run for run in failed if run.status == finding.kind] or failed
     call = fault.replay.calls[min((run.sample for run in own), default=fault.conditions.sample)]
-    summary = finding.summary
-    if call.step and len(fault.replay.calls) > 1:
-        summary += f" That begins at step {call.sample}."
-    elif call.made_at:
-        summary += f" Sample {call.sample} is one that we made, at {call.made_at}."
+    summary = f"{finding.summary} {call.remark}".strip()
     return dataclasses.replace(finding, summary=summary, sample=call.sample)
 
 

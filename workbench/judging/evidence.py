@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from workbench.backends.protocol import Watchable
 from workbench.execution.clock import OutOfTime
 from workbench.graph import ops
-from workbench.graph.arithmetic.cost import is_small
 from workbench.graph.ir import Site, name_sites
 from workbench.judging import screen
 from workbench.judging.conditions import far_limit, observe, where_runs_differ
@@ -20,11 +17,10 @@ from workbench.judging.free_measurements import shapes_to_check, stricter_settin
 from workbench.judging.operators.check import OTHER_ANSWER
 from workbench.judging.overflow import measure_overflow
 from workbench.judging.replay import Replay
-from workbench.judging.taps.files import DiffersFromModel, NotCleared, as_exported, read_file_taps, runs_a_file
+from workbench.judging.taps.files import DiffersFromModel, NotCleared
 from workbench.judging.taps.following import follow
-from workbench.judging.taps.nodes import NodeTaps
-from workbench.judging.taps.operators import TapResult, read_steps, read_taps
-from workbench.judging.taps.twin import TwinTaps, has_twin, read_twin_taps
+from workbench.judging.taps.operators import TapResult
+from workbench.judging.taps.tapping import tapping_for
 from workbench.judging.verdict.decision import Decision, decide
 from workbench.judging.verdict.measurements import Following, Measurements, Need, Obstacle, OperatorCheck, Overflow
 from workbench.numerics.floor import NEAR
@@ -127,12 +123,12 @@ class Evidence:
         return bool(self.measurements.overflow and self.measurements.overflow.spoils_runs)
 
     def _operators(self) -> OperatorCheck:
-        if self.measurements.runs.above_floor and self.replay.call.step:
-            check = self._operators_of_the_steps()
-        elif self.measurements.runs.above_floor:
-            check, self.taps = self._check(self.replay)
-        else:
+        if not self.measurements.runs.above_floor:
             check = self._operators_under_the_floor()
+        elif self.replay.call.step:
+            check = self._operators_of_the_steps()
+        else:
+            check, self.taps = self._check(self.replay)
         if self.taps and self.replay.call.trace:
             is_discontinuous = ops.is_discontinuous(self.replay.call.graph)
             self.measurements = dataclasses.replace(self.measurements, is_discontinuous=is_discontinuous)
@@ -148,11 +144,14 @@ class Evidence:
             self.replay = self._at(steps[first]) if first < len(before) else self.replay
             check, self.taps = self._check(self.replay)
             self._show(self.taps)
-        if check.wrong or check.obstacle or self.replay.dies or steps == [0] or has_twin(self.replay):
+        if check.wrong or check.obstacle or self.replay.dies or steps == [0]:
             return check
+        tapping = tapping_for(self._at(steps[-1]), overflows=self._overflows)
         try:
             with self.plan.clock.until(self.deadline):
-                taps, first = read_steps(as_exported(self._at(steps[-1])), overflows=self._overflows)
+                if not (tapping and (found := tapping.read_steps())):
+                    return check
+                taps, first = found
                 following = self._following(taps)
         except NotCleared as error:
             return OperatorCheck(obstacle=Obstacle.OWN_FILE, detail=str(error))
@@ -225,26 +224,17 @@ class Evidence:
         return self._checks[replay.conditions]
 
     def _tap(self, replay: Replay, attempts: int | None) -> tuple[OperatorCheck, TapResult | None]:
-        if not self.plan.executes or not (replay.call.trace or runs_a_file(replay)):
+        tapping = tapping_for(replay, overflows=self._overflows)
+        if tapping is None:
             return OperatorCheck(obstacle=Obstacle.CANNOT_RUN), None
         # Following the error from layer to layer triples the work, and shows nothing in a run that looks right.
         m = self.measurements
-        by_layer, taps = m.thorough and (m.runs.above_floor or m.runs.vary or m.rounding_decides), None
-        read = _reader_for(replay)
+        by_layer = m.thorough and (m.runs.above_floor or m.runs.vary or m.rounding_decides)
+        taps = None
         try:
             with self.plan.clock.until(self.deadline):
-                taps = read(replay, follow=by_layer, attempts=attempts, overflows=self._overflows)
-                # Copying each value to the CPU makes the device wait, which heals a race.
-                vanished = replay.conditions.status != "ok" and not taps.suspects and not taps.shown
-                if vanished and read is read_taps and replay.target.can(Watchable) and not replay.dies:
-                    deferred = read_taps(replay, follow=by_layer, deferred=True, overflows=self._overflows)
-                    taps = deferred if deferred.suspects or deferred.shown else taps
-                elif (
-                    taps.suspects and m.thorough and not by_layer and read is read_taps and is_small(replay.call.graph)
-                ):
-                    with contextlib.suppress(OutOfTime, UnavailableError):  # The verdict does not need the plots.
-                        layered = read_taps(replay, attempts=attempts, overflows=self._overflows)
-                        taps = layered if layered.suspects else taps
+                taps = tapping.read(attempts, by_layer=by_layer)
+                taps = tapping.improve(taps, attempts, by_layer=by_layer, for_plots=m.thorough)
                 # A later step owes its state to the steps before it, so those are followed together.
                 following = None if replay.call.step and replay.call.sample else self._following(taps)
         except NotCleared as error:
@@ -258,9 +248,9 @@ class Evidence:
         return self._summary(taps, replay.conditions, following), dataclasses.replace(taps, calls=())
 
     def _following(self, taps: TapResult) -> Following | None:
-        if isinstance(taps, NodeTaps | TwinTaps):
+        if not taps.calls:
             return taps.following
-        if not taps.calls or self._overflows:
+        if self._overflows:
             return None
         return follow(self.plan, taps.calls, [*taps.excused, *taps.unsure])
 
@@ -300,12 +290,6 @@ class Evidence:
             following=following,
             obstacle=Obstacle.OUT_OF_TIME if taps.out_of_time else None,
         )
-
-
-def _reader_for(replay: Replay) -> Callable[..., TapResult]:
-    if has_twin(replay):
-        return read_twin_taps
-    return read_file_taps if runs_a_file(replay) else read_taps
 
 
 def overwritten(replay: Replay) -> tuple[str, ...] | None:

@@ -7,13 +7,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from workbench.cases.task import task_of
-from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.call import StageCall, are_steps
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph.ir import Tensors
 from workbench.numerics.effect import measure_effect
 from workbench.numerics.layout import restride
-from workbench.numerics.tasks import Task
 from workbench.results.effect import FaultEffect
 from workbench.results.errors import UnavailableError
 from workbench.results.records import DIED, FAILED, Run
@@ -46,8 +44,7 @@ def fault_effect(plan: RunPlan, stage: str, runs: Sequence[Run]) -> FaultEffect 
             remarks.insert(0, f"That is the output of {stage}, and not the model's last one.")
 
     references = [_expected(calls[sample]) for sample in outputs]
-    is_result = calls[0].stage == last[0].stage
-    task = task_of(plan.packed.case, references[0]) if is_result and plan.packed else Task()
+    task = plan.task_of(calls[0].stage, references[0])
     effect = measure_effect(list(outputs.values()), references, task, names)
     return FaultEffect(plan.label, stage, dataclasses.replace(effect, summary=" ".join([effect.summary, *remarks])))
 
@@ -81,7 +78,7 @@ def _at_the_end(
     """The last stage's outputs after these wrong ones. The runs lack them: they feed it the reference's instead."""
     stage, results = next(iter(worst.values()))[0][0].stage, {}
     later = [plan.of_stage(name) for name in plan.stages[plan.stages.index(stage) + 1 :]]
-    if not all(call.floors for call in later[-1]) or plan.keeps_state:
+    if not all(call.floors for call in later[-1]) or are_steps(plan.calls):
         return None
     if not plan.executes:  # An app has chained its stages itself.
         for sample, (rows, _) in worst.items():

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 
 from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.plan.unquantized import Unquantized
+from workbench.execution.reference.measured import ideal_outputs
 from workbench.graph import cut
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.quantized.partly_rounded import Change, PartlyRounded, Unrounded
 from workbench.graph.quantized.roundings import roundings_of
-from workbench.judging.quantization_loss import foreign_weights, ideal_outputs, relative_error
+from workbench.judging.quantization_loss import foreign_weights, relative_error
 from workbench.judging.verdict.measurements import FileAsModel
 from workbench.numerics.metrics import difference
 from workbench.numerics.tasks import percent
@@ -30,7 +30,7 @@ def measure_file_as_model(plan: RunPlan, stage: str) -> FileAsModel:
 
     A quantizer can fold a clamp into an activation's range, so what clipping to those ranges does is allowed too.
     """
-    plain = Unquantized.of(plan, stage)
+    plain = plan.quantized[stage].plain
     assert plain is not None
     try:
         floats = plain.outputs

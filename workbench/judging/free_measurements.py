@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 
@@ -15,7 +14,6 @@ from workbench.graph.quantized import qdq
 from workbench.judging import screen
 from workbench.judging.quantization_loss import looks_quantized
 from workbench.judging.replay import Replay, switches
-from workbench.judging.taps.files import runs_a_file
 from workbench.judging.verdict.measurements import Measurements
 from workbench.numerics.formats import dtype_like, dtype_name, is_inexact, is_narrow
 from workbench.numerics.layout import Layout
@@ -30,22 +28,21 @@ _HIGH_FLOOR = 0.01
 def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, thorough: bool) -> Measurements:
     plan, call, calls, stage = replay.plan, replay.call, replay.calls.values(), replay.conditions.stage
     # Against another backend, the model is traced only once its operators must be checked, since that is costly.
-    graph = call.graph if call.trace and plan.measured_floor else None
+    graph = plan.reference.graph_of(call)
     in_fp32 = any(floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in call.floors or ())
     switch = stricter_setting(replay) if in_fp32 else None
     random_node = next((file.random_operator for file in plan.files if file.random_operator), "")
     blind = [screen.nothing_to_compare(each) for each in calls]
-    has_float_model = plan.packed is not None and plan.packed.case.unquantized is not None
-    reference: Literal["float64", "backend"] = "float64" if plan.measured_floor else "backend"
+    quantized = plan.quantized.get(stage)
     return Measurements(
         runs=screen.summarise(runs, call.sample, meter.disagreement[stage]),
-        reference=None if call.floors is None else reference,
+        reference=plan.reference.kind,
         thorough=thorough,
         draws_random_numbers=any(each.random for each in calls) or bool(random_node),
         random_node=random_node,
         nothing_to_compare=blind[0] if all(blind) else "",
-        runs_a_file=runs_a_file(replay) and call.fresh_job is not None and not plan.file_is_the_model,
-        file_is_its_reference=plan.file_is_the_model and has_float_model,
+        runs_a_file=call.fresh_job is not None and not plan.file_is_the_model,
+        file_is_its_reference=plan.file_is_the_model and bool(quantized and quantized.plain),
         dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
         half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(plan.narrow))),
         in_float16=graph is not None and working_dtype(graph, plan.narrow) == torch.float16,
@@ -68,7 +65,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
 def stricter_setting(replay: Replay) -> Switch | None:
     plan = replay.plan
     # An engine that was asked for a narrow dtype is judged by that one already.
-    if not plan.executes or not replay.call.trace or plan.narrow:
+    if not replay.call.trace or plan.narrow:
         return None
     return next(iter(switches(plan.target, "precision")), None)
 

@@ -123,9 +123,9 @@ def _floors_with_no_limit(found: Overflow, plan: RunPlan, call: StageCall) -> Fl
 def _in_float32(plan: RunPlan, call: StageCall) -> tuple[Graph, Tensors]:
     """The model is traced anew where it can be, since some clamp their values in fp16 only, as T5 does."""
     inputs = tuple(tensor.float() if tensor.dtype == torch.float16 else tensor for tensor in call.job.inputs)
-    packed, traced = plan.packed, call.graph
+    packed, traced = plan.model, call.graph
     has_half = any(layout.dtype == torch.float16 for layout in traced.layouts.values())
-    if packed is None or call.step or not has_half:
+    if call.step or not has_half:
         return cut.in_float32(traced), inputs
 
     wide = PackedModel(packed.case, packed.blobs, plan.clock, "float32")

@@ -8,12 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from workbench.cases.task import task_of
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.quantizing import warnings_for
 from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.plan.unquantized import Unquantized, is_quantized, own_calls
-from workbench.execution.reference.measured import rounded_reference
+from workbench.execution.reference.measured import ideal_outputs
+from workbench.execution.reference.sources import Parts
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.quantized.roundings import float_weight, roundings_of
 from workbench.numerics.effect import Outputs, measure_effect
@@ -24,7 +22,6 @@ from workbench.results.effect import Effect
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.records import SUSPICIOUS, Hypothesis, Quantization, Record, Run
 from workbench.results.words import count
-from workbench.worker.protocol.forms import FileForm
 
 _QUESTION = "Does quantization itself, on any backend, change the output?"
 _SAME = 1e-6  # A smaller relative error is the rounding of fp32.
@@ -36,7 +33,8 @@ NO_FLOAT_MODEL = (
 
 def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: bool) -> Iterator[Record]:
     """For a stage that is not quantized, nothing, unless it is blamed for outputs that look so."""
-    if not is_quantized(plan, stage):
+    quantized = plan.quantized.get(stage)
+    if quantized is None:
         if is_faulty and (sign := looks_quantized(plan, stage, runs)):
             summary = (
                 f"What ran looks quantized, since {sign}, but it is held against a float model. So its error includes "
@@ -44,7 +42,7 @@ def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: boo
             )
             yield Quantization(plan.label, stage, summary)
         return
-    calls, plain = own_calls(plan, stage), Unquantized.of(plan, stage)
+    calls, plain = quantized.calls, quantized.plain
     ideal = [ideal_outputs(call) for call in calls]
     ran = [(got, want) for call, want in zip(calls, ideal, strict=True) if (got := outputs_of(plan, call, runs))]
     added = relative_error([got for got, _ in ran], [want for _, want in ran])
@@ -52,21 +50,20 @@ def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: boo
     if not math.isnan(added):
         distance = f"is {percent(added)} from" if added > _SAME else "gives the values of"
         backend = f"The backend {distance} the ideal quantized model, and only that is judged."
-    warnings = warnings_for(plan) if stage == plan.stages[0] else ()
+    warnings = quantized.warnings
     loss = Quantization(plan.label, stage, f"{backend} {NO_FLOAT_MODEL}", backend_error=added, warnings=warnings)
+    if plain is None:
+        yield loss
+        return
     try:
-        floats = plain.outputs if plain else None
+        floats = plain.outputs
     except (InputError, UnavailableError) as error:
         yield dataclasses.replace(loss, summary=f"{backend} The float model cannot be compared with it. {error}")
-        return
-    if floats is None:
-        yield loss
         return
     own, effect = relative_error(ideal, floats), effect_of(plan, stage, ideal, floats)
     summary = f"{backend} The ideal quantized model is {percent(own)} from the float model, on any backend."
     if math.isnan(own):
         summary = f"{backend} No one figure says how far the ideal quantized model is from the float model."
-    assert plain is not None
     if plan.file_is_the_model and (foreign := foreign_weights(calls[0].graph, plain.graphs[0])):
         loss = dataclasses.replace(loss, warnings=(*warnings, foreign))
     yield dataclasses.replace(loss, summary=f"{summary} {effect.summary}", error=own, effect=effect)
@@ -87,11 +84,6 @@ def foreign_weights(quantized: Graph, unquantized: Graph) -> str:
     )
 
 
-def ideal_outputs(call: StageCall) -> Tensors:
-    floors = (call.floors or ())[: call.returned]
-    return tuple(rounded_reference(floor, call.output_dtype(index)) for index, floor in enumerate(floors))
-
-
 def outputs_of(plan: RunPlan, call: StageCall, runs: Sequence[Run]) -> Tensors:
     """What the backend returned in its worst run of this call. Empty if it returned nothing that was kept."""
     own = [run for run in runs if run.sample == call.sample and run.hash and run.status != "inherited"]
@@ -107,18 +99,15 @@ def relative_error(outputs: Outputs, references: Outputs) -> float:
 
 
 def effect_of(plan: RunPlan, stage: str, outputs: Outputs, references: Outputs) -> Effect:
-    """Only the last stage's output is in the task's terms."""
-    assert plan.packed is not None
-    task = task_of(plan.packed.case, references[0]) if stage == plan.stages[-1] else Task()
-    return measure_effect(outputs, references, task, plan.of_stage(stage)[0].names)
+    return measure_effect(outputs, references, plan.task_of(stage, references[0]), plan.of_stage(stage)[0].names)
 
 
 def looks_quantized(plan: RunPlan, stage: str, runs: Sequence[Run]) -> str:
     """A clause on why a recording or a user's file seems quantized, though the model is not. Empty if it does not."""
     call = plan.of_stage(stage)[0]
-    is_theirs = not plan.executes or isinstance(call.job.model, FileForm)
+    is_theirs = plan.parts_of(call) in (Parts.FILE, Parts.NONE)
     is_off = any(run.status in SUSPICIOUS for run in runs)
-    if not (is_theirs and is_off) or not call.floors or plan.packed is None or is_quantized(plan, stage):
+    if not (is_theirs and is_off) or plan.packed is None or stage in plan.quantized:
         return ""
     for file in plan.files:
         if file.quantized_operator:

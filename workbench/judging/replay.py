@@ -14,6 +14,7 @@ from workbench.backends.files import changes_the_export
 from workbench.backends.protocol import OwnDevice, Switch, Switchable
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.reference.sources import Parts
 from workbench.execution.sessions.job import CallResult, Job
 from workbench.execution.sessions.session import Session
 from workbench.execution.sessions.target import Target
@@ -67,10 +68,6 @@ class Replay:
     make_call: CallMaker | None = None  # in place of a plain call
     subtle: bool = False  # The call is one operator, whose fault does not stand out from its floor.
 
-    @property
-    def prepared(self) -> RunPlan:  # until probes/reduce.py has the new name
-        return self.plan
-
     @classmethod
     def of(cls, plan: RunPlan, conditions: Conditions) -> Replay:
         return cls(plan, conditions, dict(enumerate(plan.of_stage(conditions.stage))))
@@ -83,6 +80,16 @@ class Replay:
     @property
     def earlier(self) -> list[StageCall]:
         return [self.calls[sample] for sample in self.conditions.earlier]
+
+    @property
+    def steps_before(self) -> list[StageCall]:
+        """The earlier calls whose state the failing one goes on from. A model that keeps none has none."""
+        return self.earlier if self.call.step else []
+
+    @property
+    def parts(self) -> Parts:
+        """Where the failing call can be tapped."""
+        return self.plan.parts_of(self.call)
 
     @property
     def dies(self) -> bool:
@@ -115,7 +122,7 @@ class Replay:
 
     def on_our_graph(self) -> Replay:
         """For an experiment on the call's graph. That holds the reference's state, so it needs no step before it."""
-        return self.under(dataclasses.replace(self.conditions, earlier=())) if self.call.step else self
+        return self.under(dataclasses.replace(self.conditions, earlier=())) if self.steps_before else self
 
     def switched(self, switch: Switch) -> Replay:
         return dataclasses.replace(self, change_backend=lambda target: target.switched(switch.options, switch.env))
@@ -202,7 +209,7 @@ def judge_call(result: CallResult, floors: Floors | None, threshold: float) -> t
 def switches(target: Target, *about: str) -> list[Switch]:
     """The backend's documented settings on these subjects that are not in force now."""
     offered = target.backend.switches(target.facts) if target.can(Switchable) else ()
-    if target.spec.get("file") or target.user_export:  # A setting of our export does nothing to the user's.
+    if target.runs_users_file:  # A setting of our export does nothing to the user's.
         offered = [switch for switch in offered if not changes_the_export(target.backend, switch.options)]
     return [switch for switch in offered if switch.about in about]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.call import StageCall, are_steps
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.state import CarriedState, Measure
 from workbench.graph import cut, ops
@@ -95,13 +95,13 @@ def jump_within_reach(plan: RunPlan, runs: Sequence[Run]) -> str:
     crossed = None
     above = [run for run in runs if run.status in SUSPICIOUS]
     noisy, finer = CarriedState(), CarriedState()
-    wide = WideWeights() if plan.keeps_state and not plan.narrow else None
+    wide = WideWeights() if are_steps(plan.calls) and not plan.narrow else None
     for call in plan.of_stage(runs[0].stage):
         suspicious = {run.hash: run for run in above if run.sample == call.sample}
         leads_to_one = call.step and any(run.sample > call.sample for run in above)
         if not (suspicious or leads_to_one) or not call.floors:
             continue
-        graph, inputs, inherited = call.graph, call.job.inputs, call.step.inherited if call.step else ()
+        graph, inputs, inherited = call.graph, call.job.inputs, call.state.inherited
         in_half = is_narrow(working_dtype(graph, plan.narrow))
         gain = _GAIN_IN_HALF_PRECISION if in_half else _GAIN_IN_FP32
         with_gain = _measure(plan, wide, least_trials=_WIDER_TRIALS, lenient=not in_half, gain=gain)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.reference.measured import as_graph
+from workbench.execution.plan.forms import on_its_graph
 from workbench.graph.sizes import spell_values, values_of
 from workbench.probes.base.experiment import experiment
 from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
@@ -23,7 +23,7 @@ def dynamic(fault: Fault) -> ProbeResults:
         return
     at, example = (values_of(form.sizes, given) for given in (replay.call.job.inputs, replay.call.job.built_on))
     fault.plan.progress(f"exporting for {spell_values(at)} alone")
-    if any(values_of(form.sizes, call.job.inputs) != at for call in replay.earlier if call.step):
+    if any(values_of(form.sizes, call.job.inputs) != at for call in replay.steps_before):
         yield _step_by_itself(fault, spell_values(at))
         return
     trial = experiment(replay, replay.with_each_call(_static))
@@ -43,9 +43,7 @@ def _static(call: StageCall) -> StageCall:
 def _step_by_itself(fault: Fault, at: str) -> Hypothesis:
     """No static program runs steps of several sizes. The failing one can only be handed the reference's state."""
     replay = fault.replay
-    alone = replay.on_our_graph().with_each_call(
-        lambda call: dataclasses.replace(call, job=as_graph(call.job, call.graph, fault.plan.target))
-    )
+    alone = replay.on_our_graph().with_each_call(lambda call: on_its_graph(call, fault.plan.target))
     trial = experiment(replay, alone)
     evidence = f"With a static export for {at} that is handed the reference's state, the step is {trial}."
     if trial.healed:

@@ -21,7 +21,7 @@ from workbench.formats.protocol import ModelFile
 from workbench.formats.registry import file_in, read_file
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.screen import failing_outputs
-from workbench.judging.taps.files import FreshExport, are_alike, fresh_export, runs_a_file
+from workbench.judging.taps.files import FreshExport, are_alike, fresh_export
 from workbench.judging.taps.nodes import file_graph_of, file_inputs, judged_outputs
 from workbench.judging.verdict.party import FileTrial, Trials, decide_party
 from workbench.probes.base.experiment import confirm_it_shows
@@ -124,7 +124,7 @@ def _fails_for_lack_of_state(fault: Fault) -> bool:
 
 
 def _applies(fault: Fault) -> bool:
-    return runs_a_file(fault.replay) and fault.replay.call.fresh_job is not None
+    return fault.replay.call.fresh_job is not None
 
 
 def _loses_state(replay: Replay) -> bool:
@@ -175,7 +175,7 @@ def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
     got = failing_outputs(fault.plan, fault.runs, call.sample)
     if len(got) != len(exact.outputs) or not all(map(are_alike, got, exact.outputs, call.floors or ())):
         return _Exact(sentence="Computed exactly, the file agrees with neither the model nor the engine.")
-    culprit = divergence.culprit(fault.plan, call) if fault.plan.measured_floor else None
+    culprit = divergence.culprit(fault.plan, call) if fault.plan.reference.graph_of(call) else None
     return _Exact("wrong", "Computed exactly, with no engine, the file is just as wrong.", culprit)
 
 

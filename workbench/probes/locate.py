@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -26,6 +27,7 @@ from workbench.probes.base.experiment import Trial
 from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults, Question
 from workbench.probes.locating import isolation
 from workbench.probes.locating.bisection import bisect
+from workbench.probes.locating.module_search import locate_module
 from workbench.probes.locating.own_program import search_own_program
 from workbench.probes.locating.pins import Pins
 from workbench.probes.locating.subgraph import FailingSubgraph
@@ -212,7 +214,7 @@ class _Search:
     def graph_fell_short(self) -> bool:
         """Whether the model's own program may show what no part of our graph did."""
         plan = self.fault.plan
-        if self._failing_alone() or not self.fault.shows_in_output or not plan.measured_floor:
+        if self._failing_alone() or not self.fault.shows_in_output or plan.reference.spares_the_cpu:
             return False
         # A watchable backend was tapped and pinned in the model itself. Only writes in place differ in a part of it.
         return not self.watchable or bool(self.graph.written())
@@ -337,4 +339,5 @@ PROBE = Probe(
     "Locate the operator",
     "Checks each operator on the inputs that it really got.",
     is_automatic=lambda fault: True,
+    on_modules=functools.partial(locate_module, QUESTION),
 )

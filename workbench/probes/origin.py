@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from workbench.numerics.floor import NEAR
 from workbench.probes.base.experiment import FaultGone, confirm_it_shows, experiment
 from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults, Question
 from workbench.probes.locating.call_logs import find_branch
+from workbench.probes.locating.module_search import origin_of_module
 from workbench.probes.locating.plugins import without_plugin
 from workbench.probes.locating.search import smallest
 from workbench.probes.locating.subgraph import replay_of
@@ -182,4 +184,11 @@ def _foreign_operator(replay: Replay) -> str:
     return next((op for op in ops if op.partition(".")[0] not in _TORCHS_OWN), "")
 
 
-PROBE = Probe(origin, QUESTION, "Find whose fault it is", "Runs each step on the way to the engine.", after=("locate",))
+PROBE = Probe(
+    origin,
+    QUESTION,
+    "Find whose fault it is",
+    "Runs each step on the way to the engine.",
+    after=("locate",),
+    on_modules=functools.partial(origin_of_module, QUESTION),
+)

@@ -78,8 +78,8 @@ def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
     """The note for a sound engine that keeps fewer bits than fp32, as it documents. Any switch for that is run."""
     plan, call = fault.plan, fault.replay.call
     error = max((run.error for run in fault.runs if not math.isnan(run.error)), default=0.0)
-    is_traced = bool(call.trace and plan.measured_floor)
-    if not (plan.narrow and plan.narrowed_by) or (is_traced and is_narrow(working_dtype(call.graph))):
+    graph = plan.reference.graph_of(call)
+    if not (plan.narrow and plan.narrowed_by) or (graph and is_narrow(working_dtype(graph))):
         return
     overflowed = any(run.nan_count or run.inf_count for run in fault.runs)
     if error < _AS_GOOD_AS_FP32 and not overflowed:
@@ -87,8 +87,8 @@ def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
     bits = 0 if overflowed else round(surviving_bits(error, torch.float32))
     loss = f"only {bits} of its 23 bits survive" if bits else "its output is lost"
     text, answer = f"Declared fp32, but {loss}. {_as_documented(fault)}", None
-    switch = next(iter(switches(plan.target, "precision")), None) if plan.executes else None
-    if switch and is_traced and thorough:
+    switch = next(iter(switches(plan.target, "precision")), None)
+    if switch and graph and thorough:
         change = switch.title[0].upper() + switch.title[1:]
         try:
             trial = try_switch(_held_to_fp32(fault), switch)

@@ -12,12 +12,12 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from workbench.execution.plan.unquantized import is_quantized
+from workbench.execution.reference.measured import ideal_outputs
 from workbench.graph.arithmetic.cost import elements_of
 from workbench.graph.ir import Site
 from workbench.graph.quantized.partly_rounded import as_the_model_does
 from workbench.graph.quantized.roundings import Rounding
-from workbench.judging.quantization_loss import NO_FLOAT_MODEL, effect_of, ideal_outputs, outputs_of, relative_error
+from workbench.judging.quantization_loss import NO_FLOAT_MODEL, effect_of, outputs_of, relative_error
 from workbench.numerics.tasks import percent
 from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
 from workbench.probes.quantization_loss.causes import cause_of
@@ -45,7 +45,7 @@ _CLEAR_GAIN = 0.8
 
 def quantization(fault: Fault) -> ProbeResults:
     plan, stage = fault.plan, fault.conditions.stage
-    if not is_quantized(plan, stage):
+    if stage not in plan.quantized:
         yield fault.answer(WHERE, "not tested", "The model is not quantized. To try it, add quantize=int8 to the SPEC.")
         return
     model = QuantizedStage(plan, stage)
@@ -138,7 +138,7 @@ def _left_out(model: QuantizedStage, chosen: Sequence[int], meter: CostMeter) ->
 def _widen(
     fault: Fault, model: QuantizedStage, roundings: Sequence[Rounding], costs: Mapping[Site, float]
 ) -> ProbeResults:
-    plan, quantizer, plain = fault.plan, fault.plan.quantizer, model.plain
+    plan, quantizer, plain = fault.plan, fault.plan.quantized[model.stage].quantizer, model.plain
     before = [outputs_of(plan, call, fault.runs) for call in model.calls]
     if plain is None or not plan.executes or not all(before):
         why = "It needs a backend that runs the model." if plain else "It needs the float model."
@@ -197,9 +197,9 @@ def _size(size: int) -> str:
 
 
 def _is_automatic(fault: Fault) -> bool:
-    return is_quantized(fault.plan, fault.conditions.stage) and (
-        elements_of(fault.replay.call.graph) < _MOST_ELEMENTS_UNASKED
-    )
+    if fault.conditions.stage not in fault.plan.quantized:
+        return False
+    return elements_of(fault.replay.call.graph) < _MOST_ELEMENTS_UNASKED
 
 
 PROBE = Probe(

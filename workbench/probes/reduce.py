@@ -79,18 +79,18 @@ def _conclude(
     fault: Fault, small: Replay, subgraph: FailingSubgraph, case: Synthetic | None, checking: Future[CheckedScript]
 ) -> ProbeResults:
     if not checking.done():
-        fault.prepared.progress("waiting for the reproducer")
+        fault.plan.progress("waiting for the reproducer")
     script = checking.result()
     if not script.reproduces:
         yield fault.answer(QUESTION, "undecided", f"The script {script.outcome}.")
         return
-    operators = len(subgraph.program.steps if subgraph.program else cut.observable(subgraph.graph))
+    operators = len(subgraph.program.operations if subgraph.program else cut.observable(subgraph.graph))
     shapes = ", ".join(str(subgraph.graph.layouts[name]) for name in subgraph.graph.inputs)
     values = "seeded random values" if case else f"the real values, in {DATA_FILE}"
     given = f" on {shapes}, with {values}" if shapes else ", with no inputs"
     summary = f"{count(operators, 'operator')}{given}. It exits 1 on the engine and 0 with --cpu."
     if case is None:
-        _save_real_values(subgraph, fault.prepared.folder)
+        _save_real_values(subgraph, fault.plan.store.folder)
     yield fault.answer(QUESTION, "confirmed" if case else "ruled out", summary)
     # A program is code, which a folder must not hold in any form that we would run.
     saved = _saved(fault, subgraph) if case and not subgraph.program else None
@@ -109,10 +109,10 @@ def _check_scripts(small: Replay, subgraph: FailingSubgraph, case: Synthetic | N
         script = check_script(usual, small, add_files)
         return check_script(plain, small, add_files) if script.is_broken else script
 
-    small.prepared.progress(CHECKING)
+    small.plan.progress(CHECKING)
     # Two processes on one device could disturb each other, and so could any load a fault that comes and goes.
     can_share = small.target.can(Compiler) and small.target.spec.info.device == "cpu" and small.conditions.rate == 1
-    can_share = can_share and not small.target.own_export  # That may write each file to the same path.
+    can_share = can_share and not small.target.user_export  # That may write each file to the same path.
     threads = ThreadPoolExecutor(1)
     checking = threads.submit(work)
     threads.shutdown(wait=not can_share)
@@ -128,8 +128,8 @@ def _subtle_check(small: Replay) -> OutputCheck | None:
             seen = Observation(small.call.graph, small.call.job.inputs, result.outputs)
             if integer_kernels.is_kernel(seen.graph):
                 errors = result.outputs[0] - cut.run_exactly(seen.graph, seen.inputs)[0]
-                return QuantizationStepsCheck.for_errors(integer_kernels.step_of(seen), errors)
-            index, contrast = clearest_contrast(seen, small.prepared.narrow)
+                return QuantizationStepsCheck.for_errors(integer_kernels.spacing_of(seen), errors)
+            index, contrast = clearest_contrast(seen, small.plan.narrow)
             return RelativeRmsCheck(index, contrast, by_size=is_judged_by_size(seen.graph, index))
     return None
 
@@ -163,7 +163,7 @@ def _save_real_values(subgraph: FailingSubgraph, folder: Path) -> None:
 
 def _saved(fault: Fault, subgraph: FailingSubgraph) -> dict[str, object]:
     def put(tensor: torch.Tensor) -> str:
-        fault.prepared.store.put(name := digest(tensor), tensor)
+        fault.plan.store.put(name := digest(tensor), tensor)
         return name
 
     calls = [[put(tensor) for tensor in inputs] for inputs in (*subgraph.earlier, subgraph.inputs)]

@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from workbench.backends.release import why_no_release
 from workbench.environment.releases import index
-from workbench.execution.plan.call import StageCall
-from workbench.execution.reference.measured import as_graph
+from workbench.execution.plan.forms import from_case_file, on_its_graph
+from workbench.execution.reference.sources import Parts
 from workbench.execution.sessions.releases import on_release, provide_release
 from workbench.judging.replay import Replay, ReplayResult
 from workbench.probes.base.experiment import confirm_it_shows, experiment
@@ -23,7 +23,7 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.results.investigation import load, select
 from workbench.results.records import DIED, Answer, ReleaseHistory, ReleaseVerdict, Reproducer, Verdict
 from workbench.rules.releases import ReleaseSearch
-from workbench.worker.protocol.forms import FileForm, StageForm
+from workbench.worker.protocol.forms import StageForm
 
 QUESTION = Question("releases", "Does it still happen on the newest release?")
 _ANSWERS: dict[Verdict | None, Answer] = {"faulty": "confirmed", "healthy": "ruled out"}
@@ -94,18 +94,12 @@ def _whole_cases(fault: Fault) -> Iterator[Replay]:
     Its operators load anywhere. A fault in how its own code is captured needs its file, and whatever that imports.
     """
     replay, plan = fault.replay, fault.plan
-    if replay.call.trace is None or isinstance(replay.call.job.model, FileForm):
+    if replay.parts is Parts.FILE:
         yield replay
         return
-    yield replay.with_each_call(lambda call: replace(call, job=as_graph(call.job, call.graph, plan.target)))
-    file = plan.packed.as_file(plan.script) if plan.packed and plan.script else None
-
-    def from_file(call: StageCall) -> StageCall:
-        assert file and isinstance(call.job.model, StageForm)
-        return replace(call, job=replace(call.job, model=replace(call.job.model, case=file)))
-
-    if file and isinstance(replay.call.job.model, StageForm):
-        yield replay.with_each_call(from_file)
+    yield replay.with_each_call(lambda call: on_its_graph(call, plan.target))
+    if isinstance(replay.call.job.model, StageForm) and (file := plan.model.own_file()):
+        yield replay.with_each_call(lambda call: from_case_file(call, file))
 
 
 def _first_that_fails(cases: Iterable[Replay]) -> tuple[Replay, ReplayResult] | None:

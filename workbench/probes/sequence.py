@@ -6,6 +6,7 @@ import dataclasses
 import random
 from collections.abc import Sequence
 
+from workbench.execution.plan.call import are_steps
 from workbench.judging.conditions import RATE_IF_REGULAR
 from workbench.judging.evidence import overwritten
 from workbench.judging.replay import ReplayResult, judge_call
@@ -24,7 +25,7 @@ _MOST_NAMED = 4  # overwritten tensors
 
 
 def sequence(fault: Fault) -> ProbeResults:
-    if any(call.step for call in fault.replay.calls.values()):
+    if are_steps(list(fault.replay.calls.values())):
         yield fault.answer(QUESTION, "not tested", "The model keeps state, so its calls are right in one order only.")
         return
     yield _first_call(fault)
@@ -133,4 +134,11 @@ def _leak(fault: Fault) -> ProbeResults:
     yield Finding("state-leak", *fault.place, summary)
 
 
-PROBE = Probe(sequence, QUESTION, "Vary the order of calls", "Runs the samples alone and shuffled.", needs_graph=False)
+PROBE = Probe(
+    sequence,
+    QUESTION,
+    "Vary the order of calls",
+    "Runs the samples alone and shuffled.",
+    needs_graph=False,
+    on_modules=sequence,
+)

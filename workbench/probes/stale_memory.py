@@ -94,4 +94,5 @@ PROBE = Probe(
     "Shows whether a buffer is read before it is written.",
     needs_graph=False,
     is_automatic=lambda fault: True,
+    on_modules=stale_memory,
 )

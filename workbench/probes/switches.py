@@ -88,4 +88,5 @@ PROBE = Probe(
     "Try the vendor's switches",
     "Searches the vendor's per-operator variables for one that heals.",
     is_automatic=lambda fault: bool(_own_pattern(fault)),
+    on_modules=switches,
 )

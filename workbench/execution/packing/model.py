@@ -64,10 +64,8 @@ class PackedModel:
         self.device_casts: dict[tuple[str, int], DeviceCasts] = {}  # by stage and sample
         self.script: Script | None = None  # set when running the case's file again would give the same case
         self._mapped = functools.cache(lambda named: blobs.get_constant(named[1]))
-        narrowed, twins = (
-            parse_dtype(dtype) if dtype else None,
-            stages_of(case.against) if case.against is not None else {},
-        )
+        narrowed = parse_dtype(dtype) if dtype else None
+        twins = {} if case.against is None else stages_of(case.against)
         self.libraries = libraries_of(twins or self.stages)
         self.pickled = pack_case(self.stages, self.samples, blobs, narrowed)
         self.twin = pack_case(twins, self.samples, blobs, narrowed, patched=False) if twins else None
@@ -76,11 +74,13 @@ class PackedModel:
 
     def form(self, stage: str, sample: int) -> StageForm:
         """A sample that we made is called as the first one is."""
-        is_first, like = stage == next(iter(self.stages)), sample if sample < len(self.samples) else 0
+        like = None
+        if stage == next(iter(self.stages)):
+            like = sample if sample < len(self.samples) else 0
         return StageForm(
             self.pickled,
             stage,
-            like if is_first else None,
+            like,
             self.casts,
             autocasts=self.torch_settings.autocasts,
             device_casts=self.device_casts.get((stage, sample)),
@@ -96,6 +96,15 @@ class PackedModel:
         own = copy.copy(self)
         own.device_casts, own.script = {}, script
         return own
+
+    def with_case(self, case: Case) -> PackedModel:
+        """Another case, cast as this one is."""
+        return PackedModel(case, self.blobs, self.clock, next(iter(self.casts), None))
+
+    def float_case(self) -> Case:
+        """The case as it was before it was quantized."""
+        assert self.case.unquantized is not None
+        return dataclasses.replace(self.case, model=self.case.unquantized, unquantized=None)
 
     def inputs(self, sample: int) -> Tensors:
         tensors = [tensor.detach().cpu() for _, tensor in named_tensors(self.samples[sample])]
@@ -153,9 +162,14 @@ class PackedModel:
     ) -> Traced:
         limit = _CPU_LOAD_SECONDS + _CPU_SLOWDOWN * timeout if timeout else math.inf
         what = "The model" if len(self.stages) == 1 else f"The stage {stage}"
-        what = f"{what}'s twin" if self.twin else what
-        what += f" does not run on the CPU{f' in {self.casts[0]}' if self.casts else ''}"
-        what += f" on sample {sample}" if sample else ""
+        advice = _PASS_A_TWIN
+        if self.twin:
+            what, advice = f"{what}'s twin", ""
+        what += " does not run on the CPU"
+        if self.casts:
+            what += f" in {self.casts[0]}"
+        if sample:
+            what += f" on sample {sample}"
         try:
             form = self.for_the_reference(self.form(stage, sample))
             traced = worker.ask(command(Reference.trace, form, inputs, in_order), timeout=limit)
@@ -168,7 +182,6 @@ class PackedModel:
                     f"{what} ({error}): a worker cannot find where this operator is defined. Define it with "
                     "torch.library.custom_op, or at the top of a module or of the case's file."
                 ) from None
-            advice = "" if self.twin else _PASS_A_TWIN
             raise InputError(
                 f"{what} ({error}). Check its inputs: it must work there to be a reference.{advice}"
             ) from None
@@ -245,6 +258,10 @@ class PackedModel:
         # Steps share their weights, since a process may map only some 65,000 files.
         blobs = {name: (name, blob) for name, blob in form["constants"].items()}
         return graph_from_json({**form, "constants": blobs}, self._mapped)
+
+    def own_file(self) -> CaseFile | None:
+        """The case as the user's FILE.py:FUNC, if running that again would give the same one."""
+        return self.as_file(self.script) if self.script else None
 
     def as_file(self, script: Script) -> CaseFile | None:
         """None if the model has tensors of a special class, such as quantized ones, whose values cannot be sent."""

@@ -50,7 +50,8 @@ class Coverage:
     def job(self, plain: Job, graph: Graph) -> Job:
         """The job that gives these outputs, which are those of `graph`."""
         assert isinstance(plain.model, StageForm)
-        shown, layouts = filter(self.shows, self.effects.observables), [graph.layouts[name] for name in graph.outputs]
+        shown = filter(self.shows, self.effects.observables)
+        layouts = [graph.layouts[name] for name in graph.outputs]
         further = list(zip(shown, layouts[len(self.effects.names) :], strict=True))
         parts = tuple(
             ResultPart(each.path, layout if each.kind == "numbers" else None)
@@ -99,9 +100,13 @@ class Coverage:
 
 
 def _outputs(names: Sequence[str]) -> str:
-    return "the output" if names == ["output"] else f"output{'s' * (len(names) > 1)} {_listed(names)}"
+    if names == ["output"]:
+        return "the output"
+    return f"outputs {_listed(names)}" if len(names) > 1 else f"output {names[0]}"
 
 
 def _listed(names: Sequence[str]) -> str:
-    *first, last = [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} more"] if names[_MOST_NAMES:] else names
+    if len(names) > _MOST_NAMES:
+        names = [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1} more"]
+    *first, last = names
     return f"{', '.join(first)} and {last}" if first else last

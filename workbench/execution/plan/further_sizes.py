@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.reference.measured import measured_calls
+from workbench.execution.plan.setup import Setup
+from workbench.execution.reference.measured import further_calls
 from workbench.execution.user_files.sizes import Ports, takes, within
 from workbench.graph.ir import Tensors
 from workbench.graph.sizes import Size, Sizes, each_size, resized, spell_values, values_of
@@ -17,70 +19,71 @@ from workbench.graph.sizes import Size, Sizes, each_size, resized, spell_values,
 _ELEMENTS, _TIMES_A_SAMPLE = 1 << 24, 4
 _SHARES_BETWEEN = (1 / 3, 2 / 3)
 
+Point = dict[str, int]  # a value for each dynamic size
 
-def at_more_sizes(calls: Sequence[StageCall], plan: RunPlan, sizes: Sizes, ports: Ports = ()) -> list[StageCall]:
+
+def at_more_sizes(
+    calls: Sequence[StageCall], packed: PackedModel, setup: Setup, sizes: Sizes, ports: Ports
+) -> list[StageCall]:
     """The calls of the further samples, which are numbered on from those of `calls`.
 
     `ports` are those of a file that must take them.
     """
     sizes = within(sizes, ports)
-    assert plan.packed is not None
     first = [call for call in calls if call.stage == calls[0].stage]
-    if why := _why_none(calls, plan):
-        plan.notes.not_checked.append(f"Sizes other than those of the samples, since {why}.")
-        return []
     known = [values_of(sizes, call.job.inputs) for call in first]
     largest = max(first, key=lambda call: _count(call.job.inputs))
     roots = {size.name: size for _, size in each_size(sizes)}
     low = {name: _lowest([size for _, size in each_size(sizes) if size.name == name]) for name in roots}
     high = {name: size.high or 2 * max(own[name] for own in known) + 1 for name, size in roots.items()}
     top = _affordable(high, values_of(sizes, largest.job.inputs), [c for c in calls if c.sample == largest.sample])
-
-    points = [top, low]
-    # Odd sizes leave a remainder after every vector width and tile.
-    points += [
-        {n: min(top[n], int(low[n] + (top[n] - low[n]) * share) | 1) for n in roots} for share in _SHARES_BETWEEN
-    ]
-    if len(roots) > 1:  # Sizes that are always equal would hide one being taken for another.
-        points += [{name: (top if i % 2 == side else low)[name] for i, name in enumerate(roots)} for side in (0, 1)]
-    points = [point for index, point in enumerate(points) if point not in (*known, *points[:index])]
+    points = _points(low, top, known)
 
     source = largest.job.inputs
     inputs = [resized(sizes, source, point) for point in points] if _count(source) else []
     inputs = [each for each in inputs if takes(ports, each)]
-    made = measured_calls(plan.packed, plan.target, plan.narrow, plan.progress, made=inputs)
+    made = further_calls(packed, setup.target, setup.narrow, setup.progress, inputs)
     ran = {call.sample: values_of(sizes, call.job.inputs) for call in made if call.stage == first[0].stage}
-    for call in made:
-        call.made_at = spell_values(ran[call.sample])
+
+    notes = setup.notes
     if ran:
         listed = "; ".join(f"sample {sample} at {spell_values(values)}" for sample, values in ran.items())
-        plan.notes.facts["further sizes"] = f"made by cutting or repeating sample {largest.sample}: {listed}"
+        notes.facts["further sizes"] = f"made by cutting or repeating sample {largest.sample}: {listed}"
     if refused := [spell_values(point) for point in points if point not in ran.values()]:
-        plan.notes.not_checked.append(f"The sizes {'; '.join(refused)}, for which no valid inputs could be made.")
+        notes.not_checked.append(f"The sizes {'; '.join(refused)}, for which no valid inputs could be made.")
     for name, size in roots.items():
         most = max(own[name] for own in (*known, top))
         if size.high is None or most < size.high:
             why = "it has no upper bound" if size.high is None else f"the reference up to {size.high} would be slow"
-            plan.notes.not_checked.append(f"Sizes of {name} above {most}, since {why}. Add a sample to try one.")
-    return made
+            notes.not_checked.append(f"Sizes of {name} above {most}, since {why}. Add a sample to try one.")
+    return [_as_made_at(ran[call.sample], call) for call in made]
 
 
-def _why_none(calls: Sequence[StageCall], plan: RunPlan) -> str:
-    if any(call.step for call in calls):
-        return "each call goes on from the state that the one before left"
-    return "" if plan.measured_floor else "none are made against another backend"
+def _points(low: Point, top: Point, known: Sequence[Point]) -> list[Point]:
+    """The sizes to try, other than those that are `known` from the samples."""
+    points = [top, low]
+    for share in _SHARES_BETWEEN:  # Odd sizes leave a remainder after every vector width and tile.
+        points.append({name: min(top[name], int(low[name] + (top[name] - low[name]) * share) | 1) for name in low})
+    if len(low) > 1:  # Sizes that are always equal would hide one being taken for another.
+        for side in (0, 1):
+            points.append({name: top[name] if index % 2 == side else low[name] for index, name in enumerate(low)})
+    return [point for index, point in enumerate(points) if point not in (*known, *points[:index])]
+
+
+def _as_made_at(point: Point, call: StageCall) -> StageCall:
+    return dataclasses.replace(call, remark=f"Sample {call.sample} is one that we made, at {spell_values(point)}.")
 
 
 def _lowest(sizes: Sequence[Size]) -> int:
     """The least n at which each of these dimensions has an element. A hint with no bound promises two."""
-    least = (
-        max(size.low, math.ceil(((2 if size.hint and not size.low else 1) - size.offset) / size.scale))
-        for size in sizes
-    )
-    return max(1, *least)
+    lowest = 1
+    for size in sizes:
+        elements = 2 if size.hint and not size.low else 1
+        lowest = max(lowest, size.low, math.ceil((elements - size.offset) / size.scale))
+    return lowest
 
 
-def _affordable(high: dict[str, int], sample: dict[str, int], calls: Sequence[StageCall]) -> dict[str, int]:
+def _affordable(high: Point, sample: Point, calls: Sequence[StageCall]) -> Point:
     """As near to `high` as the reference can go. Attention grows with the square of a size, so that is assumed."""
     elements = sum(call.graph.layouts[node.outputs[0]].numel for call in calls for node in call.graph.nodes)
     growth = math.sqrt(max(_TIMES_A_SAMPLE, _ELEMENTS / max(1, elements)))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import runpy
 import textwrap
 from collections.abc import Sequence
-from typing import cast
 
 from workbench.cases.case import Case
 from workbench.execution.packing.model import PackedModel
@@ -46,10 +44,9 @@ def build():
 
 def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> Program:
     """The last of these calls of the case's own model. Raises UnavailableError if it cannot be captured."""
-    assert plan.packed is not None
-    form, inputs = plan.packed.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
+    form, inputs = plan.model.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
     state = list(calls[-1].graph.state_after)
-    with plan.packed.on_cpu() as worker, not_a_finding("The model cannot be captured"):
+    with plan.model.on_cpu() as worker, not_a_finding("The model cannot be captured"):
         return worker.ask(command(Reference.capture, form, inputs, state))
 
 
@@ -76,13 +73,10 @@ def calls_of_program(
     case = Case(model, list(samples), torch_settings=target.torch_settings.without_autocast())
     packed = PackedModel(case, target.blobs, plan.clock, None)
     calls = measured_calls(packed, target, plan.narrow, lambda *_: plan.clock.check())
-    share_program(calls, packed, target, spanning(samples) if dynamic else ())
+    calls = share_program(calls, packed, target, spanning(samples) if dynamic else ())
     if any(not isinstance(call.job.model, StageForm) for call in calls):
         raise UnavailableError("No one program runs every step of it.")
     # They go as the file, and not as a pickle, so that the same calls can run on another release of the engine.
     file = packed.as_file((f"{path}:build", {}))
     assert file is not None  # A program's weights are plain tensors.
-    for call in calls:
-        form = dataclasses.replace(cast(StageForm, call.job.model), case=file)
-        call.job = dataclasses.replace(call.job, model=form)
-    return calls
+    return [call.with_job(call.job.with_form(case=file)) for call in calls]

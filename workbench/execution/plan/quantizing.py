@@ -18,16 +18,14 @@ from workbench.backends.protocol import Quantizer, Quantizing
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.spec import Spec
 from workbench.cases import script
-from workbench.cases.calibration import calibration_warnings
 from workbench.cases.case import Case, Samples, samples_of, stages_of
 from workbench.cases.quantize import SCHEMES, linear_quantizer, quantize
 from workbench.execution.packing.pickling import pack
-from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.plan.setup import Setup
 from workbench.execution.sessions.job import not_a_finding
 from workbench.execution.sessions.target import Target
 from workbench.graph.flat import named_tensors
 from workbench.graph.ir import DEFINED_IN
-from workbench.graph.quantized.qdq import has_readings
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.models import unpickle
 from workbench.worker.process import Raised
@@ -47,8 +45,10 @@ def quantizer_for(spec: Spec, backend: object) -> Quantizer | None:
     if spec.get("group_size") or spec.get("scale_dtype"):
         raise InputError("group_size and scale_dtype go with quantize=8da4w or 4w. For a case's own, use --set.")
     own = backend.quantizers if isinstance(backend, Quantizing) else {}
-    if not asked or not isinstance(asked, str) or asked in own or ".py" in asked:
-        return own.get(asked) if isinstance(asked, str) else None
+    if not isinstance(asked, str):
+        return None
+    if not asked or asked in own or ".py" in asked:
+        return own.get(asked)
     lacks = "" if own else f" {spec.name} has no quantizer of its own."
     raise InputError(
         f"quantize={asked} is unknown on {spec.name}.{lacks} Use one of: {', '.join([*own, *SCHEMES])}; or "
@@ -56,30 +56,25 @@ def quantizer_for(spec: Spec, backend: object) -> Quantizer | None:
     )
 
 
-def quantized(case: Case, target: Target) -> Case:
+def quantized(case: Case, setup: Setup) -> Case:
     """The case as it is, unless the SPEC has `quantize=`."""
-    spec, quantizer = target.spec, quantizer_for(target.spec, target.backend)
+    target, spec = setup.target, setup.target.spec
     if not (asked := spec.get("quantize")):
         return case
+    setup.progress("quantizing the model")
     if asked in SCHEMES:
         return quantize(case, asked, spec.get("group_size") or 32, spec.get("scale_dtype"))
     if spec.get("dtype") not in (None, "float32"):
         raise InputError(f"quantize={asked} calibrates a float32 model, so it does not go with dtype. Leave that out.")
-    if quantizer:
+    if quantizer := quantizer_for(spec, target.backend):
         stages, note = by_lines(case, lines_of(quantizer), target), f"Quantized by {quantizer.title}."
     else:
-        name = f"{Path(asked).name}" if isinstance(asked, str) else str(asked)
-        function = script.import_function(asked) if isinstance(asked, str) else asked.function
+        if isinstance(asked, str):
+            name, function = Path(asked).name, script.import_function(asked)
+        else:
+            name, function = str(asked), asked.function
         stages, note = _by_users_function(case, function, name), f"Quantized by {name}."
     return dataclasses.replace(case, model=stages, unquantized=case.model, notes=(*case.notes, note))
-
-
-def warnings_for(plan: RunPlan) -> tuple[str, ...]:
-    """On the case's samples, if `quantize=` has calibrated ranges on them."""
-    packed = plan.packed
-    if not (packed and plan.target.spec.get("quantize") and any(has_readings(c.graph) for c in plan.calls)):
-        return ()
-    return tuple(calibration_warnings([[tensor for _, tensor in named_tensors(each)] for each in packed.samples]))
 
 
 def lines_of(quantizer: Quantizer) -> str:
@@ -143,10 +138,13 @@ def _each_stage(
     """A later stage is calibrated on what the float stage before it gives. The functions get copies of everything."""
     found: dict[str, nn.Module] = {}
     for name, stage in stages.items():
-        made = cast(nn.Module, (later if found else first)(copy.deepcopy(stage), copy.deepcopy(samples)))
-        used, last = copy.deepcopy(stage), name == list(stages)[-1]
+        function = later if found else first
+        made = cast(nn.Module, function(copy.deepcopy(stage), copy.deepcopy(samples)))
+        used = copy.deepcopy(stage)
+        if name == list(stages)[-1]:  # No stage needs its outputs, and one call shows which buffers are state.
+            samples = samples[:1]
         with torch.no_grad():
-            calls = samples_of(copy.deepcopy(list(samples[: 1 if last else None])))
+            calls = samples_of(copy.deepcopy(list(samples)))
             samples = [tuple(t for _, t in named_tensors(used(*args, **kwargs))) for args, kwargs in calls]
             # Calibration moves a model's state on, and each run must start from the state that the user's model has.
             state, own = dict(used.named_buffers()), dict(made.named_buffers())

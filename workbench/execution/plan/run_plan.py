@@ -1,66 +1,96 @@
-"""One case set up on one backend: what every probe works with."""
+"""What is run on one backend, and against what. It is decided once, and every later layer works from it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from workbench.backends.protocol import Quantizer
-from workbench.execution.clock import Clock
-from workbench.execution.packing.model import PackedModel, Script
+import torch
+
+from workbench.cases.task import task_of
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.gathered import KeptTensors, ReportNotes
-from workbench.execution.sessions.target import Target
+from workbench.execution.plan.order import SampleOrder
+from workbench.execution.plan.setup import Setup
+from workbench.execution.plan.unquantized import Quantized
+from workbench.execution.reference.sources import Parts, ReferenceSource
 from workbench.formats.protocol import ModelFile
-from workbench.numerics.formats import Narrow
+from workbench.numerics.tasks import Task
 from workbench.readers.recordings.read import Recording
-from workbench.results.store import Store
+from workbench.results.errors import UnavailableError
+from workbench.worker.protocol.forms import FileForm
+
+NEEDS_THE_MODEL = "It needs the model itself as the case, to look inside and to compute a reference."
 
 
-@dataclass(eq=False)
-class RunPlan:
-    label: str
-    target: Target
-    calls: Sequence[StageCall]  # sample by sample, and within one stage by stage
-    clock: Clock
-    store: Store
-    kept: KeptTensors
-    notes: ReportNotes
-    narrow: Narrow | None = None  # what the engine computes in, if that is less than the model's dtype
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RunPlan(Setup):
+    """One case on one backend. Nothing here changes; what grows is in the `Setup`'s `notes`, `kept` and `clock`.
+
+    Attributes:
+        calls: Sample by sample, and within one stage by stage.
+        reference: Where the calls' floors come from.
+        engine_facts: What the backend says of itself, or the recording of its engine.
+        order: How a process takes the samples.
+        feed: What later stages get, as `Case` has it.
+        image_range: As `Case` has it, unless only one of its stages runs.
+        packed: The model. None when the case is an exported file, or there is no case.
+        quantized: The stages that are, by name.
+        recording: Runs that were made elsewhere, in place of ours.
+        files: The user's own, which run in place of our export.
+        file_is_the_model: The model was read from the quantized file that runs.
+        unread_quantization: A clause on why that could not be done.
+        doubt: Why clean runs would not clear the backend, since it runs another form than the user's.
+        gpu: The device that does our own arithmetic on large tensors.
+    """
+
+    calls: tuple[StageCall, ...]
+    reference: ReferenceSource
+    engine_facts: Mapping[str, str]
+    order: SampleOrder = field(default_factory=SampleOrder)
     feed: str = "auto"
     image_range: tuple[float, float] | None = None
-    measured_floor: bool = True  # False against another backend, where the floor is an estimate
-    executes: bool = True  # False for a recording
-    packed: PackedModel | None = None  # None when the case is an exported file, or there is no case
-    script: Script | None = None  # set when running the case's file again would give the same case
+    packed: PackedModel | None = None
+    quantized: Mapping[str, Quantized] = field(default_factory=dict)
     recording: Recording | None = None
-    quantizer: Quantizer | None = None  # that the SPEC names
-    files: Sequence[ModelFile] = ()  # the user's own, which run in place of our export
-    # By file and stage: the order in which a file that names no inputs was found to take them.
-    input_orders: dict[tuple[Path, str], tuple[int, ...]] = field(default_factory=dict)
-    file_is_the_model: bool = False  # The model was read from the quantized file that runs.
-    unread_quantization: str = ""  # a clause on why that could not be done
-    narrowed_by: str = ""  # the documented setting that causes `narrow`
-    doubt: str = ""  # why clean runs would not clear the backend, since it runs another form than the user's
-    in_any_order: bool = False  # The samples are of dynamic sizes, and each process takes them in an order of its own.
-    gpu: str | None = None  # that does our own arithmetic on large tensors
+    files: Sequence[ModelFile] = ()
+    file_is_the_model: bool = False
+    unread_quantization: str = ""
+    doubt: str = ""
+    gpu: str | None = None
 
     @property
-    def folder(self) -> Path:  # until probes/reduce.py asks the store
-        return self.store.folder
+    def executes(self) -> bool:
+        return self.target.executes
+
+    @property
+    def model(self) -> PackedModel:
+        """For work that cannot go on without it. A probe that raises this is answered "not tested"."""
+        if self.packed is None:
+            raise UnavailableError(NEEDS_THE_MODEL)
+        return self.packed
 
     @property
     def stages(self) -> list[str]:
         return list(dict.fromkeys(call.stage for call in self.calls))
 
-    @property
-    def keeps_state(self) -> bool:
-        return any(call.step for call in self.calls)
-
     def of_stage(self, stage: str) -> list[StageCall]:
         return [call for call in self.calls if call.stage == stage]
 
-    def progress(self, message: str, done: int = 0, total: int = 0) -> None:
-        self.clock.check()
-        self.clock.control.progress(f"{self.label}: {message}", done, total)
+    def in_order(self, process: int) -> list[StageCall]:
+        """One pass over every call, as the process of that number is to make it."""
+        firsts = self.order.arranged(self.of_stage(self.stages[0]), process)
+        places = {call.sample: place for place, call in enumerate(firsts)}
+        return sorted(self.calls, key=lambda call: places[call.sample])
+
+    def parts_of(self, call: StageCall) -> Parts:
+        """Where to tap it. The call may be one that a probe has made from ours, such as one of a fresh export."""
+        if not self.executes:
+            return Parts.NONE
+        return Parts.FILE if isinstance(call.job.model, FileForm) else self.reference.parts
+
+    def task_of(self, stage: str, expected: Sequence[torch.Tensor]) -> Task:
+        """The terms in which to tell an error of these outputs. Only the last stage's have any."""
+        if self.packed is None or stage != self.stages[-1]:
+            return Task()
+        return task_of(self.packed.case, expected)

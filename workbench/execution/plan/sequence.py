@@ -1,56 +1,68 @@
-"""Settles which calls a backend is to make, and which of them share a loaded program."""
+"""Settles which calls a backend is to make of a model, in what order, and which of them share a loaded program."""
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
+import dataclasses
+from collections.abc import Sequence
 
-from workbench.execution.plan.call import StageCall
+from workbench.execution.packing.model import PackedModel
+from workbench.execution.plan.call import StageCall, are_steps, by_stage
+from workbench.execution.plan.exports import OurExport
 from workbench.execution.plan.further_sizes import at_more_sizes
-from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.plan.order import SampleOrder, VaryingSizes
+from workbench.execution.plan.setup import Setup
 from workbench.execution.plan.shared_program import settled_sizes, share_program
-from workbench.execution.user_files.calls import on_own_files
-from workbench.execution.user_files.sizes import ports_of, sizes_of
+from workbench.execution.reference.sources import ReferenceSource
 from workbench.graph.sizes import Sizes
-from workbench.results.errors import InputError, UnavailableError
-
-_UNTOLD = (
-    "Any size below the smallest sample's, or in a dimension in which every sample is at its bound. A .pte does not "
-    "say which sizes vary, nor how small they may be: give the case dynamic_shapes."
-)
 
 
-def sequence_of(calls: list[StageCall], plan: RunPlan, lone: Path | None, *, one_size: bool) -> list[StageCall]:
-    """The case's calls, and those at further dynamic sizes.
+def sequence_of(
+    calls: Sequence[StageCall],
+    packed: PackedModel,
+    setup: Setup,
+    export: OurExport,
+    reference: ReferenceSource,
+    *,
+    one_size: bool,
+) -> tuple[list[StageCall], SampleOrder]:
+    """The case's calls and those at further dynamic sizes, and their order. `one_size` is as `Planner` takes it."""
+    first_stage = calls[0].stage
 
-    `lone` is a file that is the case itself, and `one_size` is as `Planner` takes it.
-    """
-    packed, target = plan.packed, plan.target
-    assert packed is not None
-    first = [call for call in calls if call.stage == calls[0].stage]
+    def shared(every: Sequence[StageCall], sizes: Sizes) -> list[StageCall]:
+        changed: dict[StageCall, StageCall] = {}
+        for stage, own in by_stage(every).items():
+            dynamic = sizes if stage == first_stage else ()
+            changed.update(zip(own, share_program(own, packed, setup.target, dynamic, at_bounds=one_size), strict=True))
+        return [changed[call] for call in every]
 
-    def share(every: list[StageCall], sizes: Sizes) -> None:
-        for stage in packed.stages:
-            own = [call for call in every if call.stage == stage]
-            share_program(own, packed, target, sizes if stage == calls[0].stage else (), at_bounds=one_size)
+    declared = settled_sizes(packed, setup.target, by_stage(calls)[first_stage], packed.sizes)
+    calls = shared(calls, declared)
+    sizes = export.dynamic_sizes(calls, declared)
 
-    sizes = exported = settled_sizes(packed, target, first, packed.sizes)
-    share(calls, sizes)
-    is_own = bool(lone or target.spec.get("file") or target.spec.get("export"))
-    ports = ports_of(on_own_files(calls, plan, lone)[0]) if is_own and len(packed.stages) == 1 else ()
-    if is_own and not (ports and target.spec.info.dynamic_shapes):
-        if sizes or any(port and port.is_dynamic for port in ports):
-            plan.notes.not_checked.append("Sizes other than those of the samples, which cannot be tried on this file.")
-        return calls
-    if ports and not sizes:
-        sizes = sizes_of(ports, [call.job.inputs for call in first])
-        plan.notes.not_checked += [_UNTOLD] * any(port and port.bounded for port in ports)
-        if target.spec.get("file"):  # The fresh export that the file is compared with must be as dynamic as it is.
-            with contextlib.suppress(InputError, UnavailableError):
-                exported = settled_sizes(packed, target, first, sizes)
-    if sizes and not one_size:
-        calls = [*calls, *at_more_sizes(calls, plan, sizes, ports)]
-        plan.in_any_order = plan.measured_floor and not any(call.step for call in calls)
-    if exported and not target.spec.get("export"):
-        share(calls, exported)
-    return calls
+    order = SampleOrder()
+    if sizes.to_try and not one_size:
+        if why := _why_no_other_sizes(calls, reference):
+            setup.notes.not_checked.append(f"Sizes other than those of the samples, since {why}.")
+        else:
+            calls = [*calls, *at_more_sizes(calls, packed, setup, sizes.to_try, sizes.ports)]
+            order = VaryingSizes()
+    if sizes.to_export:
+        calls = shared(calls, sizes.to_export)
+    return calls, order
+
+
+def _why_no_other_sizes(calls: Sequence[StageCall], reference: ReferenceSource) -> str:
+    if are_steps(calls):
+        return "each call goes on from the state that the one before left"
+    return "none are made against another backend" if reference.spares_the_cpu else ""
+
+
+def with_steps_named(calls: Sequence[StageCall]) -> list[StageCall]:
+    """Once a model keeps state, a finding says at which of several steps it begins."""
+    has_several = len({call.sample for call in calls}) > 1
+    named = []
+    for call in calls:
+        if call.step and has_several:
+            call = dataclasses.replace(call, remark=f"That begins at step {call.sample}.")
+        named.append(call)
+    return named

@@ -64,7 +64,7 @@ class CastSurvey(contextlib.ExitStack):
         assert isinstance(job.model, StageForm)
         if not self.target.spec.get("python"):
             return job.model
-        file = self.packed.script and self.packed.as_file(self.packed.script)
+        file = self.packed.own_file()
         if not file:
             raise Raised("A pickle would crash another Python.")
         return dataclasses.replace(job.model, case=file)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from workbench.cases.decoding import Decoding
-from workbench.execution.packing.model import PackedModel, Script
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.forms import for_another_python
 from workbench.execution.reference.autocast import CastSurvey
-from workbench.execution.reference.measured import for_another_python, rounded_reference
+from workbench.execution.reference.measured import rounded_reference
 from workbench.execution.sessions.job import Job
 from workbench.execution.sessions.session import Session
 from workbench.execution.sessions.target import Target
@@ -36,39 +37,58 @@ _SEED = 0x5EED_0000  # far from the seeds that people use, so that the noise doe
 _RETURNED_ONLY = "Against another backend, only the values of the tensors that the model returns are compared."
 
 
-def borrowed_calls(
-    packed: PackedModel, reference: Target, narrow: Narrow | None, script: Script | None, survey: CastSurvey
-) -> list[StageCall]:
-    """The reference gets the weights and inputs as the backend does, widened again so that it adds little error."""
-    wide = reference.spec.get("dtype") or ("float32" if packed.casts else None)
+def borrowed_calls(packed: PackedModel, lender: Target, narrow: Narrow | None, survey: CastSurvey) -> list[StageCall]:
     calls: list[StageCall] = []
-    # A step of decoding writes only its own place in the cache, so the floor's trials can make it again.
-    step = Step(()) if isinstance(packed.case, Decoding) else None
-    with reference.session() as session:
+    with lender.session() as session:
         for sample in range(len(packed.samples)):
             inputs = packed.sample_after(calls, sample)
             for stage in packed.stages:
                 survey.ask(stage, sample, inputs)
-                job = packed.job(stage, sample, inputs)
-                trace = functools.cache(
-                    functools.partial(_trace, packed, stage, sample, inputs, calls[:] if step else [])
-                )
-                call = StageCall(stage, sample, job, trace=trace, on_cpu=job, not_checked=[_RETURNED_ONLY], step=step)
-                on_reference = dataclasses.replace(call)
-                if reference.spec.get("python"):
-                    for_another_python([on_reference], packed, reference, script)
-                theirs = _widened(on_reference.job, wide)
-                dtypes = [dtype_like(narrow), *map(parse_dtype, packed.casts), *(t.dtype for t in inputs)]
-                dtypes += dtypes_of(packed.device_casts.get((stage, sample), ()))
-                call.floors, outputs = estimate_floors(
-                    session, theirs, max(filter(None, dtypes), key=roundoff, default=None)
-                )
-                calls.append(call)
-                kinds = [
-                    parse_dtype(packed.casts[0]) if packed.casts and t.is_floating_point() else t.dtype for t in outputs
-                ]
-                inputs = tuple(map(rounded_reference, call.floors, kinds))
+                call = _untraced_call(packed, stage, sample, inputs, tuple(calls))
+                job = _for_the_lender(call, packed, lender)
+                floors, outputs = estimate_floors(session, job, _least_precise(call, packed, narrow))
+                calls.append(dataclasses.replace(call, floors=floors))
+                dtypes = [_as_the_backend_gives(output, packed) for output in outputs]
+                inputs = tuple(map(rounded_reference, floors, dtypes))
     return calls
+
+
+def _untraced_call(
+    packed: PackedModel, stage: str, sample: int, inputs: Tensors, before: Sequence[StageCall]
+) -> StageCall:
+    """The model is traced only if its operators must be checked, since that is costly."""
+    step: Step | None = None
+    steps_before: Sequence[StageCall] = ()
+    # A step of decoding writes only its own place in the cache, so the floor's trials can make it again.
+    if isinstance(packed.case, Decoding):
+        step, steps_before = Step(inherited=()), before
+    job = packed.job(stage, sample, inputs)
+    trace = functools.cache(functools.partial(_trace, packed, stage, sample, inputs, steps_before))
+    return StageCall(stage, sample, job, trace=trace, on_cpu=job, not_checked=[_RETURNED_ONLY], step=step)
+
+
+def _for_the_lender(call: StageCall, packed: PackedModel, lender: Target) -> Job:
+    """It gets the weights and inputs as the backend does, widened again so that it adds little error."""
+    if lender.spec.get("python"):
+        (call,), _ = for_another_python([call], packed, lender)
+    job, dtype = call.job, lender.spec.get("dtype")
+    if packed.casts and not dtype:
+        dtype = "float32"
+    if dtype is None or not isinstance(job.model, StageForm):
+        return job
+    inputs = tuple(tensor.to(parse_dtype(dtype)) if tensor.is_floating_point() else tensor for tensor in job.inputs)
+    widened = job.with_form(casts=(*job.model.casts, dtype))
+    return dataclasses.replace(widened, key=f"{job.key}-{dtype}", inputs=inputs)
+
+
+def _least_precise(call: StageCall, packed: PackedModel, narrow: Narrow | None) -> torch.dtype | None:
+    dtypes = [dtype_like(narrow), *map(parse_dtype, packed.casts), *(tensor.dtype for tensor in call.job.inputs)]
+    dtypes += dtypes_of(packed.device_casts.get((call.stage, call.sample), ()))
+    return max(filter(None, dtypes), key=roundoff, default=None)
+
+
+def _as_the_backend_gives(output: torch.Tensor, packed: PackedModel) -> torch.dtype:
+    return parse_dtype(packed.casts[0]) if packed.casts and output.is_floating_point() else output.dtype
 
 
 def estimate_floors(session: Session, job: Job, least_precise: torch.dtype | None) -> tuple[tuple[Floor, ...], Tensors]:
@@ -120,15 +140,7 @@ def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[t
         yield restride((tensor.double() * (1 + ulp * noise)).to(tensor.dtype), tensor.stride())
 
 
-def _widened(job: Job, dtype: str | None) -> Job:
-    if dtype is None or not isinstance(job.model, StageForm):
-        return job
-    inputs = tuple(tensor.to(parse_dtype(dtype)) if tensor.is_floating_point() else tensor for tensor in job.inputs)
-    model = dataclasses.replace(job.model, casts=(*job.model.casts, dtype))
-    return dataclasses.replace(job, key=f"{job.key}-{dtype}", model=model, inputs=inputs)
-
-
-def _trace(packed: PackedModel, stage: str, sample: int, inputs: Tensors, steps_before: list[StageCall]) -> Graph:
+def _trace(packed: PackedModel, stage: str, sample: int, inputs: Tensors, steps_before: Sequence[StageCall]) -> Graph:
     with packed.on_cpu() as worker:
         for call in steps_before:
             packed.trace(worker, stage, call.sample, call.job.inputs, in_order=True)

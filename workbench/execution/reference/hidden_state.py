@@ -9,17 +9,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from workbench.execution.plan.call import are_steps
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.results.records import SUSPICIOUS, OwnState, Run
 
 
 def find_own_state(plan: RunPlan, runs: Sequence[Run]) -> list[OwnState]:
     """For each stage, the call from which `runs` tell nothing of the backend. Empty if the model repeats itself."""
-    if plan.packed is None or not plan.executes or not (telling := _telling_positions(plan, runs)):
+    telling = _telling_positions(plan, runs)
+    if plan.packed is None or not plan.executes or not telling:
         return []
-    if plan.keeps_state and len(plan.stages) == 1:  # The reference made these very calls, in one process.
+    if are_steps(plan.calls) and len(plan.stages) == 1:  # The reference made these very calls, in one process.
         return []
-    if not plan.measured_floor and min(telling) == 0:  # No call came before, and the CPU is costly for this model.
+    if plan.reference.spares_the_cpu and min(telling) == 0:  # No call came before.
         return []
     plan.progress("checking that the model repeats itself on the CPU")
     calls = list(itertools.islice(itertools.cycle(plan.calls), max(telling) + 1))

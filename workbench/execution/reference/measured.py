@@ -15,14 +15,15 @@ import torch
 from workbench.backends.protocol import Compiler
 from workbench.cases.decoding import Decoding
 from workbench.execution.cache import cached, content_key
-from workbench.execution.packing.model import PackedModel, Script
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.packing.operators import calls_only_known_operators
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.coverage import Coverage
+from workbench.execution.plan.forms import as_graph
 from workbench.execution.reference.autocast import CastSurvey
-from workbench.execution.reference.state import CarriedState, step_job
+from workbench.execution.reference.state import CarriedState
 from workbench.execution.resources import check_memory
-from workbench.execution.sessions.job import Job, not_a_finding
+from workbench.execution.sessions.job import not_a_finding
 from workbench.execution.sessions.target import Target
 from workbench.graph.arithmetic.cost import is_large
 from workbench.graph.arithmetic.reference import Floors
@@ -32,10 +33,8 @@ from workbench.numerics.blocks import HUGE
 from workbench.numerics.floor import Floor
 from workbench.numerics.formats import Narrow
 from workbench.numerics.layout import quick_digest
-from workbench.results.errors import Crashed, InputError, UnavailableError
-from workbench.worker.aftermath import Aftermath
-from workbench.worker.engine import Engine
-from workbench.worker.process import Raised, Worker
+from workbench.results.errors import InputError
+from workbench.worker.process import Worker
 from workbench.worker.protocol import wire
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
@@ -44,64 +43,75 @@ from workbench.worker.reference import FloorOptions, Reference, Traced
 _FEW_CALLS = 4
 
 
-def measured_calls(
-    packed: PackedModel,
-    target: Target,
-    narrow: Narrow | None,
-    progress: Callable[[str, int, int], None],
-    executes: bool = True,
-    *,
-    made: Sequence[Tensors] | None = None,
-) -> list[StageCall]:
-    """Every call of the case, with a reference from a process that has no vendor's plugin.
+Progress = Callable[[str, int, int], None]
 
-    `made` are the inputs of further samples to take instead. Those that the model refuses are left out.
-    """
+
+def measured_calls(packed: PackedModel, target: Target, narrow: Narrow | None, progress: Progress) -> list[StageCall]:
+    """Every call of the case, with a reference from a process that has no vendor's plugin."""
     calls: list[StageCall] = []
-    stages, own = len(packed.stages), len(packed.samples)
-    total = (own if made is None else len(made)) * stages
     with packed.on_cpu() as worker, CastSurvey(packed, target) as survey:
-        measurer = _Measurer(packed, worker, target, narrow, executes, survey)
-        for number in range(total // stages):
-            sample = number if made is None else own + len(calls) // stages
-            inputs, trials = packed.sample_after(calls, sample) if made is None else made[number], list[Tensors]()
-            found: list[StageCall] = []
-            with contextlib.suppress(*() if made is None else (InputError,)):
-                for stage in packed.stages:
-                    done = number * stages + len(found)
-                    measurer.progress = functools.partial(_count, progress, stage, done, total)
-                    measurer.progress(0, 0)
-                    call, trials = measurer.call(stage, sample, inputs, trials)
-                    found.append(call)
-                    returned = enumerate((call.floors or ())[: call.returned])
-                    inputs = tuple(rounded_reference(floor, call.output_dtype(i)) for i, floor in returned)
-                calls += found
+        measurer = _Measurer(packed, worker, target, narrow, survey)
+        for sample in range(len(packed.samples)):
+            count = _Count(progress, sample, len(packed.samples))
+            calls += measurer.sample(sample, packed.sample_after(calls, sample), count)
     return calls
 
 
-def _count(progress: Callable[[str, int, int], None], stage: str, calls: int, of: int, done: int, total: int) -> None:
-    """Many calls are counted whole. Of a few, each is counted by its operators, pass after pass."""
-    progress(f"computing the reference of {stage}", *((calls, of) if of > _FEW_CALLS else (done, total)))
+def further_calls(
+    packed: PackedModel, target: Target, narrow: Narrow | None, progress: Progress, samples: Sequence[Tensors]
+) -> list[StageCall]:
+    """The same for samples that we made, numbered on from the user's. Those that the model refuses are left out."""
+    calls: list[StageCall] = []
+    number = len(packed.samples)
+    with packed.on_cpu() as worker, CastSurvey(packed, target) as survey:
+        measurer = _Measurer(packed, worker, target, narrow, survey)
+        for done, inputs in enumerate(samples):
+            with contextlib.suppress(InputError):
+                calls += measurer.sample(number, inputs, _Count(progress, done, len(samples)))
+                number += 1
+    return calls
+
+
+@dataclasses.dataclass(frozen=True)
+class _Count:
+    """How far the work has come when a sample begins."""
+
+    progress: Progress
+    samples_done: int
+    samples: int
+
+    def show(self, stage: str, stages: Sequence[str], operators_done: int, operators: int) -> None:
+        """Many calls are counted whole. Of a few, each is counted by its operators, pass after pass."""
+        message, calls = f"computing the reference of {stage}", self.samples * len(stages)
+        if calls > _FEW_CALLS:
+            self.progress(message, self.samples_done * len(stages) + stages.index(stage), calls)
+        else:
+            self.progress(message, operators_done, operators)
 
 
 class _Measurer:
-    progress: Callable[[int, int], None]
+    progress: Callable[[int, int], None]  # of the call that is being measured
 
     def __init__(
-        self,
-        packed: PackedModel,
-        worker: Worker,
-        target: Target,
-        narrow: Narrow | None,
-        executes: bool,
-        survey: CastSurvey,
+        self, packed: PackedModel, worker: Worker, target: Target, narrow: Narrow | None, survey: CastSurvey
     ) -> None:
-        self.survey = survey
-        self.packed, self.worker, self.target, self.narrow, self.executes = packed, worker, target, narrow, executes
+        self.packed, self.worker, self.target, self.narrow, self.survey = packed, worker, target, narrow, survey
         self.states = {stage: CarriedState() for stage in packed.stages}
         self._last: tuple[Traced, Coverage, Graph] | None = None
 
-    def call(self, stage: str, sample: int, inputs: Tensors, trials: list[Tensors]) -> tuple[StageCall, list[Tensors]]:
+    def sample(self, sample: int, inputs: Tensors, count: _Count) -> list[StageCall]:
+        """A call of each stage, which is fed the reference's output of the stage before."""
+        calls, stages = [], list(self.packed.stages)
+        trials: list[Tensors] = []
+        for stage in stages:
+            self.progress = functools.partial(count.show, stage, stages)
+            self.progress(0, 0)
+            call, trials = self._call(stage, sample, inputs, trials)
+            calls.append(call)
+            inputs = ideal_outputs(call)
+        return calls
+
+    def _call(self, stage: str, sample: int, inputs: Tensors, trials: list[Tensors]) -> tuple[StageCall, list[Tensors]]:
         """`trials` are what the floor's trials gave in the stage before. Those of this stage are returned."""
         packed, target = self.packed, self.target
         self.survey.ask(stage, sample, inputs)
@@ -123,7 +133,8 @@ class _Measurer:
         if packed.case.freeze and target.can(Compiler):
             with not_a_finding("The model's sizes cannot be worked out beforehand"):
                 folded = self.worker.ask(command(Reference.fold, traced.graph, traced.effects.parameters))
-            job = as_graph(own, graph := packed.graph(folded), target)
+            graph = packed.graph(folded)
+            job = as_graph(own, graph, target)
         elif target.can(Compiler):
             # Samples share a build only if they take the same path through the model.
             key = content_key(stage, packed.arguments(stage, sample), traced.graph)
@@ -151,7 +162,7 @@ class _Measurer:
         if isinstance(packed.case, Decoding) and self._last and (step := self._last[0].step) and step.is_straight:
             return self._last
         traced = packed.trace(self.worker, stage, sample, inputs, spec.get("timeout"), in_order=True)
-        coverage = Coverage(traced.effects, self.executes, spec.info, of_a_twin=packed.twin is not None)
+        coverage = Coverage(traced.effects, self.target.executes, spec.info, of_a_twin=packed.twin is not None)
         traced = _with_outputs(traced, coverage.positions)
         return traced, coverage, packed.graph(traced.graph)
 
@@ -210,40 +221,15 @@ def _with_outputs(traced: Traced, positions: Sequence[int]) -> Traced:
     return dataclasses.replace(traced, graph=graph, hashes=[traced.hashes[index] for index in positions])
 
 
-def as_graph(own: Job, graph: Graph, target: Target) -> Job:
-    """A job with the model's graph in its place, held to the same dtypes and the same untouched inputs."""
-    aftermath = Aftermath(kept_inputs=own.aftermath.kept_inputs, on_device=own.aftermath.on_device)
-    job = step_job(target, getattr(own.model, "stage", ""), graph, own.inputs, own.cpu_seconds)
-    return dataclasses.replace(job, aftermath=aftermath, dtypes=own.dtypes)
-
-
 def rounded_reference(floor: Floor, dtype: torch.dtype) -> torch.Tensor:
-    return (torch.view_as_complex(floor.expected) if dtype.is_complex else floor.expected).to(dtype)
+    exact = torch.view_as_complex(floor.expected) if dtype.is_complex else floor.expected
+    return exact.to(dtype)
 
 
-def for_another_python(calls: list[StageCall], packed: PackedModel, target: Target, script: Script | None) -> str:
-    """Replace each job's pickle, which would crash another Python. Returns a sentence that says with what."""
-    calls = [call for call in calls if isinstance(call.job.model, StageForm)]
-    if script and calls and (file := packed.as_file(script)):
-        forms = [dataclasses.replace(cast(StageForm, call.job.model), case=file) for call in calls]
-        with target.start() as worker:
-            try:
-                worker.ask(command(Engine.rebuild, forms[0]))
-            except (Raised, Crashed, InputError, UnavailableError):
-                pass
-            else:
-                for call, form in zip(calls, forms, strict=True):
-                    call.job = dataclasses.replace(call.job, model=form)
-                    if call.static_job:
-                        static = dataclasses.replace(cast(StageForm, call.static_job.model), case=file)
-                        call.static_job = dataclasses.replace(call.static_job, model=static)
-                return "the case's file, run again there, with the same weights and inputs"
-    for call in calls:
-        if call.job.aftermath.changed_inputs or call.job.aftermath.changed_buffers:
-            copies = "In that environment, the inputs and buffers that the model changes were copies of its own."
-            call.not_checked = [*call.not_checked, copies]
-        call.job, call.static_job = as_graph(call.job, call.graph, target), None
-    return "the operators that the model called on the CPU, since its own code could not be carried there"
+def ideal_outputs(call: StageCall) -> Tensors:
+    """The reference's values of the tensors that the model returns, in the model's own dtypes."""
+    floors = (call.floors or ())[: call.returned]
+    return tuple(rounded_reference(floor, call.output_dtype(index)) for index, floor in enumerate(floors))
 
 
 def _itself(graph: Graph) -> Graph:

@@ -61,19 +61,13 @@ class EngineNotes:
         return ""
 
     def record(self) -> Engine:
-        plan, recording = self.plan, self.plan.recording
-        own = (
-            {"engine": "a recording", "device": "an unnamed device", **recording.facts}
-            if recording
-            else plan.target.facts
-        )
-        facts = {**own, **self.plan.notes.facts, **self.facts}
+        plan = self.plan
+        facts = {**plan.engine_facts, **plan.notes.facts, **self.facts}
         dtypes = [working_dtype(call.graph, plan.narrow) for call in plan.calls if call.names]
         dtypes += [floor.dtype for call in plan.calls for floor in call.floors or ()]
-        engine = facts.pop("engine", plan.label)
         return Engine(
             plan.label,
-            f"{engine} (recorded)" if recording and "engine" in recording.facts else engine,
+            facts.pop("engine", plan.label),
             facts.pop("device", "not named by the backend"),
             dtype_name(max(dtypes, key=roundoff)) if dtypes else "",
             f"{self._placement()} {facts.pop(ON_PLACEMENT, '')}".strip(),
@@ -84,9 +78,11 @@ class EngineNotes:
         )
 
     def _placement(self) -> str:
-        on_engine, fell_back = (
-            sum((Counter(p[side]) for p in self.placements.values()), Counter[str]()) for side in (0, 1)
-        )
+        on_engine: Counter[str] = Counter()
+        fell_back: Counter[str] = Counter()
+        for on_it, off_it in self.placements.values():
+            on_engine += Counter(on_it)
+            fell_back += Counter(off_it)
         total = on_engine.total() + fell_back.total()
         if not total:
             return ""

@@ -13,7 +13,7 @@ import torch
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.runs.worst_part import part_of, worst_part
-from workbench.execution.sessions.job import CallResult
+from workbench.execution.sessions.job import CallResult, Job
 from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Tensors
 from workbench.graph.weights import revealing_values
@@ -119,8 +119,10 @@ class RunMeter:
         rows, wrong = self.rows(call, result.outputs, position), self.blank_row(call, position, "wrong")
         if result.is_defective:
             self.defective.add((call.stage, position.process, position.call))
-        for index, clause in result.defects.items() if len(rows) == len(result.outputs) else ():
-            rows[index] = dataclasses.replace(rows[index], status="wrong", floor_ratio=math.inf, detail=clause)
+        if len(rows) == len(result.outputs):
+            for index, clause in result.defects.items():
+                rows[index] = dataclasses.replace(rows[index], status="wrong", floor_ratio=math.inf, detail=clause)
+        self._note_dtypes(call.job, result.outputs)
         changed = dataclasses.replace(
             wrong, floor_ratio=math.inf, detail="it has changed, though the model leaves it alone"
         )
@@ -143,19 +145,26 @@ class RunMeter:
             rows.append(dataclasses.replace(row, **{**vars(position), "detail": detail}))
         return rows
 
+    def _note_dtypes(self, job: Job, outputs: Tensors) -> None:
+        if len(outputs) != len(job.dtypes):
+            return
+        for index, (output, declared) in enumerate(zip(outputs, job.dtypes, strict=True)):
+            if output.dtype != declared and index not in job.statistics:
+                got, wanted = dtype_name(output.dtype), dtype_name(declared)
+                self.retyped.add(f"The engine returns {got} where the model gives {wanted}, as it documents.")
+
     def _measure(self, row: Run, call: StageCall, index: int, output: torch.Tensor, floor: Floor | None) -> Run:
         """The row with its figures and status filled in."""
         own = statistics(output)
         row = dataclasses.replace(row, **vars(own), input_psnr=self._input_psnr(call, output))
         self._compare_with_first(call, index, output, floor)
         if floor is None:
-            dead = own.zero_share == 1 and output.numel() > 1
-            status: Status = "non-finite" if own.nan_count or own.inf_count else "all-zero" if dead else "unjudged"
+            status: Status = "unjudged"
+            if own.nan_count or own.inf_count:
+                status = "non-finite"
+            elif own.zero_share == 1 and output.numel() > 1:
+                status = "all-zero"
             return dataclasses.replace(row, status=status)
-        is_typed = self.plan.executes and call.names and index not in call.job.statistics
-        if is_typed and output.dtype != (declared := call.output_dtype(index)):
-            got, wanted = dtype_name(output.dtype), dtype_name(declared)
-            self.retyped.add(f"The engine returns {got} where the model gives {wanted}, as it documents.")
         assessment = assess(output, floor)
         if assessment.overflowed:
             self.overflowed.add(call.stage)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -34,20 +33,19 @@ def repeat(
     plan: RunPlan, meter: RunMeter, runs: int | None, inspect: Callable[[Session, StageCall], None]
 ) -> Iterator[Run]:
     """`inspect` is called after each stage's first call on each sample, and again before each process ends."""
-    processes, most_passes = _MOST_PROCESSES, _MOST_PASSES
-    if any(floor.expected.numel() > HUGE for call in plan.calls for floor in call.floors or ()):
-        processes, most_passes = _LEAST_PROCESSES, _LEAST_PASSES  # Fetching such an output takes longer than the run.
-    if runs:
-        processes = min(runs, max(_LEAST_PROCESSES, min(_MOST_PROCESSES_FOR_GIVEN_RUNS, runs // _RUNS_A_PROCESS)))
-    if plan.keeps_state:  # Only a fresh process is sure to start from the state that the user's model has.
-        processes, most_passes = runs or _MOST_PROCESSES_WITH_STATE, 1
+    processes, most_passes = _schedule(plan, runs)
     run = hangs = 0
     began = time.monotonic()
     for process in itertools.count():
-        enough = process >= _LEAST_PROCESSES and time.monotonic() - began > _SECONDS_IN_ALL
-        if hangs >= _MOST_HANGS or (run >= runs if runs else process >= processes or enough):
+        if runs:
+            is_done = run >= runs
+            share = math.ceil((runs - run) / max(1, processes - process))
+        else:
+            is_slow = time.monotonic() - began > _SECONDS_IN_ALL
+            is_done = process >= processes or (is_slow and process >= _LEAST_PROCESSES)
+            share = most_passes
+        if is_done or hangs >= _MOST_HANGS:
             return
-        share = math.ceil((runs - run) / max(1, processes - process)) if runs else most_passes
         with plan.target.session() as session:
             counts: Counter[str] = Counter()
             opened = time.monotonic()
@@ -70,15 +68,15 @@ def repeat(
                     break
 
 
-def _in_order(plan: RunPlan, process: int) -> list[StageCall]:
-    """With dynamic sizes, processes take the samples as given, then growing, then shrinking, and then shuffled."""
-    calls = plan.of_stage(plan.stages[0])
-    if plan.in_any_order and process in (1, 2):
-        calls.sort(key=lambda call: sum(tensor.numel() for tensor in call.job.inputs), reverse=process == 2)
-    elif plan.in_any_order and process:
-        random.Random(process).shuffle(calls)
-    places = {call.sample: place for place, call in enumerate(calls)}
-    return sorted(plan.calls, key=lambda call: places[call.sample])
+def _schedule(plan: RunPlan, runs: int | None) -> tuple[int, int]:
+    """How many processes to start, and the most passes of each where the number of runs is not given."""
+    if plan.order.needs_fresh_processes:
+        return runs or _MOST_PROCESSES_WITH_STATE, 1
+    if runs:
+        return min(runs, max(_LEAST_PROCESSES, min(_MOST_PROCESSES_FOR_GIVEN_RUNS, runs // _RUNS_A_PROCESS))), runs
+    if any(floor.expected.numel() > HUGE for call in plan.calls for floor in call.floors or ()):
+        return _LEAST_PROCESSES, _LEAST_PASSES  # Fetching such an output takes longer than the run.
+    return _MOST_PROCESSES, _MOST_PASSES
 
 
 def _one_pass(
@@ -87,18 +85,18 @@ def _one_pass(
     """Every stage on every sample, once. `counts` has how often this process has called each stage."""
     previous: Tensors = ()
     sound = True
-    for call in _in_order(plan, process):
+    for call in plan.in_order(process):
         first = call.stage == plan.stages[0]
         sound = sound or first
         fits = [tensor.shape for tensor in previous] == [tensor.shape for tensor in call.job.inputs]
         chained = not first and fits and (plan.feed == "chained" or (plan.feed == "auto" and sound))
-        inputs = call.job.inputs
+        inputs, feed = call.job.inputs, "input" if first else "reference"
         if chained:
+            feed = "chained"
             inputs = tuple(
                 restride(own.to(like.dtype), like.stride()) for own, like in zip(previous, inputs, strict=True)
             )
         outcome = session.run(call.job, inputs)
-        feed = "input" if first else "chained" if chained else "reference"
         position = Position(run, process, counts[call.stage], feed, outcome.seconds, outcome.detail)
         counts[call.stage] += 1
         rows = meter.result_rows(call, outcome, position)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -14,7 +15,7 @@ from workbench.graph.ir import Tensors
 from workbench.results.errors import Crashed, Hung, UnavailableError
 from workbench.worker.aftermath import Aftermath
 from workbench.worker.process import Raised
-from workbench.worker.protocol.forms import FileForm, ModelForm
+from workbench.worker.protocol.forms import FileForm, ModelForm, StageForm
 
 UNTIMED_CPU_SECONDS = 2.0  # stands in for the time of a model that never ran on the CPU
 
@@ -53,6 +54,11 @@ class Job:
     @property
     def built_on(self) -> Tensors:
         return self.example or (*self.inputs, *self.state.values())
+
+    def with_form(self, **changes: Any) -> Job:
+        """A job of the user's own module, with these fields of its `StageForm` changed."""
+        assert isinstance(self.model, StageForm)
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, **changes))
 
 
 @dataclass(frozen=True, eq=False)

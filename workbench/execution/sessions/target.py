@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from workbench.backends.files import format_for, formats_of
 from workbench.backends.protocol import GIVEN_VARIABLES
 from workbench.backends.recipes.any_backend import recipe_for
 from workbench.backends.recipes.through_export import ThroughExport
+from workbench.backends.recorded import Recorded
 from workbench.backends.spec import Spec
 from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.vulkan import is_software_driver
@@ -77,8 +79,14 @@ class Target:
         self.close()
 
     @property
-    def own_export(self) -> UserExport | None:  # until probes/reduce.py has the new name
-        return self.user_export
+    def executes(self) -> bool:
+        """False for a recording, which starts no process."""
+        return not isinstance(self.backend, Recorded)
+
+    @property
+    def runs_users_file(self) -> bool:
+        """Whether the engine gets the user's file, or what their export gives, in place of the model."""
+        return bool(self.spec.get("file") or self.user_export)
 
     def can(self, ability: type) -> bool:
         return isinstance(self.backend, ability)
@@ -227,33 +235,33 @@ class Target:
     def built(self, job: Job) -> Path:
         """The folder of the engine's files for this job, from the cache if they are there."""
 
-        def build(folder: Path) -> None:
-            if isinstance(job.model, FileForm):
-                format_for(self.backend, self.spec.name, job.model.path)
-                self.backend.adopt(Path(job.model.path), folder)
-                return
-            if self.user_export:
-                self.backend.adopt(self.user_export.part(job, self._exporter, self.spec.get("python")).path, folder)
-                self.history.operators_built += job.size
-                return
-            advice = "Change that part of the model, or run it on an eager backend such as cpu."
-            if self.spec.name != "cpu" and isinstance(job.model, StageForm):
-                advice += " If its shapes depend on its inputs' values, wrap it in Case(..., freeze=True)."
-            with not_a_finding(f"The model does not export for {self.spec.name}", advice):
-                self._exporter().ask(command(Engine.build, job.model, job.built_on, str(folder)))
-            self.history.operators_built += job.size
-
-        settings = self.user_export.key if self.user_export else getattr(self.backend, "build_settings", self.options)
-        versions = {key: value for key, value in self.facts.items() if key not in ("device", "MALLOC_PERTURB_")}
+        settings = getattr(self.backend, "build_settings", self.options)
         # A third party's backend, a plugin or the user's own export can change without any version doing so.
         lasting = job.lasting and self.kind.__module__.startswith("workbench.") and not self.spec.get("plugin")
-        lasting = lasting and not self.user_export
+        if export := self.user_export:
+            settings, lasting = export.key, False
+        versions = {key: value for key, value in self.facts.items() if key not in ("device", "MALLOC_PERTURB_")}
         content = self._fingerprint(job) if lasting else None
         # The key of a job that serves several samples names those too, and the export does not depend on them.
         name = None if content and job.example else job.key
         environment = self.spec.get("python"), dict(self.spec.env), versions, self.torch_settings
         key = content_key(name, content, self.kind, settings, environment)
-        return cached(key, build, None if content else self.blobs.folder)
+        return cached(key, functools.partial(self._build, job), None if content else self.blobs.folder)
+
+    def _build(self, job: Job, folder: Path) -> None:
+        if isinstance(job.model, FileForm):
+            format_for(self.backend, self.spec.name, job.model.path)
+            self.backend.adopt(Path(job.model.path), folder)
+            return
+        if export := self.user_export:
+            self.backend.adopt(export.part(job, self._exporter, self.spec.get("python")).path, folder)
+        else:
+            advice = "Change that part of the model, or run it on an eager backend such as cpu."
+            if self.spec.name != "cpu" and isinstance(job.model, StageForm):
+                advice += " If its shapes depend on its inputs' values, wrap it in Case(..., freeze=True)."
+            with not_a_finding(f"The model does not export for {self.spec.name}", advice):
+                self._exporter().ask(command(Engine.build, job.model, job.built_on, str(folder)))
+        self.history.operators_built += job.size
 
     def exported(self, job: Job, names: Sequence[str]) -> ModelFile:
         """What the user's own export makes of a whole stage, whose inputs have these names."""

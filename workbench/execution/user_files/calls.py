@@ -13,12 +13,13 @@ from workbench.backends.files import formats_of
 from workbench.backends.spec import Spec
 from workbench.cases.case import Prebuilt
 from workbench.execution.cache import content_key
-from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.reference.measured import as_graph
+from workbench.execution.packing.model import PackedModel
+from workbench.execution.plan.call import StageCall, by_stage
+from workbench.execution.plan.forms import as_graph
+from workbench.execution.plan.setup import Setup
 from workbench.execution.sessions.job import UNTIMED_CPU_SECONDS, Job
 from workbench.execution.sessions.target import Target
-from workbench.execution.user_files.input_order import keyword_order
+from workbench.execution.user_files.input_order import InputOrders
 from workbench.execution.user_files.ports import Given, check_inputs, check_outputs, match_inputs, match_outputs
 from workbench.execution.user_files.user_export import export_digest
 from workbench.formats.protocol import ModelFile
@@ -47,12 +48,19 @@ def digests(target: Target, lone: Path | None) -> dict[str, str]:
 def check_files(target: Target, case: object, *, is_reference: bool) -> None:
     """Raises at once, before any slow work, if the SPEC's file cannot be used."""
     spec = target.spec
-    if given := next((key for key in DIGESTS if spec.get(key)), None):
-        if isinstance(case, Prebuilt):
+    path = spec.get("file")
+    given = next((key for key in DIGESTS if spec.get(key)), None)
+    if isinstance(case, Prebuilt):
+        if spec.get("dtype") or spec.get("quantize"):
+            raise InputError(
+                f"{case.path.name} is already exported, so dtype and quantize cannot change it. Leave them out."
+            )
+        if given:
             raise InputError(f"The case is a file already, so {given}= has no use. Pass the model as the case.")
-        if is_reference:
-            raise InputError(f"The reference takes no {given}=. Pass it as a second backend, to see the two together.")
-    if path := case.path if isinstance(case, Prebuilt) else spec.get("file"):
+        path = case.path
+    if given and is_reference:
+        raise InputError(f"The reference takes no {given}=. Pass it as a second backend, to see the two together.")
+    if path:
         file = _read(Path(path), target)
         if spec.get("quantize"):
             _check_is_quantized(file, spec)
@@ -73,15 +81,17 @@ def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
         )
 
 
-def lone_calls(case: Prebuilt, plan: RunPlan) -> list[StageCall]:
-    """For a file that is the case itself."""
-    path = case.path
-    if plan.executes:
-        path = (file := _copied(case.path, plan)).path
-        _name_what_runs(plan, [file], f"running {path.name}")
-        for sample, inputs in enumerate(case.inputs):
-            given = [Given("", dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in inputs]
-            check_inputs(file, range(len(given)), given, f"sample {sample}")
+def lone_file(case: Prebuilt, setup: Setup) -> ModelFile:
+    """Our copy of a file that is the case itself. Raises InputError if it does not take the case's inputs."""
+    file = _to_run(case.path, setup)
+    for sample, inputs in enumerate(case.inputs):
+        given = [Given("", dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in inputs]
+        check_inputs(file, range(len(given)), given, f"sample {sample}")
+    return file
+
+
+def lone_calls(path: Path, case: Prebuilt) -> list[StageCall]:
+    """Those of the case's inputs, on the file at `path`."""
     key = content_key(str(path))
     jobs = [Job(key, FileForm(str(path)), inputs, UNTIMED_CPU_SECONDS, lasting=False) for inputs in case.inputs]
     return [StageCall("model", sample, job) for sample, job in enumerate(jobs)]
@@ -96,29 +106,123 @@ def declared_outputs(case: Prebuilt) -> dict[str, list[tuple[Sequence[int], torc
     return {"model": [(shape, parse_dtype(port.dtype)) for shape, port in zip(shapes, ports, strict=True)]}
 
 
-def on_own_files(calls: list[StageCall], plan: RunPlan, lone: Path | None = None) -> list[StageCall]:
-    """The calls as they are, unless the SPEC names a file or an export, or the model was read from a `lone` file."""
-    spec, export = plan.target.spec, plan.target.user_export
-    if export:
-        plan.notes.facts.update({"export": export.name, **digests(plan.target, None)})
-    if path := lone or spec.get("file"):
-        file = _copied(Path(path), plan)
-        _name_what_runs(plan, [file], f"running {file.path.name}")
-        return _of_the_stage_that_fits(file, calls, plan)
-    if not export:
-        return calls
-    groups: list[tuple[ModelFile, list[StageCall]]] = []
-    for call in calls:
-        # A dynamic file runs every sample that it can, as it would once it is shipped.
-        group = next((group for group in groups if _serves(*group, call, plan)), None)
-        if group is None:
-            plan.progress(f"exporting {call.stage} with {export.name}")
-            names = [given.name for given in _inputs(call, plan)]
-            groups.append(group := (plan.target.exported(call.job, names), []))
-        group[1].append(call)
-    _name_what_runs(plan, [file for file, _ in groups], f"exported by {export.name}")
-    changed = {old: new for file, own in groups for old, new in zip(own, _fitted(file, own, plan), strict=True)}
-    return [changed[call] for call in calls]
+class FileFitter:
+    """Gives a model's calls the jobs that run the user's files. Both ways also return those files."""
+
+    def __init__(self, packed: PackedModel, setup: Setup) -> None:
+        self.packed, self.setup = packed, setup
+        self._orders = InputOrders(packed, setup)
+
+    def on_a_file(self, path: Path, calls: Sequence[StageCall]) -> tuple[list[StageCall], list[ModelFile]]:
+        file = _to_run(path, self.setup)
+        return self._of_the_stage_that_fits(file, calls), [file]
+
+    def on_the_users_export(self, calls: Sequence[StageCall]) -> tuple[list[StageCall], list[ModelFile]]:
+        target, export = self.setup.target, self.setup.target.user_export
+        assert export is not None
+        groups: list[tuple[ModelFile, list[StageCall]]] = []
+        for call in calls:
+            # A dynamic file runs every sample that it can, as it would once it is shipped.
+            group = next((group for group in groups if self._serves(*group, call)), None)
+            if group is None:
+                self.setup.progress(f"exporting {call.stage} with {export.name}")
+                names = [given.name for given in self._inputs(call)]
+                group = target.exported(call.job, names), []
+                groups.append(group)
+            group[1].append(call)
+        files = [file for file, _ in groups]
+        _name_what_runs(self.setup, files, f"exported by {export.name}")
+        changed: dict[StageCall, StageCall] = {}
+        for file, own in groups:
+            changed.update(zip(own, self._fitted(file, own), strict=True))
+        return [changed[call] for call in calls], files
+
+    def _of_the_stage_that_fits(self, file: ModelFile, calls: Sequence[StageCall]) -> list[StageCall]:
+        stages = by_stage(calls)
+        if len(stages) == 1:
+            return self._fitted(file, calls)
+        fitting, problems = {}, []
+        for stage, own in stages.items():
+            try:
+                fitting[stage] = self._fitted(file, own)
+            except InputError as error:
+                problems.append(f"For {stage}: {error}")
+        if len(fitting) != 1:
+            why = f"it fits none. {' '.join(problems)}"
+            if fitting:
+                why = f"it fits {' and '.join(fitting)} alike. Pass the one that it was made from as the case."
+            raise InputError(f"A file is one stage of a case, but {why}")
+        ((stage, own),) = fitting.items()
+        others = [other for other in stages if other != stage]
+        self.setup.notes.not_checked.append(f"The file is the stage {stage}, so {' and '.join(others)} did not run.")
+        return own
+
+    def _serves(self, file: ModelFile, group: Sequence[StageCall], call: StageCall) -> bool:
+        first, packed = group[0], self.packed
+        if first.stage != call.stage or len({packed.arguments(call.stage, each.sample) for each in (first, call)}) > 1:
+            return False
+        if first.job.key == call.job.key:
+            return True
+        try:
+            given = self._inputs(call)
+            order = self._orders.of(file, first, self._inputs(first), _unused(first))
+            check_inputs(file, order or match_inputs(file, given, _unused(call)), given, "")
+        except InputError:
+            return False
+        return True
+
+    def _fitted(self, file: ModelFile, calls: Sequence[StageCall]) -> list[StageCall]:
+        """These calls of one stage, on one loaded program. Raises InputError if the file does not fit them."""
+        spec = self.setup.target.spec
+        changed, orders = list[StageCall](), set[tuple[int, ...]]()
+        if plain := [port for port in file.inputs if not port.is_tensor]:
+            raise InputError(
+                f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, "
+                "by fixing the other arguments in a wrapper's forward."
+            )
+        arrangement = self._orders.of(file, calls[0], self._inputs(calls[0]), _unused(calls[0]))
+        for call in calls:
+            given = self._inputs(call)
+            order = arrangement or match_inputs(file, given, _unused(call))
+            check_inputs(file, order, given, f"sample {call.sample}" if len(calls) > 1 else "the case")
+            if len(orders := orders | {order}) > 1:
+                raise InputError(
+                    f"Sample {call.sample} has its tensors in another order than the first. Use one order."
+                )
+            # An engine may give the inputs that the model changes ahead of its outputs, and the worker sorts those out.
+            ahead = len(call.job.aftermath.changed_inputs) if call.job.aftermath.own_outputs is not None else 0
+            own = dataclasses.replace(file, outputs=file.outputs[ahead:])
+            outputs = _outputs(call)[: call.job.aftermath.own_outputs]
+            pairs = match_outputs(own, outputs)
+            in_order = len(own.outputs) == len(outputs) and all(at == index for index, at in pairs.items())
+            form = FileForm(str(file.path), Wiring(order, None if in_order else tuple(pairs.values())))
+            fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), self.setup.target)
+            job = dataclasses.replace(fresh.job, key=content_key(repr(form)), model=form, lasting=False, example=None)
+            # The user's function decides by itself which sizes are dynamic.
+            static = fresh.static_job if fresh is call and not self.setup.target.user_export else None
+            changed.append(dataclasses.replace(fresh, job=job, fresh_job=fresh.job, static_job=static))
+        check_outputs(own, pairs, [_outputs(call) for call in calls], spec.info.dtype_changes)
+        if missing := [tensor.name for index, tensor in enumerate(outputs) if index not in pairs]:
+            self.setup.notes.not_checked.append(f"{file.path.name} does not give the model's {', '.join(missing)}.")
+        if extra := [port.name for index, port in enumerate(own.outputs) if index not in pairs.values()]:
+            self.setup.notes.not_checked.append(
+                f"The model does not return {', '.join(extra)}, which {file.path.name} gives."
+            )
+        return changed
+
+    def _inputs(self, call: StageCall) -> list[Given]:
+        """Named as the model's `forward` names them."""
+        packed = self.packed
+        like = packed.form(call.stage, call.sample).sample
+        args, kwargs = packed.samples[like] if like is not None else (call.job.inputs, {})
+        try:
+            parameters = inspect.signature(packed.stages[call.stage].forward).parameters.values()
+            positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        except ValueError:  # TorchScript's methods have no signature.
+            positional = []
+        arguments = {positional[i] if i < len(positional) else str(i): value for i, value in enumerate(args)}
+        names = [name for name, _ in named_tensors({**arguments, **kwargs})]
+        return [Given(n, dtype_name(t.dtype), tuple(t.shape)) for n, t in zip(names, call.job.inputs, strict=True)]
 
 
 def _read(path: Path, target: Target) -> ModelFile:
@@ -131,10 +235,10 @@ def _read(path: Path, target: Target) -> ModelFile:
     return file
 
 
-def _copied(path: Path, plan: RunPlan) -> ModelFile:
+def _to_run(path: Path, setup: Setup) -> ModelFile:
     """Our own copy, so that what was checked is what runs, whatever happens to the original meanwhile."""
-    target = plan.target
-    plan.progress(f"reading {path.name}")
+    target = setup.target
+    setup.progress(f"reading {path.name}")
     file = _read(path, target)
     name, digest = path.name, file.digest()
     if path.suffix.lower() != file.format.suffix:  # Engines tell the format by the suffix.
@@ -144,122 +248,33 @@ def _copied(path: Path, plan: RunPlan) -> ModelFile:
         copy = copy_file(file, folder / name)
     except OSError as error:
         raise InputError(f"Cannot copy {path.name} to {folder}: {error.strerror}. Check TMPDIR.") from None
-    plan.notes.facts.update({"file": path.name, DIGESTS["file"]: digest[:_SHOWN_OF_A_DIGEST]})
+    setup.notes.facts.update({"file": path.name, DIGESTS["file"]: digest[:_SHOWN_OF_A_DIGEST]})
+    _name_what_runs(setup, [copy], f"running {copy.path.name}")
     return copy
 
 
-def _name_what_runs(plan: RunPlan, files: Sequence[ModelFile], how: str) -> None:
-    target, plan.files = plan.target, files
+def _name_what_runs(setup: Setup, files: Sequence[ModelFile], how: str) -> None:
+    target = setup.target
     delegates = tuple(dict.fromkeys(name for file in files for name in file.delegates))
     facts = dict(target.facts)
     if hasattr(target.backend, "describe_file"):
         facts = target.backend.describe_file(facts, delegates)
-    plan.notes.facts.update(engine=f"{facts['engine']} ({how})", device=facts["device"])
+    setup.notes.facts.update(engine=f"{facts['engine']} ({how})", device=facts["device"])
 
 
-def _of_the_stage_that_fits(file: ModelFile, calls: list[StageCall], plan: RunPlan) -> list[StageCall]:
-    stages = {call.stage: [other for other in calls if other.stage == call.stage] for call in calls}
-    if len(stages) == 1:
-        return _fitted(file, calls, plan)
-    fitting, problems = {}, []
-    for stage, own in stages.items():
-        try:
-            fitting[stage] = _fitted(file, own, plan)
-        except InputError as error:
-            problems.append(f"For {stage}: {error}")
-    if len(fitting) != 1:
-        why = f"it fits none. {' '.join(problems)}"
-        if fitting:
-            why = f"it fits {' and '.join(fitting)} alike. Pass the one that it was made from as the case."
-        raise InputError(f"A file is one stage of a case, but {why}")
-    ((stage, own),) = fitting.items()
-    others = [other for other in stages if other != stage]
-    plan.notes.not_checked.append(f"The file is the stage {stage}, so {' and '.join(others)} did not run.")
-    plan.image_range = None  # It speaks of the first stage's input and the last one's output.
-    return own
-
-
-def _serves(file: ModelFile, group: Sequence[StageCall], call: StageCall, plan: RunPlan) -> bool:
-    first, packed = group[0], plan.packed
-    assert packed is not None
-    if first.stage != call.stage or len({packed.arguments(call.stage, each.sample) for each in (first, call)}) > 1:
-        return False
-    if first.job.key == call.job.key:
-        return True
-    try:
-        given = _inputs(call, plan)
-        order = keyword_order(file, first, _inputs(first, plan), _unused(first), plan)
-        check_inputs(file, order or match_inputs(file, given, _unused(call)), given, "")
-    except InputError:
-        return False
-    return True
-
-
-def _fitted(file: ModelFile, calls: Sequence[StageCall], plan: RunPlan) -> list[StageCall]:
-    """These calls of one stage, on one loaded program. Raises InputError if the file does not fit them."""
-    spec = plan.target.spec
-    changed, orders = list[StageCall](), set[tuple[int, ...]]()
-    if plain := [port for port in file.inputs if not port.is_tensor]:
-        raise InputError(
-            f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, by fixing "
-            "the other arguments in a wrapper's forward."
-        )
-    arrangement = keyword_order(file, calls[0], _inputs(calls[0], plan), _unused(calls[0]), plan)
-    for call in calls:
-        given = _inputs(call, plan)
-        order = arrangement or match_inputs(file, given, _unused(call))
-        check_inputs(file, order, given, f"sample {call.sample}" if len(calls) > 1 else "the case")
-        if len(orders := orders | {order}) > 1:
-            raise InputError(f"Sample {call.sample} has its tensors in another order than the first. Use one order.")
-        # An engine may give the inputs that the model changes ahead of its outputs, and the worker sorts those out.
-        ahead = len(call.job.aftermath.changed_inputs) if call.job.aftermath.own_outputs is not None else 0
-        own = dataclasses.replace(file, outputs=file.outputs[ahead:])
-        outputs = _outputs(call)[: call.job.aftermath.own_outputs]
-        pairs = match_outputs(own, outputs)
-        in_order = len(own.outputs) == len(outputs) and all(at == index for index, at in pairs.items())
-        form = FileForm(str(file.path), Wiring(order, None if in_order else tuple(pairs.values())))
-        fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), plan)
-        job = dataclasses.replace(fresh.job, key=content_key(repr(form)), model=form, lasting=False, example=None)
-        # The user's function decides by itself which sizes are dynamic.
-        static = fresh.static_job if fresh is call and not plan.target.user_export else None
-        changed.append(dataclasses.replace(fresh, job=job, fresh_job=fresh.job, static_job=static))
-    check_outputs(own, pairs, [_outputs(call) for call in calls], spec.info.dtype_changes)
-    if missing := [tensor.name for index, tensor in enumerate(outputs) if index not in pairs]:
-        plan.notes.not_checked.append(f"{file.path.name} does not give the model's {', '.join(missing)}.")
-    if extra := [port.name for index, port in enumerate(own.outputs) if index not in pairs.values()]:
-        plan.notes.not_checked.append(f"The model does not return {', '.join(extra)}, which {file.path.name} gives.")
-    return changed
-
-
-def _with_outputs(call: StageCall, kept: Sequence[int], plan: RunPlan) -> StageCall:
+def _with_outputs(call: StageCall, kept: Sequence[int], target: Target) -> StageCall:
     """The call of a model that gives only these of its outputs."""
     assert call.floors
     graph = dataclasses.replace(call.graph, outputs=tuple(call.graph.outputs[index] for index in kept))
     job = dataclasses.replace(call.job, dtypes=tuple(call.output_dtype(index) for index in kept))
     return dataclasses.replace(
         call,
-        job=as_graph(job, graph, plan.target),
+        job=as_graph(job, graph, target),
         floors=tuple(call.floors[index] for index in kept),
         names=[call.names[index] for index in kept],
         trace=lambda: graph,
         returned=len(kept),
     )
-
-
-def _inputs(call: StageCall, plan: RunPlan) -> list[Given]:
-    """Named as the model's `forward` names them."""
-    packed = plan.packed
-    assert packed is not None
-    like = packed.form(call.stage, call.sample).sample
-    args, kwargs = packed.samples[like] if like is not None else (call.job.inputs, {})
-    try:
-        parameters = inspect.signature(packed.stages[call.stage].forward).parameters.values()
-        positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    except ValueError:  # TorchScript's methods have no signature.
-        positional = []
-    arguments = {positional[i] if i < len(positional) else str(i): value for i, value in enumerate(args)}
-    names = [name for name, _ in named_tensors({**arguments, **kwargs})]
-    return [Given(n, dtype_name(t.dtype), tuple(t.shape)) for n, t in zip(names, call.job.inputs, strict=True)]
 
 
 def _outputs(call: StageCall) -> list[Given]:

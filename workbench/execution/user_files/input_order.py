@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from workbench.execution.cache import content_key
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.plan.setup import Setup
 from workbench.execution.sessions.job import Job
 from workbench.execution.user_files.ports import Given, check_inputs, match_inputs
 from workbench.formats.protocol import ModelFile
@@ -24,24 +26,32 @@ _MOST_LOOKED_AT, _MOST_RUN = 5040, 24  # These are all the orders of seven input
 _CLEARLY_BETTER = 10
 
 
-def keyword_order(
-    file: ModelFile, call: StageCall, given: Sequence[Given], unused: Collection[int], plan: RunPlan
-) -> tuple[int, ...] | None:
-    """For each input of the file, which of those `given` it gets. None if the case or the file leaves no choice."""
-    assert plan.packed is not None
-    keywords = plan.packed.keywords(call.stage, call.sample)
-    if len(keywords) < 2:
-        return None
-    if (file.path, call.stage) not in plan.input_orders:
-        orders = list(itertools.islice(_fitting_orders(file, given, unused, keywords), _MOST_RUN))
-        if not orders:
+class InputOrders:
+    """Finding an order may take many runs, so it is found once for each file and stage."""
+
+    def __init__(self, packed: PackedModel, setup: Setup) -> None:
+        self.packed, self.setup = packed, setup
+        self._found: dict[tuple[Path, str], tuple[int, ...]] = {}
+
+    def of(
+        self, file: ModelFile, call: StageCall, given: Sequence[Given], unused: Collection[int]
+    ) -> tuple[int, ...] | None:
+        """For each input of the file, which of those `given` it gets. None if the case or file leaves no choice."""
+        keywords = self.packed.keywords(call.stage, call.sample)
+        if len(keywords) < 2:
             return None
-        chosen = _nearest_to_the_reference(file, call, orders, plan) if len(orders) > 1 else orders[0]
-        plan.input_orders[file.path, call.stage] = chosen
-        if len(orders) > 1:
-            names = ", ".join(given[index].name for index in chosen)
-            plan.notes.facts["order of inputs"] = f"{names}: the file does not name them, and no order fits it better"
-    return plan.input_orders[file.path, call.stage]
+        if (file.path, call.stage) not in self._found:
+            orders = list(itertools.islice(_fitting_orders(file, given, unused, keywords), _MOST_RUN))
+            if not orders:
+                return None
+            chosen = orders[0]
+            if len(orders) > 1:
+                chosen = _nearest_to_the_reference(file, call, orders, self.setup)
+                names = ", ".join(given[index].name for index in chosen)
+                fact = f"{names}: the file does not name them, and no order fits it better"
+                self.setup.notes.facts["order of inputs"] = fact
+            self._found[file.path, call.stage] = chosen
+        return self._found[file.path, call.stage]
 
 
 def _fitting_orders(
@@ -65,20 +75,20 @@ def _fitting_orders(
 
 
 def _nearest_to_the_reference(
-    file: ModelFile, call: StageCall, orders: Sequence[tuple[int, ...]], plan: RunPlan
+    file: ModelFile, call: StageCall, orders: Sequence[tuple[int, ...]], setup: Setup
 ) -> tuple[int, ...]:
-    errors = {order: _error(file, call, order, plan) for order in orders}
+    errors = {order: _error(file, call, order, setup) for order in orders}
     best = min(orders, key=errors.__getitem__)
     return best if errors[best] * _CLEARLY_BETTER < errors[orders[0]] else orders[0]
 
 
-def _error(file: ModelFile, call: StageCall, order: tuple[int, ...], plan: RunPlan) -> float:
+def _error(file: ModelFile, call: StageCall, order: tuple[int, ...], setup: Setup) -> float:
     """Of the worst output. Each order gets a fresh process, since a wrong one may crash, or leave state behind."""
-    plan.progress(f"finding the order in which {file.path.name} takes its inputs")
+    setup.progress(f"finding the order in which {file.path.name} takes its inputs")
     form = FileForm(str(file.path))
     job = Job(content_key(repr(form)), form, picked(call.job.inputs, order), call.job.cpu_seconds, lasting=False)
     try:
-        with plan.target.session() as session:
+        with setup.target.session() as session:
             outputs = session.run(job).outputs
     except UnavailableError:
         return float("inf")

@@ -87,8 +87,6 @@ class Program:
         left = {name: cast(torch.Tensor, values[name]) for name in self.state}
         return dataclasses.replace(self, constants={**self.constants, **left})
 
-    steps = operations  # until probes/scripts/reproducer.py has the new name
-
     def part(self, operations: Sequence[Statement], tensors: Collection[str]) -> Program:
         """These operations and the glue that they need. Those of the `tensors` that the others gave become inputs."""
         by_name = {statement.name: statement for statement in self.statements}

@@ -262,6 +262,3 @@ def as_matrices(
         return None
     rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in (left, *results)]
     return [rows[0], *(tensor if op == "linear" else tensor.T for tensor in (right, scales)), *rows[1:]]
-
-
-step_of = spacing_of  # until probes/reduce.py has the new name

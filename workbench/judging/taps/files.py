@@ -20,7 +20,6 @@ from workbench.numerics.floor import NEAR, Floor, error_of
 from workbench.numerics.layout import digest
 from workbench.numerics.metrics import rms
 from workbench.results.errors import UnavailableError
-from workbench.worker.protocol.forms import FileForm
 
 # Two wrong outputs show the same fault when they are within this share of their error of each other.
 _SAME_FAULT = 0.1
@@ -44,10 +43,6 @@ class FreshExport:
     detail: str = ""
 
 
-def runs_a_file(replay: Replay) -> bool:
-    return isinstance(replay.call.job.model, FileForm) and replay.plan.executes
-
-
 def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overflows: bool = False) -> TapResult:
     """Like `read_taps`. Raises NotCleared where its result would not speak for the file."""
     graph = file_graph_of(replay)
@@ -64,8 +59,6 @@ def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overfl
 
 def as_exported(replay: Replay) -> Replay:
     """The replay on a program that our graph stands for. Raises NotCleared if no such one gives the file's outputs."""
-    if not runs_a_file(replay):
-        return replay
     if replay.call.fresh_job is None:
         raise NotCleared("it cannot be tapped")
     fresh = fresh_export(replay, own=replay.plan.target.user_export is not None)

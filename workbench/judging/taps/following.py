@@ -93,10 +93,10 @@ def _has_the_same_calls(tapped: TappedCall, graph: Graph) -> bool:
 def _retraced(plan: RunPlan, tapped: TappedCall) -> Graph | None:
     """The model's calls when each jump falls as it did on the engine, as when a router picks another expert."""
     sides = [(site, seen.outputs) for site, seen in tapped.operators.items() if ops.is_discontinuous(seen.graph)]
-    if not sides or tapped.call.step or plan.packed is None:
+    if not sides or tapped.call.step:
         return None
     try:
-        return plan.packed.trace_with_results(tapped.call, sides)
+        return plan.model.trace_with_results(tapped.call, sides)
     except UnavailableError:
         return None
 
@@ -145,9 +145,8 @@ class _Follower:
 
     def _inputs(self, call: StageCall, graph: Graph, walk: int) -> Tensors:
         left = self._states.setdefault(walk, {})
-        inherited = call.step.inherited if call.step else ()
         state = [
-            left[path] if path in inherited and path in left else graph.constants[name]
+            left[path] if path in call.state.inherited and path in left else graph.constants[name]
             for name, path in graph.state_before.items()
         ]
         return tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in (*call.job.inputs, *state))

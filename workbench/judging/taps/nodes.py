@@ -17,6 +17,7 @@ import torch
 from workbench.execution.cache import content_key
 from workbench.execution.plan.call import StageCall
 from workbench.execution.reference.borrowed import floors_of_function
+from workbench.execution.reference.sources import Parts
 from workbench.execution.sessions.job import CallResult, Job
 from workbench.execution.sessions.session import Session
 from workbench.formats.arrays import to_array, to_tensor
@@ -59,12 +60,13 @@ class NodeTaps(TapResult):
 
 def file_graph_of(replay: Replay) -> FileGraph | None:
     """That of the file which the replay runs, if its nodes can be tapped one by one."""
-    plan = replay.plan
-    has_integer_kernels = bool(replay.call.trace) and plan.measured_floor and has_readings(replay.call.graph)
-    if plan.file_is_the_model or has_integer_kernels:  # Taps between its nodes would take those apart.
+    if replay.parts is not Parts.FILE:
         return None
-    form = replay.call.job.model
-    return read_file(Path(form.path)).graph if isinstance(form, FileForm) and plan.executes else None
+    traced = replay.plan.reference.graph_of(replay.call)
+    if replay.plan.file_is_the_model or (traced and has_readings(traced)):  # Taps would take integer kernels apart.
+        return None
+    assert isinstance(replay.call.job.model, FileForm)
+    return read_file(Path(replay.call.job.model.path)).graph
 
 
 def file_inputs(call: StageCall) -> Tensors:

@@ -25,7 +25,9 @@ from workbench.judging.operators import experiments
 from workbench.judging.operators.check import Judgement, judge_operator
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.taps import following
+from workbench.judging.taps.following import TappedCall
 from workbench.judging.taps.layers import LayerRows, Row, with_edges
+from workbench.judging.verdict.measurements import Following
 from workbench.numerics.floor import NEAR
 from workbench.numerics.layout import Digests
 from workbench.numerics.metrics import statistics
@@ -59,7 +61,8 @@ class TapResult:
     died_in: Site | None = None
     out_of_time: bool = False  # The time budget ended before the experiments did.
     # For testing an excuse, if the runs were above the floor: the last run, or each step of a model that keeps state.
-    calls: Sequence[following.TappedCall] = ()
+    calls: Sequence[TappedCall] = ()
+    following: Following | None = None  # the result of that test, where it was made while tapping
 
 
 def read_taps(
@@ -85,14 +88,13 @@ def read_taps(
         if result.failure and not replay.dies:
             raise UnavailableError(f"a {result.failure} of its own: {result.detail}")
         runs, died = runs + 1, bool(result.failure)
+        del tapper.calls[:-1]  # Only the last run is followed.
         status, ratio = judge_call(result, replay.call.floors, replay.conditions.threshold)
         if status or (tapper.suspects and replay.conditions.status == "ok"):
             break
     found = tapper.result(replay.call)
     died_in = tapper.started if died else None
-    return dataclasses.replace(
-        found, runs=runs, shown=status is not None, ratio=ratio, died_in=died_in, calls=found.calls[-1:]
-    )
+    return dataclasses.replace(found, runs=runs, shown=status is not None, ratio=ratio, died_in=died_in)
 
 
 def read_steps(replay: Replay, *, overflows: bool = False) -> tuple[TapResult, int]:
@@ -152,7 +154,7 @@ class _Tapper:
         self.sites: list[Site] = []
         # For the reference to follow: what is kept of each call, and of the operators of the one that is running.
         self.keeps_calls = replay.conditions.status != "ok" and not replay.dies
-        self.calls: list[following.TappedCall] = []
+        self.calls: list[TappedCall] = []
         self.known_calls: dict[tuple[Site, tuple[str, ...]], tuple[str, Observation | None]] = {}
         self.operators: dict[Site, Observation] = {}
         self.signatures: list[str] = []
@@ -173,10 +175,8 @@ class _Tapper:
         else:
             result = self._with_every_value_as_an_output(session, call, is_last)
         if self.keeps_calls and is_last:
-            if not call.step:
-                self.calls.clear()
             signatures = self.signatures if watchable else None
-            self.calls.append(following.TappedCall(call, self.operators, result.outputs, signatures))
+            self.calls.append(TappedCall(call, self.operators, result.outputs, signatures))
         return result
 
     def result(self, last: StageCall) -> TapResult:

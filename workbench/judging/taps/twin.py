@@ -64,14 +64,9 @@ class TwinTaps(TapResult):
 
     partings: Mapping[Site, Parting] = field(default_factory=dict)  # of those modules
     compared: int = 0  # calls of modules
-    following: Following | None = None
 
 
-def has_twin(replay: Replay) -> bool:
-    return replay.plan.packed is not None and replay.plan.packed.twin is not None
-
-
-def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bool = False, **_: object) -> TwinTaps:
+def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bool = False) -> TwinTaps:
     """Raises UnavailableError if that tells nothing of the engine."""
     is_eager = replay.target.can(Watchable)
     taps = read_taps(replay, follow=False, attempts=attempts, overflows=overflows) if is_eager else TapResult()
@@ -104,7 +99,7 @@ def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bo
 
 class _Comparison:
     def __init__(self, replay: Replay) -> None:
-        self.replay, self.plan, self.packed = replay, replay.plan, replay.plan.packed
+        self.replay, self.plan, self.packed = replay, replay.plan, replay.plan.model
         self.judged: dict[_Key, Parting | None] = {}
         self.worst = 0.0  # multiple of its floor, of the calls that agree
         self.met_a_jump = False  # Some call is off, but only as a near tie could make it.
@@ -135,8 +130,7 @@ class _Comparison:
         return next((place for place, (path, _) in enumerate(self.ours) if path == site.module), len(self.ours))
 
     def _trace_the_twin(self) -> None:
-        assert self.packed is not None
-        calls = [*self.replay.earlier, self.replay.call] if self.replay.call.step else [self.replay.call]
+        calls = [*self.replay.steps_before, self.replay.call]
         asked = [(cast(StageForm, (call.on_cpu or call.job).model), call.job.inputs) for call in calls]
         with self.packed.on_cpu() as worker, not_a_finding("The twin's modules cannot be watched"):
             graph, modules = worker.ask(command(Twin.trace, asked))
@@ -230,12 +224,10 @@ class _Comparison:
 
         That takes equal inputs, and after earlier steps the two models' states differ by their rounding.
         """
-        has_own_state = bool(self.replay.call.step and self.replay.earlier)
-        return is_narrow(floor.dtype) and not has_own_state and rms_ratio(output, floor) > NEAR
+        return is_narrow(floor.dtype) and not self.replay.steps_before and rms_ratio(output, floor) > NEAR
 
     @functools.cached_property
     def _differences(self) -> list[str]:
-        assert self.packed is not None
         stage = self.replay.conditions.stage
         return differences(self.packed.stages[stage], stages_of(self.packed.case.against)[stage])
 

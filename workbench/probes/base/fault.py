@@ -85,8 +85,6 @@ class Fault:
     def plan(self) -> RunPlan:
         return self.replay.plan
 
-    prepared = plan  # until probes/reduce.py has the new name
-
     @property
     def conditions(self) -> Conditions:
         return self.replay.conditions
@@ -140,7 +138,17 @@ class Probe:
     needs_graph: bool = True  # An exported file is not enough.
     needs_fault: bool = True  # It has nothing to say of a stage that is not faulty.
     is_automatic: Callable[[Fault], bool] = lambda fault: fault.plan.executes  # It runs without being asked for.
+    # What takes the place of `run` where our graph is a twin's. A probe that only calls the whole model gives `run`.
+    on_modules: Callable[..., ProbeResults] | None = None
 
     @property
     def name(self) -> str:
         return self.question.probe
+
+    def for_modules(self) -> Probe:
+        if self.on_modules:
+            return dataclasses.replace(self, run=self.on_modules)
+        return dataclasses.replace(self, run=self._lacks_operators, after=())
+
+    def _lacks_operators(self, fault: Fault, **_: object) -> ProbeResults:
+        yield fault.answer(self.question, "not tested", "It needs the model's own operators, and we have the twin's.")

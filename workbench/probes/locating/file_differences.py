@@ -61,7 +61,7 @@ def changed_weights(plan: RunPlan, stage: str, graph: FileGraph) -> str:
     names = {_WRAPPERS.sub("", name): name for name in graph.weights}
     changed, compared = {}, 0
     # An exporter folds a batch norm into the weights before it, and keeps their names.
-    if plan.packed and any("BatchNorm" in type(each).__name__ for each in plan.packed.stages[stage].modules()):
+    if any("BatchNorm" in type(each).__name__ for each in plan.model.stages[stage].modules()):
         return ""
     for name, tensor in _weights(plan, stage):
         theirs = name if name in graph.weights else names.get(_WRAPPERS.sub("", name))
@@ -195,10 +195,9 @@ def _constants_among(sizes: set[int], graph: FileGraph) -> Iterator[str]:
 
 
 def _weights(plan: RunPlan, stage: str) -> Iterator[tuple[str, torch.Tensor]]:
-    assert plan.packed is not None
-    for name, tensor in plan.packed.stages[stage].state_dict().items():
+    for name, tensor in plan.model.stages[stage].state_dict().items():
         if type(tensor) is torch.Tensor and tensor.is_floating_point() and tensor.layout == torch.strided:
-            yield name, tensor.to("cpu", parse_dtype(casts[-1]) if (casts := plan.packed.casts) else None)
+            yield name, tensor.to("cpu", parse_dtype(casts[-1]) if (casts := plan.model.casts) else None)
 
 
 def _holds(files: Sequence[mmap.mmap | bytes], tensor: torch.Tensor) -> bool:

@@ -8,17 +8,16 @@ from collections.abc import Collection, Sequence
 import torch
 
 from workbench.backends.protocol import Compiler, Quantizer
-from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.quantizing import by_lines, lines_of
 from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.plan.unquantized import Unquantized, own_calls
+from workbench.execution.reference.measured import ideal_outputs
 from workbench.execution.sessions.job import Job
 from workbench.graph import cut
 from workbench.graph.ir import Graph, Node, Ref, Site, Tensors
 from workbench.graph.quantized import qdq
 from workbench.graph.quantized.partly_rounded import PartlyRounded
 from workbench.graph.quantized.roundings import float_weight, roundings_of
-from workbench.judging.quantization_loss import ideal_outputs, relative_error
+from workbench.judging.quantization_loss import relative_error
 from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import GraphForm, Pickled, StageForm
@@ -28,8 +27,8 @@ from workbench.worker.reference import Reference
 
 class QuantizedStage:
     def __init__(self, plan: RunPlan, stage: str) -> None:
-        self.plan, self.stage, self.calls = plan, stage, own_calls(plan, stage)
-        self.plain = Unquantized.of(plan, stage)
+        self.plan, self.stage = plan, stage
+        self.calls, self.plain = plan.quantized[stage].calls, plan.quantized[stage].plain
         self._sources: dict[Site, torch.Tensor | None] = {}  # of the stored weights, which all the calls share
 
     def worst_samples(self, most: int) -> list[int]:
@@ -54,11 +53,9 @@ class QuantizedStage:
 
     def by_quantizer(self, quantizer: Quantizer) -> tuple[str, list[Job]]:
         """Its lines, and a job for each call of the model that those very lines give."""
-        packed, target, lines = self.plan.packed, self.plan.target, lines_of(quantizer)
-        assert packed is not None and packed.case.unquantized is not None
-        case = dataclasses.replace(packed.case, model=packed.case.unquantized, unquantized=None)
-        case = dataclasses.replace(case, model=by_lines(case, lines, target))
-        again = PackedModel(case, packed.blobs, packed.clock, next(iter(packed.casts), None))
+        packed, lines = self.plan.model, lines_of(quantizer)
+        case = packed.float_case()
+        again = packed.with_case(dataclasses.replace(case, model=by_lines(case, lines, self.plan.target)))
         jobs = [call.job for call in self.calls]
         forms = [job.model for job in jobs if isinstance(job.model, StageForm) and isinstance(job.model.case, Pickled)]
         if len(forms) == len(jobs):
@@ -97,8 +94,7 @@ class QuantizedStage:
 
         Those weights multiply as integers and scale the result, so their own graph has no call that dequantizes.
         """
-        assert self.plan.packed is not None
-        weights = dict(self.plan.packed.stages[self.stage].named_parameters(remove_duplicate=False))
+        weights = dict(self.plan.model.stages[self.stage].named_parameters(remove_duplicate=False))
         constants, nodes = dict(graph.constants), list[Node]()
         layouts = dict(graph.layouts)
         for node in graph.nodes:
@@ -125,7 +121,7 @@ def built_size(plan: RunPlan, job: Job) -> int:
     if isinstance(job.model, GraphForm):
         layouts = [blob.layout for blob in job.model.graph["constants"].values()]
         return sum(layout.numel * layout.dtype.itemsize for layout in layouts)
-    assert plan.packed is not None and isinstance(job.model, StageForm)
-    with plan.packed.on_cpu() as worker:
+    assert isinstance(job.model, StageForm)
+    with plan.model.on_cpu() as worker:
         traced = worker.ask(command(Reference.trace, job.model, job.inputs))
     return built_size(plan, dataclasses.replace(job, model=GraphForm(traced.graph)))

@@ -92,7 +92,7 @@ def write_script(
         weights=_weights(subgraph, names, case),
         arguments=[names[name] for name in subgraph.graph.inputs],
         forward=forward,
-        writes=program is not None and any(step.beyond_graph == "writes in place" for step in program.steps),
+        writes=program is not None and any(each.beyond_graph == "writes in place" for each in program.operations),
         keeps_state=bool(replay.call.step),
         wide=_widening_method(replay.call.graph),
         error_is_the_fault=replay.dies and subgraph.status != "hang",

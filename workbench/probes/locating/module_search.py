@@ -1,4 +1,4 @@
-"""Fits the probes to a model that is judged against its twin.
+"""Locates a fault and finds its party, where only a model's modules can be held against its twin's.
 
 Our graph is the twin's, and not the model's. So the model is located by its modules, and never cut up.
 """
@@ -7,49 +7,31 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
-from typing import cast
 
 from workbench.execution.plan.call import StageCall
 from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Site, name_sites
 from workbench.graph.programs.source import source_line
 from workbench.judging.replay import Replay, judge_call
-from workbench.judging.taps.twin import Parting, TwinTaps, has_twin, read_twin_taps
+from workbench.judging.taps.twin import Parting, TwinTaps, read_twin_taps
 from workbench.judging.verdict.party import Blame
 from workbench.numerics.layout import Layout
-from workbench.probes import locate, origin
 from workbench.probes.base.experiment import experiment
-from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults
+from workbench.probes.base.fault import Diagnosis, Fault, ProbeResults, Question
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit
 from workbench.results.words import count
-from workbench.worker.protocol.forms import StageForm
 
-# These only call the whole model, in other orders or under other settings.
-_ON_THE_WHOLE_MODEL = ("sequence", "stale-memory", "switches")
 _ALONE = "If the twin itself is faulty on this backend, investigating it gives a reproducer."
 _MOST_CULPRITS = 16
 
 
-def for_a_twin(probe: Probe, fault: Fault) -> Probe:
-    """The probe as it is, unless the model has a twin."""
-    if not has_twin(fault.replay) or probe.name in _ON_THE_WHOLE_MODEL:
-        return probe
-    if probe.name in ("locate", "origin"):
-        return dataclasses.replace(probe, run=_locate if probe.name == "locate" else _origin)
-
-    def not_tested(fault: Fault, **_: object) -> ProbeResults:
-        yield fault.answer(probe.question, "not tested", "It needs the model's own operators, and we have the twin's.")
-
-    return dataclasses.replace(probe, run=not_tested, after=())
-
-
-def _locate(fault: Fault) -> ProbeResults:
+def locate_module(question: Question, fault: Fault) -> ProbeResults:
     taps = fault.diagnosis.taps if isinstance(fault.diagnosis.taps, TwinTaps) else read_twin_taps(fault.replay)
     if not taps.suspects:
         died = f" It died in {taps.died_in}, or in a kernel that torch does not see after it." if taps.died_in else ""
         evidence = f"None of {count(taps.compared, 'call')} of its modules parts from the twin's on equal inputs."
-        yield fault.answer(locate.QUESTION, "undecided", died.strip() or evidence)
+        yield fault.answer(question, "undecided", died.strip() or evidence)
         return
     yield Diagnosis(taps=taps, culprits=_culprits(taps, proven=False))
     evidence = f"The first to part from the twin on equal inputs is {next(iter(taps.suspects))}."
@@ -63,7 +45,7 @@ def _locate(fault: Fault) -> ProbeResults:
         evidence += f" With the twin's module in the place of {name_sites(taps.partings)}, the model is {trial}."
         if trial.healed:
             yield Diagnosis(culprits=_culprits(taps, proven=True))
-    yield fault.answer(locate.QUESTION, "confirmed", evidence)
+    yield fault.answer(question, "confirmed", evidence)
 
 
 def _culprits(taps: TwinTaps, *, proven: bool) -> tuple[Culprit, ...]:
@@ -93,24 +75,21 @@ def _can_swap(replay: Replay, sites: Collection[Site]) -> bool:
 
 def _with_the_twins(replay: Replay, paths: Collection[str]) -> Replay:
     def swapped(call: StageCall) -> StageCall:
-        assert replay.plan.packed
-        form = cast(StageForm, call.job.model)
-        form = dataclasses.replace(form, twin=replay.plan.packed.twin, from_twin=tuple(sorted(paths)))
-        job = dataclasses.replace(call.job, key=f"{call.job.key}-twin", model=form, lasting=False)
-        return dataclasses.replace(call, job=job)
+        job = call.job.with_form(twin=replay.plan.model.twin, from_twin=tuple(sorted(paths)))
+        return call.with_job(dataclasses.replace(job, key=f"{call.job.key}-twin", lasting=False))
 
     return replay.with_each_call(swapped)
 
 
-def _origin(fault: Fault) -> ProbeResults:
+def origin_of_module(question: Question, fault: Fault) -> ProbeResults:
     taps = fault.diagnosis.taps
     if not isinstance(taps, TwinTaps) or not taps.suspects:
-        yield fault.answer(origin.QUESTION, "not tested", "No module was found to part from the twin's.")
+        yield fault.answer(question, "not tested", "No module was found to part from the twin's.")
         return
     site = next(iter(taps.suspects))
     blame = _blame(fault, taps.partings[site]) if site in taps.partings else None
     blame = blame or Blame("unknown", f"{site} is wrong on this backend, but has not been run alone. {_ALONE}")
-    yield fault.answer(origin.QUESTION, "undecided" if blame.party == "unknown" else "confirmed", blame.evidence)
+    yield fault.answer(question, "undecided" if blame.party == "unknown" else "confirmed", blame.evidence)
     yield blame.origin(*fault.place)
 
 
