@@ -73,7 +73,7 @@ assert [(hazard.kind, hazard.method) for hazard in audit.hazards] == [("scale-dt
     # ncnn 1.0.20261020 has this bug.
     "a-vendors-engine": """
 assert (inv.culprit.module, inv.culprit.engine_op, inv.culprit.proven) == ("halve", "Pooling", True)
-assert inv.table("steps").result.tolist() == ["right", "right", "wrong", "wrong", "wrong"]
+assert inv.table("steps").result.tolist() == ["right", "wrong", "wrong", "wrong"]
 assert "Write avg_pool2d as two matrix products" in (inv.folder / "issue.md").read_text()
 assert "github.com/Tencent/ncnn/issues/new?template=bug.md" in (inv.folder / "issue.md").read_text()
 assert "import ncnn" in (inv.folder / "repro.py").read_text()

@@ -24,7 +24,7 @@ def lavapipe():
 def in_new_process(source, **variables):
     """What `source` leaves in `answer`."""
     program = (
-        f"import json\nfrom workbench.backends import vulkan\n{textwrap.dedent(source)}\nprint(json.dumps(answer))"
+        f"import json\nfrom workbench.backends.onnxruntime import vulkan\n{textwrap.dedent(source)}\nprint(json.dumps(answer))"
     )
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
     child = subprocess.run([sys.executable, "-c", program], env=inherited | variables, capture_output=True, text=True)

@@ -70,7 +70,7 @@ def test_vulkans_blocklist_takes_any_overload_and_the_models_own_names(tmp_path)
 
 
 def test_an_8da4w_linear_leaves_vulkan_and_is_right_on_the_cpu():
-    vulkan._cache_patterns()
+    executorch_vulkan._cache_patterns()
     case = linear_8da4w([], M=4, K=64, N=8)
     model, (inputs,) = Flat(case.model), case.inputs
     assert taken_anyway(ExecuTorchVulkan()._lower(model, inputs), ["linear"]) == ["linear"]
