@@ -79,7 +79,9 @@ def calls_only_known_operators(graph: Graph) -> bool:
 def _library_definitions() -> Iterator[tuple[str, ModuleType]]:
     """Each operator that a module's own `torch.library.Library` defines. A notebook cannot be run again."""
     for name, module in list(sys.modules.items()):
-        for value in list(vars(module).values()) if isinstance(module, ModuleType) and name != "__main__" else ():
+        if name == "__main__" or not isinstance(module, ModuleType):
+            continue
+        for value in list(vars(module).values()):
             if type(value) is torch.library.Library:
                 yield from ((operator.partition(".")[0], module) for operator in value._op_defs)
 

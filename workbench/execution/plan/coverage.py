@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from workbench.backends.protocol import EngineInfo
 from workbench.execution.cache import content_key
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.sessions.job import Job
+from workbench.execution.sessions.target import Target
 from workbench.graph.flat import ResultPart
 from workbench.graph.ir import Graph
 from workbench.graph.ops import saved_statistics
@@ -19,29 +21,37 @@ from workbench.worker.protocol.forms import StageForm
 _MOST_NAMES = 4  # in one sentence
 
 
+def kinds_shown(target: Target, packed: PackedModel) -> frozenset[str]:
+    """The kinds of `Observable` that can be judged, beside the tensors that the model returns plainly."""
+    engine, kinds = target.spec.info, set()
+    if target.executes:  # A recording holds only those plain ones.
+        kinds.add("tensor")
+    if engine.returns_changed_inputs:
+        kinds.add("input")
+    if engine.runs_module:
+        kinds |= {"numbers", "input", "buffer"}
+    if packed.twin:  # It is the twin that is traced, and its buffers need not be the model's.
+        kinds.discard("buffer")
+    return frozenset(kinds)
+
+
 @dataclass(frozen=True)
 class Coverage:
     """What is judged of one call."""
 
     effects: Effects
-    executes: bool  # False for a recording, which holds only the tensors that were returned
     engine: EngineInfo
-    of_a_twin: bool = False  # The effects are the twin's, whose buffers need not be the model's.
+    kinds: frozenset[str]  # from `kinds_shown`
 
     def shows(self, observable: Observable) -> bool:
-        if observable.kind == "tensor":
-            return self.executes
-        if observable.kind == "buffer" and self.of_a_twin:
-            return False
-        if observable.kind == "input" and self.engine.returns_changed_inputs:
-            return True
-        return self.engine.runs_module
+        return observable.kind in self.kinds
 
     @property
     def positions(self) -> list[int]:
         """Of the outputs that are judged, among all those of the traced graph."""
-        shown = [True] * len(self.effects.names) + [self.shows(each) for each in self.effects.observables]
-        return [index for index, is_shown in enumerate(shown) if is_shown]
+        returned = len(self.effects.names)
+        further = enumerate(self.effects.observables, start=returned)
+        return [*range(returned), *(index for index, each in further if self.shows(each))]
 
     @property
     def names(self) -> list[str]:
@@ -63,7 +73,7 @@ class Coverage:
             changed_inputs=tuple(int(each.path[0]) for each, _ in further if each.kind == "input"),
             changed_buffers=tuple(str(each.path[0]) for each, _ in further if each.kind == "buffer"),
             kept_inputs=self.effects.kept_inputs,
-            kept_buffers=self.effects.kept_buffers if self.engine.runs_module and not self.of_a_twin else (),
+            kept_buffers=self.effects.kept_buffers if "buffer" in self.kinds else (),
             own_outputs=len(self.effects.names) + len(parts) if self.engine.returns_changed_inputs else None,
             own_memory=self.effects.own_memory if self.engine.runs_module else (),
             on_device=self.engine.runs_module,

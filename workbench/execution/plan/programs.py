@@ -44,7 +44,8 @@ def build():
 
 def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> Program:
     """The last of these calls of the case's own model. Raises UnavailableError if it cannot be captured."""
-    form, inputs = plan.model.form(calls[-1].stage, calls[-1].sample), [call.job.inputs for call in calls]
+    form = plan.model.form(calls[-1].stage, calls[-1].sample)
+    inputs = [call.job.inputs for call in calls]
     state = list(calls[-1].graph.state_after)
     with plan.model.on_cpu() as worker, not_a_finding("The model cannot be captured"):
         return worker.ask(command(Reference.capture, form, inputs, state))
@@ -54,12 +55,11 @@ def calls_of_program(
     plan: RunPlan, program: Program, samples: Sequence[Tensors], *, dynamic: bool = False
 ) -> list[StageCall]:
     """A call for each sample, with its reference. With `dynamic`, one export takes the sizes of them all."""
+    lines = program.forward_lines({name: name for name in (*program.inputs, *program.constants)})
     source = _CASE_FILE.format(
         imports="\n".join(IMPORTS.values()),
         arguments=", ".join(program.inputs),
-        forward=textwrap.indent(
-            "\n".join(program.forward_lines({n: n for n in (*program.inputs, *program.constants)})), " " * 8
-        ),
+        forward=textwrap.indent("\n".join(lines), " " * 8),
         weights={name: t.is_floating_point() and name not in program.state for name, t in program.constants.items()},
         inputs=len(program.inputs),
         calls=len(samples),

@@ -67,7 +67,8 @@ def quantized(case: Case, setup: Setup) -> Case:
     if spec.get("dtype") not in (None, "float32"):
         raise InputError(f"quantize={asked} calibrates a float32 model, so it does not go with dtype. Leave that out.")
     if quantizer := quantizer_for(spec, target.backend):
-        stages, note = by_lines(case, lines_of(quantizer), target), f"Quantized by {quantizer.title}."
+        stages = by_lines(case, lines_of(quantizer), target)
+        note = f"Quantized by {quantizer.title}."
     else:
         if isinstance(asked, str):
             name, function = Path(asked).name, script.import_function(asked)

@@ -51,7 +51,8 @@ def _telling_positions(plan: RunPlan, runs: Sequence[Run]) -> list[int]:
     worst: dict[str, tuple[float, int]] = {}
     hashes: dict[tuple[str, int, str], set[str]] = defaultdict(set)
     for run in sorted(runs, key=lambda run: run.call):
-        position, seen = run.call * len(stages) + stages.index(run.stage), hashes[run.stage, run.sample, run.output]
+        position = run.call * len(stages) + stages.index(run.stage)
+        seen = hashes[run.stage, run.sample, run.output]
         if run.status in SUSPICIOUS:
             earliest.setdefault((run.stage, run.sample, run.status), position)
             if run.floor_ratio > worst.get(run.stage, (0.0, 0))[0]:

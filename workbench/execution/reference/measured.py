@@ -18,7 +18,7 @@ from workbench.execution.cache import cached, content_key
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.packing.operators import calls_only_known_operators
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.coverage import Coverage
+from workbench.execution.plan.coverage import Coverage, kinds_shown
 from workbench.execution.plan.forms import as_graph
 from workbench.execution.reference.autocast import CastSurvey
 from workbench.execution.reference.state import CarriedState
@@ -162,7 +162,7 @@ class _Measurer:
         if isinstance(packed.case, Decoding) and self._last and (step := self._last[0].step) and step.is_straight:
             return self._last
         traced = packed.trace(self.worker, stage, sample, inputs, spec.get("timeout"), in_order=True)
-        coverage = Coverage(traced.effects, self.target.executes, spec.info, of_a_twin=packed.twin is not None)
+        coverage = Coverage(traced.effects, spec.info, kinds_shown(self.target, packed))
         traced = _with_outputs(traced, coverage.positions)
         return traced, coverage, packed.graph(traced.graph)
 

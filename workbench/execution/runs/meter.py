@@ -116,7 +116,8 @@ class RunMeter:
         """A row for each output, and one for each input or buffer that the call changed though the model does not."""
         if result.failure:
             return [self.blank_row(call, position, result.failure)]
-        rows, wrong = self.rows(call, result.outputs, position), self.blank_row(call, position, "wrong")
+        rows = self.rows(call, result.outputs, position)
+        wrong = self.blank_row(call, position, "wrong")
         if result.is_defective:
             self.defective.add((call.stage, position.process, position.call))
         if len(rows) == len(result.outputs):
