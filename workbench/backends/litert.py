@@ -24,7 +24,8 @@ from workbench.results.issue_forms import FORMS
 if TYPE_CHECKING:
     from ai_edge_litert.interpreter import Interpreter
 
-_CONVERTER, _RUNTIME = "google-ai-edge/litert-torch", "google-ai-edge/LiteRT"
+_CONVERTER = "google-ai-edge/litert-torch"
+_RUNTIME = "google-ai-edge/LiteRT"
 # From the plainest kernels to those that users get: LiteRT's name for each set, ours, and whose fault it would be.
 _KERNELS = {
     "reference": ("BUILTIN_REF", "reference kernels", _CONVERTER),
@@ -61,7 +62,8 @@ class LiteRt:
         )
 
     def describe(self) -> Mapping[str, str]:
-        converter, runtime = installed("litert-torch", "litert"), installed("ai-edge-litert", "litert")
+        converter = installed("litert-torch", "litert")
+        runtime = installed("ai-edge-litert", "litert")
         engine = f"LiteRT {runtime}, {_KERNELS[self.kernels][1]}, through litert-torch {converter}"
         return {"engine": engine, "device": processor()}
 
@@ -97,7 +99,9 @@ class LiteRt:
         return print_recipe(self.load)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        settings = [("Turn off the XNNPACK delegate", LiteRt("builtin").recipe())] * (self.kernels == "xnnpack")
+        settings = []
+        if self.kernels == "xnnpack":
+            settings.append(("Turn off the XNNPACK delegate", LiteRt("builtin").recipe()))
         return [*rewriting(self, ops), *settings, *splitting(self, ops)]
 
     def phases(self) -> Sequence[LoweringPhase]:
@@ -141,7 +145,8 @@ def _placement(interpreter: Interpreter) -> tuple[Counter[str], Counter[str]]:
     """The operators that a delegate has taken, and the rest. LiteRT lists them all, and then the delegate's calls."""
     nodes = interpreter._get_ops_details()
     producers = {int(tensor): node for node in nodes for tensor in node["outputs"]}
-    pending, seen = [output["index"] for output in interpreter.get_output_details()], {}
+    pending = [output["index"] for output in interpreter.get_output_details()]
+    seen = {}
     while pending:
         node = producers.get(int(pending.pop()))
         if node and node["index"] not in seen:

@@ -101,7 +101,8 @@ class OpenVino:
         return {"engine": f"OpenVINO {version}, {self._device} plugin", "device": device, _HINT: precision}
 
     def narrows_to(self, facts: Mapping[str, str]) -> tuple[str | None, str]:
-        return _PRECISIONS.get(facts[_HINT]), f"{'its default ' * (not self.precision)}{_HINT}={facts[_HINT]}"
+        setting = f"{_HINT}={facts[_HINT]}"
+        return _PRECISIONS.get(facts[_HINT]), setting if self.precision else f"its default {setting}"
 
     def load(self, model: nn.Module, inputs: Tensors) -> Program:
         """`build` and `open` in one, as a script does it."""
@@ -161,7 +162,9 @@ class OpenVino:
         return [*phases, LoweringPhase(f"OpenVINO's {self._device} plugin", PROJECT, OpenVino, vars(self))]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
-        found = [dataclasses.replace(ONE_THREAD, code='config["INFERENCE_NUM_THREADS"] = 1')] * (self._device == "CPU")
+        found = []
+        if self._device == "CPU":
+            found.append(dataclasses.replace(ONE_THREAD, code='config["INFERENCE_NUM_THREADS"] = 1'))
         if facts[_HINT] != "f32":
             code = f'config["{_HINT}"] = "f32"  # for compile_model'
             found.append(Switch("precision", f"setting {_HINT} to f32", {"precision": "f32"}, code=code))

@@ -123,7 +123,8 @@ class QnnQuantized(Pt2e):
         quantizer = QnnQuantizer(soc_model=getattr(QcomChipset, self.chip))
         quantizer.set_default_quant_config(getattr(QuantDtype, "use_" + self.scheme), **by_channel)
         if self.wider:
-            wider, config = self.wider, ModuleQConfig(getattr(QuantDtype, "use_" + self.widens_to), **by_channel)
+            wider = self.wider
+            config = ModuleQConfig(getattr(QuantDtype, "use_" + self.widens_to), **by_channel)
             quantizer.set_submodule_qconfig_list([(lambda node: layer_of(node) in wider, config)])
         return quantizer
 

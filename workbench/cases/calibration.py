@@ -22,7 +22,8 @@ _MOST_VALUES = 1 << 18
 def calibration_warnings(samples: Sequence[Sequence[torch.Tensor]]) -> list[str]:
     """`samples` has the tensors of each. The first is taken for the data, and its first dimension for the batch."""
     data = [tensors[0] for tensors in samples if tensors and tensors[0].numel()]
-    rows = [row for tensor in data for row in (tensor if tensor.dim() > 1 else [tensor])]
+    batches = [tensor if tensor.dim() > 1 else tensor[None] for tensor in data]
+    rows = [row for batch in batches for row in batch]
     distinct = len({(row.shape, row.double().sum().item(), row.double().square().sum().item()) for row in rows})
     warnings = []
     if distinct < _FEW:
@@ -45,7 +46,9 @@ def _drawn_by(data: Sequence[torch.Tensor]) -> str:
     values = torch.cat([tensor.flatten()[:_MOST_VALUES].double() for tensor in data])[:_MOST_VALUES]
     if not data[0].is_floating_point() or len(values) < _FEWEST_VALUES:
         return ""
-    mean, std, margin = values.mean().item(), values.std().item(), _STANDARD_ERRORS / math.sqrt(len(values))
+    mean = values.mean().item()
+    std = values.std().item()
+    margin = _STANDARD_ERRORS / math.sqrt(len(values))
     scaled = (values - mean) / std
     if not abs((scaled[1:] * scaled[:-1]).mean().item()) < margin:
         return ""

@@ -46,7 +46,8 @@ def decoding(
     places = length + steps + _SPARE_PLACES
     with hub.loading(name):
         model.generation_config = copy.deepcopy(model.generation_config)
-        model.generation_config.use_cache, model.generation_config.cache_implementation = True, "static"
+        model.generation_config.use_cache = True
+        model.generation_config.cache_implementation = "static"
         wrappers = require("transformers.integrations.executorch", "decode")
         cached = wrappers.TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=places)
     samples = [{"input_ids": prompt, "cache_position": torch.arange(length)}]

@@ -25,7 +25,9 @@ def declared_sizes(case: Case) -> Sizes:
         return ()
     if case.freeze:
         raise InputError("freeze=True fixes every size, so it cannot go with dynamic_shapes. Leave one of them out.")
-    model, samples, shapes = _first_stage(case), samples_of(case.inputs), case.dynamic_shapes
+    model = _first_stage(case)
+    samples = samples_of(case.inputs)
+    shapes = case.dynamic_shapes
     if hasattr(shapes, "dynamic_shapes"):  # torch.export.ShapesCollection, or AdditionalInputs
         shapes = shapes.dynamic_shapes(model, *samples[0])
     # One tensor may be passed twice, so each place gets an object of its own.
@@ -33,7 +35,8 @@ def declared_sizes(case: Case) -> Sizes:
     arguments = _by_name(model, sample)
     given = shapes if isinstance(shapes, Mapping) else _in_order(arguments, shapes, "the arguments")
     dims = dict(_dims(arguments, given, "the arguments"))
-    calls, names = [_tensors(each) for each in samples], input_names(case)
+    calls = [_tensors(each) for each in samples]
+    names = input_names(case)
 
     hints: dict[tuple[int, ...], str] = {}  # Hints that are equal in every sample are taken to be one size.
     sizes = []
@@ -120,6 +123,7 @@ def _size(dim: int, declared: Any, name_if_hint: str, where: str) -> Size | None
         return Size(dim, name_if_hint, declared.min or 0, declared.max, hint=hint)  # type: ignore[arg-type]
     if not isinstance(declared, torch.export.Dim):
         raise InputError(f"dynamic_shapes has {declared!r:.60} for dimension {dim} of {where}. {_ADVICE}")
-    root, of_root = getattr(declared, "root", declared), getattr(declared, "fn", int)
+    root = getattr(declared, "root", declared)
+    of_root = getattr(declared, "fn", int)
     high = int(root.max) if root.max < sys.maxsize - 1 else None
     return Size(dim, root.__name__, int(root.min), high, of_root(1) - of_root(0), of_root(0))

@@ -70,7 +70,8 @@ class _ReplayWithSignature(Replay):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__()
         vars(self).update(vars(replayed(module)))
-        self.keywords, self.returns = vars(module)["_in_spec"].child(1).context, vars(module)["_out_spec"]
+        self.keywords = vars(module)["_in_spec"].child(1).context
+        self.returns = vars(module)["_out_spec"]
 
     def forward(self, *args: object, **kwargs: object) -> object:
         inputs = pytree.tree_leaves((args, [kwargs[key] for key in self.keywords]))

@@ -66,7 +66,8 @@ def load_case(
         settings: Values for the case's `parameters`.
         input_paths: Image, audio or tensor files to use in place of the case's own inputs.
     """
-    settings, paths = settings or {}, [Path(path).expanduser() for path in input_paths]
+    settings = settings or {}
+    paths = [Path(path).expanduser() for path in input_paths]
     for path in paths:
         if not path.is_file():
             raise InputError(f"The input {path} is not a file. Give the path of an image, audio or tensor file.")

@@ -85,7 +85,8 @@ def quantize(
     Scales have the weights' dtype unless `scale_dtype` says otherwise. bfloat16 scales in a model of another dtype are
     rounded to bfloat16 and held as float32, which is the only form in which ExecuTorch lowers them.
     """
-    quantizer, stages = linear_quantizer(scheme, group_size, scale_dtype), stages_of(case.model)
+    quantizer = linear_quantizer(scheme, group_size, scale_dtype)
+    stages = stages_of(case.model)
     together = nn.ModuleList(stages.values())  # Stages that share a layer go on sharing it.
     plain: list[Any] = list(filter(is_plain_linear, together.modules()))
     if not any(layer.in_features % (quantizer.group_size or 1) == 0 for layer in plain):
@@ -125,7 +126,9 @@ def linear_8da4w(
     bias: bool = False,
     seed: int = 0,
 ) -> Case:
-    rows, outputs, kind = whole("M", M), whole("N", N), float_dtype("dtype", dtype)
+    rows = whole("M", M)
+    outputs = whole("N", N)
+    kind = float_dtype("dtype", dtype)
     width = whole("K", K, multiple=whole("group_size", group_size))
     if max(rows * width, width * outputs, rows * outputs) > 2**31:
         raise InputError(f"M={M}, K={K} and N={N} give a tensor of over 2**31 elements. Use smaller sizes.")

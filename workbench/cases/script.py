@@ -71,9 +71,10 @@ def import_file(path: Path) -> ModuleType:
     # Torch refuses to define an operator twice. If the file has changed, its earlier definitions go. If it has not,
     # and torch does refuse, its earlier module serves again.
     earlier_text, earlier = _earlier_runs.get(path, (None, None))
-    for library in vars(earlier).values() if earlier and text != earlier_text else ():
-        if isinstance(library, torch.library.Library):
-            library._destroy()
+    if earlier and text != earlier_text:
+        for library in vars(earlier).values():
+            if isinstance(library, torch.library.Library):
+                library._destroy()
     known = set(torch._C._dispatch_get_all_op_names())
 
     # Compiled from the text, since cached bytecode misses an edit made within the same second.
@@ -137,7 +138,8 @@ def checked_settings(factory: Callable[..., object], settings: Mapping[str, obje
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators of torch, Python and NumPy, and put back their states afterwards."""
     numpy = sys.modules.get("numpy")  # torch has imported it, if it is installed
-    python_state, numpy_state = random.getstate(), numpy.random.get_state() if numpy else None
+    python_state = random.getstate()
+    numpy_state = numpy.random.get_state() if numpy else None
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
         with torch.random.fork_rng(devices=gpus, device_type="cuda"):
@@ -203,14 +205,18 @@ def _beside(path: Path) -> Iterator[None]:
         _neighbours.clear()
     importlib.invalidate_caches()
 
-    before, arguments, no_bytecode = set(sys.modules), sys.argv, sys.dont_write_bytecode
-    sys.argv, sys.dont_write_bytecode = [str(path)], True  # The file's own argparse must not see our arguments.
+    before = set(sys.modules)
+    arguments = sys.argv
+    no_bytecode = sys.dont_write_bytecode
+    sys.argv = [str(path)]  # The file's own argparse must not see our arguments.
+    sys.dont_write_bytecode = True
     try:
         yield
     finally:
         sys.argv, sys.dont_write_bytecode = arguments, no_bytecode
         for name in set(sys.modules) - before:
-            top, file = name.partition(".")[0], Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            top = name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
             if top != "workbench" and (file == folder / f"{top}.py" or folder / top in file.parents):
                 _neighbours[name] = (folder, file, _state(file))
 

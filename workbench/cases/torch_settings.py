@@ -17,7 +17,8 @@ from workbench.numerics.formats import dtype_name, parse_dtype
 
 Value = bool | str
 DEFAULT_DTYPE = "default_dtype"
-_MATMUL, _CUDNN_TF32 = "float32_matmul_precision", "cudnn.allow_tf32"
+_MATMUL = "float32_matmul_precision"
+_CUDNN_TF32 = "cudnn.allow_tf32"
 _AUTOCAST = "autocast."  # followed by a type of device
 
 

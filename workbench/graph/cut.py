@@ -131,7 +131,9 @@ def results(graph: Graph) -> dict[Node, tuple[str, ...]]:
     Engines match a quantize, dequantize and multiply as one pattern, and fold what depends on weights alone. An
     operator whose output is quantized is read after that.
     """
-    varying, hidden, found = graph.varying(), set[str](), dict[Node, tuple[str, ...]]()
+    varying = graph.varying()
+    hidden: set[str] = set()
+    found: dict[Node, tuple[str, ...]] = {}
     kernels = qdq.kernels(graph)
     fused = {node for chain in kernels.values() for node in chain}
     for node in graph.nodes:
@@ -159,14 +161,17 @@ def fed_instead(graph: Graph, sites: Collection[Site]) -> Graph:
     """The graph with the results of these operators as further inputs, in place of the calls that compute them."""
     kernels = qdq.kernels(graph)
     chains = [kernels.get(node, [node]) for node in graph.nodes if node.site in sites]
-    gone, fed = {node for chain in chains for node in chain}, [name for chain in chains for name in chain[-1].outputs]
+    gone = {node for chain in chains for node in chain}
+    fed = [name for chain in chains for name in chain[-1].outputs]
     kept = tuple(node for node in graph.nodes if node not in gone)
     return dataclasses.replace(graph, inputs=(*graph.inputs, *fed), nodes=kept)
 
 
 def with_exact_activations(graph: Graph) -> Graph | None:
     """Without the rounding of activations to integers, which an engine may skip. None if there is none."""
-    made_by, varying, nodes = producers(graph), graph.varying(), []
+    made_by = producers(graph)
+    varying = graph.varying()
+    nodes = []
     for node in graph.nodes:
         source = made_by.get(node.inputs[0]) if node.site.short_op.startswith("dequantize") else None
         if source and source.site.short_op.startswith("quantize") and source.inputs[0] in varying:

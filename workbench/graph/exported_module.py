@@ -90,7 +90,8 @@ def _instructions(module: fx.GraphModule, prefix: str, replay: Replay) -> Iterat
         elif isinstance(target, torch._ops.HigherOrderOperator):  # Operators do not pickle, so they go by name.
             target = f"higher_order.{target.name()}"
         elif isinstance(target, torch._ops.OpOverload):
-            target, (layer, _) = str(target), [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+            target = str(target)
+            layer, _ = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
             layer = layer if all(part.isidentifier() or part.isdigit() for part in layer.split(".")) else ""
             _layer_at(layer, replay)
         frees = tuple(used.name for used in node.all_input_nodes if last_user[used] is node)

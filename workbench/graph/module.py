@@ -20,9 +20,12 @@ _FxArguments = tuple[tuple[Argument, ...], dict[str, Argument]]
 
 
 def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
-    graph, root, code = without_detours(graph), nn.Module(), fx.Graph()
+    graph = without_detours(graph)
+    root = nn.Module()
+    code = fx.Graph()
     values: dict[str, fx.Node] = {name: code.placeholder(name) for name in graph.inputs}
-    written, outputs = graph.written(), set(graph.outputs)
+    written = graph.written()
+    outputs = set(graph.outputs)
     for name, tensor in graph.constants.items():
         # Delegates take only parameters and buffers as weights.
         if tensor.is_floating_point() and name not in written:

@@ -121,13 +121,15 @@ def saved_statistics(node: Node) -> tuple[str, ...]:
 
 def divides(node: Node) -> bool:
     """It takes a mean, where other plain sums only add."""
-    name, given = node.site.short_op, named_arguments(node)
+    name = node.site.short_op
+    given = named_arguments(node)
     return "mean" in name or "avg" in name or given.get("reduce") == "mean" or "embedding_bag" in name
 
 
 def is_function_of_one_value(graph: Graph) -> bool:
     """The graph is one operator such as exp or gelu, which maps each element of its one input by itself."""
-    node, shapes = graph.nodes[-1], {graph.layouts[name].shape for name in (*graph.inputs, *graph.outputs)}
+    node = graph.nodes[-1]
+    shapes = {graph.layouts[name].shape for name in (*graph.inputs, *graph.outputs)}
     if len(graph.nodes) > 1 or len(graph.inputs) != 1 or graph.constants or len(shapes) > 1:
         return False
     pointwise = is_activation(node.site) or torch.Tag.pointwise in resolve(node.site.op).tags
@@ -153,7 +155,8 @@ def terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int
         return 1
     op, named = node.site.short_op.rstrip("_"), named_arguments(node)
     shapes = [graph.layouts[name].shape or (1,) for name in node.inputs]
-    first, result = shapes[0], graph.layouts[node.outputs[0]]
+    first = shapes[0]
+    result = graph.layouts[node.outputs[0]]
     if _matches(_RESAMPLING, node.site):
         return max(first[2:]) ** 2  # the source coordinate is rounded, so its error grows with the size itself
     if "conv" in op and len(shapes) > 1:

@@ -71,7 +71,8 @@ def relaid(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
             node = _following_its_input(node, graph.layouts, layouts)
             results = arithmetic.call(node, {name: values[name] for name in node.inputs}, torch.float32)
             for name, tensor in zip(node.outputs, results, strict=True):
-                values[name], layouts[name] = tensor, Layout(tuple(tensor.shape), layouts[name].dtype, tensor.stride())
+                values[name] = tensor
+                layouts[name] = Layout(tuple(tensor.shape), layouts[name].dtype, tensor.stride())
             nodes.append(node)
     except (RuntimeError, IndexError, ValueError, AssertionError, TypeError):
         return None
@@ -103,7 +104,8 @@ def _lists(node: Node, names: Sequence[str]) -> Iterator[tuple[int, Sequence[int
 def _independent(graph: Graph, sizes: Mapping[Slot, int], pool: Sequence[Slot]) -> list[Sequence[Slot]]:
     """The smallest sets of these slots that can be doubled on their own."""
     groups: list[Sequence[Slot]] = []
-    for count in range(1, len(pool) + 1) if len(pool) <= _MOST_SLOTS else (1, 2, len(pool)):
+    counts = range(1, len(pool) + 1) if len(pool) <= _MOST_SLOTS else (1, 2, len(pool))
+    for count in counts:
         for group in itertools.combinations(pool, count):
             is_free = not any(set(group) & set(other) for other in groups)
             if is_free and _with(graph, {slot: 2 * sizes[slot] for slot in group}):
@@ -147,7 +149,8 @@ def _following_its_input(node: Node, old: Mapping[str, Layout], new: Mapping[str
 def _name(graph: Graph, slot: Slot) -> str:
     owner, dim = slot
     assert isinstance(owner, str)
-    rank, last = len(graph.layouts[owner].shape), main_node(graph).site
+    rank = len(graph.layouts[owner].shape)
+    last = main_node(graph).site
     is_first = owner == (*graph.inputs, *graph.constants)[0]
     if ops.is_product(last) and "conv" not in last.op:
         return {1: "K", 2: "M"}.get(rank - dim, "batch") if is_first else "N"

@@ -135,11 +135,14 @@ def settled(model: nn.Module, inputs: Tensors, sizes: Sizes) -> Sizes:
                 continue
             if size.hint and len((expression := length.node.expr).free_symbols) == 1:
                 (symbol,) = expression.free_symbols
-                name = names.setdefault(symbol, size.name + "_" * (size.name in names.values()))
-                offset, (low, high) = int(expression.subs(symbol, 0)), bounds_of(program, symbol)
+                free_name = f"{size.name}_" if size.name in names.values() else size.name
+                name = names.setdefault(symbol, free_name)
+                offset = int(expression.subs(symbol, 0))
+                low, high = bounds_of(program, symbol)
                 scale = int(expression.subs(symbol, 1)) - offset
                 # Two is what an export says of a size that it has assumed nothing about, and it then takes 1 as well.
-                low = low if low > 2 else -((offset - size.at(size.low)) // scale) if size.low else 0
+                if low <= 2:
+                    low = -((offset - size.at(size.low)) // scale) if size.low else 0
                 size = dataclasses.replace(size, name=name, low=low, high=high, scale=scale, offset=offset)
             kept.append(size)
         found.append(tuple(kept))
@@ -155,7 +158,9 @@ def input_shapes(program: torch.export.ExportedProgram) -> list[Sequence[int | t
 
 def bounds_of(program: torch.export.ExportedProgram, symbol: object) -> tuple[int, int | None]:
     known = program.range_constraints.get(symbol)
-    return (int(known.lower), int(known.upper) if known.upper.is_Integer else None) if known else (0, None)
+    if not known:
+        return 0, None
+    return int(known.lower), int(known.upper) if known.upper.is_Integer else None
 
 
 def _limits(size: Size, scaled: Callable[[int], int]) -> dict[str, int]:

@@ -55,7 +55,7 @@ class SharedBuffers:
 
     def __init__(self, model: nn.Module) -> None:
         names = {id(tensor): name for name, tensor in model.named_buffers()}
-        places = (place for place in (_places(model) if names else ()) if isinstance(place.holder, dict | list))
+        places = [place for place in _places(model) if isinstance(place.holder, dict | list)] if names else []
         self.places = [
             (place.holder, place.key, names[id(place.value)]) for place in places if id(place.value) in names
         ]

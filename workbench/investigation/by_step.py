@@ -49,9 +49,12 @@ class _Pick:
 
     def __init__(self, plan: RunPlan, call: StageCall, run: Run) -> None:
         assert call.floors
-        floor, output = call.floors[0], plan.kept.get(run.hash) if run.hash else None
-        logits, self.step = floor.expected[0, -1], call.sample
-        self.expected, self.token = int(logits.argmax()), None
+        floor = call.floors[0]
+        output = plan.kept.get(run.hash) if run.hash else None
+        logits = floor.expected[0, -1]
+        self.step = call.sample
+        self.expected = int(logits.argmax())
+        self.token = None
         self.margin = self.rounding = math.nan
         if output is not None and output.shape == floor.expected.shape:
             self.token = int(output[0, -1].argmax())
@@ -74,7 +77,8 @@ def _texts(case: Decoding, picks: Sequence[_Pick]) -> tuple[Answer, str]:
     if not differing:
         return "undecided", f"Some steps gave no logits to pick from. {both}"
     first = differing[0]
-    theirs, ours = case.spell([first.token or 0]), case.spell([first.expected])
+    theirs = case.spell([first.token or 0])
+    ours = case.spell([first.expected])
     tie = "a near tie, which rounding can tip" if first.margin <= first.rounding else "more than rounding explains"
     return "confirmed", (
         f"Yes, at {len(differing)} of {count(len(picks), 'step')}, first at step {first.step}: {theirs!r} in place of "

@@ -33,7 +33,8 @@ def signed(expectations: Iterable[Expected], plan: RunPlan) -> Iterator[Expected
 def check_same_backend(investigation: Investigation, label: str, spec: Spec) -> None:
     """Paths and variables may differ, since the investigation may have been carried to another machine."""
     start = opened(investigation)
-    given, saved = set(redact(labels([spec])[0]).split(",")), set(label.split(","))
+    given = set(redact(labels([spec])[0]).split(","))
+    saved = set(label.split(","))
     # A label is the whole SPEC where two backends differ only in such details.
     is_whole = label == start.specs[start.backends.index(label)]
     if given != saved and not (is_whole and given == set(filter(is_in_label, saved))):

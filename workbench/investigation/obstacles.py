@@ -104,7 +104,9 @@ def _complaint(target: Target, job: Job) -> str:
 
 class _Search:
     def __init__(self, plan: RunPlan, call: StageCall, blocked: set[str]) -> None:
-        self.plan, self.call, self.graph = plan, call, call.graph
+        self.plan = plan
+        self.call = call
+        self.graph = call.graph
         self.observable = cut.observable(self.graph)
         self.blocked = blocked  # operators that were found, and are left out from then on
         self.complaints: dict[str, str] = {}  # by job
@@ -133,8 +135,12 @@ class _Search:
         lead = _FIRST if len(self.blocked) == 1 else "So does"
         stage = _of_stage(self.plan, self.call)
         inputs = ", ".join(str(self.graph.layouts[name]) for name in node.inputs)
-        line = source_line(node.source)
-        return f"{lead} {node.site}{stage}{f', on {inputs}' * bool(inputs)}{f' ({line})' * bool(line)}."
+        sentence = f"{lead} {node.site}{stage}"
+        if inputs:
+            sentence += f", on {inputs}"
+        if line := source_line(node.source):
+            sentence += f" ({line})"
+        return f"{sentence}."
 
     def _guess(self, nodes: Sequence[Node], complaint: str) -> list[Node]:
         words = set(re.findall(r"[a-z0-9_]+", complaint))
@@ -164,7 +170,8 @@ class _Search:
 
     def _try(self, nodes: Sequence[Node], folded: Collection[Node] = ()) -> str:
         """The engine's complaint about these nodes. It gets the results of those that are `folded` as constants."""
-        graph, needed = self.graph, self._needed(nodes, folded)
+        graph = self.graph
+        needed = self._needed(nodes, folded)
         wanted = {*graph.outputs, *(name for node in {*graph.nodes} - {*needed} for name in node.inputs)}
         part = cut.piece(graph, needed, [name for node in nodes for name in node.outputs if name in wanted])
         if not part.outputs:

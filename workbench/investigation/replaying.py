@@ -61,7 +61,8 @@ def replayed_runs(replay: Replay, meter: RunMeter, before: Sequence[Run]) -> Ite
         return replay.plain_call(session, call)
 
     call, conditions = replay.call, replay.conditions
-    first_run, first_process = max(run.run for run in before) + 1, max(run.process for run in before) + 1
+    first_run = max(run.run for run in before) + 1
+    first_process = max(run.process for run in before) + 1
     feed = "input" if call.stage == replay.plan.stages[0] else "reference"
     detail = "replayed on poisoned memory" if conditions.memory_fill else ""
     for number, result in enumerate(dataclasses.replace(replay, make_call=counted).attempts()):

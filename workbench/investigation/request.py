@@ -173,7 +173,8 @@ class Request:
 
 def new_folder(name: str) -> Path:
     stem = f"{datetime.now():%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9.]+', '-', name).strip('-.')[:40]}"
-    folder, number = Path("investigations", stem).absolute(), 1
+    folder = Path("investigations", stem).absolute()
+    number = 1
     while folder.exists():
         number += 1
         folder = folder.with_name(f"{stem}-{number}")

@@ -25,7 +25,8 @@ def find_parting(plain: Sequence[LoggedCall], other: Sequence[LoggedCall]) -> Pa
     keys = [[(call.op, call.module, call.arguments, call.source) for call in calls] for calls in (plain, other)]
     outputs = ([call for call in calls if call.op == OUTPUT] for calls in (plain, other))
     final = max(map(_distance, *outputs), default=0.0)
-    parting, stretches = None, difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
+    parting = None
+    stretches = difflib.SequenceMatcher(None, keys[0], keys[1], autojunk=False).get_opcodes()
     twins: dict[int, int] = {}  # the calls that both runs make, by their numbers in each
     for kind, start, stop, other_start, other_stop in stretches:
         if kind != "equal":

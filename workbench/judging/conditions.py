@@ -86,7 +86,12 @@ def _with_rhythm(conditions: Conditions, processes: Sequence[dict[int, bool]], o
     first_failures = {min((call for call, failed in calls.items() if failed), default=None) for calls in processes}
     if len(first_failures) == 1:  # Each process first failed at the same call, so replay the calls before that one.
         earlier = tuple(order[call % len(order)] for call in range(first_failures.pop() or 0))
-        rate = RATE_IF_REGULAR if not all(every) else 1.0 if len(every) >= _RUNS_TO_TRUST else _RATE_IF_ALWAYS_SO_FAR
+        if not all(every):
+            rate = RATE_IF_REGULAR
+        elif len(every) >= _RUNS_TO_TRUST:
+            rate = 1.0
+        else:
+            rate = _RATE_IF_ALWAYS_SO_FAR
         return dataclasses.replace(conditions, earlier=earlier, rate=rate)
     if all(len(set(calls.values())) == 1 for calls in processes):  # A process is good or bad throughout.
         bad_processes = sum(any(calls.values()) for calls in processes)

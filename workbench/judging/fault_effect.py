@@ -20,17 +20,19 @@ from workbench.results.words import count
 
 def fault_effect(plan: RunPlan, stage: str, runs: Sequence[Run]) -> FaultEffect | None:
     """From each sample's worst call. `runs` are the backend's, of every stage. None if nothing can be compared."""
-    calls, last = plan.of_stage(stage), plan.of_stage(plan.stages[-1])
+    calls = plan.of_stage(stage)
+    last = plan.of_stage(plan.stages[-1])
     own = [run for run in runs if run.stage == stage and run.status != "inherited"]
     failed = [run for run in own if run.status in FAILED]
     worst = {call.sample: found for call in calls if call.floors and (found := _worst_call(plan, call, own))}
     if not worst or (failed and all(run.status in DIED for run in failed)):
         return None
-    outputs, remarks = {sample: tensors for sample, (_, tensors) in worst.items()}, []
+    outputs = {sample: tensors for sample, (_, tensors) in worst.items()}
+    remarks = []
     names = [row.output for row in next(iter(worst.values()))[0]]
 
     if left_out := [name for name in dict.fromkeys(run.output for run in failed) if name not in names]:
-        more = f" and {len(left_out) - 1} more" * (len(left_out) > 1)
+        more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
         remarks.append(f"The figures are of the returned tensors, and not of {left_out[0]}{more}.")
     if len({(run.sample, run.output, run.hash) for run in own}) > len({(run.sample, run.output) for run in own}):
         remarks.append(f"That is the worst of {count(len({run.run for run in own}), 'run')}.")
@@ -38,7 +40,9 @@ def fault_effect(plan: RunPlan, stage: str, runs: Sequence[Run]) -> FaultEffect 
         remarks.append(f"{count(missing, 'further sample')} gave no output to compare.")
     if stage != last[0].stage:
         if results := _at_the_end(plan, worst, runs):
-            calls, outputs, names = last, results, list(last[0].names)
+            calls = last
+            outputs = results
+            names = list(last[0].names)
             remarks.insert(0, f"That is the output of {last[0].stage}, when it follows the faulty {stage}.")
         else:
             remarks.insert(0, f"That is the output of {stage}, and not the model's last one.")
@@ -76,7 +80,8 @@ def _at_the_end(
     plan: RunPlan, worst: dict[int, tuple[list[Run], Tensors]], runs: Sequence[Run]
 ) -> dict[int, Tensors] | None:
     """The last stage's outputs after these wrong ones. The runs lack them: they feed it the reference's instead."""
-    stage, results = next(iter(worst.values()))[0][0].stage, {}
+    stage = next(iter(worst.values()))[0][0].stage
+    results = {}
     later = [plan.of_stage(name) for name in plan.stages[plan.stages.index(stage) + 1 :]]
     if not all(call.floors for call in later[-1]) or are_steps(plan.calls):
         return None

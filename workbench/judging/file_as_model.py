@@ -19,7 +19,9 @@ from workbench.numerics.metrics import difference
 from workbench.numerics.tasks import percent
 from workbench.results.errors import InputError, UnavailableError
 
-_TRIALS, _SEED, _MOST_SAMPLES = 3, 0x5EED_F11E, 4
+_TRIALS = 3
+_SEED = 0x5EED_F11E
+_MOST_SAMPLES = 4
 # Quantizers also clip weights and correct biases. The margin and the least error leave room for that.
 _MARGIN, _LEAST_ERROR = 5, 0.02
 _USUAL_LOSS = 0.1  # Int8 seldom costs more of an output's RMS.
@@ -61,7 +63,8 @@ def _errors(graph: Graph, inputs: Tensors, floats: Tensors) -> Iterator[tuple[fl
         for each in roundings_of(graph)
         if not each.quantize and set(each.readers[0].inputs) <= graph.constants.keys()
     }
-    file, random = PartlyRounded(graph, inputs, stored), torch.Generator().manual_seed(_SEED)
+    file = PartlyRounded(graph, inputs, stored)
+    random = torch.Generator().manual_seed(_SEED)
 
     def clipped(tensor: Unrounded) -> torch.Tensor:
         return tensor.grid().clamp(tensor.exact).to(tensor.exact.dtype)

@@ -60,7 +60,8 @@ def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: boo
     except (InputError, UnavailableError) as error:
         yield dataclasses.replace(loss, summary=f"{backend} The float model cannot be compared with it. {error}")
         return
-    own, effect = relative_error(ideal, floats), effect_of(plan, stage, ideal, floats)
+    own = relative_error(ideal, floats)
+    effect = effect_of(plan, stage, ideal, floats)
     summary = f"{backend} The ideal quantized model is {percent(own)} from the float model, on any backend."
     if math.isnan(own):
         summary = f"{backend} No one figure says how far the ideal quantized model is from the float model."
@@ -115,7 +116,8 @@ def looks_quantized(plan: RunPlan, stage: str, runs: Sequence[Run]) -> str:
     # Where a file shows all its nodes, a grid is the engine's doing, such as an NPU's table for tanh.
     if plan.files and not any(file.is_opaque for file in plan.files):
         return ""
-    got, want = outputs_of(plan, call, runs), ideal_outputs(call)
+    got = outputs_of(plan, call, runs)
+    want = ideal_outputs(call)
     if got and want[0].is_floating_point() and (spacing := grid_spacing(got[0])) and not grid_spacing(want[0]):
         return f"its values lie {spacing:.3g} apart, on an even grid"
     return ""

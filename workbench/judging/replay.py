@@ -51,8 +51,10 @@ class ReplayResult:
         return self.failure is not None
 
     def __str__(self) -> str:
+        if self.failure in ("crash", "hang"):
+            return f"still a {self.failure}"
         if self.failure:
-            return f"still {'a ' * (self.failure in ('crash', 'hang'))}{self.failure}"
+            return f"still {self.failure}"
         return f"right in all {self.attempts} runs" if self.attempts > 1 else "right"
 
 
@@ -104,9 +106,10 @@ class Replay:
     def target(self) -> Target:
         """The backend with the setting and the memory fill that the conditions ask for."""
         target, conditions = self.plan.target, self.conditions
-        for switch in switches(target, "precision") if conditions.setting else ():
-            if switch.title == conditions.setting:
-                target = target.switched(switch.options, switch.env)
+        if conditions.setting:
+            for switch in switches(target, "precision"):
+                if switch.title == conditions.setting:
+                    target = target.switched(switch.options, switch.env)
         if conditions.memory_fill and not target.can(OwnDevice):
             target = target.with_late_env({"MALLOC_PERTURB_": _MALLOC_FILL[conditions.memory_fill]})
         return self.change_backend(target) if self.change_backend else target

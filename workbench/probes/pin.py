@@ -27,7 +27,8 @@ def pin(
         yield fault.answer(question, "not tested", "The output shows no fault to heal.")
         return
 
-    pins, every = Pins(fault.replay, to), [node.site for node in cut.observable(fault.replay.call.graph)]
+    pins = Pins(fault.replay, to)
+    every = [node.site for node in cut.observable(fault.replay.call.graph)]
     sites = chosen or pins.search(fault.diagnosis.healing or every) or every
     trial = pins.trial(sites)
     yield fault.table("pins", list(pins.rows.values()))

@@ -30,9 +30,13 @@ from workbench.results.words import count
 WHERE = Question("quantization", "Do a few layers cause most of the quantization loss?")
 WIDER = Question("quantization", "Does keeping a few layers wider win the accuracy back?")
 
-_MEASURED, _EXPLAINED, _NAMED = 8, 3, 3  # of the costliest layers
+# So many of the costliest layers are measured, explained and named.
+_MEASURED = 8
+_EXPLAINED = 3
+_NAMED = 3
 # The ranking runs on as many samples as keep one pass over them under this many elements: five for ResNet-18.
-_ELEMENTS_OF_A_PASS, _MOST_SAMPLES = 1 << 27, 8
+_ELEMENTS_OF_A_PASS = 1 << 27
+_MOST_SAMPLES = 8
 # The passes hold some five copies of the weights, so a larger model is probed only when the user asks.
 _MOST_ELEMENTS_UNASKED = 1 << 28
 # A few layers cause most of the loss if they make this share of its square, and are at most a third of the layers.
@@ -88,7 +92,8 @@ def _costs(meter: CostMeter) -> tuple[dict[Site, float], set[str]]:
     costs = meter.estimate()
     costliest = dict(list(_by_layer(meter.roundings, costs).items())[:_MEASURED])
     for own in costliest.values():
-        real, estimated = meter.measure({each.site: as_the_model_does for each in own}), _together(own, costs)
+        real = meter.measure({each.site: as_the_model_does for each in own})
+        estimated = _together(own, costs)
         costs |= {each.site: costs[each.site] * real / estimated for each in own if estimated}
     return costs, set(costliest)
 
@@ -138,7 +143,9 @@ def _left_out(model: QuantizedStage, chosen: Sequence[int], meter: CostMeter) ->
 def _widen(
     fault: Fault, model: QuantizedStage, roundings: Sequence[Rounding], costs: Mapping[Site, float]
 ) -> ProbeResults:
-    plan, quantizer, plain = fault.plan, fault.plan.quantized[model.stage].quantizer, model.plain
+    plan = fault.plan
+    quantizer = fault.plan.quantized[model.stage].quantizer
+    plain = model.plain
     before = [outputs_of(plan, call, fault.runs) for call in model.calls]
     if plain is None or not plan.executes or not all(before):
         why = "It needs a backend that runs the model." if plain else "It needs the float model."
@@ -156,8 +163,10 @@ def _widen(
         if quantizer:
             lines, jobs = model.by_quantizer(dataclasses.replace(quantizer, wider=tuple(layers)))
         else:
-            lines, jobs = "", model.without({each.site for each in roundings if each.holders.issubset(layers)})
-        after, sizes = model.run(jobs), (built_size(plan, model.calls[0].job), built_size(plan, jobs[0]))
+            lines = ""
+            jobs = model.without({each.site for each in roundings if each.holders.issubset(layers)})
+        after = model.run(jobs)
+        sizes = (built_size(plan, model.calls[0].job), built_size(plan, jobs[0]))
     except (InputError, UnavailableError) as error:
         yield fault.answer(WIDER, "undecided", f"The model with {names} did not run: {error}")
         return

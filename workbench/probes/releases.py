@@ -52,7 +52,8 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
         )
         yield fault.answer(QUESTION, "undecided", evidence)
         return
-    (case, control), name = failing, "reduced case" if reduced else "whole case"
+    case, control = failing
+    name = "reduced case" if reduced else "whole case"
 
     fault.plan.progress(f"asking the package index for the releases of {package}")
     published = sorted(index.published(package, check)) if bisect else [index.newest(package, check)]
@@ -76,7 +77,8 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
 
 def _why_not(fault: Fault) -> str:
     target = fault.plan.target
-    spec, plugin = target.spec, target.spec.get("plugin")
+    spec = target.spec
+    plugin = target.spec.get("plugin")
     if not fault.shows_in_output:
         return "There is no fault in the output to look for."
     if why := why_no_release(spec.info, {**spec.options, "python": None}):
@@ -112,10 +114,12 @@ def _first_that_fails(cases: Iterable[Replay]) -> tuple[Replay, ReplayResult] | 
 
 def _reduced_case(fault: Fault) -> FailingSubgraph | None:
     """The one that this process found, or else the one that the investigation saved."""
-    subgraph, reduced = fault.diagnosis.subgraph, fault.diagnosis.reduced
+    subgraph = fault.diagnosis.subgraph
+    reduced = fault.diagnosis.reduced
     if subgraph:
         return reduced.smallest.in_place_of(subgraph) if reduced else subgraph
-    found, (backend, stage) = load(fault.plan.store.folder), fault.place
+    found = load(fault.plan.store.folder)
+    backend, stage = fault.place
     for saved in select(found, Reproducer, backend=backend, stage=stage):
         if saved.graph:
             graph, (*earlier, inputs) = read_reduced(found, saved)
@@ -153,7 +157,8 @@ def _on(release: Version, case: Replay) -> Replay:
 
 def _provide(replay: Replay) -> None:
     """The time budget is for running models, so it stands still during a download."""
-    clock, began = replay.plan.clock, time.monotonic()
+    clock = replay.plan.clock
+    began = time.monotonic()
     try:
         with clock.until(math.inf):
             provide_release(replay.target, clock.control)

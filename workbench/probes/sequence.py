@@ -56,7 +56,8 @@ def _first_call(fault: Fault) -> Hypothesis:
     if not late:
         return fault.answer(_FIRST_CALL, "not tested", "No process got to a second call.")
     bad_early, bad_late = (len({run.run for run in part if run.status in SUSPICIOUS}) for part in (early, late))
-    firsts, laters = len({run.run for run in early}), len({run.run for run in late})
+    firsts = len({run.run for run in early})
+    laters = len({run.run for run in late})
     figures = f"{bad_early} of {count(firsts, 'first call')} and {bad_late} of {laters} later ones failed"
     if bad_early > 1 and not bad_late:
         return fault.answer(_FIRST_CALL, "confirmed", f"{figures}.")
@@ -71,7 +72,8 @@ def _other_orders(fault: Fault) -> tuple[list[dict[str, object]], Conditions | N
 
     Returns a row for each call, and the conditions of the first that failed after others.
     """
-    replay, samples = fault.replay, list(fault.replay.calls)
+    replay = fault.replay
+    samples = list(fault.replay.calls)
     orders = [("alone", [sample]) for sample in samples[:_MOST_ALONE]]
     orders += [(f"shuffle {n + 1}", random.Random(n).sample(samples, len(samples))) for n in range(_SHUFFLES)]
     orders.append(("reversed", samples[::-1]))
@@ -82,7 +84,8 @@ def _other_orders(fault: Fault) -> tuple[list[dict[str, object]], Conditions | N
         with replay.session() as session:
             for position, sample in enumerate(order):
                 call = replay.calls[sample]
-                result, threshold = session.run(call.job), replay.threshold_for(call)
+                result = session.run(call.job)
+                threshold = replay.threshold_for(call)
                 status, ratio = judge_call(result, call.floors, threshold)
                 rows.append(
                     {"order": name, "call": position, "sample": sample, "status": status or "ok", "floor_ratio": ratio}

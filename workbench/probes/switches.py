@@ -22,7 +22,8 @@ _MOST_NAMED = 3  # variables in a row of the table
 
 def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
     """`pattern` is NAME=VALUE, where {op} in the name stands for an operator: "addmm", or "add__Tensor"."""
-    replay, pattern = fault.replay, pattern or _own_pattern(fault)
+    replay = fault.replay
+    pattern = pattern or _own_pattern(fault)
     if not pattern or not replay.target.can(Watchable) or not fault.shows_in_output or replay.dies:
         reason = "It needs a wrong output on an eager device, and a pattern such as switches=FLAGOS_OP_{op}=cuda."
         yield fault.answer(QUESTION, "not tested", reason)
@@ -41,7 +42,8 @@ def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
         try:
             right = not _with_variables(replay, dict.fromkeys(chosen, value)).run().failed
         except UnavailableError as error:  # The other implementation lacks one of them, or is not in this build.
-            right, refusals[tuple(chosen)] = False, str(error)
+            right = False
+            refusals[tuple(chosen)] = str(error)
         named = ", ".join(chosen) if len(chosen) <= _MOST_NAMED else f"{len(chosen)} variables"
         rows.append({"set": named, "healed": right, "ran": tuple(chosen) not in refusals})
         return right
@@ -60,7 +62,7 @@ def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
         yield fault.answer(QUESTION, "undecided", f"{', '.join(found)} seemed to heal it once, but not a second time.")
     elif refusal := refusals.get(tuple(variables)):
         ran = bool(likely) and tuple(likely) not in refusals
-        evidence = f"It is not healed by {', '.join(likely)}. " * ran
+        evidence = f"It is not healed by {', '.join(likely)}. " if ran else ""
         evidence += f"With all {len(variables)} set to {value} it does not run: {refusal}"
         evidence += " If this build has other kernels, name them with switches=."
         yield fault.answer(QUESTION, "undecided" if ran else "not tested", evidence)

@@ -20,7 +20,9 @@ from workbench.rules.search import find_rule
 
 QUESTION = Question("trigger", "Is there a rule for when it happens?")
 _MOST_POINTS, _MOST_BUILDS = 100, 24
-_MOST_DIMENSIONS, _MOST_ELEMENTS, _MOST_FOR_VALUES = 4, 1 << 22, 1 << 16
+_MOST_DIMENSIONS = 4
+_MOST_ELEMENTS = 1 << 22
+_MOST_FOR_VALUES = 1 << 16
 # Each size is varied up to the model's own within these bounds. The lower one is just past a tile of 32.
 _LEAST_RANGE, _MOST_RANGE = 40, 512
 _VALUES = {
@@ -181,7 +183,8 @@ def _spell_shape(reduced: Reduced) -> str:
         f"{names[axis]}={size}" if axis in names else str(size) for axis, size in enumerate(graph.layouts[first].shape)
     )
     rest = _spell({name: size for name, size in reduced.sizes.items() if name not in names.values()})
-    return f"[{', '.join(sizes)}]{', with ' * bool(rest)}{rest}"
+    shape = f"[{', '.join(sizes)}]"
+    return f"{shape}, with {rest}" if rest else shape
 
 
 def _spell(sizes: Mapping[str, int]) -> str:

@@ -119,7 +119,7 @@ def workaround(fault: Fault) -> ProbeResults:
             continue
         stayed = ", ".join(placement.stayed or ()) if placement else ""
         if trial.healed:
-            though = f", though the engine still computed {stayed}, wholly or in part" * bool(stayed)
+            though = f", though the engine still computed {stayed}, wholly or in part" if stayed else ""
             yield fault.answer(QUESTION, "confirmed", f"{title}. With those lines {subject} was {trial}{though}.")
             moved = _moved(fault) if placement and placement.stayed == [] else ""
             cost = " ".join(filter(None, [moved, stopwatch.against(fault.runs)]))
@@ -129,9 +129,10 @@ def workaround(fault: Fault) -> ProbeResults:
             return
         if stayed:
             not_applied.append(f"{title} (the engine still computed {stayed}, wholly or in part)")
+        elif placement and placement.stayed is None:
+            tried.append(f"{title} ({trial}, but it could not be seen whether the change took)")
         else:
-            unseen = ", but it could not be seen whether the change took" * bool(placement and placement.stayed is None)
-            tried.append(f"{title} ({trial}{unseen})")
+            tried.append(f"{title} ({trial})")
     lists = {"None of these was shown to heal it": tried, "These could not be applied": not_applied}
     if evidence := " ".join(f"{opening}: {'; '.join(each)}." for opening, each in lists.items() if each):
         yield fault.answer(QUESTION, "undecided", evidence)

@@ -22,6 +22,12 @@ def ranges(numbers: Iterable[int]) -> str:
     return ", ".join(f"{each[0]} to {each[-1]}" if len(each) > 2 else ", ".join(each) for each in stretches)
 
 
+def first_few(items: Sequence[object], most: int) -> str:
+    """As in "1, 2, 3, ..."."""
+    listed = ", ".join(map(str, items[:most]))
+    return f"{listed}, ..." if len(items) > most else listed
+
+
 def index_of(part: Sequence[Sequence[int]]) -> str:
     """A part of a tensor as Python indexes it: "[0:1, 96:104, 0:128256]"."""
     return f"[{', '.join(f'{start}:{stop}' for start, stop in part)}]"

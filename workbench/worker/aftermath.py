@@ -39,7 +39,8 @@ class Observer:
     """Watches the calls of one loaded program. Make it before the engine gets the model, which it may wrap."""
 
     def __init__(self, model: nn.Module | None = None, device: str = "cpu") -> None:
-        self.model, self.device = model.model if isinstance(model, Flat) else model, device
+        self.model = model.model if isinstance(model, Flat) else model
+        self.device = device
 
     def call(
         self, program: Callable[[Tensors], Sequence[torch.Tensor]], inputs: Tensors, aftermath: Aftermath

@@ -64,7 +64,8 @@ class TapNotice:
         else:
             graph = graph_from_json(self.graph, torch.empty)  # it has no constants to fetch
             held.update(zip(dict.fromkeys(n for n in self.numbers if n not in held), self.new, strict=True))
-            tensors, given = tuple(held[number] for number in self.numbers), len(graph.inputs)
+            tensors = tuple(held[number] for number in self.numbers)
+            given = len(graph.inputs)
             for number in held.keys() - set(self.held):
                 del held[number]
             seen = Observation(graph, tensors[:given], tensors[given:], self.overwrote)
@@ -85,7 +86,8 @@ class TapSender:
     def report(self, seen: Observation) -> None:
         """If this process has reported the same call with the same values before, only their hashes are sent."""
         tensors = seen.inputs + seen.outputs
-        site, contents = seen.node.site, (seen.overwrote, *map(self._digest, tensors))
+        site = seen.node.site
+        contents = (seen.overwrote, *map(self._digest, tensors))
         if (site, contents) in self.reported:
             self.notify(TapNotice(site, contents))
             return
@@ -95,7 +97,8 @@ class TapSender:
             if tensor not in self._numbers:
                 self._numbers[tensor] = next(self._next_number)
                 new.append(tensor)
-        numbers, graph = tuple(self._numbers[tensor] for tensor in tensors), graph_to_json(seen.graph, lambda _: None)
+        numbers = tuple(self._numbers[tensor] for tensor in tensors)
+        graph = graph_to_json(seen.graph, lambda _: None)
         self.notify(
             TapNotice(site, contents, graph, numbers, tuple(new), tuple(self._numbers.values()), seen.overwrote)
         )

@@ -120,7 +120,8 @@ class Launcher:
         """The new worker's process id. With nothing to preload, it is a new interpreter and not a fork."""
         inherited = _inherited(python)
         if preload:
-            preload, self.worth_preloading = [*preload, *self.worth_preloading], []
+            preload = [*preload, *self.worth_preloading]
+            self.worth_preloading = []
         variables = {**inherited, **env, **self._no_telemetry}
         request = StartRequest(python=python, preload=list(preload), log=str(log), cwd=os.getcwd(), env=variables)
         pid = self._ask(request, [link.fileno()], check)

@@ -60,7 +60,8 @@ class Reference:
         self._models = Models(blobs)  # for `call`
         self._observers: dict[StageForm, Observer] = {}
         self._steps: dict[str, Steps] = {}  # by stage
-        self._weight, self._wide = functools.cache(blobs.get), WideWeights()
+        self._weight = functools.cache(blobs.get)
+        self._wide = WideWeights()
 
     def trace(self, model: StageForm, inputs: Tensors, in_order: bool = False) -> Traced:
         """With `in_order`, a model that keeps state goes on from the last such call of its stage."""
@@ -103,7 +104,9 @@ class Reference:
         if how.is_step and not (how.narrow or how.gpu):
             own = self._wide.placed_in(own)
         with gpu.helping(how.gpu), TorchSettings().applied():  # The caller's flags must not make it less exact.
-            total, done, told = len(own.nodes) * passes_for(own), 0, time.monotonic()
+            total = len(own.nodes) * passes_for(own)
+            done = 0
+            told = time.monotonic()
 
             def count() -> None:
                 nonlocal done, told

@@ -81,7 +81,8 @@ class Server:
         """`scratch` is the folder of the blobs, and `path` is added to `sys.path`."""
         sys.path[:0] = [entry for entry in path if entry not in sys.path]
         blobs = Blobs(Path(scratch))
-        self.reference, self.twin = Reference(blobs, self._send), Twin(blobs)
+        self.reference = Reference(blobs, self._send)
+        self.twin = Twin(blobs)
         if engine:
             self.engine = Engine(blobs, self._send, engine)
             self.eager = Eager(self.engine.models, self.engine.backend)
@@ -122,12 +123,15 @@ class Server:
     def answer(self, command: object) -> None:
         assert isinstance(command, Command)
         owner, method = command.method.split(".")
-        result, error, error_class = None, None, ""
+        result = None
+        error = None
+        error_class = ""
         try:
             service = self if owner == "Server" else getattr(self, owner.lower())
             result = getattr(service, method)(*command.args, **command.kwargs)
         except Exception as raised:
-            error, error_class = _explain(raised), type(raised).__name__ if isinstance(raised, WorkbenchError) else ""
+            error = _explain(raised)
+            error_class = type(raised).__name__ if isinstance(raised, WorkbenchError) else ""
         fresh = [name for name in list(sys.modules) if name not in self.modules]
         self.modules.update(fresh)
         self._send(Reply(fresh, result, error, error_class))

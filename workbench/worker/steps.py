@@ -112,11 +112,15 @@ class Steps:
 
 
 def _record(model: Flat, inputs: Tensors, new_model: Callable[[], Flat], *, watch_reads: bool = False) -> Recorded:
-    random_state, before, start = _random_state(), python_values_of(model.model), time.perf_counter()
+    random_state = _random_state()
+    before = python_values_of(model.model)
+    start = time.perf_counter()
     graph, outputs, effects = trace_observables(model, inputs, new_model, watch_reads=watch_reads)
-    seconds, after = time.perf_counter() - start, python_values_of(model.model)
+    seconds = time.perf_counter() - start
+    after = python_values_of(model.model)
     changed = [path for path in {**before, **after} if before.get(path) != after.get(path)]
-    hashes, is_random = [*map(digest, outputs)], random_state != _random_state()
+    hashes = [*map(digest, outputs)]
+    is_random = random_state != _random_state()
     if is_random and _discards_a_draw(graph):
         is_random = hashes != [*map(digest, trace_observables(new_model(), inputs, new_model)[1])]
     return Recorded(graph, hashes, effects, seconds, is_random, changed)

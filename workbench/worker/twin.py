@@ -21,11 +21,13 @@ class Twin:
 
     def trace(self, calls: Sequence[tuple[StageForm, Tensors]]) -> tuple[GraphJson, list[ModuleCall[str]]]:
         """The graph of the last call, and its modules' calls by the graph's names. One that it lacks is empty."""
-        models, (*earlier, (form, inputs)) = Models(self.blobs), calls
+        models = Models(self.blobs)
+        *earlier, (form, inputs) = calls
         with torch.no_grad():
             for each, given in earlier:
                 models.stage(each)(*given)
-        flat, tracer = models.stage(form), Tracer(tuple(tensor.clone() for tensor in inputs))
+        flat = models.stage(form)
+        tracer = Tracer(tuple(tensor.clone() for tensor in inputs))
         with module_calls(flat.model, lambda tensor: tracer.names.get(tensor, "")) as modules:
             outputs = tracer.run(flat)
         return graph_to_json(tracer.finish(outputs), self.blobs.put), modules

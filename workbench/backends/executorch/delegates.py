@@ -38,7 +38,8 @@ def check_registered(delegates: Sequence[str]) -> None:
 
 def with_delegates(facts: Mapping[str, str], kernels: str, own: str | None, held: Sequence[str]) -> dict[str, str]:
     """The facts of a backend that calls its delegate `kernels`, as they are for a file that holds these."""
-    names = [kernels if name == own else "XNNPACK" if name == XNNPACK else name for name in held]
+    known = {XNNPACK: "XNNPACK", own: kernels}
+    names = [known.get(name, name) for name in held]
     engine = facts["engine"].replace(f", {kernels}", f", {' and '.join(names) or 'CPU kernels'}", 1)
     unknown = " and ".join(name for name in held if name not in (own, XNNPACK))
     device = f"{facts['device']}, or whichever device {unknown} takes" if unknown else facts["device"]

@@ -54,7 +54,8 @@ class ExecuTorchOpenVino(VendorDelegate):
     def describe(self) -> Mapping[str, str]:
         for package in self.engine_info.packages:
             installed(package, self.name, self.name)
-        plugin, own = self._alone.describe(), super().describe()
+        plugin = self._alone.describe()
+        own = super().describe()
         engine = own["engine"].replace(self.kernels, plugin["engine"], 1)
         return {**plugin, **own, "engine": engine, "device": (own if self.via else plugin)["device"]}
 

@@ -63,7 +63,8 @@ class ExecuTorchQnn(VendorDelegate):
         if sys.platform != "linux" or not is_emulated():
             raise UnavailableError("ExecuTorch can build for QNN only on Linux on x86-64. Run the workbench there.")
         installed("executorch", self.name, "qnn")
-        version, npu = qnn_version(self.name), self._npu_version()
+        version = qnn_version(self.name)
+        npu = self._npu_version()
         facts = {**super().describe(), "QNN": version, "chip": f"{self._chip}, with the NPU v{npu}"}
         if self.via and not re.search("x86|amd64", " ".join(facts.values()).lower()):
             return facts

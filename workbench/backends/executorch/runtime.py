@@ -205,7 +205,8 @@ class ExecuTorch:
         return self._runner.standalone.load(pte, takes, gives)
 
     def open(self, folder: Path) -> Program:
-        path, placement = file_in(folder, PTE), json.loads((folder / "placement.json").read_text())
+        path = file_in(folder, PTE)
+        placement = json.loads((folder / "placement.json").read_text())
         signature = read_signature(path)
         inputs, outputs = (
             [(spec.shape, parse_dtype(spec.dtype), spec.dim_order) if spec.is_tensor else None for spec in side]
@@ -219,7 +220,8 @@ class ExecuTorch:
         if self.runner:
             if scalars := {spec.dtype for spec in signature.inputs if not spec.is_tensor} - {"null"}:
                 raise InputError(f"The .pte takes an input of type {min(scalars)}. For a runner, export tensors only.")
-            method, is_first = signature.method, signature.method == first_method(path)
+            method = signature.method
+            is_first = signature.method == first_method(path)
             program = self._runner.open(
                 path, inputs, outputs, timeout=_UNTIMED, method=method, is_first_method=is_first
             )
@@ -246,7 +248,9 @@ class ExecuTorch:
         if self.delegate or self.runner:
             phases.append(LoweringPhase("ExecuTorch's CPU kernels", PROJECT, ExecuTorch))
         label = f"the {self.kernels} delegate" if self.delegate else "ExecuTorch's CPU kernels"
-        return [*phases, LoweringPhase(label + " in the runner" * bool(self.runner), PROJECT, type(self), vars(self))]
+        if self.runner:
+            label += " in the runner"
+        return [*phases, LoweringPhase(label, PROJECT, type(self), vars(self))]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         code = "executorch.extension.pybindings.portable_lib._unsafe_reset_threadpool(1)"
@@ -277,8 +281,11 @@ class ExecuTorch:
 
 class _PteProgram:
     def __init__(self, run: Program, layouts: InputLayouts, placement: object, facts: Mapping[str, str]) -> None:
-        self._run, self._layouts, self.facts = run, layouts, lambda: facts
-        self.placement, self.not_checked = lambda: placement, layouts.not_checked
+        self._run = run
+        self._layouts = layouts
+        self.facts = lambda: facts
+        self.placement = lambda: placement
+        self.not_checked = layouts.not_checked
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         # The runtime accepts another layout than was exported, and misreads it: pytorch/executorch#21837.
@@ -289,7 +296,9 @@ class _InRunner(_PteProgram):
     def __init__(self, run: RunnerProgram, layouts: InputLayouts, placement: object, facts: Mapping[str, str]) -> None:
         super().__init__(run, layouts, placement, facts)
         self.starts_anew = run.starts_anew
-        self.relaunch, self.close, self.facts = run.relaunch, run.close, lambda: {**facts, **run.facts()}
+        self.relaunch = run.relaunch
+        self.close = run.close
+        self.facts = lambda: {**facts, **run.facts()}
 
 
 def _delegated(lowered: ExecutorchProgramManager) -> list[str]:

@@ -51,7 +51,8 @@ class VendorDelegate(ExecuTorch):
         if not self.blocklist:
             return self.to_edge(program, verify=verify).to_executorch()
         partitioner, support = self.partitioner_classes()
-        is_supported, keeps_whole = support.is_node_supported, partitioner.ops_to_not_decompose
+        is_supported = support.is_node_supported
+        keeps_whole = partitioner.ops_to_not_decompose
 
         # An operator may be split into others before the partitioner sees it. They inherit this mark.
         for node in program.graph.nodes:

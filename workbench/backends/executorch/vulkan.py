@@ -198,9 +198,11 @@ def _check_compile_option(key: str, value: object) -> None:
         wanted = "three positive whole numbers"
         fits = isinstance(value, list | tuple) and len(value) == 3 and all(type(x) is int and x > 0 for x in value)
     elif str(key).endswith(("_limit", "_bytes")):
-        wanted, fits = "a positive whole number", type(value) is int and value > 0
+        wanted = "a positive whole number"
+        fits = type(value) is int and value > 0
     else:
-        wanted, fits = "True or False", isinstance(value, bool)
+        wanted = "True or False"
+        fits = isinstance(value, bool)
     if not fits:
         raise InputError(f"In compile_options, {key} is {value!r}. It must be {wanted}.")
 

@@ -151,13 +151,16 @@ class Ncnn:
     def phases(self) -> Sequence[LoweringPhase]:
         # No second program runs ncnn's layers, so a wrong choice of layer looks just like a wrong plain kernel.
         plain = "pnnx's choice of ncnn layers, or their plain kernels"
-        return [
+        phases = [
             LoweringPhase("the TorchScript trace", "pytorch/pytorch", Traced, party="exporter"),
             LoweringPhase("pnnx's own graph", PROJECT, PnnxGraph, {"fp16": False}, "exporter"),
             LoweringPhase(plain, PROJECT, Ncnn, {"fp16": False, "optimized": False}),
-            *[LoweringPhase("ncnn's optimized CPU kernels", PROJECT, Ncnn, {"fp16": False})] * self.optimized,
-            *[LoweringPhase("ncnn's fp16 mode", PROJECT, Ncnn, {"optimized": self.optimized})] * self.fp16,
         ]
+        if self.optimized:
+            phases.append(LoweringPhase("ncnn's optimized CPU kernels", PROJECT, Ncnn, {"fp16": False}))
+        if self.fp16:
+            phases.append(LoweringPhase("ncnn's fp16 mode", PROJECT, Ncnn, {"optimized": self.optimized}))
+        return phases
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         found = [dataclasses.replace(ONE_THREAD, code="net.opt.num_threads = 1")]

@@ -31,7 +31,8 @@ class NcnnVulkan(Ncnn):
         return dataclasses.replace(super().engine_info, device="vulkan", safe_options=("fp16", "optimized", "device"))
 
     def describe(self) -> Mapping[str, str]:
-        engine, device = super().describe()["engine"], self._open_device()
+        engine = super().describe()["engine"]
+        device = self._open_device()
         facts = {
             "engine": f"{engine}, on Vulkan",
             "device": f"{device.name}, a software driver on the CPU" if device.software else device.name,
@@ -64,12 +65,12 @@ class NcnnVulkan(Ncnn):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
             software = {**vars(self), "device": "software"}
             phases.append(LoweringPhase("ncnn's shaders on a software driver", PROJECT, NcnnVulkan, software))
-            where, project = "this GPU", f"{PROJECT} or the GPU's vendor"
+            where = "this GPU"
+            project = f"{PROJECT} or the GPU's vendor"
         phases.append(LoweringPhase(f"ncnn's shaders on {where}", project, NcnnVulkan, {**vars(self), "fp16": False}))
-        return [
-            *phases,
-            *[LoweringPhase(f"ncnn's fp16 shaders on {where}", project, NcnnVulkan, vars(self))] * self.fp16,
-        ]
+        if self.fp16:
+            phases.append(LoweringPhase(f"ncnn's fp16 shaders on {where}", project, NcnnVulkan, vars(self)))
+        return phases
 
     @property
     def _route(self) -> Route:

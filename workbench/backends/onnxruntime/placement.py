@@ -31,7 +31,8 @@ def assigned(session: InferenceSession) -> list[Node]:
 def profiled(options: SessionOptions, start_and_run: Callable[[], InferenceSession]) -> list[Node]:
     """For a vendor's build that is too old for `assigned`: what a profile of one call shows."""
     with tempfile.TemporaryDirectory() as folder:
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        options.enable_profiling = True
+        options.profile_file_prefix = f"{folder}/profile"
         events = json.loads(Path(start_and_run().end_profiling()).read_bytes())
     kernels = (event for event in events if "provider" in event.get("args", {}))
     return [Node(event["name"], event["args"]["op_name"], event["args"]["provider"]) for event in kernels]

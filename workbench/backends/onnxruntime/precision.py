@@ -45,7 +45,8 @@ def _tensorrt(options: Options) -> Precision:
 
 def _openvino(options: Options) -> Precision:
     """The defaults are those of the provider's openvino_parser_utils.cc. An NPU takes no FP32."""
-    device, asked = str(options.get("device_type", "CPU")).upper(), options.get("precision")
+    device = str(options.get("device_type", "CPU")).upper()
+    asked = options.get("precision")
     if "NPU" in device:
         return Precision("float16", "the design of Intel's NPU, which has no fp32")
     if "GPU" not in device or "FP32" in device or asked in ("FP32", "ACCURACY"):

@@ -39,7 +39,8 @@ _VENDORS_VARIABLES = (
     "TASK_QUEUE_ENABLE",
 )  # fmt: skip
 
-_POOLING, _BLOCKING = "turning off memory pooling", "blocking kernel launches"
+_POOLING = "turning off memory pooling"
+_BLOCKING = "blocking kernel launches"
 # The variables are those that each plugin reads.
 _SWITCHES = {
     "cuda": [

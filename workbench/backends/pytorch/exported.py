@@ -138,7 +138,9 @@ def edge_names(ops: Sequence[str]) -> list[str]:
     found: list[str] = []
     for name in (name.rstrip("_") for name in name_list(ops)):
         inner = ["convolution"] if name.startswith("conv") else _INNER.get(name) or _LOWERED.get(name, [])
-        found += [name, *inner, *[f"{name}_copy"] * hasattr(torch.ops.aten, f"{name}_copy")]
+        found += [name, *inner]
+        if hasattr(torch.ops.aten, f"{name}_copy"):
+            found.append(f"{name}_copy")
     return list(dict.fromkeys(found))
 
 

@@ -25,5 +25,7 @@ class KeepsOff(str):
 
     def __new__(cls, recipe: str, ops: Sequence[str], check: Check, *, after_call: bool = False) -> KeepsOff:
         self = super().__new__(cls, recipe)
-        self.ops, self.check, self.after_call = ops, check, after_call
+        self.ops = ops
+        self.check = check
+        self.after_call = after_call
         return self

@@ -78,7 +78,8 @@ class _Rewrites:
             columns = node.target(
                 torch.eye(width)[:, None, None].repeat(1, 1, height, 1), *node.args[1:], **node.kwargs
             )
-            rows, columns = rows[:, 0, :, rows.shape[3] // 2], columns[:, 0, columns.shape[2] // 2]
+            rows = rows[:, 0, :, rows.shape[3] // 2]
+            columns = columns[:, 0, columns.shape[2] // 2]
             rows = rows / rows[:, rows.shape[1] // 2].sum()
             with model.graph.inserting_before(node):
                 for name, weight in ((f"{node.name}_columns", columns), (f"{node.name}_rows", rows)):
@@ -104,7 +105,8 @@ class _Rewrites:
         whole = torch.export.export(model, inputs).module(check_guards=False)
         tags: list[str] = []
         for node in [node for node in whole.graph.nodes if node.op.startswith("call_")]:
-            place = "outside" if (node.args[0] if node.target is operator.getitem else node).target in ops else "engine"
+            call = node.args[0] if node.target is operator.getitem else node
+            place = "outside" if call.target in ops else "engine"
             if not tags or not tags[-1].startswith(place):
                 tags.append(f"{place}_{len(tags)}")
             node.tag = tags[-1]

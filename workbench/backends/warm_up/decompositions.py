@@ -4,7 +4,8 @@ import functools
 import typing
 from importlib import import_module
 
-_utils, _ops = vars(import_module("torch._export.utils")), vars(import_module("torch._ops"))
+_utils = vars(import_module("torch._export.utils"))
+_ops = vars(import_module("torch._ops"))
 
 # This only touches each composite operator, so that torch.ops lists it. One that a model calls is listed anyway.
 _utils["_materialize_cpp_cia_ops"] = functools.cache(_utils["_materialize_cpp_cia_ops"])

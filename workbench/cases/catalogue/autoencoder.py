@@ -28,7 +28,8 @@ class Encoder(nn.Module):
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.encoder, self.quant_conv = vae.encoder, vae.quant_conv or nn.Identity()
+        self.encoder = vae.encoder
+        self.quant_conv = vae.quant_conv or nn.Identity()
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         return self.quant_conv(self.encoder(image))
@@ -51,7 +52,8 @@ class Sampler(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, vae: Any) -> None:
         super().__init__()
-        self.post_quant_conv, self.decoder = vae.post_quant_conv or nn.Identity(), vae.decoder
+        self.post_quant_conv = vae.post_quant_conv or nn.Identity()
+        self.decoder = vae.decoder
 
     def forward(self, latents: torch.Tensor) -> torch.Tensor:
         return self.decoder(self.post_quant_conv(latents))
@@ -64,7 +66,8 @@ class Half(nn.Module):
         super().__init__()
         unused = "decoder" if method == "encode" else "encoder"
         shared = {id(item): item for item in (*vae.parameters(), *vae.buffers())}
-        self.vae, self.method = copy.deepcopy(vae, shared), method
+        self.vae = copy.deepcopy(vae, shared)
+        self.method = method
         if hasattr(self.vae, unused):
             # Its layers go, but it stays: video autoencoders walk both halves to reset their caches.
             for name, _ in list(getattr(self.vae, unused).named_children()):

@@ -38,7 +38,9 @@ def qwen_vision(
     whole("seed", seed, least=0)
     if grid is not None and length is not None:
         raise InputError("grid and length both set the number of patches. Leave out one of the two.")
-    grid = _grid_of(length) if length is not None else _checked_grid(usual_grid if grid is None else grid)
+    if grid is None:
+        grid = usual_grid
+    grid = _checked_grid(grid) if length is None else _grid_of(length)
 
     if checkpoint == "random":
         width = usual_width if width is None else whole("width", width, most=8192, multiple=16)
@@ -48,7 +50,8 @@ def qwen_vision(
     else:
         if width is not None:
             raise InputError("A checkpoint fixes the width. Leave out width.")
-        shape, notes = _checkpoint_shape(str(checkpoint)), hub.provenance(str(checkpoint))
+        shape = _checkpoint_shape(str(checkpoint))
+        notes = hub.provenance(str(checkpoint))
     if depth is not None:
         shape["depth"] = whole("depth", depth, most=256 if checkpoint == "random" else shape.get("depth", 27))
 

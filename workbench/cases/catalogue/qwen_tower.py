@@ -32,7 +32,8 @@ class QwenTower(Qwen3_5VisionModel):
     @torch.no_grad()
     def randomize(self, seed: int) -> None:
         """Give every parameter the usual standard deviation: biases and gains too, so that dropping one shows."""
-        generator, bound = torch.Generator().manual_seed(seed), self.config.initializer_range * 3**0.5
+        generator = torch.Generator().manual_seed(seed)
+        bound = self.config.initializer_range * 3**0.5
         for module in self.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 centre = 1.0 if isinstance(module, nn.LayerNorm) and name == "weight" else 0.0

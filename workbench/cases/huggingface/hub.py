@@ -83,7 +83,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(source: str) -> tuple[dict[str, Any], str]:
     """The model's configuration, and the subfolder that holds it."""
-    folder, path = Path(source).expanduser(), find_file(source, *_CONFIGS)
+    folder = Path(source).expanduser()
+    path = find_file(source, *_CONFIGS)
     if path is None and folder.is_dir():
         raise MissingError(f"{source} has no config.json. Give the folder that save_pretrained wrote, or FILE.py:FUNC.")
     if path is None:

@@ -50,11 +50,14 @@ def prefill(
 ) -> Case:
     config, _ = hub.read_config(source)
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**20
-    length, decode = whole("length", length, most=positions), whole("decode", decode, least=0)
+    length = whole("length", length, most=positions)
+    decode = whole("decode", decode, least=0)
     whole("seed", seed, least=0)
     model = load_transformer(source, attention and one_of("attention", attention, ATTENTIONS))
-    vocabulary, tokenizer = model.get_input_embeddings().num_embeddings, _tokenizer(source)
-    tokens = tokenizer.encode(_PROMPT if prompt is None else str(prompt)).ids if tokenizer else []
+    vocabulary = model.get_input_embeddings().num_embeddings
+    tokenizer = _tokenizer(source)
+    text = _PROMPT if prompt is None else str(prompt)
+    tokens = tokenizer.encode(text).ids if tokenizer else []
 
     if paths:
         samples, notes = read_samples(paths, {"input_ids": torch.zeros(1, length, dtype=torch.int64)})

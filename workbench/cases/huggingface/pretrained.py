@@ -61,7 +61,8 @@ def load_transformer(source: str, attention: str | None, pick: Callable[[Any], A
     if attention is not None:
         one_of("attention", attention, ATTENTIONS)
     declared, weights = model_class(source), hub.weight_files(source)
-    transformers, folder = require("transformers", source), weights.paths[0].parent
+    transformers = require("transformers", source)
+    folder = weights.paths[0].parent
     if declared.can_generate():
         hub.find_optional_file(source, "generation_config.json")
     with hub.loading(source), quietly():
@@ -106,8 +107,9 @@ def normalisation(source: str) -> Normalisation:
 
     def numbers(key: str) -> list[float]:
         given = 0.5 if processor.get(key) is None else processor[key]
+        values = given if isinstance(given, list) else [given]
         try:
-            return [float(value) for value in (given if isinstance(given, list) else [given])] or [0.5]
+            return [float(value) for value in values] or [0.5]
         except (TypeError, ValueError):
             raise InputError(f"{key}={given!r:.60} in the processor of {source} is not numbers. Correct it.") from None
 
@@ -118,7 +120,8 @@ def normalisation(source: str) -> Normalisation:
 def quietly() -> Iterator[None]:
     """transformers draws progress bars, and gives advice on arguments that the user did not pass."""
     logging = require("transformers.utils.logging", "A Hugging Face model")
-    had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:

@@ -40,7 +40,8 @@ def text_model(
     # sentence-transformers leaves out the head that the configuration may still name.
     embeds = hub.find_optional_file(source, "1_Pooling/config.json") is not None
     model = load_transformer(source, attention, lambda model: model.base_model if embeds else model)
-    tokenizer, vocabulary = processors.tokenizer(source), model.config.get_text_config().vocab_size
+    tokenizer = processors.tokenizer(source)
+    vocabulary = model.config.get_text_config().vocab_size
 
     positions = getattr(model.config, "max_position_embeddings", 0)
     limit = min(positions if positions > 0 else _LONGEST, tokenizer.model_max_length if tokenizer else _LONGEST)
@@ -79,6 +80,8 @@ def _tokenized(
         raise InputError(f"The prompt has {own} tokens, and its tokenizer cannot pad to {length}. Leave out length.")
     padding = "max_length" if wanted > own else False
     encoded = tokenizer(text, max_length=wanted, truncation=True, padding=padding, return_tensors="pt")
-    change = "" if wanted == own else f", {'padded' if wanted > own else 'cut'} to {wanted:,}"
+    change = ""
+    if wanted != own:
+        change = f", {'padded' if wanted > own else 'cut'} to {wanted:,}"
     note = f"The prompt is {'a sample' if prompt is None else 'your'} text of {own:,} tokens{change}."
     return processors.taken_by(model, encoded), [note]

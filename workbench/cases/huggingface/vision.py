@@ -53,12 +53,15 @@ class FixedSizeTower(nn.Module):
 
     def __init__(self, tower: Any, size: int) -> None:
         super().__init__()
-        embeddings, side = tower.embeddings, size // tower.patch_size
+        embeddings = tower.embeddings
+        side = size // tower.patch_size
         seen: list[torch.Tensor] = []
         with embeddings.position_embedding.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             embeddings(torch.zeros(1, 3, size, size), torch.ones(1, side, side, dtype=torch.bool))
         self.register_buffer("position_ids", seen[0])
-        self.embeddings, self.encoder, self.post_layernorm = embeddings, tower.encoder, tower.post_layernorm
+        self.embeddings = embeddings
+        self.encoder = tower.encoder
+        self.post_layernorm = tower.post_layernorm
 
     @staticmethod
     def fits(tower: nn.Module) -> bool:
@@ -162,13 +165,15 @@ def _fitted_samples(
     tower: Any, paths: Sequence[Path], size: int | None, scaling: Normalisation
 ) -> tuple[list[Inputs], list[str]]:
     """Pictures are cropped to the middle, resized and normalised."""
-    config, mean, std = tower.config, scaling.mean, scaling.std
+    config = tower.config
+    mean = scaling.mean
+    std = scaling.std
     if side := packed_side(tower, size):
         grid = [[1, side // config.patch_size, side // config.patch_size]]
         samples, notes = patch_samples(paths, config, grid, mean=mean, std=std)
     else:
-        native = getattr(config, "image_size", 224)
-        sides = (size, size) if size else (native, native) if isinstance(native, int) else (native[0], native[1])
+        wanted: Any = size or getattr(config, "image_size", 224)
+        sides = (wanted, wanted) if size or isinstance(wanted, int) else (wanted[0], wanted[1])
         samples, notes = image_samples(paths, sides, channels=getattr(config, "num_channels", 3), mean=mean, std=std)
     named = [dict(zip(("pixel_values", "grid_thw"), sample, strict=False)) for sample in samples]
     return named, [*scaling.notes, *notes]

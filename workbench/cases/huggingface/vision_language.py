@@ -40,7 +40,8 @@ class WithConstants(nn.Module):
 
     def __init__(self, model: Any, constants: Inputs) -> None:
         super().__init__()
-        self.model, self.names = model, list(constants)
+        self.model = model
+        self.names = list(constants)
         for name, tensor in constants.items():
             self.register_buffer(name, tensor)
 
@@ -72,7 +73,8 @@ class Language(WithConstants):
 
     def __init__(self, model: Any, prompt: Inputs, seen: Any) -> None:
         super().__init__(model, prompt)
-        self.wrap, self.layout = type(seen), pytree.tree_map(lambda _: 0, _passed_on(seen))
+        self.wrap = type(seen)
+        self.layout = pytree.tree_map(lambda _: 0, _passed_on(seen))
 
     def forward(self, *features: torch.Tensor) -> torch.Tensor:
         seen = self.wrap(**pytree.tree_unflatten(features, pytree.tree_structure(self.layout)))
@@ -104,7 +106,8 @@ def vision_language_model(
         return replace(case, notes=(*case.notes, f"Only the vision tower runs, since {why_not}."))
 
     model = load_transformer(source, attention)
-    text, pictures = _PROMPT if prompt is None else str(prompt), [open_rgb(path) for path in paths or [sample_photo()]]
+    text = _PROMPT if prompt is None else str(prompt)
+    pictures = [open_rgb(path) for path in paths or [sample_photo()]]
     notes = [*hub.provenance(source), *([] if paths else [PHOTO_NOTE])]
     with hub.loading(source), quietly(), torch.no_grad():
         pictures = _one_tile_each(processor.image_processor, find_tower(model, source), pictures, size, notes)
@@ -120,7 +123,8 @@ def vision_language_model(
 
 def _processor(source: str, paths: Sequence[Path], prompt: str | None) -> tuple[Any | None, str]:
     """The processor, if the whole model can run. If not, the reason."""
-    declared, config = model_class(source), hub.read_config(source)[0]
+    declared = model_class(source)
+    config = hub.read_config(source)[0]
     if not all(map(is_image, paths)):
         return None, "a tensor file is the tower's own input"
     if not declared.can_generate():
@@ -161,7 +165,8 @@ def _in_stages(
         )
         for p in pictures
     ]
-    tower, base = find_tower(model, source), model.base_model
+    tower = find_tower(model, source)
+    base = model.base_model
     seeing = inspect.signature(base.get_image_features).parameters
     picture = {name: value for name, value in processed[0].items() if name in seeing}
     # Whole numbers are sizes and masks. They are the same for all pictures, and a tower reads them as Python numbers.
@@ -171,7 +176,8 @@ def _in_stages(
     if FixedSizeTower.fits(tower):
         step = tower.patch_size * model.config.scale_factor
         side = whole("size", picture["pixel_values"].shape[-1], multiple=step)
-        first, sizes = FixedSizeFeatures(FixedSizeTower(tower, side), base.connector), {}
+        first = FixedSizeFeatures(FixedSizeTower(tower, side), base.connector)
+        sizes = {}
     else:
         first = Features(without(base, model.get_decoder()), sizes)
     seen = base.get_image_features(**picture, return_dict=True)

@@ -48,14 +48,16 @@ def contracted(graph: Graph) -> Graph:
 
 
 def _is_plain(product: Node, total: Node, graph: Graph) -> bool:
-    given, names = named_arguments(total), (*product.inputs, *total.outputs)
+    given = named_arguments(total)
+    names = (*product.inputs, *total.outputs)
     are_floats = all(graph.layouts[name].dtype.is_floating_point for name in names)
     return are_floats and bool(given.get("dim")) and not given.get("keepdim")
 
 
 def _as_einsum(product: Node, total: Node, graph: Graph) -> Node:
     rank = len(graph.layouts[product.outputs[0]].shape)
-    letters, summed = string.ascii_letters[:rank], {dim % rank for dim in named_arguments(total)["dim"]}
+    letters = string.ascii_letters[:rank]
+    summed = {dim % rank for dim in named_arguments(total)["dim"]}
     operands = [letters[rank - len(graph.layouts[name].shape) :] for name in product.inputs]
     kept = "".join(letter for dim, letter in enumerate(letters) if dim not in summed)
     return dataclasses.replace(

@@ -45,7 +45,9 @@ def gpu_for(graph: Graph) -> torch.device | None:
 def peak_bytes(graph: Graph) -> int:
     """About the most that a float64 pass holds at once, beside the weights, which are mapped from their files."""
     graph = contracted(graph)
-    dropped, held, peak = graph.last_uses(), dict[str, int](), 0
+    dropped = graph.last_uses()
+    held: dict[str, int] = {}
+    peak = 0
     for node in graph.nodes:
         if not node.is_view:
             held |= {name: graph.layouts[name].numel for name in node.outputs}

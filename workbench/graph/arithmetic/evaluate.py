@@ -52,7 +52,8 @@ class Arithmetic:
     undefined = 0.0  # stands for what an operator leaves unwritten
 
     def __init__(self, graph: Graph, narrow: Narrow | None = None) -> None:
-        self.graph, self.narrow = contracted(graph), narrow
+        self.graph = contracted(graph)
+        self.narrow = narrow
         self.without_float64: dict[Node, torch.dtype] = {}
         # Engines hold the scales of their integer kernels in fp32, whatever else they narrow.
         nodes = graph.nodes if narrow and any(map(qdq.is_added, graph.nodes)) else ()
@@ -188,7 +189,8 @@ class Arithmetic:
 
     def _spell_out_defaults(self, node: Node, arguments: _Arguments, work: torch.dtype) -> _Arguments:
         """Some defaults depend on the dtype, and must not change with it."""
-        (args, kwargs), op = arguments, resolve(node.site.op)
+        args, kwargs = arguments
+        op = resolve(node.site.op)
         dtype = self.graph.layouts[node.outputs[0]].dtype
         if node.site.short_op == "rms_norm" and named_arguments(node).get("eps") is None:
             computes_in = torch.promote_types(dtype, torch.float32)
@@ -237,7 +239,9 @@ def _is_same(got: torch.Tensor, want: torch.Tensor) -> bool:
 
 
 def _wider(dtype: torch.dtype, work: torch.dtype) -> torch.dtype:
-    return work.to_complex() if dtype.is_complex else work if dtype.is_floating_point else dtype
+    if dtype.is_complex:
+        return work.to_complex()
+    return work if dtype.is_floating_point else dtype
 
 
 def _widen(tensor: torch.Tensor, work: torch.dtype) -> torch.Tensor:

@@ -40,7 +40,8 @@ _LARGEST_DISTURBED = 2**24
 _UNIT_NOISE = math.sqrt(3)
 # Drawing noise for each element of a large tensor takes longer than its operator, so a stretch of this length repeats.
 # It is prime, and so falls on other places in each row and channel.
-_NOISE_PERIOD, _LARGE_TENSOR = 32749, 1 << 20
+_NOISE_PERIOD = 32749
+_LARGE_TENSOR = 1 << 20
 # Rounding to nearest errs by this many roundings, RMS.
 _USUAL_ROUNDING = 0.42
 
@@ -207,8 +208,10 @@ class Magnified(Rounding):
         return torch.float32
 
     def _disturb(self, node: Node, arguments: Values, sums: float, work: torch.dtype) -> None:
+        if not sums:
+            return
         stays_exact = ops.only_sums(node.site)
-        for name, tensor in arguments.items() if sums else ():
+        for name, tensor in arguments.items():
             if tensor.is_floating_point() and not (stays_exact and _is_whole(tensor)):
                 arguments[name] = self._moved(tensor, sums)
                 return
@@ -225,7 +228,8 @@ class Magnified(Rounding):
         """Each element off by this share of itself, RMS and before it is magnified, in one pass over the memory."""
         values = tensor.float().reshape(-1)
         factors = self._noise(values[:_NOISE_PERIOD]).mul_(share * self.FACTOR).add_(1)
-        moved, rest = torch.empty_like(values), len(values) % _NOISE_PERIOD
+        moved = torch.empty_like(values)
+        rest = len(values) % _NOISE_PERIOD
         torch.mul(values[:rest], factors[:rest], out=moved[:rest])
         if len(values) > rest:
             torch.mul(values[rest:].view(-1, _NOISE_PERIOD), factors, out=moved[rest:].view(-1, _NOISE_PERIOD))

@@ -30,7 +30,8 @@ def conv2d_in_bands(
     groups: int = 1,
 ) -> torch.Tensor:
     """In float64, torch unfolds the whole image first, which takes 5 GB in a VAE at 512 px. This does a few rows."""
-    step, reach = stride[0], dilation[0] * (weight.shape[2] - 1) + 1
+    step = stride[0]
+    reach = dilation[0] * (weight.shape[2] - 1) + 1
     unfolded_row = image.nbytes // max(1, image.shape[-2]) * math.prod(weight.shape[2:]) // stride[-1]
     rows = max(1, _UNFOLDED_BYTES // max(1, unfolded_row))
     height = (image.shape[-2] + 2 * padding[0] - reach) // step + 1
@@ -87,19 +88,23 @@ def is_right(node: Node, arguments: Mapping[str, torch.Tensor], result: torch.Te
     weights added up in the same way. Every element counts, and the CPU computes that product in float64.
     """
     given = replace(named_arguments(node), Ref, lambda ref: arguments[ref.name])
-    x, weight = given["input"].cpu().double(), given["weight"]
+    x = given["input"].cpu().double()
+    weight = given["weight"]
     signs = torch.randint(2, weight.shape[:1], generator=torch.Generator().manual_seed(_SEED)).double() * 2 - 1
     merged = (signs.to(result.device) @ weight.to(result.device).double().flatten(1)).cpu()
     if node.site.op == _LINEAR:
-        got, want = result @ signs.to(result.device), x @ merged
+        got = result @ signs.to(result.device)
+        want = x @ merged
     else:
         # Each place in the kernel gives a plane, and a kernel of ones and zeros then shifts and adds those.
         places = math.prod(weight.shape[2:])
         planes = (merged.view(-1, places).T @ x.flatten(-2)).unflatten(-1, x.shape[-2:])
         shifts = torch.eye(places, dtype=torch.float64).view(1, places, *weight.shape[2:])
         how = {name: given[name] for name in ("stride", "padding", "dilation") if name in given}
-        got, want = signs.to(result.device) @ result.flatten(-2), functional.conv2d(planes, shifts, **how)
+        got = signs.to(result.device) @ result.flatten(-2)
+        want = functional.conv2d(planes, shifts, **how)
     if given.get("bias") is not None:
         want = want + signs @ given["bias"].cpu().double()
-    gap, allowed = got.cpu().flatten() - want.flatten(), error * rms(result) * math.sqrt(len(signs))
+    gap = got.cpu().flatten() - want.flatten()
+    allowed = error * rms(result) * math.sqrt(len(signs))
     return rms(gap) <= allowed and bool((gap.abs() <= _WORST_OVER_RMS * allowed).all())

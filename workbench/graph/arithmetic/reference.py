@@ -24,7 +24,9 @@ _WITH_FP32_PRODUCTS = "float64 on the CPU, with products in fp32 where a float64
 
 # Trials cost time in proportion to the elements that a graph makes and holds. This size keeps them to about a second.
 _TINY_GRAPH = 1 << 20
-_MOST_TRIALS, _USUAL_TRIALS, _FEWEST_TRIALS = 8, 4, 2
+_MOST_TRIALS = 8
+_USUAL_TRIALS = 4
+_FEWEST_TRIALS = 2
 # An output of this many elements has a steady RMS in a single trial, which is all that a large graph then gets.
 _LARGE_OUTPUT = 1 << 12
 # Two trials do not give a steady RMS for an output with fewer elements than this.
@@ -99,7 +101,8 @@ def _measure_quickly(
     """An output that this leaves in doubt has its operators checked, and that is always done in float64."""
     engines = engines[:1] if _smallest_output(graph) >= _LARGE_OUTPUT else engines
     exact = CheckedProducts(graph)
-    expected, trials = exact.run(inputs, check), None
+    expected = exact.run(inputs, check)
+    trials = None
     if narrow is None and working_dtype(graph) == torch.float32:
         trials = _magnified_trials(graph, len(engines), inputs, trial_inputs, expected, check)
     floors = _floors(engines[0], expected, trials := trials or _trials(engines, inputs, trial_inputs, check))
@@ -137,7 +140,8 @@ def _measure(
     trial_inputs: Sequence[Tensors],
     check: Callable[[], None],
 ) -> tuple[Floors, list[Tensors]]:
-    expected, trials = exact.run(inputs, check), _trials(engines, inputs, trial_inputs, check)
+    expected = exact.run(inputs, check)
+    trials = _trials(engines, inputs, trial_inputs, check)
     return _saying_how(_floors(engines[0], expected, trials), exact), trials
 
 

@@ -28,14 +28,19 @@ class WideWeights:
         """The graph with its large fp32 weights in float64. Its layouts still claim fp32."""
         if qdq.has_readings(graph):  # Its floor is read from the calls that dequantize.
             return graph
-        written, constants, nodes = graph.written(), dict(graph.constants), []
-        fixed, exact = graph.constants.keys() - written, Arithmetic(graph)
+        written = graph.written()
+        constants = dict(graph.constants)
+        nodes = []
+        fixed = graph.constants.keys() - written
+        exact = Arithmetic(graph)
 
         def keep(name: str, node: Node | None = None) -> bool:
             """Whether this constant, or this result of the node, is now among the wide ones."""
-            given = tuple(graph.constants[each] for each in (node.inputs if node else (name,)))
+            sources = node.inputs if node else (name,)
+            given = tuple(graph.constants[each] for each in sources)
             how = repr((node.site.op, node.bind(lambda _: None))) if node else ""
-            layout, key = graph.layouts[name], (how, *map(id, given))
+            layout = graph.layouts[name]
+            key = (how, *map(id, given))
             if layout.dtype != torch.float32 or layout.numel < _SMALLEST or name in written:
                 return False
             if key not in self._kept and self._elements + layout.numel <= _MOST_ELEMENTS:

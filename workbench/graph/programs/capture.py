@@ -84,7 +84,8 @@ def _exported(model: nn.Module, inputs: Tensors, shapes: Sequence[Sequence[torch
         for own in shapes
     )
     program = torch.export.export(model, inputs, dynamic_shapes=(dynamic,) if any(dynamic) else None)
-    held, given = {**program.state_dict, **program.constants}, iter(inputs)
+    held = {**program.state_dict, **program.constants}
+    given = iter(inputs)
     return program.graph_module, [
         held[s.target] if s.target else next(given) for s in program.graph_signature.input_specs
     ]
@@ -106,7 +107,8 @@ def _code(node: fx.Node, module: fx.GraphModule, names: Mapping[fx.Node, str]) -
         return ""
     if node.op == "get_attr":
         return _function(names[node], module.get_submodule(str(node.target)))
-    args, name = [*map(spell, node.args)], getattr(node.target, "__name__", "")
+    args = [*map(spell, node.args)]
+    name = getattr(node.target, "__name__", "")
     keywords = [f"{key}={spell(value)}" for key, value in node.kwargs.items()]
     if node.target is operator.setitem:
         return f"{args[0]}[{_subscript(node.args[1], spell)}] = {args[2]}"
@@ -158,9 +160,11 @@ def _with_sites(statements: Mapping[fx.Node, Statement], values: dict[str, objec
             gives_tensors = bool(list(leaves(statement.run(values), torch.Tensor)))
         beyond_graph = statement.beyond_graph
         if isinstance(node.target, torch._ops.HigherOrderOperator):
-            op, beyond_graph = f"higher_order.{node.target.name()}", "control flow"
+            op = f"higher_order.{node.target.name()}"
+            beyond_graph = "control flow"
         elif calls and calls[-1].written:
-            op, beyond_graph = calls[-1].site.op, "writes in place"
+            op = calls[-1].site.op
+            beyond_graph = "writes in place"
         elif calls and gives_tensors:
             op = calls[-1].site.op
             beyond_graph = "takes a size" if any(isinstance(values[n], int | float) for n in statement.uses) else ""

@@ -86,7 +86,8 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
     if figures.min == figures.max:
         return Fill(f"torch.full({{shape}}, {_two_digits(figures.min)})", edits)
     if likeness in ("same range", "plain") or 0 < figures.min < figures.mean < _SAFELY_POSITIVE * figures.std:
-        start, span = _two_digits(figures.min), _two_digits(figures.max - figures.min)
+        start = _two_digits(figures.min)
+        span = _two_digits(figures.max - figures.min)
         if likeness == "plain" and figures.max > _LARGEST_PLAIN:  # a variance or a scale must stay positive
             start, span = 0.5, 1.0
         return Fill(f"torch.rand({{sizes}}) * {span}{_plus(start)}", edits)

@@ -71,7 +71,8 @@ class Program:
 
     def tensors(self, inputs: Tensors) -> dict[str, torch.Tensor]:
         """Each tensor as it was when it was made, before any later write."""
-        found, values = dict(zip(self.inputs, inputs, strict=True)), self.start(inputs)
+        found = dict(zip(self.inputs, inputs, strict=True))
+        values = self.start(inputs)
         for statement in self.statements:
             if isinstance(value := statement.run(values), torch.Tensor):
                 found[statement.name] = value.clone()

@@ -58,9 +58,11 @@ def _followed(value: float, node: fx.Node) -> _FollowedInt | _FollowedFloat:
 
 
 def _plain(value: Argument) -> Argument:
-    return (
-        int(value) if isinstance(value, _FollowedInt) else float(value) if isinstance(value, _FollowedFloat) else value
-    )
+    if isinstance(value, _FollowedInt):
+        return int(value)
+    if isinstance(value, _FollowedFloat):
+        return float(value)
+    return value
 
 
 def _recording(function: _Function, *, reflected: bool = False) -> _Function:
@@ -84,7 +86,8 @@ for _name, _function in (("neg", operator.neg), ("round", round)):
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, follow_sizes: bool) -> None:
         super().__init__()
-        self.paths, self.follow_sizes = module_paths(model), follow_sizes
+        self.paths = module_paths(model)
+        self.follow_sizes = follow_sizes
         self.graph = fx.Graph()
         self.nodes = WeakIdKeyDictionary()  # by tensor
         self.given: list[torch.Tensor] = []  # inputs and weights, in the order of their placeholders
@@ -96,7 +99,8 @@ class _Recorder(TorchFunctionMode):
         args: tuple[Argument, ...] = (),
         kwargs: dict[str, Argument] | None = None,
     ) -> object:
-        plain_args, plain_kwargs = map_aggregate(args, _plain), map_aggregate(kwargs or {}, _plain)
+        plain_args = map_aggregate(args, _plain)
+        plain_kwargs = map_aggregate(kwargs or {}, _plain)
         result = function(*plain_args, **plain_kwargs)
         # Reading an attribute, such as x.T, arrives as a call of its descriptor's __get__.
         name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__  # type: ignore[attr-defined]
@@ -105,7 +109,8 @@ class _Recorder(TorchFunctionMode):
         if name != "__setitem__" and not list(leaves(result, torch.Tensor)):
             return result
 
-        node_args, node_kwargs = map_aggregate(args, self.node_of), map_aggregate(kwargs or {}, self.node_of)
+        node_args = map_aggregate(args, self.node_of)
+        node_kwargs = map_aggregate(kwargs or {}, self.node_of)
         if function.__name__ == "__get__":
             node = self.graph.call_function(getattr, (*node_args, name))
         elif name in ("__getitem__", "__setitem__"):

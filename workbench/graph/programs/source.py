@@ -43,7 +43,8 @@ def variable_names(graph: Graph) -> dict[str, str]:
     stems |= {name: roles.get(name, "x") for name in graph.inputs}
     stems |= {name: identifier(node.site.short_op) + "_out" for node in graph.nodes for name in node.outputs}
     stems |= {name: "y" for name in graph.outputs if name not in (*graph.inputs, *graph.constants)}
-    totals, seen = Counter(stems.values()), Counter[str]()
+    totals = Counter(stems.values())
+    seen = Counter[str]()
     names = {}
     for name, stem in stems.items():
         seen[stem] += 1

@@ -41,7 +41,9 @@ class PartlyRounded:
 
     def run(self, changes: Mapping[Site, Change]) -> Tensors:
         """Every rounding that has no change is left out. Gradients flow to whatever the changes bring in."""
-        graph, written, dropped = self._wide, self._wide.written(), self._wide.last_uses()
+        graph = self._wide
+        written = self._wide.written()
+        dropped = self._wide.last_uses()
         values = {**graph.constants, **dict(zip(graph.inputs, map(_widened, self.inputs), strict=True))}
         values |= {name: values[name].clone() for name in written & values.keys()}
         readers = qdq.users_of(graph)
@@ -65,9 +67,12 @@ class PartlyRounded:
 
     def without(self, sites: Collection[Site]) -> Graph:
         """The model's graph with these roundings taken out, for an engine to run."""
-        graph, gone = self.graph, [each for each in self.roundings if each.site in sites]
+        graph = self.graph
+        gone = [each for each in self.roundings if each.site in sites]
         floats = {n.outputs[0]: n.inputs[0] for each in gone for n in (each.quantize, *each.repeats) if n}
-        constants, layouts, nodes = dict(graph.constants), dict(graph.layouts), []
+        constants = dict(graph.constants)
+        layouts = dict(graph.layouts)
+        nodes = []
         for node in graph.nodes:
             if node.site in sites and node.site in self.weights:
                 layout = layouts[node.outputs[0]]

@@ -42,10 +42,13 @@ class Grid:
     @classmethod
     def of(cls, dequantize: Node, graph: Graph, value: Lookup) -> Grid:
         """It asks the operator itself, since each kind lays out its scales in another way."""
-        codes, given = graph.layouts[dequantize.inputs[0]], named_arguments(dequantize)
-        shape, limits = () if "per_tensor" in dequantize.site.op else codes.shape, torch.iinfo(codes.dtype)
+        codes = graph.layouts[dequantize.inputs[0]]
+        given = named_arguments(dequantize)
+        shape = () if "per_tensor" in dequantize.site.op else codes.shape
+        limits = torch.iinfo(codes.dtype)
         ends = replace([given.get("quant_min"), given.get("quant_max")], Ref, lambda ref: int(value(ref.name)))
-        least, most = limits.min if ends[0] is None else ends[0], limits.max if ends[1] is None else ends[1]
+        least = limits.min if ends[0] is None else ends[0]
+        most = limits.max if ends[1] is None else ends[1]
 
         def at(code: int) -> torch.Tensor:
             filled = torch.full(shape, code, dtype=codes.dtype)
@@ -114,14 +117,20 @@ def with_readings(graph: Graph) -> Graph:
     """The same computation, with a reading after each activation that is rounded to a fixed grid."""
     if not any(map(quantizes, graph.nodes)):
         return graph
-    users, varying, layouts, nodes = users_of(graph), graph.varying(), dict(graph.layouts), list[Node]()
+    users = users_of(graph)
+    varying = graph.varying()
+    layouts = dict(graph.layouts)
+    nodes: list[Node] = []
     for node in graph.nodes:
-        codes, readers = node.outputs[0], users[node.outputs[0]]
+        codes = node.outputs[0]
+        readers = users[node.outputs[0]]
         is_static = quantizes(node) and codes in varying and varying.isdisjoint(node.inputs[1:]) and readers
         if not is_static or not all(_undoes(reader, node, graph) for reader in readers):
             nodes.append(node)
             continue
-        made, read, number = f"{codes}_made", f"{codes}_read", -1 - len(nodes)
+        made = f"{codes}_made"
+        read = f"{codes}_read"
+        number = -1 - len(nodes)
         layouts |= {made: layouts[codes], read: layouts[readers[0].outputs[0]]}
         nodes += [
             dataclasses.replace(node, outputs=(made,)),
@@ -150,7 +159,8 @@ def kernels(graph: Graph) -> dict[Node, list[Node]]:
     """
     if not has_readings(graph):
         return {}
-    made_by, users = {name: node for node in graph.nodes for name in node.outputs}, users_of(graph)
+    made_by = {name: node for node in graph.nodes for name in node.outputs}
+    users = users_of(graph)
     dequantized: set[str] = set()
     for node in graph.nodes:
         if dequantizes(node) or (node.is_view and node.inputs[0] in dequantized):

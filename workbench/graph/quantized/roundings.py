@@ -45,7 +45,9 @@ class _Finder:
     def __init__(self, traced: Graph) -> None:
         self.heads = {chain[-2].site: head for head, chain in qdq.kernels(traced).items() if len(chain) > 2}
         self.graph = graph = qdq.without_detours(traced)
-        self.users, self.made_by, self.varying = qdq.users_of(graph), cut.producers(graph), graph.varying()
+        self.users = qdq.users_of(graph)
+        self.made_by = cut.producers(graph)
+        self.varying = graph.varying()
         self.in_kernels = {head.site for head in self.heads.values()}
 
     def found(self) -> Iterator[Rounding]:
@@ -112,7 +114,8 @@ def float_weight(rounding: Rounding, graph: Graph, unquantized: Graph) -> torch.
     spacing = Grid.of(reader, graph, graph.constants.__getitem__).spacing.float()
     candidates = [each for each in _weights(unquantized) if each[1].numel() == rounded.numel()]
     for _, weight in sorted(candidates, key=lambda each: each[0] != rounding.layer):
-        for turned in (weight, weight.T) if weight.dim() == 2 else (weight,):  # ONNX's MatMul has it transposed.
+        orientations = (weight, weight.T) if weight.dim() == 2 else (weight,)  # ONNX's MatMul has it transposed.
+        for turned in orientations:
             turned = turned.float().reshape(rounded.shape)
             if ((turned - rounded).abs() <= spacing).float().mean() >= _MATCHING_SHARE:
                 return turned
@@ -140,7 +143,8 @@ def _folded(layer: Node, norm: Node, graph: Graph) -> list[torch.Tensor]:
 
     factor = held(norm, "weight", 1.0) * (held(norm, "running_var", 1.0) + named_arguments(norm)["eps"]).rsqrt()
     bias = (held(layer, "bias", 0.0) - held(norm, "running_mean", 0.0)) * factor + held(norm, "bias", 0.0)
-    weight, axis = held(layer, "weight", 0.0), int("transpose" in layer.site.op)
+    weight = held(layer, "weight", 0.0)
+    axis = int("transpose" in layer.site.op)
     if weight.dim() < 2 or weight.shape[axis] != factor.numel():
         return []
     return [(weight.movedim(axis, -1) * factor).movedim(-1, axis), bias]

@@ -98,5 +98,6 @@ def _with_casts(call: Call, casts: CallCasts) -> Call:
     args, kwargs = replace((call.args, call.kwargs), torch.Tensor, lambda _: next(remaining))
     if casts.result and call.named_arguments.get("dtype") is None:
         place = [argument.name for argument in call.op._schema.arguments].index("dtype")
-        args, kwargs = args[:place], {**kwargs, "dtype": parse_dtype(casts.result)}
+        args = args[:place]
+        kwargs = {**kwargs, "dtype": parse_dtype(casts.result)}
     return dataclasses.replace(call, args=args, kwargs=kwargs)

@@ -73,10 +73,14 @@ def trace_observables(
         call = _TracedCall(new_model(), inputs, _Escapes())
 
     found: dict[Observable, torch.Tensor] = {}
-    opaque, in_python, pending = [], [], list(call.parts)
+    opaque = []
+    in_python = []
+    pending = list(call.parts)
     while pending:
         path, value = pending.pop(0)
-        name, values, has_room = Observable("tensor", path).name, _as_numbers(value), len(found) < _MOST_PARTS
+        name = Observable("tensor", path).name
+        values = _as_numbers(value)
+        has_room = len(found) < _MOST_PARTS
         if is_plain(value) and has_room:
             found[Observable("tensor", path)] = value
         elif values is None and not isinstance(value, torch.Tensor):
@@ -90,7 +94,9 @@ def trace_observables(
         else:
             in_python.append(name)
 
-    kept, unseen, buffers = [], [], dict(call.model.model.named_buffers(remove_duplicate=False))
+    kept = []
+    unseen = []
+    buffers = dict(call.model.model.named_buffers(remove_duplicate=False))
     for observable, (before, known) in call.state_before.items():
         after = before if observable.kind == "input" else buffers.get(str(observable.path[0]))
         if is_plain(after) and (after is not before or call.tracer.wrote_to(before)):
@@ -153,7 +159,9 @@ class _Escapes(TorchFunctionMode):
 class _TracedCall:
     def __init__(self, model: Flat, inputs: Tensors, escapes: _Escapes | None = None) -> None:
         inputs = tuple(tensor.clone() for tensor in inputs)
-        self.model, self.tracer, self.escaped = model, Tracer(inputs), escapes.tensors if escapes else []
+        self.model = model
+        self.tracer = Tracer(inputs)
+        self.escaped = escapes.tensors if escapes else []
         state = {Observable("input", (index,)): tensor for index, tensor in enumerate(inputs)}
         state |= {Observable("buffer", (name,)): tensor for name, tensor in model.model.named_buffers()}
         self.state_before = {key: (tensor, digest(tensor)) for key, tensor in state.items() if is_plain(tensor)}
@@ -179,7 +187,8 @@ class _TracedCall:
                 name = was[name]
             if name in graph.constants:
                 read[name] = path
-        own, after = graph.outputs[: len(outputs)], dict(zip(left, graph.outputs[len(outputs) :], strict=True))
+        own = graph.outputs[: len(outputs)]
+        after = dict(zip(left, graph.outputs[len(outputs) :], strict=True))
         return dataclasses.replace(graph, outputs=own, state_before=read, state_after=after)
 
     def with_own_memory(self) -> tuple[int, ...]:
@@ -244,8 +253,11 @@ def _as_numbers(value: object) -> torch.Tensor | None:
         return None
     try:
         values = numbers_as_tensor(value)
-        wide = torch.complex128 if values.is_complex() else torch.float64 if values.is_floating_point() else None
-        return numbers_as_tensor(value, wide) if wide else values
+        if values.is_complex():
+            return numbers_as_tensor(value, torch.complex128)
+        if values.is_floating_point():
+            return numbers_as_tensor(value, torch.float64)
+        return values
     except (TypeError, ValueError, RuntimeError, OverflowError):  # A ragged list, or a number too large for torch.
         return None
 
@@ -256,5 +268,6 @@ def _are_equal(tensor: torch.Tensor, values: torch.Tensor) -> bool:
 
     if not is_plain(tensor) or tensor.numel() != values.numel() or kind(tensor) != kind(values):
         return False
-    ours, theirs = tensor.flatten().to(values.dtype), values.flatten()
+    ours = tensor.flatten().to(values.dtype)
+    theirs = values.flatten()
     return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

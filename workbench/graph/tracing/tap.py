@@ -90,14 +90,18 @@ class Tap:
         deferred: bool = False,
         kept: Mapping[str, torch.Tensor] | None = None,
     ) -> None:
-        self.report, self.announce, self.deferred = report, announce, deferred
+        self.report = report
+        self.announce = announce
+        self.deferred = deferred
         self.weights = {id(tensor) for tensor in weights}
         self.pending: list[Observation] = []
         self.copies = WeakIdKeyDictionary()  # of each tensor that is alive, so that it goes to the CPU only once
         self.watched = WeakIdKeyDictionary()  # what to call each tensor that owns its memory
         self.product: tuple[Call, Tensors, torch.Tensor] | None = None  # a huge one that waits for its sum
-        for name, tensor in kept.items() if kept and not deferred else ():
-            self.copies[tensor], self.watched[tensor] = _Copy.of(tensor), name
+        if kept and not deferred:
+            for name, tensor in kept.items():
+                self.copies[tensor] = _Copy.of(tensor)
+                self.watched[tensor] = name
 
     def __call__(self, call: Call) -> object:
         self.announce(call.site)
@@ -140,7 +144,8 @@ class Tap:
         if self.deferred:
             self.pending.append(Observation(graph, before, tuple(map(torch.clone, outputs))))
             return
-        copies, overwrote = list(map(_Copy.of, outputs)), self._overwritten(call)
+        copies = list(map(_Copy.of, outputs))
+        overwrote = self._overwritten(call)
         for tensor, copy in zip(outputs, copies, strict=True):
             self.copies[tensor] = copy
             if not call.may_alias:
@@ -174,7 +179,8 @@ class Tap:
         victim = ""
         for tensor, name in list(self.watched.items()):
             if not self.copies[tensor].is_of(tensor):
-                self.copies[tensor], victim = _Copy.of(tensor), name
+                self.copies[tensor] = _Copy.of(tensor)
+                victim = name
         return "" if call.written else victim
 
 
@@ -182,7 +188,9 @@ class Pin:
     """Runs the chosen operators on the CPU, or on their device in fp32."""
 
     def __init__(self, sites: Collection[Site], device: str, to: str = "cpu") -> None:
-        self.sites, self.device, self.to = sites, device, to
+        self.sites = sites
+        self.device = device
+        self.to = to
 
     def __call__(self, call: Call) -> object:
         if call.site not in self.sites or (call.may_alias and not call.site.short_op.startswith(("to", "contig"))):

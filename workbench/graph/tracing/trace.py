@@ -85,7 +85,8 @@ class Tracer:
     def _define(self, tensor: torch.Tensor, stem: str) -> str:
         name = self.names[tensor] = f"{stem}_{self.counts[stem]}"
         self.counts[stem] += 1
-        self.layouts[name], self.born[name] = Layout.of(tensor), len(self.nodes)
+        self.layouts[name] = Layout.of(tensor)
+        self.born[name] = len(self.nodes)
         return name
 
     def _name(self, tensor: torch.Tensor) -> str:

@@ -88,7 +88,8 @@ class _Watcher(TorchDispatchMode):
 
     def __init__(self, model: nn.Module, handle: Callable[[Call], object]) -> None:
         super().__init__()
-        self.paths, self.handle = module_paths(model), handle
+        self.paths = module_paths(model)
+        self.handle = handle
         self.met_control_flow = False
         self.counts: Counter[tuple[str, str]] = Counter()
         self.plain_keys = (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
@@ -131,9 +132,11 @@ class _Watcher(TorchDispatchMode):
         # torch's own versions of these two refuse to run under a dispatch mode.
         if op.name() == "cond":
             predicate, if_true, if_false, operands = args
-            follow, args = if_true if predicate else if_false, operands
+            follow = if_true if predicate else if_false
+            args = operands
         elif op.name() == "scan":
-            follow, kwargs = import_module("torch._higher_order_ops.scan").generic_scan, {"additional_inputs": args[3]}
+            follow = import_module("torch._higher_order_ops.scan").generic_scan
+            kwargs = {"additional_inputs": args[3]}
             args = args[:3]
         if follow is None:
             raise NotImplementedError(f"the control-flow operator {op.name()} cannot be followed")

@@ -47,7 +47,9 @@ _MOST_EXCUSED = 0.15
 MOST_UNEXPLAINED = 0.01
 # An output whose every element is within so many roundings needs no floor. Libraries of fp32 functions promise a few
 # ulps, and in half precision those vanish in the last rounding. A sum may also have had its inputs rounded.
-_FEW_ROUNDINGS, _FEW_NARROW_ROUNDINGS, _FEW_ROUNDINGS_OF_A_SUM = 32, 2, 4
+_FEW_ROUNDINGS = 32
+_FEW_NARROW_ROUNDINGS = 2
+_FEW_ROUNDINGS_OF_A_SUM = 4
 # No floor is under 0.6 roundings RMS, so an error under this many cannot reach the steady limit.
 _SMALL_RMS_ROUNDINGS = 1.2
 # Work in fp32 lands on the other side of a half-precision tie in well under this share of the elements.
@@ -118,7 +120,8 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
     if integer_kernels.is_kernel(seen.graph):
         return _in_levels(seen, narrow, error)
     dtypes = [arithmetic.claimed(name) for name in seen.graph.outputs]
-    is_sum, half = ops.accumulates(seen.node.site), dtypes[0] in rounding.HALF
+    is_sum = ops.accumulates(seen.node.site)
+    half = dtypes[0] in rounding.HALF
     closeness = max(_closeness(*each, is_sum) for each in zip(seen.outputs, exact, dtypes, strict=True))
     fine = Judgement("ok", min(1.0, closeness), error)
 
@@ -162,10 +165,12 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
 
 def clearest_contrast(seen: Observation, narrow: Narrow | None) -> tuple[int, rounding.Contrast]:
     """Which output shows a subtle fault best to a script that compares it with float64, and by what measure."""
-    arithmetic, found = Arithmetic(seen.graph, narrow), []
+    arithmetic = Arithmetic(seen.graph, narrow)
+    found = []
     outputs = zip(seen.outputs, arithmetic.run(seen.inputs), Arithmetic(seen.graph).run(seen.inputs), strict=True)
     for index, (output, exact, expected) in enumerate(outputs):
-        sound, by_size = exact.to(arithmetic.claimed(seen.graph.outputs[index])), is_judged_by_size(seen.graph, index)
+        sound = exact.to(arithmetic.claimed(seen.graph.outputs[index]))
+        by_size = is_judged_by_size(seen.graph, index)
         tensors = output if output.shape == expected.shape else expected + math.inf, sound, expected
         found.append(rounding.contrast(*(tensor.abs() if by_size else tensor for tensor in tensors)))
     return max(enumerate(found), key=lambda pair: pair[1].ratio)
@@ -225,7 +230,8 @@ def _against_the_floor(seen: Observation, exact: Tensors, narrow: Narrow | None,
 
 def _steady_error(seen: Observation, floor: Floor) -> str | None:
     """None unless it errs too much over many elements together. Then what is known of where, which may be nothing."""
-    limit, output = _STEADY_LIMITS.get(floor.dtype), seen.outputs[0]
+    limit = _STEADY_LIMITS.get(floor.dtype)
+    output = seen.outputs[0]
     if limit is None or ops.is_discontinuous(seen.graph) or floor.relative > _WELL_CONDITIONED * roundoff(floor.dtype):
         return None
     if ops.is_function_of_one_value(seen.graph):
@@ -285,13 +291,23 @@ def _closeness(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype, is
         error = (got - want).abs_().masked_fill_((got == want) | (got.isnan() & want.isnan()), 0.0)
         error /= want.abs().nan_to_num_(0.0, 0.0, 0.0).add_(typical)
         worst = max(worst, error.max().nan_to_num_(math.inf, math.inf).item())
-    few = _FEW_ROUNDINGS if not is_narrow(dtype) else _FEW_ROUNDINGS_OF_A_SUM if is_sum else _FEW_NARROW_ROUNDINGS
+    if not is_narrow(dtype):
+        few = _FEW_ROUNDINGS
+    elif is_sum:
+        few = _FEW_ROUNDINGS_OF_A_SUM
+    else:
+        few = _FEW_NARROW_ROUNDINGS
     return worst / (few * roundoff(dtype))
 
 
 def _could_be_a_narrow_accumulator(seen: Observation, narrow: Narrow | None, dtype: torch.dtype, error: float) -> bool:
     site = seen.node.site
-    most = _MOST_EXCUSED if ops.only_sums(site) else MOST_UNEXPLAINED if dtype == torch.float16 else 0.0
+    if ops.only_sums(site):
+        most = _MOST_EXCUSED
+    elif dtype == torch.float16:
+        most = MOST_UNEXPLAINED
+    else:
+        most = 0.0
     if not ops.accumulates(site) or not error < most:
         return False
     floors, _ = measure_floors(seen.graph, seen.inputs, narrow, lenient=True, narrow_sums=True)

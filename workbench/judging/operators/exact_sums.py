@@ -55,7 +55,8 @@ def miscounted(seen: Observation, exact: torch.Tensor, dtype: torch.dtype) -> in
     floats = [tensor for tensor in operands.values() if tensor.is_floating_point()]
     if not all(map(holds_only_signs, floats)) or not any((tensor < 0).any() for tensor in floats):
         return None
-    sizes, error = on_sizes(graph, operands), seen.outputs[0].double() - exact
+    sizes = on_sizes(graph, operands)
+    error = seen.outputs[0].double() - exact
     if not sizes.numel() or sizes.max() > 1 / roundoff(dtype):  # That is the last of the consecutive whole numbers.
         return None
     if ops.divides(node):

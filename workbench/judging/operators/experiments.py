@@ -138,7 +138,9 @@ def _run_together(experiments: Sequence[Experiment], engine: Engine) -> list[lis
     rounds = range(max(len(experiment.trials) for experiment in experiments))
     # An experiment that has run out of trials repeats its last.
     feeds = [tuple(t for each in experiments for t in each.trials[min(n, len(each.trials) - 1)]) for n in rounds]
-    results, start, seen = engine(graph, feeds), 0, []
+    results = engine(graph, feeds)
+    start = 0
+    seen = []
     for experiment in experiments:
         own = slice(start, start := start + len(experiment.graph.outputs))
         trials = zip(experiment.trials, results, strict=False)
@@ -186,7 +188,8 @@ def _scored(graph: Graph) -> list[str]:
 
 def _judged_on(seen: Observation, values: Mapping[str, torch.Tensor], narrow: Narrow | None) -> Experiment:
     """The same call with these inputs replaced, judged like any other."""
-    layouts, claimed = seen.graph.layouts, Arithmetic(seen.graph, narrow).claimed
+    layouts = seen.graph.layouts
+    claimed = Arithmetic(seen.graph, narrow).claimed
     inputs = tuple(
         _laid_out(values[name].to(claimed(name)), layouts[name]) if name in values else real
         for name, real in zip(seen.graph.inputs, seen.inputs, strict=True)
@@ -208,7 +211,8 @@ def _on_signs(seen: Observation, narrow: Narrow | None, random: torch.Generator)
     """
     node, layouts = seen.node, seen.graph.layouts
     real = {**seen.graph.constants, **dict(zip(seen.graph.inputs, seen.inputs, strict=True))}
-    dtype, factors = Arithmetic(seen.graph, narrow).claimed(node.outputs[0]), exact_sums.factors(node, seen.graph)
+    dtype = Arithmetic(seen.graph, narrow).claimed(node.outputs[0])
+    factors = exact_sums.factors(node, seen.graph)
     varied = next((name for name in factors if name in seen.graph.inputs), None)
     if varied is None or any(name not in real and not layouts[name].dtype.is_floating_point for name in node.inputs):
         return None
@@ -224,8 +228,12 @@ def _on_signs(seen: Observation, narrow: Narrow | None, random: torch.Generator)
         layout = layouts[name]
         if not layout.dtype.is_floating_point:
             return real[name]
-        # Half of a bias is zero, so that some sums are rounded only once.
-        share = min(1.0, _TERMS / terms) if name == sparse else 1.0 if name in factors else 0.5
+        if name == sparse:
+            share = min(1.0, _TERMS / terms)
+        elif name in factors:
+            share = 1.0
+        else:
+            share = 0.5  # Half of a bias is zero, so that some sums are rounded only once.
         chance = torch.rand(layout.shape, generator=random)
         return _laid_out((chance < share / 2).to(layout.dtype) - (chance > 1 - share / 2).to(layout.dtype), layout)
 
@@ -233,7 +241,8 @@ def _on_signs(seen: Observation, narrow: Narrow | None, random: torch.Generator)
     inputs = tuple(name for name in node.inputs if name in seen.graph.inputs)
     graph = dataclasses.replace(alone, inputs=inputs, constants={n: draw(n) for n in node.inputs if n not in inputs})
     counted = [{name: draw(name) for name in inputs} for _ in range(draws)]
-    signs, layout = counted[0][varied], layouts[varied]
+    signs = counted[0][varied]
+    layout = layouts[varied]
     full = signs * (1 + torch.rand(layout.shape, generator=random)).to(dtype)
     single = full * (torch.rand(layout.shape, generator=random) < 1 / min(terms, _TERMS))
     trials = [*counted, *({**counted[0], varied: _laid_out(values, layout)} for values in (single, full))]
@@ -261,7 +270,8 @@ def _read_sums(trials: Sequence[Observation], varied: str, narrow: Narrow | None
     def ulps_off(seen: Observation, exact: torch.Tensor) -> torch.Tensor:
         return (seen.outputs[0].double() - exact).abs() / rounding.ulp(exact, dtype)
 
-    counts, exact = term_counts(single), exactly(full.inputs)[0]
+    counts = term_counts(single)
+    exact = exactly(full.inputs)[0]
     one_term = (counts > 0) & (counts <= counts.masked_fill(counts == 0, math.inf).min())
     if not ops.divides(full.node):
         one_term &= counts == 1
@@ -276,7 +286,8 @@ def _read_sums(trials: Sequence[Observation], varied: str, narrow: Narrow | None
 
 def _with_low_bits_changed(seen: Observation) -> Experiment:
     """An engine that reads its input in a narrower format gives the same bits, whatever lies under that format's."""
-    first, layout = keep_bits(seen.inputs[0], FORMATS[0][1]), seen.graph.layouts[seen.graph.inputs[0]]
+    first = keep_bits(seen.inputs[0], FORMATS[0][1])
+    layout = seen.graph.layouts[seen.graph.inputs[0]]
 
     def with_bit(place: int) -> Tensors:
         changed = (first.view(torch.int32) ^ 1 << (FLOAT32_MANTISSA - place)).view(torch.float32)

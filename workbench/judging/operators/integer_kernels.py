@@ -26,7 +26,8 @@ MOST_LEVELS = 1.5
 # Always rounding down moves the mean by half a level, and a zero point that is off by one moves it by a whole level.
 _MOST_DRIFT = 0.75
 # A mean counts once it is this many standard errors past that. Rounding scatters by at least this many levels.
-_STANDARD_ERRORS, _LEAST_SCATTER = 3, 1 / math.sqrt(12)
+_STANDARD_ERRORS = 3
+_LEAST_SCATTER = 1 / math.sqrt(12)
 # Dividing by a scale that is held in fp32 can put a value this many levels from where float64 has it.
 _SLACK = 0.02
 # An operator may run in floats between its quantize calls, and is then allowed so many of their noise floors as well.
@@ -59,12 +60,14 @@ def spacing_of(seen: Observation) -> float:
 
 def level_error(seen: Observation, narrow: Narrow | None) -> LevelError:
     """`seen` is of a graph for which `is_kernel` holds, and its output is finite and has the right shape."""
-    graph, got = seen.graph, seen.outputs[0].double()
+    graph = seen.graph
+    got = seen.outputs[0].double()
     grid = _grid(graph.nodes[-1], seen)
     spacing = grid.usable_spacing
     unrounded = cut.upto(graph, cut.producers(graph)[graph.nodes[-1].inputs[0]].inputs[:1])
     (exact,) = Arithmetic(unrounded).run(seen.inputs)
-    want, judged = grid.clamp(exact.double()), ~exact.isnan()  # No integer stands for NaN, so any will do.
+    want = grid.clamp(exact.double())
+    judged = ~exact.isnan()  # No integer stands for NaN, so any will do.
     error = ((got - want) / spacing).where(judged, 0.0)
     worst = error.abs().max().item() if error.numel() else 0.0
     if worst <= 1 + _SLACK:
@@ -96,12 +99,16 @@ def _value(seen: Observation, name: str) -> torch.Tensor:
 
 def _operands(seen: Observation) -> list[Node]:
     """The calls that dequantize a product's two operands. Empty for any other operator."""
-    made_by, found = cut.producers(seen.graph), []
-    for name in seen.node.inputs[:2] if ops.is_product(seen.node.site) else ():
+    if not ops.is_product(seen.node.site):
+        return []
+    made_by = cut.producers(seen.graph)
+    found = []
+    for name in seen.node.inputs[:2]:
         source = made_by.get(name)
         while source and source.is_view:
             source = made_by.get(source.inputs[0])
-        found += [source] if source and qdq.dequantizes(source) else []
+        if source and qdq.dequantizes(source):
+            found.append(source)
     return found if len(found) == 2 else []
 
 
@@ -119,7 +126,8 @@ def _input_rounding(seen: Observation) -> float:
 
 def _drifts(error: torch.Tensor, level: torch.Tensor, slack: torch.Tensor) -> bool:
     """Whether the lowest or the highest eighth of the values, or all of them, err in one direction."""
-    order, eighth = level.argsort(), len(level) // 8
+    order = level.argsort()
+    eighth = len(level) // 8
     for some in (order, order[:eighth], order[len(order) - eighth :]):
         if count := len(level[some].unique()):  # Copies of one value round alike, so they count as one.
             scatter = max(_LEAST_SCATTER, error[some].std(correction=0).item())
@@ -136,8 +144,10 @@ def _skips_rounding(seen: Observation, unrounded: Graph, grid: Grid, allowed: to
         levels = (tensor.double() - own.low) / own.spacing
         return bool(((levels - levels.round()).abs() > 0.25).any())
 
-    got, graph = seen.outputs[0].double(), seen.graph
-    users, given = qdq.users_of(graph), dict(zip(graph.inputs, seen.inputs, strict=True))
+    got = seen.outputs[0].double()
+    graph = seen.graph
+    users = qdq.users_of(graph)
+    given = dict(zip(graph.inputs, seen.inputs, strict=True))
     inputs_are_off_grid = any(
         is_off_grid(given[node.inputs[0]], _grid(users[node.outputs[0]][0], seen))
         for node in graph.nodes
@@ -145,7 +155,9 @@ def _skips_rounding(seen: Observation, unrounded: Graph, grid: Grid, allowed: to
     )
     finer = cut.with_exact_activations(unrounded) if inputs_are_off_grid else None
     (exact,) = Arithmetic(finer or unrounded).run(seen.inputs)
-    answers = [grid.clamp(exact.double()), *[exact.double()] * is_off_grid(got, grid)]
+    answers = [grid.clamp(exact.double())]
+    if is_off_grid(got, grid):
+        answers.append(exact.double())
     return any(bool(((got - answer).abs() <= allowed).all()) for answer in answers)
 
 
@@ -184,7 +196,8 @@ def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid:
     if after.inputs != node.outputs:
         return ""
     wrapped = grid.clamp(Arithmetic(after).run((sums - turns * span,))[0].double())
-    got, near = seen.outputs[0].double(), MOST_LEVELS * grid.usable_spacing
+    got = seen.outputs[0].double()
+    near = MOST_LEVELS * grid.usable_spacing
     is_telling = ((wrapped - want).abs() > near) | ((got - want).abs() > near)
     if not ((got - wrapped).abs() <= near)[is_telling].double().mean().item() >= _NEARLY_ALL:
         return ""
@@ -213,13 +226,12 @@ def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: Grid) -> str:
         return ""
     left, right, scales, got, exact, low, high, spacing = matrices
     rows = (got - exact.clamp(low, high)).abs().amax(1).topk(min(_MOST_ROWS, len(got))).indices
-    unsigned, signed = ((left[rows] - activations.low) / activations.spacing).round(), (right / scales).round()
-    got, exact, grid, near = (
-        got[rows],
-        exact[rows],
-        Grid(low[rows], high[rows], spacing[rows]),
-        MOST_LEVELS * spacing[rows],
-    )
+    unsigned = ((left[rows] - activations.low) / activations.spacing).round()
+    signed = (right / scales).round()
+    got = got[rows]
+    exact = exact[rows]
+    grid = Grid(low[rows], high[rows], spacing[rows])
+    near = MOST_LEVELS * spacing[rows]
     # A fused ReLU has already hidden how far below zero an element was, so those are left out.
     is_visible = (exact != 0) & (got.abs() > grid.spacing / 2)
     # A convolution may pair terms across its whole window, or start afresh at each pixel, as oneDNN does.
@@ -250,7 +262,8 @@ def as_matrices(
     node: Node, left: torch.Tensor, right: torch.Tensor, scales: torch.Tensor, *results: torch.Tensor
 ) -> list[torch.Tensor] | None:
     """The operands and the weight's scales with their terms along each row, and the results with a row for `left`'s."""
-    given, op = named_arguments(node), node.site.short_op
+    given = named_arguments(node)
+    op = node.site.short_op
     if op == "conv2d" and given.get("groups", 1) == 1 and left.dim() == 4 and not isinstance(given.get("padding"), str):
         window = {str(key): (tuple(given[key]) * 2)[:2] for key in ("dilation", "padding", "stride") if key in given}
         patches = functional.unfold(left, right.shape[2:], **window).unflatten(1, (right.shape[1], -1))

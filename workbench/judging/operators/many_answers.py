@@ -18,7 +18,9 @@ from workbench.numerics.rounding import HALF
 
 # LAPACK's own tests accept a residual of 30·n·eps for matrices of order n. In half precision that would accept
 # anything, hence the ceiling.
-_RESIDUAL_PER_ROW, _LEAST_ORDER, _LARGEST_RESIDUAL = 30, 4, 0.05
+_RESIDUAL_PER_ROW = 30
+_LEAST_ORDER = 4
+_LARGEST_RESIDUAL = 0.05
 # Two values tie when they are within two ulps, since each may have been rounded on the way out.
 _TIE_ROUNDINGS = 4
 
@@ -61,7 +63,8 @@ def broken_property(seen: Observation, narrow: Narrow | None) -> str | None:
 
 def _operands(seen: Observation, narrow: Narrow | None) -> dict[str, torch.Tensor]:
     """The last node's tensor arguments by their names in its schema. The tensors of a list are `name.0` and so on."""
-    arithmetic, graph = Arithmetic(seen.graph, narrow), seen.graph
+    arithmetic = Arithmetic(seen.graph, narrow)
+    graph = seen.graph
     values = arithmetic.start(seen.inputs)
     walk = arithmetic.walk(values)
     for _ in graph.nodes[:-1]:
@@ -75,10 +78,11 @@ def _operands(seen: Observation, narrow: Narrow | None) -> dict[str, torch.Tenso
 
 def _ties(seen: Observation, values: torch.Tensor, exact: Tensors) -> bool:
     """Other indices are as good when they point at the same values."""
-    site, given = seen.node.site, named_arguments(seen.node)
+    site = seen.node.site
+    given = named_arguments(seen.node)
     dim = given.get("dim", None if "argm" in site.op else -1)
     if "pool" in site.op:
-        spatial = 3 if "3d" in site.op else 2 if "2d" in site.op else 1
+        spatial = next((rank for rank in (3, 2) if f"{rank}d" in site.op), 1)
         values, dim = values.flatten(-spatial), -1
     elif dim is None or not values.dim():
         values, dim = values.flatten(), 0
@@ -100,7 +104,8 @@ def _ties(seen: Observation, values: torch.Tensor, exact: Tensors) -> bool:
 
 
 def _is_a_mode(seen: Observation, values: torch.Tensor) -> bool:
-    dim, values = named_arguments(seen.node).get("dim", -1), torch.atleast_1d(values).double()
+    dim = named_arguments(seen.node).get("dim", -1)
+    values = torch.atleast_1d(values).double()
     best = values.mode(dim, keepdim=True).values
     given, index = (output.reshape(best.shape) for output in seen.outputs)
     as_common = torch.equal((values == given).sum(dim), (values == best).sum(dim))
@@ -108,18 +113,22 @@ def _is_a_mode(seen: Observation, values: torch.Tensor) -> bool:
 
 
 def _keeps_one_of_the_writes(seen: Observation, operands: Mapping[str, torch.Tensor], exact: torch.Tensor) -> bool:
-    name, given = seen.node.site.short_op.rstrip("_"), named_arguments(seen.node)
+    name = seen.node.site.short_op.rstrip("_")
+    given = named_arguments(seen.node)
     places = torch.arange(exact.numel()).view(exact.shape)
     if name == "scatter":
         targets = places.gather(given["dim"], operands["index"])
         source = operands["src"][tuple(map(slice, targets.shape))]
     elif name == "index_copy":
-        targets, source = places.index_select(given["dim"], operands["index"]), operands["source"]
+        targets = places.index_select(given["dim"], operands["index"])
+        source = operands["source"]
     elif name == "put":
-        targets, source = places.take(operands["index"]).flatten(), operands["source"].flatten()
+        targets = places.take(operands["index"]).flatten()
+        source = operands["source"].flatten()
     elif name == "index_put":
         indices = [operands.get(f"indices.{dim}") for dim in range(len(given["indices"]))]
-        targets, source = torch.ops.aten.index(places, indices), operands["values"]
+        targets = torch.ops.aten.index(places, indices)
+        source = operands["values"]
     else:
         spatial = int(name[-2])  # as in max_unpool2d
         targets = places.flatten(-spatial).gather(-1, operands["indices"].flatten(-spatial))
@@ -142,7 +151,8 @@ def _eigh(matrix: torch.Tensor, outputs: Tensors, options: Options) -> dict[str,
 
 
 def _eig(matrix: torch.Tensor, outputs: Tensors, options: Options) -> dict[str, float]:
-    values, matrix = outputs[0], matrix.to(torch.complex128)
+    values = outputs[0]
+    matrix = matrix.to(torch.complex128)
     size = torch.linalg.matrix_norm(matrix).clamp_min(torch.finfo(torch.float32).tiny)
     # An eigenvalue can be far more sensitive than the matrix, but the sums of their powers are not.
     powers = [(values.sum(-1), matrix, size), (values.square().sum(-1), matrix @ matrix, size.square())]
@@ -163,7 +173,8 @@ def _svd(matrix: torch.Tensor, outputs: Tensors, options: Options) -> dict[str, 
     residuals = {"its singular values are wrong": _gap(values[..., None], torch.linalg.svdvals(matrix)[..., None])}
     if options.get("compute_uv", True):
         # torch.svd gives V where torch.linalg.svd gives Vᴴ, and only the first calls its argument `self`.
-        right, rank = right.mH if "self" in options else right, values.shape[-1]
+        right = right.mH if "self" in options else right
+        rank = values.shape[-1]
         residuals["its singular vectors are not orthonormal"] = max(map(_from_orthonormal, (left, right.mH)))
         residuals["U·S·Vᴴ is not A"] = _gap(left[..., :rank] * values.unsqueeze(-2) @ right[..., :rank, :], matrix)
     return residuals

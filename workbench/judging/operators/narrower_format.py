@@ -66,7 +66,8 @@ def without_overflow(seen: Observation, narrow: torch.dtype) -> Observation | No
     Beyond the range, some engines give infinity and others saturate. An operator that overflows on the way from
     inputs within the range to a result within it gets no such excuse.
     """
-    largest, graph = torch.finfo(narrow).max, seen.graph
+    largest = torch.finfo(narrow).max
+    graph = seen.graph
 
     def clamped(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clamp(-largest, largest) if tensor.dtype == torch.float32 else tensor
@@ -96,7 +97,8 @@ class Magnitude(NamedTuple):
 
 def magnitudes(graph: Graph, inputs: Tensors, check: Callable[[], None]) -> Iterator[Magnitude]:
     """How large each activation of the exact model is, apart from masks."""
-    arithmetic, varying = Arithmetic(graph), graph.varying()
+    arithmetic = Arithmetic(graph)
+    varying = graph.varying()
     values = arithmetic.start(inputs)
     for node in arithmetic.walk(values):
         check()
@@ -105,5 +107,9 @@ def magnitudes(graph: Graph, inputs: Tensors, check: Callable[[], None]) -> Iter
             continue
         value = value[value.isfinite() & (value > MASK)]
         absmax = statistics(value).absmax if value.numel() else 0.0
-        problem = "overflows" if absmax > _HALF.max else "underflows" if 0 < rms(value) < _HALF.tiny else ""
+        problem = ""
+        if absmax > _HALF.max:
+            problem = "overflows"
+        elif 0 < rms(value) < _HALF.tiny:
+            problem = "underflows"
         yield Magnitude(node.site, absmax, problem)

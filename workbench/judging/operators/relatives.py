@@ -106,16 +106,23 @@ def _narrower_integers(seen: Observation) -> Iterator[Relative]:
 
 
 def _compare(got: torch.Tensor, exact: torch.Tensor, other: torch.Tensor, dtype: torch.dtype) -> tuple[float, int]:
-    got, asked, other = sample(got), sample(exact), sample(other)
+    got = sample(got)
+    asked = sample(exact)
+    other = sample(other)
     finite = asked.isfinite()
-    got, asked, other = got[finite], asked[finite], other[finite]
+    got = got[finite]
+    asked = asked[finite]
+    other = other[finite]
     if not len(asked):
         return 1.0, 0
     scale = asked.abs() + asked.square().mean().sqrt() + torch.finfo(torch.float32).tiny
     # These are chosen before any rounding, so that an engine's way of rounding cannot favour either side.
     gap = ((other - asked) / scale).abs().nan_to_num(torch.inf)
     telling = gap >= gap.kthvalue(max(1, int(_MOST_TELLING * len(gap)))).values
-    got, asked, other, scale = got[telling], asked[telling], other[telling], scale[telling]
+    got = got[telling]
+    asked = asked[telling]
+    other = other[telling]
+    scale = scale[telling]
     unrounded = asked
     if dtype.is_floating_point:
         got, asked, other = (nearest(values, dtype) for values in (got, asked, other))
@@ -172,7 +179,8 @@ def _other_formulas(node: Node) -> Iterator[tuple[list[Node], str]]:
         yield [*calls, call("mul.Tensor", x, Ref("gate"))], f"like the quick approximation, x·sigmoid({_QUICK_GELU}x)"
     if name == "round" and overload == "default":
         x = node.args[0]
-        sign, pushed = call("sign.default", x, result="sign"), call("add.Tensor", x, Ref("sign"), result="pushed")
+        sign = call("sign.default", x, result="sign")
+        pushed = call("add.Tensor", x, Ref("sign"), result="pushed")
         calls = [sign, _with(pushed, alpha=0.5), call("trunc.default", Ref("pushed"))]
         yield calls, "as if halves were rounded away from zero"
 

@@ -24,7 +24,8 @@ def is_a_plain_running_sum(seen: Observation, exact: Tensors) -> bool:
         return False
     if not seen.inputs[0].dtype == seen.outputs[0].dtype == torch.float32 or not seen.inputs[0].dim():
         return False
-    terms, dim = seen.inputs[0], named_arguments(node).get("dim")
+    terms = seen.inputs[0]
+    dim = named_arguments(node).get("dim")
     dims = [dim] if isinstance(dim, int) else list(dim or range(terms.dim()))
     rows = terms.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims)).numpy()
     drift = np.abs(np.cumsum(rows, -1, dtype=np.float32) - np.cumsum(rows, -1, dtype=np.float64)).max(initial=0.0)

@@ -63,7 +63,9 @@ def signature(node: Node, graph: Graph) -> str:
 def follow(plan: RunPlan, tapped: Sequence[TappedCall], excused: Collection[Site]) -> Following:
     """`tapped` is one call, or the steps of a model that keeps state. Jumps are followed, and so are the `excused`."""
     plan.progress("computing the reference again, with the engine's choices")
-    follower, same_calls, is_retraced = _Follower(plan), True, False
+    follower = _Follower(plan)
+    same_calls = True
+    is_retraced = False
     try:
         for each in tapped:
             taken = {
@@ -111,12 +113,15 @@ class _Follower:
         self._states: dict[int, dict[str, torch.Tensor]] = {}  # what each walk's earlier steps have left
 
     def walk(self, tapped: TappedCall, own: Graph, taken: Mapping[Site, Observation]) -> None:
-        graph, narrow = with_state_passed(own), self.plan.narrow
+        graph = with_state_passed(own)
+        narrow = self.plan.narrow
         engines = [Arithmetic(graph), *(Rounding(graph, narrow, trial) for trial in range(trials_for(graph)))]
         walks = [engine.start(self._inputs(tapped.call, own, number)) for number, engine in enumerate(engines)]
         running = [engine.walk(values) for engine, values in zip(engines, walks, strict=True)]
         operands, results = _by_traced_node(graph, taken)
-        claimed, written, unset = engines[1].claimed, graph.written(), _never_initialised(graph)
+        claimed = engines[1].claimed
+        written = graph.written()
+        unset = _never_initialised(graph)
         # A wide tensor holds the rounding of the narrow ones that it was computed from.
         coarse = is_narrow(working_dtype(graph, dtype_like(narrow)))
 

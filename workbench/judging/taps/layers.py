@@ -54,12 +54,14 @@ class LayerRows:
 
     def begin(self, graph: Graph) -> None:
         """The rows that follow are of this graph, which tells the tensors that may be saved from the weights."""
-        self.nodes, self.revealing = {node.site: node for node in graph.nodes}, revealing_values(graph)
+        self.nodes = {node.site: node for node in graph.nodes}
+        self.revealing = revealing_values(graph)
 
     def follow(self, call: StageCall) -> None:
         """Walk the reference and one ideal engine in step with the taps, holding only the values still needed."""
         graph, narrow = call.graph, self.plan.narrow
-        self.ahead, self.walks = {node.site for node in contracted(graph).nodes}, []
+        self.ahead = {node.site for node in contracted(graph).nodes}
+        self.walks = []
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
         for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
             values = arithmetic.start(inputs)
@@ -108,7 +110,9 @@ class LayerRows:
         has_room = output.numel() <= _MOST_ELEMENTS_OF_A_LAYER and self.saved_elements < _MOST_ELEMENTS_IN_ALL
         if always_save and output.numel() > PART_ELEMENTS:
             part = worst_part(output, exact)
-            output, exact, row["part"] = part_of(output, part), part_of(exact, part), index_of(part)
+            output = part_of(output, part)
+            exact = part_of(exact, part)
+            row["part"] = index_of(part)
         if always_save or (has_room and not node.is_view):
             row.update(
                 tensor=self._save(output), expected=self._save(exact.float() if exact.is_floating_point() else exact)

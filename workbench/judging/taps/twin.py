@@ -99,7 +99,9 @@ def read_twin_taps(replay: Replay, *, attempts: int | None = None, overflows: bo
 
 class _Comparison:
     def __init__(self, replay: Replay) -> None:
-        self.replay, self.plan, self.packed = replay, replay.plan, replay.plan.model
+        self.replay = replay
+        self.plan = replay.plan
+        self.packed = replay.plan.model
         self.judged: dict[_Key, Parting | None] = {}
         self.worst = 0.0  # multiple of its floor, of the calls that agree
         self.met_a_jump = False  # Some call is off, but only as a near tie could make it.
@@ -156,8 +158,10 @@ class _Comparison:
 
         A module may do another share of the work, as a convolution does that its batch norm was folded into.
         """
-        keys, key = list(self.ours), (parting.call.path, parting.call.occurrence)
-        later, parents = keys[keys.index(key) + 1 :], _parents(key[0])
+        keys = list(self.ours)
+        key = (parting.call.path, parting.call.occurrence)
+        later = keys[keys.index(key) + 1 :]
+        parents = _parents(key[0])
         parent = next((each for each in later if each[0] in parents and self._observation(each, each)), None)
         if parent is None or not (parting.differences or self._has_own_code(parent)):
             return []
@@ -177,7 +181,9 @@ class _Comparison:
 
     def _observation(self, first: _Key, last: _Key) -> Observation | None:
         """From the inputs of one call to the outputs of another. None unless the twin's have the same shapes."""
-        ours, theirs, layouts = self.ours[first], self.theirs[first], self.graph.layouts
+        ours = self.ours[first]
+        theirs = self.theirs[first]
+        layouts = self.graph.layouts
         if len(ours.inputs) != len(theirs.inputs):
             return None
         given = {name: self.tensors[n] for name, n in zip(theirs.inputs, ours.inputs, strict=True) if name}

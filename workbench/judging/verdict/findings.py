@@ -17,7 +17,7 @@ from workbench.judging.verdict.reasons import where_it_overflows
 from workbench.numerics.assessment import WITHOUT_LARGER_VALUES
 from workbench.numerics.floor import NEAR
 from workbench.results.records import DIED, FAILED, SUSPICIOUS, Culprit, Finding, Kind, Run
-from workbench.results.words import count
+from workbench.results.words import count, first_few
 
 _KINDS: tuple[Kind, ...] = ("crash", "hang", "refused", "non-finite", "all-zero", "wrong")
 _MOST_CULPRITS = 8
@@ -41,7 +41,8 @@ def faults(runs: Sequence[Run], disagreement: float) -> Iterator[Finding]:
 
 
 def unstable(runs: Sequence[Run]) -> Finding:
-    bad, total = _calls([run for run in runs if run.status in FAILED]), _calls(runs)
+    bad = _calls([run for run in runs if run.status in FAILED])
+    total = _calls(runs)
     text = (
         f"The same input gives {distinct(runs)} different outputs"
         if distinct(runs) > 1
@@ -145,10 +146,11 @@ def _calls(runs: Sequence[Run]) -> int:
 
 
 def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
-    samples, total = sorted({run.sample for run in bad}), len({run.sample for run in runs})
+    samples = sorted({run.sample for run in bad})
+    total = len({run.sample for run in runs})
     often = f"in {_calls(bad)} of {count(_calls(runs), 'run' if total == 1 else 'call')}"
     if len(samples) < total:
-        often += f" (sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples[:8]))}{', ...' * (len(samples) > 8)})"
+        often += f" ({'sample' if len(samples) == 1 else 'samples'} {first_few(samples, 8)})"
     worst = max(bad, key=lambda run: -1.0 if math.isnan(run.error) else run.error)
     is_only = worst.output == "output" or len({run.output for run in runs}) == 1
     what = "The output" if is_only else f"Output {worst.output}"
@@ -176,7 +178,7 @@ def _details(bad: Sequence[Run]) -> str:
     """Such as the files of a recording. One alone would seem to be the only one."""
     details = list(dict.fromkeys(run.detail for run in bad if run.detail))
     fitting = max(1, _LONGEST_DETAILS // max(map(len, details), default=1))
-    more = f"; and {len(details) - fitting:,} more" * (len(details) > fitting)
+    more = f"; and {len(details) - fitting:,} more" if len(details) > fitting else ""
     return f": {'; '.join(details[:fitting])}{more}" if details else ""
 
 

@@ -28,7 +28,9 @@ class Trial:
     @property
     def answer(self) -> Answer:
         """To the question whether the change heals the fault."""
-        return "confirmed" if self.healed else "undecided" if self.tells_nothing else "ruled out"
+        if self.healed:
+            return "confirmed"
+        return "undecided" if self.tells_nothing else "ruled out"
 
     def __str__(self) -> str:
         return f"{self.result}, but its control is right too" if self.tells_nothing else str(self.result)

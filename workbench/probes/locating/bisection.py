@@ -15,7 +15,8 @@ _NEARBY = 3  # An engine may refuse a graph that ends at an odd place. So many o
 
 def bisect(replay: Replay, rows: list[dict[str, object]], start: int = 0) -> Node | None:
     """Searches from the observable node at `start`, feeding it exact values. Each step is added to `rows`."""
-    plan, nodes = replay.plan, cut.observable(replay.call.graph)
+    plan = replay.plan
+    nodes = cut.observable(replay.call.graph)
 
     def prefix(call: StageCall, length: int) -> StageCall:
         sites = {node.site for node in nodes[start:length]}

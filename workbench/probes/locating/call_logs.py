@@ -21,7 +21,8 @@ from workbench.results.words import count
 
 def find_branch(replay: Replay) -> Branch | None:
     """A path that the model takes only on this backend, and that is wrong when the CPU computes every operator."""
-    info, is_eager = replay.target.spec.info, replay.target.can(Watchable)
+    info = replay.target.spec.info
+    is_eager = replay.target.can(Watchable)
     device = (info.runs_module and info.device) or "cpu"
     if replay.dies or (is_eager and device == "cpu"):
         return None
@@ -41,7 +42,8 @@ def find_branch(replay: Replay) -> Branch | None:
     if is_eager:
         where, usual = f"On {device}", "on the CPU"
     else:
-        where, usual = f"While it is {'compiled' if info.runs_module else 'exported'}", "in a plain run on the CPU"
+        where = f"While it is {'compiled' if info.runs_module else 'exported'}"
+        usual = "in a plain run on the CPU"
     kept = sorted({call.op for call in there if call.stayed_on_device})
     computed = f"every operator but {', '.join(kept)}" if kept else "every operator"
     if parting.is_rewired:

@@ -15,6 +15,7 @@ from workbench.numerics.layout import restride
 from workbench.probes.locating.search import first
 from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import UnavailableError
+from workbench.results.words import first_few
 
 _MOST_NAMED = 6  # of the engine's own operators
 
@@ -49,7 +50,8 @@ def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgr
         return found[length] is not None
 
     # Engines mostly fuse two or three operators, so those lengths are tried first, and then they double.
-    clean, limit = 1, min(most, len(leading_up))
+    clean = 1
+    limit = min(most, len(leading_up))
     while clean < limit:
         length = min(limit, clean + 1 if clean < 3 else clean * 2)
         if fails(length):
@@ -96,7 +98,8 @@ def fails_with_its_reader(replay: Replay, site: Site) -> FailingSubgraph | None:
 
 def fails_with_a_stand_in(replay: Replay, subgraph: FailingSubgraph, site: Site) -> bool:
     """Whether any operator would do in the place of this one, which then has no part in the fault."""
-    graph, node = subgraph.graph, node_at(subgraph.graph, site)
+    graph = subgraph.graph
+    node = node_at(subgraph.graph, site)
     if node is None or len(node.inputs) != 1 or graph.layouts[node.inputs[0]] != graph.layouts[node.outputs[0]]:
         return False
     stand_in = Node(dataclasses.replace(site, op="aten.neg.default"), (Ref(node.inputs[0]),), {}, node.outputs)
@@ -111,8 +114,7 @@ def engine_operators(replay: Replay, subgraph: FailingSubgraph) -> str | None:
         return None
     with replay.session() as session:
         on_engine, fell_back = session.inspect(replay.job_for(subgraph.graph, subgraph.inputs)).placement or ({}, {})
-    names = list(on_engine or fell_back)
-    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED) or None
+    return first_few(list(on_engine or fell_back), _MOST_NAMED) or None
 
 
 def node_at(graph: Graph, site: Site) -> Node | None:

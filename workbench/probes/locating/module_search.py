@@ -54,14 +54,16 @@ def _culprits(taps: TwinTaps, *, proven: bool) -> tuple[Culprit, ...]:
         parting = taps.partings.get(site)
         seen = parting.seen if parting else suspect.seen
         source = ("", 0)
+        inputs: tuple[str, ...] = ()
         if seen:
+            inputs = tuple(str(Layout.of(tensor)) for tensor in seen.inputs)
             source = parting.call.source if parting else seen.node.source
         culprit = Culprit(
             site.op,
             site.module,
             proven=proven,
             source=source_line(source),
-            inputs=tuple(str(Layout.of(tensor)) for tensor in (seen.inputs if seen else ())),
+            inputs=inputs,
             evidence=f"{'; '.join(filter(None, [suspect.why, suspect.judgement.pattern]))}.",
         )
         found.setdefault((site.op, site.module), culprit)

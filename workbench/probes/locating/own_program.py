@@ -58,7 +58,8 @@ def search_own_program(replay: Replay) -> ProgramSearch:
 
     guilty = [operation for operation in needed if operation.beyond_graph] or needed
     healed = parts.heals_without(guilty)
-    subgraph, names = parts.subgraph(needed), name_sites([operation.site for operation in needed if operation.site])
+    subgraph = parts.subgraph(needed)
+    names = name_sites([operation.site for operation in needed if operation.site])
     outcome = "is right" if healed else "is still wrong"
     pattern = _pattern(needed)
     culprits = []
@@ -107,7 +108,8 @@ def _to_export_on(replay: Replay) -> list[StageCall]:
 
 class _Parts:
     def __init__(self, replay: Replay) -> None:
-        self.replay, calls = replay, [*replay.earlier, replay.call]
+        self.replay = replay
+        calls = [*replay.earlier, replay.call]
         self.dynamic = replay.call.static_job is not None
         if self.dynamic and not replay.call.step:
             calls = [*_to_export_on(replay), *calls]

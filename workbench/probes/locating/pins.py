@@ -103,10 +103,8 @@ class Pins:
                     result = CallResult(cut.run_exactly(part, inputs))
                 else:
                     if is_pinned:
-                        part, inputs = (
-                            cut.in_float32(part),
-                            tuple(t.float() if is_narrow(t.dtype) else t for t in inputs),
-                        )
+                        part = cut.in_float32(part)
+                        inputs = tuple(t.float() if is_narrow(t.dtype) else t for t in inputs)
                     result = session.run(self.replay.job_for(part, inputs), inputs)
                 if result.failure:
                     return result

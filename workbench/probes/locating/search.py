@@ -17,7 +17,8 @@ def smallest(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
     def within(fixed: list[int], candidates: list[int]) -> list[int]:
         if len(candidates) <= 1:
             return candidates
-        early, late = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+        early = candidates[: len(candidates) // 2]
+        late = candidates[len(candidates) // 2 :]
         for half in (late, early):
             if enough([items[index] for index in sorted(fixed + half)]):
                 return within(fixed, half)

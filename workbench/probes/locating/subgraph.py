@@ -37,7 +37,9 @@ class FailingSubgraph:
 
 def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
     """The model's fault, sought in the subgraph. Its calls are numbered as samples, with the failing one last."""
-    graph, plan, stage = subgraph.graph, model.plan, model.conditions.stage
+    graph = subgraph.graph
+    plan = model.plan
+    stage = model.conditions.stage
     if subgraph.program:
         program = dataclasses.replace(subgraph.program, constants=graph.constants)
         own = calls_of_program(plan, program, (*subgraph.earlier, subgraph.inputs), dynamic=subgraph.dynamic)

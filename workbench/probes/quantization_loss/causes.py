@@ -12,6 +12,7 @@ from workbench.graph.quantized.partly_rounded import Change, Unrounded, as_the_m
 from workbench.graph.quantized.roundings import Rounding
 from workbench.numerics.tasks import percent
 from workbench.probes.quantization_loss.layer_costs import CostMeter
+from workbench.results.words import first_few
 
 # A cause is shown when the error without it is under this share.
 _EXPLAINS = 0.5
@@ -47,8 +48,10 @@ def cause_of(rounding: Rounding, meter: CostMeter) -> Cause:
         # The control fits the range in the same way, with every channel in it.
         error, control = (error_with(_refitted(dim, some)) for some in (channels, []))
         if error < _EXPLAINS * min(cost, control):
-            names = ", ".join(map(str, channels[:_MOST_NAMED])) + ", ..." * (len(channels) > _MOST_NAMED)
-            who = f"Channel{'s' * (len(channels) > 1)} {names} of dimension {dim} reach{'es' * (len(channels) == 1)}"
+            if len(channels) == 1:
+                who = f"Channel {channels[0]} of dimension {dim} reaches"
+            else:
+                who = f"Channels {first_few(channels, _MOST_NAMED)} of dimension {dim} reach"
             test = f"{who} {times:.0f} times as far as any other. With a range for the others alone"
             return shown("an outlier channel", test, error)
     unclipped, finer = error_with(_unclipped), error_with(_finer)
@@ -78,7 +81,8 @@ class _Values:
         self._ranges: set[tuple[float, ...]] = set()
 
     def note(self, tensor: Unrounded) -> torch.Tensor:
-        exact, grid = tensor.exact.nan_to_num(0.0, 0.0, 0.0), tensor.grid()
+        exact = tensor.exact.nan_to_num(0.0, 0.0, 0.0)
+        grid = tensor.grid()
         self.count += exact.numel()
         self.outside += int(((exact < grid.low - grid.spacing) | (exact > grid.high + grid.spacing)).sum())
         self.levels = grid.levels
@@ -128,7 +132,9 @@ class _Values:
 def _channel_dims(tensor: Unrounded) -> list[int]:
     """A weight's outputs and inputs. An activation's channels come second in a convolution, and otherwise last."""
     rank = tensor.exact.dim()
-    return [] if rank < 2 else [0, 1] if tensor.rounding.part == "weights" else sorted({1, rank - 1})
+    if rank < 2:
+        return []
+    return [0, 1] if tensor.rounding.part == "weights" else sorted({1, rank - 1})
 
 
 def _on_levels(exact: torch.Tensor, low: torch.Tensor, spacing: torch.Tensor) -> torch.Tensor:
@@ -149,9 +155,11 @@ def _refitted(dim: int, channels: Sequence[int]) -> Change:
     """Leaves these channels exact, and rounds the rest to as many levels as before, between their own extremes."""
 
     def change(tensor: Unrounded) -> torch.Tensor:
-        exact, apart = tensor.exact, torch.zeros(tensor.exact.shape, dtype=torch.bool)
+        exact = tensor.exact
+        apart = torch.zeros(tensor.exact.shape, dtype=torch.bool)
         apart.index_fill_(dim, torch.tensor(channels, dtype=torch.long), True)
-        rest, block = exact.masked_fill(apart | ~exact.isfinite(), 0.0), _block_of(tensor)
+        rest = exact.masked_fill(apart | ~exact.isfinite(), 0.0)
+        block = _block_of(tensor)
         low, high = (_by_block(rest, block, extreme) for extreme in (torch.amin, torch.amax))
         spacing = (high.clamp_min(0) - low.clamp_max(0)) / (tensor.grid().levels - 1)
         return exact.where(apart, _on_levels(exact, torch.zeros(()), spacing))
@@ -161,7 +169,8 @@ def _refitted(dim: int, channels: Sequence[int]) -> Change:
 
 def _block_of(tensor: Unrounded) -> Sequence[int]:
     """The sizes of the part of the tensor that shares one scale."""
-    reader, shape = tensor.rounding.readers[0], tensor.exact.shape
+    reader = tensor.rounding.readers[0]
+    shape = tensor.exact.shape
     given = named_arguments(reader)
     if "block_size" in given:
         return [size if whole % size == 0 else whole for size, whole in zip(given["block_size"], shape, strict=True)]

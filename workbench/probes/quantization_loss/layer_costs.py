@@ -22,7 +22,9 @@ from workbench.graph.quantized.roundings import Rounding
 _PROJECTIONS = 48
 # Layers are widened until the error is down to this share, and beyond that while one rounding makes this share of the
 # squared error that is left. A rounding that makes less than the last share of the whole is not worth a wider layer.
-_AIM, _DOMINANT, _NEGLIGIBLE = 0.5, 0.5, 0.04
+_AIM = 0.5
+_DOMINANT = 0.5
+_NEGLIGIBLE = 0.04
 _MOST_PICKS = 8
 
 
@@ -46,7 +48,8 @@ class CostMeter:
 
     def estimate(self) -> dict[Site, float]:
         """The error that each rounding alone would cause, to first order."""
-        squares, random = Counter[Site](), torch.Generator().manual_seed(0)
+        squares = Counter[Site]()
+        random = torch.Generator().manual_seed(0)
         for call in self.calls:
             with torch.enable_grad(), torch.autograd.graph.allow_mutation_on_saved_tensors():
                 factors = torch.zeros(len(call.roundings), requires_grad=True)

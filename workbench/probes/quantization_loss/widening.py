@@ -28,7 +28,8 @@ from workbench.worker.reference import Reference
 class QuantizedStage:
     def __init__(self, plan: RunPlan, stage: str) -> None:
         self.plan, self.stage = plan, stage
-        self.calls, self.plain = plan.quantized[stage].calls, plan.quantized[stage].plain
+        self.calls = plan.quantized[stage].calls
+        self.plain = plan.quantized[stage].plain
         self._sources: dict[Site, torch.Tensor | None] = {}  # of the stored weights, which all the calls share
 
     def worst_samples(self, most: int) -> list[int]:
@@ -53,7 +54,8 @@ class QuantizedStage:
 
     def by_quantizer(self, quantizer: Quantizer) -> tuple[str, list[Job]]:
         """Its lines, and a job for each call of the model that those very lines give."""
-        packed, lines = self.plan.model, lines_of(quantizer)
+        packed = self.plan.model
+        lines = lines_of(quantizer)
         case = packed.float_case()
         again = packed.with_case(dataclasses.replace(case, model=by_lines(case, lines, self.plan.target)))
         jobs = [call.job for call in self.calls]
@@ -95,7 +97,8 @@ class QuantizedStage:
         Those weights multiply as integers and scale the result, so their own graph has no call that dequantizes.
         """
         weights = dict(self.plan.model.stages[self.stage].named_parameters(remove_duplicate=False))
-        constants, nodes = dict(graph.constants), list[Node]()
+        constants = dict(graph.constants)
+        nodes: list[Node] = []
         layouts = dict(graph.layouts)
         for node in graph.nodes:
             held = vars(weights.get(f"{node.site.module}.weight".lstrip("."), torch.empty(0)))

@@ -23,7 +23,8 @@ def fills_like_the_worst_channel(replay: Replay, subgraph: FailingSubgraph) -> d
     result = next((result for result in small.attempts() if small.judge(result)[0]), None)
     if result is None or not result.outputs or not small.call.floors:
         return {}
-    output, floor = as_real(result.outputs[0]), small.call.floors[0]
+    output = as_real(result.outputs[0])
+    floor = small.call.floors[0]
     if output.shape != floor.expected.shape or output.dim() < 2:
         return {}
     op = main_node(graph).site.op
@@ -41,6 +42,7 @@ def _fill_like(values: torch.Tensor) -> Fill:
         return Fill(f"torch.full({{shape}}, {values.item():.4g})")
     if values.is_floating_point() or values.dtype == torch.bool or values.min() == values.max():
         return fill_like(values, "same spread")
-    mean, spread = values.double().mean().item(), values.double().std().item()
+    mean = values.double().mean().item()
+    spread = values.double().std().item()
     drawn = f"torch.randn({{sizes}}) * {spread:.2g} + {mean:.2g}"
     return Fill(f"({drawn}).clamp({int(values.min())}, {int(values.max())}).round().long()")

@@ -46,7 +46,8 @@ class Synthetic:
         return cls(graph, {name: fill_like(tensor, likeness) for name, tensor in real.items()}, earlier, likeness)
 
     def in_place_of(self, subgraph: FailingSubgraph) -> FailingSubgraph:
-        graph, random = self.graph, torch.Generator().manual_seed(0)
+        graph = self.graph
+        random = torch.Generator().manual_seed(0)
         constants = make({name: self.fills[name] for name in graph.constants}, graph.layouts, random)
         made: list[Tensors] = []
         for call in (*self.earlier, [(self.fills[name], graph.layouts[name]) for name in graph.inputs]):
@@ -86,7 +87,8 @@ def run_synthetic(replay: Replay, subgraph: FailingSubgraph, case: Synthetic) ->
         small = replay_of(case.in_place_of(subgraph), replay)
         if any(floor.relative > _HIGHEST_FLOOR or not floor.judged_count for floor in small.call.floors or ()):
             return None
-        result, graph = small.run(), small.call.graph
+        result = small.run()
+        graph = small.call.graph
         too_few = small.subtle and graph.layouts[graph.outputs[0]].numel < _FEWEST_TO_CLEAR
         return None if too_few and not result.failed else result
     except (UnavailableError, InputError, RuntimeError, IndexError, ValueError):
@@ -95,7 +97,8 @@ def run_synthetic(replay: Replay, subgraph: FailingSubgraph, case: Synthetic) ->
 
 def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
     """Ever smaller cases that keep the fault. There is none if no random values bring it out."""
-    trials, most = 0, _MOST_TRIALS if replay.target.can(NeedsNoBuild) else _MOST_BUILDS
+    trials = 0
+    most = _MOST_TRIALS if replay.target.can(NeedsNoBuild) else _MOST_BUILDS
 
     def keeps_the_fault(case: Synthetic) -> bool:
         nonlocal trials

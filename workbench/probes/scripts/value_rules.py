@@ -50,7 +50,10 @@ def find_value_rule(case: Synthetic, fails: Callable[[Synthetic, str], bool | No
 
 class _Search:
     def __init__(self, case: Synthetic, name: str, x: str, fails: Callable[[Synthetic, str], bool | None]) -> None:
-        self.case, self.name, self.x, self.fails = case, name, x, fails
+        self.case = case
+        self.name = name
+        self.x = x
+        self.fails = fails
         self.values = make({name: case.fills[name]}, case.graph.layouts, torch.Generator().manual_seed(0))[name]
         self.is_float = self.values.is_floating_point()
         self.largest = (torch.finfo if self.is_float else torch.iinfo)(self.values.dtype).max
@@ -84,7 +87,8 @@ class _Search:
         return None
 
     def _beyond(self, extreme: float) -> ValueRule | None:
-        sign, top = math.copysign(1, extreme), math.floor(math.log2(abs(extreme)))
+        sign = math.copysign(1, extreme)
+        top = math.floor(math.log2(abs(extreme)))
         if not self._fails_in_octave(sign, top) or self._fails_in_octave(sign, 0):
             return None
         octave = first(0, top, lambda octave: self._fails_in_octave(sign, octave))
@@ -95,9 +99,11 @@ class _Search:
             steps = 2**_REFINEMENTS
             step = first(0, steps, lambda step: self._fails_between(sign, start, start * (1 + step / steps)))
             bound = f"{start * (1 + step / steps):.3g}"
-        subject, relation = self.x, f">= {bound}" if sign > 0 else f"<= -{bound}"
+        subject = self.x
+        relation = f">= {bound}" if sign > 0 else f"<= -{bound}"
         if self.values.dtype.is_signed and self._is_the_same_for(-sign, octave):
-            subject, relation = f"abs({self.x})", f">= {bound}"
+            subject = f"abs({self.x})"
+            relation = f">= {bound}"
         about = "" if "**" in bound else ", roughly"
         sentence = f"It fails where {subject} {relation}{about}, and not on the values nearer to 0 that were tried"
         return ValueRule(f"{subject} {relation}", sentence)
@@ -109,7 +115,8 @@ class _Search:
             return False
 
     def _below(self, extreme: float) -> ValueRule | None:
-        sign, depth = math.copysign(1, extreme), -math.floor(math.log2(abs(extreme)))
+        sign = math.copysign(1, extreme)
+        depth = -math.floor(math.log2(abs(extreme)))
         if not self._fails_in_octave(sign, -depth) or self._fails_in_octave(sign, 0):
             return None
         bound = f"2**{1 - first(0, depth, lambda depth: self._fails_in_octave(sign, -depth))}"

@@ -28,7 +28,8 @@ class Blobs:
         name = self._names.get(tensor) or quick_digest(tensor)
         path = self.folder / name
         if not path.exists():
-            dense, partial = packed(tensor), path.with_suffix(f".{os.getpid()}")
+            dense = packed(tensor)
+            partial = path.with_suffix(f".{os.getpid()}")
             partial.write_bytes(raw_bytes(dense))
             partial.replace(path)
         return Blob(name, layout)

@@ -67,7 +67,8 @@ class _Printer:
         raise UnavailableError(f"{hint} is a {type(value).__name__}, which a script cannot hold")
 
     def _definition(self, value: type | Callable[..., object], hint: str) -> str:
-        name, home = value.__name__, sys.modules.get(getattr(value, "__module__", None) or "")
+        name = value.__name__
+        home = sys.modules.get(getattr(value, "__module__", None) or "")
         if home and _is_installed(home):
             module, name = _import_of(value, home, hint)
             if self._claim(name, value):
@@ -98,7 +99,8 @@ class _Printer:
             if not _is_installed(value):
                 raise UnavailableError(f"it uses your module {name}. Write `from {name} import ...` instead")
             if self._claim(name, value):
-                self.imports[f"import {value.__name__}" + f" as {name}" * (name != value.__name__)] = None
+                alias = "" if name == value.__name__ else f" as {name}"
+                self.imports[f"import {value.__name__}{alias}"] = None
             return
         if name in self.bound and not self._claim(name, value):
             return
@@ -116,7 +118,8 @@ class _Printer:
         """Whether the name is new."""
         if name in self.bound and self.bound[name] is not value:
             raise UnavailableError(f"it uses two things that are both called {name}")
-        is_new, self.bound[name] = name not in self.bound, value
+        is_new = name not in self.bound
+        self.bound[name] = value
         return is_new
 
 
@@ -129,7 +132,8 @@ def _is_installed(module: ModuleType) -> bool:
 
 def _import_of(value: object, home: ModuleType, hint: str) -> tuple[str, str]:
     """The shortest module of its package that has it, and its name there. A decorator may have given it another."""
-    package, names = home.__name__.partition(".")[0], (getattr(value, "__name__", hint), hint)
+    package = home.__name__.partition(".")[0]
+    names = (getattr(value, "__name__", hint), hint)
     modules = sorted((name for name in list(sys.modules) if name.partition(".")[0] == package), key=len)
     for name in names:
         for module in modules:
@@ -140,9 +144,8 @@ def _import_of(value: object, home: ModuleType, hint: str) -> tuple[str, str]:
 
 def _source_of(value: object, hint: str) -> tuple[ast.AST, Mapping[str, object]]:
     """The definition of a function or a class, and what its names stand for."""
-    members = [
-        getattr(each, "__func__", each) for each in (vars(value).values() if isinstance(value, type) else [value])
-    ]
+    parts = vars(value).values() if isinstance(value, type) else [value]
+    members = [getattr(each, "__func__", each) for each in parts]
     plain = (inspect.unwrap(member) for member in members if callable(member))
     functions = [each for each in plain if isinstance(each, FunctionType) and linecache.getlines(_file(each))]
     if inspect.ismethod(value) or not functions:
@@ -155,7 +158,8 @@ def _source_of(value: object, hint: str) -> tuple[ast.AST, Mapping[str, object]]
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             scope[name] = cell.cell_contents
     # A class of a notebook has no file of its own, so it is found by the line of a method.
-    line, name = functions[0].__code__.co_firstlineno, getattr(value, "__name__", "")
+    line = functions[0].__code__.co_firstlineno
+    name = getattr(value, "__name__", "")
     found = [
         node
         for node in ast.walk(ast.parse("".join(linecache.getlines(_file(functions[0])))))

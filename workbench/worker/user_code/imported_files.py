@@ -27,7 +27,9 @@ def imports_digest(files: Iterable[str | Path], modules: Iterable[str] = ()) -> 
         seen.add(file)
         content = file.read_bytes()
         parts.add(hashlib.sha256(content).hexdigest())
-        for level, name in _imports_in(content) if file.suffix == ".py" else []:
+        if file.suffix != ".py":
+            continue
+        for level, name in _imports_in(content):
             if level:
                 pending += _under(file.parents[level - 1], name)
             else:

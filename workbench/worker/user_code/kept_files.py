@@ -26,7 +26,8 @@ class KeptFiles:
     """Each copy lies under its original's whole path, so a worker and the user's process need share only the folder."""
 
     def __init__(self, scratch: Path) -> None:
-        self.scratch, self.folder = scratch.resolve(), scratch.resolve() / "kept"
+        self.scratch = scratch.resolve()
+        self.folder = scratch.resolve() / "kept"
 
     def keep(self, path: str | os.PathLike[str]) -> None:
         """Through a link, that is the file which it leads to."""

@@ -26,8 +26,9 @@ def register(operators: Operators, blobs: Blobs) -> None:
             import_file(Path(file))
     if operators.code:
         unpickle(operators.code, blobs)
-    for define in cast(list[Callable[[], object]], unpickle(operators.copies, blobs)) if operators.copies else ():
-        define()
+    if operators.copies:
+        for define in cast(list[Callable[[], object]], unpickle(operators.copies, blobs)):
+            define()
 
 
 def define_custom_op(

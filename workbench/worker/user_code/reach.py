@@ -202,7 +202,8 @@ def _held_by(value: Any) -> object:
         return value._init_fn, [
             inspect.getclosurevars(inspect.unwrap(f)).nonlocals for f in value._backend_fns.values()
         ]
-    kind, state = type(value), getattr(value, "__dict__", {})
+    kind = type(value)
+    state = getattr(value, "__dict__", {})
     is_users = kind.__module__ == "__main__" or is_users_module(sys.modules.get(kind.__module__))
     is_settings = dataclasses.is_dataclass(value) or kind.__name__.endswith(("Config", "Namespace"))
     if not (is_users or is_settings or isinstance(value, nn.Module | SimpleNamespace)):

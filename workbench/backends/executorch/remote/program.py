@@ -41,11 +41,15 @@ class RunnerProgram:
         outputs: Signature,
         timeout: float,
     ) -> None:
-        self._shell, self._executable, self._runner_flags, self._env = shell, executable, runner_flags, env
+        self._shell = shell
+        self._executable = executable
+        self._runner_flags = runner_flags
+        self._env = env
         self._inputs, self._outputs = (
             {index: layout for index, layout in enumerate(side) if layout} for side in (inputs, outputs)
         )
-        self._input_count, self._timeout = len(inputs), timeout
+        self._input_count = len(inputs)
+        self._timeout = timeout
         self._serves = "server_mode" in runner_flags
         self.starts_anew = not self._serves  # Each call is a process of its own, so no state can pass between them.
         self._sizes = {index: math.prod(shape) * dtype.itemsize for index, (shape, dtype, _) in self._outputs.items()}
@@ -64,15 +68,19 @@ class RunnerProgram:
         for index in set(range(self._input_count)) - self._inputs.keys():
             self._shell.write(f"in-{index}.bin", b"")
         optional = {"print_output": "none", "method_name": method}
-        self._flags = ["--model_path=../model.pte", *[f"--cpu_threads={threads}"] * bool(threads)]
+        self._flags = ["--model_path=../model.pte"]
+        if threads:
+            self._flags.append(f"--cpu_threads={threads}")
         self._flags += [f"--{name}={value}" for name, value in optional.items() if name in self._runner_flags]
         idle = ["--server_mode", "--output_file=out"] if self._serves else ["--num_executions=0"]
         env = {"VK_LOADER_DEBUG": "layer", **self._env}
-        started, seconds = time.monotonic(), max(self._timeout, _LOAD_SECONDS)
+        started = time.monotonic()
+        seconds = max(self._timeout, _LOAD_SECONDS)
         self._launch = Launch(self._shell, self._executable, [*self._flags, *idle], env)
         status = self._launch.wait(seconds)
         self._load_seconds = time.monotonic() - started
-        log, end = self._launch.log(), self._launch.exit(status or 0)
+        log = self._launch.log()
+        end = self._launch.exit(status or 0)
         self.relaunch()
         self._logs_loading = logs.LOADED in log
         if status is None:

@@ -124,7 +124,8 @@ class Shell:
 
     def _reply(self) -> bytes:
         self._connection.input.flush()
-        lines, end = [], f"{self._marker}\n".encode()
+        lines = []
+        end = f"{self._marker}\n".encode()
         while (line := self._connection.output.readline()) != end:
             if not line:
                 raise EOFError

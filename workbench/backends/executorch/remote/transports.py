@@ -57,8 +57,11 @@ class Ssh(Transport):
             raise InputError(f"host={host!r} is not a host name. Pass host=NAME or host=USER@NAME.")
         if port and not (port.isdecimal() and 0 < int(port) < 65536):
             raise InputError(f"port={port!r} must be a number from 1 to 65535.")
-        self.name, self.host, self.port = host, host, port
-        self.identity, self.config = _existing("identity", identity), _existing("config", config)
+        self.name = host
+        self.host = host
+        self.port = port
+        self.identity = _existing("identity", identity)
+        self.config = _existing("config", config)
 
     def connect(self) -> None:
         if not shutil.which("ssh"):

@@ -13,7 +13,9 @@ _OF_THE_LOADER = ("LD_", "DYLD_")
 
 def as_set_here(variables: Mapping[str, str]) -> dict[str, str]:
     """The dynamic loader's get another name here, since a phone's libraries would break this machine's programs."""
-    return {FOR_THE_RUNNER * name.startswith(_OF_THE_LOADER) + name: value for name, value in variables.items()}
+    return {
+        FOR_THE_RUNNER + name if name.startswith(_OF_THE_LOADER) else name: value for name, value in variables.items()
+    }
 
 
 def given_variables() -> dict[str, str]:
