@@ -14,6 +14,7 @@ from workbench.numerics.metrics import rms
 
 # Another order of the same running sum may drift this many times as far as ours.
 _OTHER_ORDER = 2
+_FOLLOWS_OUTPUT = 0.5  # An error whose cosine to the output is this much over the running sum's is a change of scale.
 _MOST_ROWS = 16  # of a product, the worst first
 
 
@@ -54,5 +55,9 @@ def errs_like_a_narrow_running_sum(seen: Observation, exact: torch.Tensor, dtype
     for column, weights in zip(left.T, right.T, strict=True):
         total = (total + torch.outer(column, weights)).to(dtype)
     emulated = total.double() - left.double() @ right.double().T
+    sums = total.double().flatten()
+    theirs, ours = (torch.cosine_similarity(each.flatten(), sums, dim=0).abs() for each in (error, emulated))
+    if theirs > ours + _FOLLOWS_OUTPUT:
+        return False
     is_as_large = rms(error) <= _OTHER_ORDER * rms(emulated)
     return is_as_large and bool(error.abs().max() <= _OTHER_ORDER * emulated.abs().max())
