@@ -9,9 +9,9 @@ from workbench.version import __version__ as __version__
 # Names load on first use: importing the package must not load torch, and workers lack most of our dependencies.
 _HOMES = {
     "investigate": "api.investigate",
-    "probe": "api.again",
-    "rerun": "api.again",
-    "assert_fixed": "api.again",
+    "probe": "api.probe",
+    "rerun": "api.rerun",
+    "assert_fixed": "api.rerun",
     "sweep": "api.sweep",
     "compare": "api.compare",
     "load": "api.saved",

@@ -12,7 +12,7 @@ import workbench as wb
 from workbench.backends.ncnn.cpu import Ncnn
 from workbench.backends.openvino import OpenVino
 from workbench.backends.recipes.as_backend import Script
-from workbench.backends.recipes.rewrites import rewriting, splitting
+from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.backends.spec import parse_spec
 from workbench.execution.sessions import survey
 from workbench.report.issue import issue
@@ -136,7 +136,7 @@ class Refuses:
 def test_a_rewritten_model_lacks_the_operator_and_computes_the_same(op, call):
     model, inputs = around(call)
     backend, ops = Refuses(f"aten.{op}"), [f"aten.{op}"]
-    for _, recipe in [rewriting(backend, ops)[1], *splitting(backend, ops)]:
+    for _, recipe in [rewrite_workarounds(backend, ops)[1], *split_workarounds(backend, ops)]:
         torch.testing.assert_close(tuple(Script(recipe).load(model, inputs)(*inputs)), model(*inputs))
 
 

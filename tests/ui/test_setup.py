@@ -11,7 +11,7 @@ import workbench as wb
 from tests.plots import builders
 from tests.plots.builders import HOSTILE
 from workbench.ui import form, variables
-from workbench.ui.calls import Call
+from workbench.ui.calls import PythonCall
 
 
 def arguments_of(source):
@@ -65,7 +65,7 @@ def test_one_case_s_settings_do_not_go_to_another(use):
     "text", [HOSTILE, "'); import os #", '"""\\', "a\u2028b\x00", math.inf, (1,), [{"a": -math.inf}]]
 )
 def test_any_value_is_printed_as_itself(text):
-    source = Call("wb.investigate", print, text, **{"class": text, "a b": 1, "plain": text}).source()
+    source = PythonCall("wb.investigate", print, text, **{"class": text, "a b": 1, "plain": text}).source()
     assert arguments_of(source) == ((text,), {"class": text, "a b": 1, "plain": text})
     assert len(ast.parse(source).body) == 1
 

@@ -97,6 +97,6 @@ def _points_of(earlier: Sweep | PathLike | None, params: Mapping[str, object]) -
     if earlier is None:
         return ()
     earlier = earlier if isinstance(earlier, Sweep) else saved.load(earlier)
-    if (names := saved.swept(earlier).params.keys()) != params.keys():
+    if (names := saved.request_of(earlier).params.keys()) != params.keys():
         raise InputError(f"The sweep to include varies {', '.join(names)}. Vary the same, or leave include out.")
     return tuple(point.values for point in saved.points_of(earlier))

@@ -17,7 +17,7 @@ from workbench.backends.protocol import WARM_UP, EngineInfo, LoweringPhase, Prog
 from workbench.backends.pytorch.eager import processor
 from workbench.backends.pytorch.exported import export_phases, installed
 from workbench.backends.recipes.printer import print_recipe
-from workbench.backends.recipes.rewrites import rewriting, splitting
+from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.errors import InputError
 from workbench.results.issue_forms import FORMS
 
@@ -102,7 +102,7 @@ class LiteRt:
         settings = []
         if self.kernels == "xnnpack":
             settings.append(("Turn off the XNNPACK delegate", LiteRt("builtin").recipe()))
-        return [*rewriting(self, ops), *settings, *splitting(self, ops)]
+        return [*rewrite_workarounds(self, ops), *settings, *split_workarounds(self, ops)]
 
     def phases(self) -> Sequence[LoweringPhase]:
         phases = export_phases()[:1]

@@ -26,7 +26,7 @@ from workbench.backends.protocol import (
 from workbench.backends.pytorch.exported import export, export_phases, installed
 from workbench.backends.quantizers import OpenVinoInt8
 from workbench.backends.recipes.printer import print_recipe
-from workbench.backends.recipes.rewrites import rewriting, splitting
+from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 
@@ -149,7 +149,7 @@ class OpenVino:
             "Convert a trace in place of an exported program": dataclasses.replace(self, traced=True),
         }
         settings = [(title, other.recipe()) for title, other in others.items() if other != self]
-        return [*settings, *rewriting(self, ops), *splitting(self, ops)]
+        return [*settings, *rewrite_workarounds(self, ops), *split_workarounds(self, ops)]
 
     def phases(self) -> Sequence[LoweringPhase]:
         form = self.build_settings

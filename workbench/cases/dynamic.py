@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from workbench.cases.case import Case, Sample, samples_of, stages_of
-from workbench.graph.flat import children, named_tensors, structure, with_tensors
+from workbench.graph.flat import children, input_structure, named_tensors, with_tensors
 from workbench.graph.ir import Tensors
-from workbench.graph.sizes import Size, Sizes, misfit
+from workbench.graph.sizes import Size, Sizes, why_inputs_do_not_fit
 from workbench.results.errors import InputError
 
 _ADVICE = "Give it as torch.export takes it, such as {'x': {0: torch.export.Dim('batch', max=64)}}."
@@ -56,8 +56,8 @@ def declared_sizes(case: Case) -> Sizes:
 def check_samples(case: Case, sizes: Sizes, what: str = "dynamic_shapes") -> None:
     samples, names = samples_of(case.inputs), input_names(case)
     for number, sample in enumerate(samples):
-        why = misfit(sizes, _tensors(samples[0]), _tensors(sample), names)
-        if why or structure(sample) != structure(samples[0]):
+        why = why_inputs_do_not_fit(sizes, _tensors(samples[0]), _tensors(sample), names)
+        if why or input_structure(sample) != input_structure(samples[0]):
             why = why or "the arguments that are no tensors differ from the first sample's"
             raise InputError(f"Sample {number} does not fit {what}: {why}. Change the sample, or the dynamic shapes.")
 

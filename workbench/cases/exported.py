@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case
 from workbench.cases.inputs import with_inputs
-from workbench.graph.exported_module import Replay, replayed
+from workbench.graph.exported_module import Replay, as_module
 from workbench.graph.ir import DEFINED_IN
 from workbench.graph.sizes import bounds_of, input_shapes
 from workbench.readers.checks import first_line, require
@@ -41,7 +41,7 @@ def exported_program(path: Path, paths: Sequence[Path], /) -> Case:
         example = tuple(_blank(declared[name]) for name in names)
     else:
         raise InputError(f"{path.name} was saved without example inputs. Pass a file for each with --input.")
-    case = Case(replayed(program.module()), example)
+    case = Case(as_module(program.module()), example)
     case = with_inputs(case, paths, exact=not program.range_constraints, names=names)
     if paths and program.range_constraints:
         for sample in case.inputs:
@@ -69,7 +69,7 @@ class _ReplayWithSignature(Replay):
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__()
-        vars(self).update(vars(replayed(module)))
+        vars(self).update(vars(as_module(module)))
         self.keywords = vars(module)["_in_spec"].child(1).context
         self.returns = vars(module)["_out_spec"]
 
@@ -78,7 +78,7 @@ class _ReplayWithSignature(Replay):
         return pytree.tree_unflatten(pytree.tree_leaves(super().forward(*inputs)), self.returns)
 
 
-def portable(module: fx.GraphModule) -> nn.Module | None:
+def picklable_copy(module: fx.GraphModule) -> nn.Module | None:
     """A copy of `torch.export.export(...).module()` that can be pickled. None for any other graph module."""
     calls_layers = any(
         node.op in ("call_module", "call_method") and node.target != "_guards_fn" for node in module.graph.nodes

@@ -26,6 +26,7 @@ from workbench.cases.lone_file import lone_file
 from workbench.cases.quantize import linear_8da4w
 from workbench.formats.registry import any_suffix, format_of
 from workbench.results.errors import InputError
+from workbench.results.words import did_you_mean
 
 Source = str | os.PathLike[str] | Callable[..., Any]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")  # owner/model, and perhaps @revision
@@ -115,7 +116,7 @@ def _loader(source: str) -> Callable[..., Case | Prebuilt]:
     if source and (os.path.isdir(path) or (_HUB_ID.fullmatch(source) and not os.path.exists(path))):
         return functools.partial(loader_for(source), source)
     raise InputError(
-        f"{source!r} is not a case.{script.near(source, CATALOGUE)} Use one of {', '.join(CATALOGUE)}; a Hugging Face "
+        f"{source!r} is not a case.{did_you_mean(source, CATALOGUE)} Use one of {', '.join(CATALOGUE)}; a Hugging Face "
         f"id (owner/model) or folder; FILE.py:FUNC; or an exported file: .pt2, {any_suffix()}."
     )
 

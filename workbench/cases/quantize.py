@@ -17,7 +17,7 @@ from workbench.cases.case import Case, Samples, stages_of
 from workbench.cases.inputs import read_samples
 from workbench.cases.script import seeded
 from workbench.numerics.formats import dtype_name
-from workbench.readers.checks import first_line, float_dtype, one_of, require, whole
+from workbench.readers.checks import first_line, float_dtype, one_of, require, whole_number
 from workbench.results.errors import InputError
 
 SCHEMES = ("8da4w", "4w", "8w")
@@ -67,7 +67,7 @@ class LinearQuantizer:
 
 def linear_quantizer(scheme: str, group_size: int, scale_dtype: str | torch.dtype | None) -> LinearQuantizer:
     one_of("quantize", scheme, SCHEMES)
-    group_size = 0 if scheme == "8w" else whole("group_size", group_size)
+    group_size = 0 if scheme == "8w" else whole_number("group_size", group_size)
     return LinearQuantizer(
         f"{scheme} in groups of {group_size}" if group_size else scheme,
         dynamic=scheme == "8da4w",
@@ -126,13 +126,13 @@ def linear_8da4w(
     bias: bool = False,
     seed: int = 0,
 ) -> Case:
-    rows = whole("M", M)
-    outputs = whole("N", N)
+    rows = whole_number("M", M)
+    outputs = whole_number("N", N)
     kind = float_dtype("dtype", dtype)
-    width = whole("K", K, multiple=whole("group_size", group_size))
+    width = whole_number("K", K, multiple=whole_number("group_size", group_size))
     if max(rows * width, width * outputs, rows * outputs) > 2**31:
         raise InputError(f"M={M}, K={K} and N={N} give a tensor of over 2**31 elements. Use smaller sizes.")
-    with seeded(whole("seed", seed, least=0)):
+    with seeded(whole_number("seed", seed, least=0)):
         # Named, since ExecuTorch's Vulkan passes fail on a parameter whose name starts with a digit.
         model = nn.Sequential(OrderedDict(linear=nn.Linear(width, outputs, bias=bias))).to(kind).eval()
         x = torch.randn(rows, width).to(kind)

@@ -26,7 +26,7 @@ from workbench.cases.case import Case
 from workbench.cases.torch_settings import TorchSettings
 from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, WorkbenchError
-from workbench.results.words import near
+from workbench.results.words import did_you_mean
 
 MODULE_PREFIX = "_workbench_case_"
 _DEFINED_TWICE = re.compile(r"Only a single TORCH_LIBRARY|overload name multiple times|already a kernel registered")
@@ -102,7 +102,9 @@ def import_function(source: str) -> Callable[..., object]:
         own = [
             key for key, item in vars(module).items() if inspect.isfunction(item) and item.__globals__ is vars(module)
         ]
-        problem = f"{path.name} has no function {name!r}.{near(name, own)}" if name else "The case names no function."
+        problem = (
+            f"{path.name} has no function {name!r}.{did_you_mean(name, own)}" if name else "The case names no function."
+        )
         raise InputError(f"{problem} Write {path.name}:FUNC. Its functions: {', '.join(own) or 'none'}.")
     return function
 
@@ -127,7 +129,7 @@ def checked_settings(factory: Callable[..., object], settings: Mapping[str, obje
         for key in settings:
             if key not in known:
                 valid = f"Its settings: {', '.join(known)}." if known else "It has no settings."
-                raise InputError(f"{name} has no setting {key!r}.{near(key, known)} {valid}")
+                raise InputError(f"{name} has no setting {key!r}.{did_you_mean(key, known)} {valid}")
     for parameter in _keywords(factory):
         if parameter.default is parameter.empty and parameter.name not in settings:
             raise InputError(f"{name} needs a value for {parameter.name}. Pass --set {parameter.name}=VALUE.")

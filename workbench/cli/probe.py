@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
     texts = pairs("--option", args.option)
 
-    from workbench.api.again import probe
+    from workbench.api.probe import probe
     from workbench.backends.spec import literal
     from workbench.probes.registry import options_of
     from workbench.report.text import printable

@@ -57,7 +57,7 @@ _SECONDS = 120
 _first_call = threading.Lock()
 
 
-class Declared(Protocol):
+class EngineDeclarations(Protocol):
     """The part of an engine's `EngineInfo` that says what to list."""
 
     @property
@@ -68,7 +68,7 @@ class Declared(Protocol):
     def variables(self) -> Sequence[str]: ...
 
 
-def collect(engines: Sequence[Declared] = ()) -> Environment:
+def collect(engines: Sequence[EngineDeclarations] = ()) -> Environment:
     """This machine, redacted. Never raises, and touches no device here: child processes do that, once."""
     with _first_call:
         text, default_flags = _ask_torch()
@@ -104,7 +104,7 @@ def precision_flags() -> dict[str, str]:
     return flags
 
 
-def relevant_variables(engines: Sequence[Declared] = ()) -> dict[str, str]:
+def relevant_variables(engines: Sequence[EngineDeclarations] = ()) -> dict[str, str]:
     """The variables that steer torch, engines and drivers, redacted."""
     patterns = [pattern for engine in engines for pattern in engine.variables]
     return {
@@ -114,7 +114,7 @@ def relevant_variables(engines: Sequence[Declared] = ()) -> dict[str, str]:
     }
 
 
-def package_versions(engines: Sequence[Declared] = ()) -> dict[str, str]:
+def package_versions(engines: Sequence[EngineDeclarations] = ()) -> dict[str, str]:
     """torch, the engines and vendor plugins, from their metadata: none of them is imported."""
     declared = [name for engine in engines for name in (*engine.packages, *engine.related_packages)]
     return dict(_package_versions(tuple(sys.path), (*_PACKAGES, *declared)))

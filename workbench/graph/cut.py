@@ -43,7 +43,7 @@ class Index:
         return sorted(found, key=self.position.__getitem__)
 
 
-def piece(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
+def subgraph_of(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
     """These nodes alone. What they take from the rest of the graph becomes an input."""
     made = {name for node in nodes for name in node.outputs}
     taken = [
@@ -56,24 +56,24 @@ def piece(graph: Graph, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
     )
 
 
-def upto(graph: Graph, outputs: Sequence[str]) -> Graph:
+def up_to(graph: Graph, outputs: Sequence[str]) -> Graph:
     """The graph with the same inputs and other outputs, less what those do not need."""
     return dataclasses.replace(
-        piece(graph, needed_for(graph, outputs), outputs), inputs=graph.inputs, layouts=graph.layouts
+        subgraph_of(graph, needed_for(graph, outputs), outputs), inputs=graph.inputs, layouts=graph.layouts
     )
 
 
 def split(graph: Graph, groups: Sequence[Sequence[Node]]) -> list[Graph]:
     """Groups of observable nodes as graphs, each giving what the others, or the whole, need of it."""
     index = Index(graph)
-    read = results(graph)
+    read = readable_nodes(graph)
     seen = {name for names in read.values() for name in names}
     parts = []
     for group in groups:
         own = [name for node in group for name in read[node]]
         parts.append((own, index.needed_for(own, seen - set(own))))
-    wanted = {name for own, nodes in parts for name in piece(graph, nodes, own).inputs} | set(graph.outputs)
-    return [piece(graph, nodes, [name for name in own if name in wanted]) for own, nodes in parts]
+    wanted = {name for own, nodes in parts for name in subgraph_of(graph, nodes, own).inputs} | set(graph.outputs)
+    return [subgraph_of(graph, nodes, [name for name in own if name in wanted]) for own, nodes in parts]
 
 
 def side_by_side(graphs: Sequence[Graph]) -> Graph:
@@ -122,10 +122,10 @@ def in_float32(graph: Graph) -> Graph:
 
 
 def observable(graph: Graph) -> list[Node]:
-    return list(results(graph))
+    return list(readable_nodes(graph))
 
 
-def results(graph: Graph) -> dict[Node, tuple[str, ...]]:
+def readable_nodes(graph: Graph) -> dict[Node, tuple[str, ...]]:
     """The nodes whose results can be read without changing which kernel runs them, and the values to read.
 
     Engines match a quantize, dequantize and multiply as one pattern, and fold what depends on weights alone. An
@@ -150,11 +150,11 @@ def results(graph: Graph) -> dict[Node, tuple[str, ...]]:
     return found
 
 
-def units(graph: Graph) -> dict[Node, Graph]:
+def operator_graphs(graph: Graph) -> dict[Node, Graph]:
     """Each observable node as a graph, together with the unobservable nodes that feed it."""
-    read, index = results(graph), Index(graph)
+    read, index = readable_nodes(graph), Index(graph)
     seen = {name for names in read.values() for name in names}
-    return {node: piece(graph, index.needed_for(names, seen), names) for node, names in read.items()}
+    return {node: subgraph_of(graph, index.needed_for(names, seen), names) for node, names in read.items()}
 
 
 def fed_instead(graph: Graph, sites: Collection[Site]) -> Graph:
@@ -183,7 +183,7 @@ def with_exact_activations(graph: Graph) -> Graph | None:
 
 def values_at(graph: Graph, inputs: Tensors, names: Sequence[str]) -> Tensors:
     """What an exact engine would hold for these values, in their own dtypes and strides."""
-    return run_exactly(upto(graph, names), inputs)
+    return run_exactly(up_to(graph, names), inputs)
 
 
 def run_exactly(graph: Graph, inputs: Tensors) -> Tensors:
@@ -197,7 +197,7 @@ def fold_bookkeeping(graph: Graph, weights: Collection[str]) -> Graph:
     weights = {*weights, *(node.inputs[0] for node in graph.nodes if qdq.dequantizes(node))}
     live = dataclasses.replace(graph, inputs=(*graph.inputs, *weights, *graph.written())).varying()
     kept = [node for node in needed_for(graph, graph.outputs) if node.outputs[0] in live]
-    rest = piece(graph, kept, graph.outputs)
+    rest = subgraph_of(graph, kept, graph.outputs)
     folded = [name for name in rest.inputs if name not in graph.inputs]
     values = values_at(dataclasses.replace(graph, inputs=()), (), folded)
     constants = {**rest.constants, **dict(zip(folded, values, strict=True))}

@@ -72,7 +72,7 @@ class Replay(nn.Module):
         return self.get_submodule(instruction.layer)(*args, operator=operator, options=kwargs)
 
 
-def replayed(module: fx.GraphModule) -> Replay:
+def as_module(module: fx.GraphModule) -> Replay:
     replay = Replay()
     replay._branches = {}
     replay._instructions = tuple(_instructions(module, "", replay))

@@ -110,7 +110,7 @@ def with_tensors(tree: Tree, change: Callable[[torch.Tensor], object]) -> Tree:
     return _map(tree, torch.Tensor, change)
 
 
-def structure(sample: object) -> str:
+def input_structure(sample: object) -> str:
     """Equal for two samples that differ only in their tensors."""
     return repr(_map(sample, torch.Tensor, lambda _: ...))
 

@@ -119,7 +119,7 @@ def saved_statistics(node: Node) -> tuple[str, ...]:
     return node.outputs[1:] if "norm" in node.site.short_op else ()
 
 
-def divides(node: Node) -> bool:
+def takes_mean(node: Node) -> bool:
     """It takes a mean, where other plain sums only add."""
     name = node.site.short_op
     given = named_arguments(node)
@@ -149,7 +149,7 @@ def is_discontinuous(graph: Graph) -> bool:
     return any(jumps(n, graph) or chooses(n, graph) for n in graph.nodes if n.outputs[0] in varying)
 
 
-def terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int:
+def summed_terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int:
     """About how many roundings add up in one element of the output."""
     if not accumulates(node.site) or not node.inputs:
         return 1

@@ -60,7 +60,7 @@ def resized(graph: Graph, dims: Sequence[Dimension], sizes: Mapping[str, int]) -
     return _with(graph, {slot: old * sizes[dim.name] // dim.size for dim in dims for slot, old in dim.slots.items()})
 
 
-def relaid(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
+def with_layouts(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
     """With these layouts for inputs and weights, and the rest worked out anew. The weights are left as zeros."""
     layouts = {**graph.layouts, **layouts}
     values = {name: _zeros(layouts[name]) for name in (*graph.inputs, *graph.constants)}
@@ -125,7 +125,7 @@ def _with(graph: Graph, sizes: Mapping[Slot, int]) -> Graph | None:
         for index, value in _lists(node, _SIZE_ARGUMENTS):
             args[index] = [sizes.get(((position, index), dim), size) for dim, size in enumerate(value)]
         nodes.append(dataclasses.replace(node, args=tuple(args)))
-    return relaid(dataclasses.replace(graph, nodes=tuple(nodes)), layouts)
+    return with_layouts(dataclasses.replace(graph, nodes=tuple(nodes)), layouts)
 
 
 def _reshaped(old: Layout, shape: tuple[int, ...]) -> Layout:

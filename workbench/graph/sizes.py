@@ -52,7 +52,7 @@ def spell_values(values: Values) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
-def misfit(sizes: Sizes, example: Tensors, inputs: Tensors, names: Sequence[str]) -> str:
+def why_inputs_do_not_fit(sizes: Sizes, example: Tensors, inputs: Tensors, names: Sequence[str]) -> str:
     """Why a program that was exported on `example` does not take these inputs. Empty if it does."""
     if [(t.dim(), t.dtype) for t in inputs] != [(t.dim(), t.dtype) for t in example]:
         return "its tensors differ from the first sample's in their number, dimensions or dtypes"
@@ -84,7 +84,7 @@ def resized(sizes: Sizes, inputs: Tensors, values: Values) -> Tensors:
     return tuple(made)
 
 
-def spanning(calls: Sequence[Tensors]) -> Sizes:
+def varying_sizes(calls: Sequence[Tensors]) -> Sizes:
     """The dimensions in which these calls differ, each up to its largest size."""
     names: dict[tuple[int, ...], str] = {}
     sizes = []
@@ -122,7 +122,7 @@ def source_of(sizes: Sizes) -> str:
     return f"[{', '.join('{' + ', '.join(map(spell, own)) + '}' if own else 'None' for own in sizes)}]"
 
 
-def settled(model: nn.Module, inputs: Tensors, sizes: Sizes) -> Sizes:
+def sizes_after_export(model: nn.Module, inputs: Tensors, sizes: Sizes) -> Sizes:
     """What an export makes of hints. It may fix a size, narrow its bounds, or tie it to another."""
     with torch.no_grad():
         program = torch.export.export(model, inputs, dynamic_shapes=(dynamic_shapes(sizes),))

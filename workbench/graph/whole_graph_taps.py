@@ -16,14 +16,14 @@ from workbench.numerics.layout import restride
 
 def tapped(graph: Graph) -> Graph:
     """The graph with every observable value as an output, in order."""
-    return cut.upto(graph, [name for names in cut.results(graph).values() for name in names])
+    return cut.up_to(graph, [name for names in cut.readable_nodes(graph).values() for name in names])
 
 
 def replay(graph: Graph, inputs: Tensors, taps: Iterator[torch.Tensor]) -> Iterator[Observation]:
     """`graph` is a tapped one and `taps` its outputs. Only the values that later nodes need are held."""
     written = graph.written()
     values = {name: t.clone() if name in written else t for name, t in zip(graph.inputs, inputs, strict=True)}
-    units = cut.units(graph)
+    units = cut.operator_graphs(graph)
     last_use = {name: node for node, unit in units.items() for name in (*unit.inputs, *unit.outputs)}
     for node, unit in units.items():
         outputs = tuple(next(taps) for _ in unit.outputs)

@@ -12,7 +12,7 @@ import torch
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.environment.collect import package_versions
 from workbench.results.errors import InputError
-from workbench.worker.user_code.reach import Reach
+from workbench.worker.user_code.reach import DependencyWalk
 
 _SOFTWARE = "software"
 
@@ -21,7 +21,7 @@ def identity_of(case: Case | Prebuilt | None) -> dict[str, str]:
     """A hash of each part of the case, by the words for it."""
     if case is None:
         return {}
-    reach = Reach()
+    reach = DependencyWalk()
     if isinstance(case, Prebuilt):
         return {"inputs": reach.describe(case.inputs), "contents": _contents_of(case), _SOFTWARE: _software()}
     stages = stages_of(case.model)

@@ -6,9 +6,10 @@ import dataclasses
 from typing import Any
 
 from workbench.environment.redact import redact
+from workbench.results.codec import map_leaves
 from workbench.results.control import Control
 from workbench.results.investigation import Investigation, add, scripts, select
-from workbench.results.own_files import write_own
+from workbench.results.own_files import write_report_file
 from workbench.results.records import Engine, Finding, Hypothesis, Record, Reproducer
 
 # Names from the model's own code, and hashes. A user called "encoder" must not cost us the stage of that name.
@@ -53,17 +54,13 @@ class Journal:
         add(self.investigation, saved)
         if isinstance(record, Reproducer):  # The file keeps the paths that it needs to run. Reports do not.
             name = next(name for name, each in scripts(self.investigation).items() if each is saved)
-            write_own(self.investigation.folder, name, record.code)
+            write_report_file(self.investigation.folder, name, record.code)
         self.control.emit(saved)
 
 
 def redacted(value: Any) -> Any:
-    if isinstance(value, str):
-        return redact(value) if value else value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value)(**redacted(vars(value)))
-    if isinstance(value, dict):
-        return {key: item if key in _VERBATIM else redacted(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(redacted, value))
+    return map_leaves(value, _redacted_leaf, skipping=_VERBATIM)
+
+
+def _redacted_leaf(value: object) -> object:
     return value if value is None or isinstance(value, int | float) else redact(str(value))

@@ -52,7 +52,7 @@ def explain_obstacles(plan: RunPlan, error: UnavailableError, deadline: float) -
         calls = list({call.job.key: call for call in plan.calls if plan.parts_of(call) is Parts.OPERATORS}.values())
         stopped = (call for call in calls if len(calls) == 1 or _complaint(plan.target, call.job))
         if call := next(stopped, None):
-            _Search(plan, call, blocked={found.op} if found else set()).explain(sentences)
+            _ObstacleSearch(plan, call, blocked={found.op} if found else set()).explain(sentences)
     return " ".join(sentences)
 
 
@@ -102,7 +102,7 @@ def _complaint(target: Target, job: Job) -> str:
     return ""
 
 
-class _Search:
+class _ObstacleSearch:
     def __init__(self, plan: RunPlan, call: StageCall, blocked: set[str]) -> None:
         self.plan = plan
         self.call = call
@@ -173,7 +173,7 @@ class _Search:
         graph = self.graph
         needed = self._needed(nodes, folded)
         wanted = {*graph.outputs, *(name for node in {*graph.nodes} - {*needed} for name in node.inputs)}
-        part = cut.piece(graph, needed, [name for node in nodes for name in node.outputs if name in wanted])
+        part = cut.subgraph_of(graph, needed, [name for node in nodes for name in node.outputs if name in wanted])
         if not part.outputs:
             return ""
         self.plan.progress(f"looking for the operator that stops it, among {len(nodes)}")

@@ -13,14 +13,14 @@ _MOST_OF_IT = 0.1  # The values have parted once they are this share as far apar
 
 
 @dataclass(frozen=True)
-class Parting:
+class BranchPoint:
     line: Line  # that decides between the paths, or else that of the first call which differs
     plain: Sequence[LoggedCall]  # the calls that only the one run makes there
     other: Sequence[LoggedCall]
     is_rewired: bool = False  # Both make the same call, but on different tensors.
 
 
-def find_parting(plain: Sequence[LoggedCall], other: Sequence[LoggedCall]) -> Parting | None:
+def find_branch_point(plain: Sequence[LoggedCall], other: Sequence[LoggedCall]) -> BranchPoint | None:
     """None if they make the same calls. Models also part ways harmlessly, so it is the place where the values do."""
     keys = [[(call.op, call.module, call.arguments, call.source) for call in calls] for calls in (plain, other)]
     outputs = ([call for call in calls if call.op == OUTPUT] for calls in (plain, other))
@@ -33,12 +33,12 @@ def find_parting(plain: Sequence[LoggedCall], other: Sequence[LoggedCall]) -> Pa
             if start < len(plain) and other_start < len(other):
                 # A run that makes no call of its own in this stretch has gone on to its next one.
                 line = _deciding_line(plain[start], other[other_start])
-                parting = Parting(line, plain[start:stop], other[other_start:other_stop])
+                parting = BranchPoint(line, plain[start:stop], other[other_start:other_stop])
             continue
         for number, other_number in zip(range(start, stop), range(other_start, other_stop), strict=True):
             one, twin = plain[number], other[other_number]
             if _takes_other_tensors(one, twin, twins):
-                parting = Parting(_deciding_line(one, twin), [one], [twin], is_rewired=True)
+                parting = BranchPoint(_deciding_line(one, twin), [one], [twin], is_rewired=True)
             if parting and _distance(one, twin) > _MOST_OF_IT * final > 0:
                 return parting
             twins[number] = other_number

@@ -59,7 +59,7 @@ def measure_file_as_model(plan: RunPlan, stage: str) -> FileAsModel:
 def _errors(graph: Graph, inputs: Tensors, floats: Tensors) -> Iterator[tuple[float, float]]:
     """For each output: how far the float model is from the unrounded file, and how far quantizing could put it."""
     stored = {
-        each.site: cut.run_exactly(cut.piece(graph, each.readers, each.readers[0].outputs), ())[0]
+        each.site: cut.run_exactly(cut.subgraph_of(graph, each.readers, each.readers[0].outputs), ())[0]
         for each in roundings_of(graph)
         if not each.quantize and set(each.readers[0].inputs) <= graph.constants.keys()
     }

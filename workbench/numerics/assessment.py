@@ -117,7 +117,7 @@ def clearly_wrong(output: torch.Tensor, floor: Floor, block: Block = ()) -> torc
     return wrong if part.judged is None else wrong & part.judged
 
 
-def extent(mask: torch.Tensor) -> str:
+def bounding_box(mask: torch.Tensor) -> str:
     """The smallest box around the true elements, as an index: "[0, 32:64, :]"."""
     parts = []
     for dim, size in enumerate(mask.shape):
@@ -207,7 +207,7 @@ def _dead_region(output: torch.Tensor, floor: Floor) -> str:
     whole_slices = (~output.any(d) & (dead.float().mean(d) > _NEARLY_ALL) for d in _slicings(output.shape))
     if not (only_zeros or any(slices.any() for slices in whole_slices)):
         return ""
-    return f"{zeros:,} of {output.numel():,} values are zero where the reference is not, within {extent(dead)}"
+    return f"{zeros:,} of {output.numel():,} values are zero where the reference is not, within {bounding_box(dead)}"
 
 
 def _assess_integers(output: torch.Tensor, floor: Floor) -> Assessment:

@@ -11,7 +11,7 @@ import torch
 
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference
-from workbench.numerics.task_metrics import spoiled
+from workbench.numerics.task_metrics import differs_in_non_finite
 from workbench.numerics.tasks import Metric, Pairs, Score, Task, percent, score, similarity
 from workbench.results.effect import Effect
 from workbench.results.words import count
@@ -80,7 +80,9 @@ def measure_effect(outputs: Outputs, references: Outputs, task: Task, names: Seq
 def _neutral(pairs: Pairs) -> Score:
     """Figures that mean something for any tensor, over all the samples together."""
     got, want = (torch.cat([tensor.flatten() for tensor in side]) for side in zip(*pairs, strict=True))
-    if bad := int(spoiled(got, want).sum()):  # Figures over the other values would make such an output look good.
+    if bad := int(
+        differs_in_non_finite(got, want).sum()
+    ):  # Figures over the other values would make such an output look good.
         figures = {"error": math.nan, "cosine": math.nan, "non_finite_share": bad / len(want)}
         where = "" if want.isfinite().all() else " on one side only"
         return (

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.numerics.assessment import clearly_wrong, extent
+from workbench.numerics.assessment import bounding_box, clearly_wrong
 from workbench.numerics.floor import Floor, error_of
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import rms
@@ -136,7 +136,7 @@ def _permutation(got: torch.Tensor, want: torch.Tensor, error: float) -> str | N
 
 def _place(wrong: torch.Tensor) -> str | None:
     if wrong.sum() == 1:
-        return f"only the element at {extent(wrong)} is wrong"
+        return f"only the element at {bounding_box(wrong)} is wrong"
     places = []
     for dim, size in enumerate(wrong.shape):
         counts = wrong.movedim(dim, 0).reshape(size, -1).sum(1)

@@ -75,7 +75,7 @@ def misrounded_share(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dty
     return int((got != nearest(want, dtype)).sum()) / max(1, int((want != 0).sum()))
 
 
-def excess(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> float:
+def excess_over_one_rounding(output: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype) -> float:
     """The RMS error as a multiple of that of one correct rounding."""
     got, want = _finite_samples(output, exact, dtype)
     ours = rms(got - want)

@@ -12,7 +12,7 @@ _SSIM_K1 = 0.01
 _SSIM_K2 = 0.03
 
 
-def spoiled(output: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+def differs_in_non_finite(output: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """True where either is NaN or infinite, unless both are so alike, as a logit that is masked with -inf is."""
     alike = (output == reference) | (output.isnan() & reference.isnan())
     return ~(alike | (output.isfinite() & reference.isfinite()))
@@ -27,7 +27,7 @@ def rank_of_top_class(scores: torch.Tensor, reference: torch.Tensor) -> torch.Te
     own = scores.gather(-1, best)
     classes = scores.shape[-1]
     ahead = (scores > own) | ((scores == own) & (torch.arange(classes) < best))
-    return ahead.sum(-1).masked_fill(spoiled(scores, reference).any(-1), classes)
+    return ahead.sum(-1).masked_fill(differs_in_non_finite(scores, reference).any(-1), classes)
 
 
 def kl_divergence(logits: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:

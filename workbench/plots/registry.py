@@ -73,7 +73,7 @@ def figures(inv: Investigation, *, backend: str | None = None, stage: str | None
         bound = partial(draw, inv, **{"backend": backend, "stage": stage, **selectors})
         plots.append(Plot(name, title, caption, bound, shows_data=draw.__module__ == tensors.__name__))
 
-    calls = sorted(selection.matching(inv, backend=backend, stage=stage), key=selection.interest(inv))
+    calls = sorted(selection.matching(inv, backend=backend, stage=stage), key=selection.by_interest(inv))
     focus = selection.series(inv, backend, stage, None)
     pictured = selection.worst_kept(inv, calls)
     output = selection.tensor(inv, pictured.hash) if pictured else None

@@ -39,7 +39,7 @@ def badness(run: Run) -> tuple[int, float]:
     return WORST_FIRST.index(run.status), 0.0 if math.isnan(run.floor_ratio) else -run.floor_ratio
 
 
-def interest(inv: Investigation) -> Callable[[Run], tuple[float, ...]]:
+def by_interest(inv: Investigation) -> Callable[[Run], tuple[float, ...]]:
     """A sort key. It puts first the worst run that gave an output in the stage of the worst finding."""
     blamed = [(finding.backend, finding.stage) for finding in inv.findings[:1]]
     images = opened(inv).stages[-1:] if opened(inv).image_range else ()
@@ -52,7 +52,7 @@ def interest(inv: Investigation) -> Callable[[Run], tuple[float, ...]]:
 
 
 def worst(inv: Investigation, runs: Iterable[Run]) -> Run | None:
-    return min(runs, key=interest(inv), default=None)
+    return min(runs, key=by_interest(inv), default=None)
 
 
 def series(inv: Investigation, backend: str | None, stage: str | None, output: str | None) -> list[Run]:

@@ -6,8 +6,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.plots import canvas
-from workbench.plots.sweep_layout import Layout, layout
-from workbench.results.sweep import Point, Sweep, points_of, stated
+from workbench.plots.sweep_layout import MapLayout, layout
+from workbench.results.sweep import Point, Sweep, points_of, stated_rule
 
 _MARKS = {
     "healthy": canvas.Mark(canvas.BLUE, "o"),
@@ -23,7 +23,7 @@ def sweep_map(sweep: Sweep) -> Figure:
     points = points_of(sweep)
     if not points:
         return canvas.message("No point has finished yet.")
-    plan, end = layout(sweep), stated(sweep)
+    plan, end = layout(sweep), stated_rule(sweep)
     columns = min(2, len(plan.panels))
     rows = -(-len(plan.panels) // columns)
     height = 3.0 if plan.y.continuous else 0.5 + 0.4 * min(len(plan.y.values), 20)
@@ -43,7 +43,7 @@ def sweep_map(sweep: Sweep) -> Figure:
     return figure
 
 
-def _draw(axes: Axes, plan: Layout, points: list[Point]) -> None:
+def _draw(axes: Axes, plan: MapLayout, points: list[Point]) -> None:
     size = 36 if plan.x.continuous else 150
 
     def mark(some: list[Point], **style: object) -> None:

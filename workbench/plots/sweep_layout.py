@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.results.sweep import Point, Sweep, label, points_of, swept
+from workbench.results.sweep import Point, Sweep, label, points_of, request_of
 
 FEW_VALUES = 8  # up to this many get a labelled place each
 MAX_PANELS = 6
@@ -27,16 +27,16 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MapLayout:
     x: Scale
     y: Scale
     panels: dict[str, list[Point]]  # by title
     hidden: tuple[str, ...]  # parameters that vary within a panel
 
 
-def layout(sweep: Sweep) -> Layout:
+def layout(sweep: Sweep) -> MapLayout:
     points = points_of(sweep)
-    names = list(swept(sweep).params)
+    names = list(request_of(sweep).params)
     scales = sorted((_scale(name, points) for name in names), key=lambda scale: -len(scale.values))
     varying = [scale for scale in scales if len(scale.values) > 1] or scales[:1]
     # Sides keep the order in which the parameters were given, so that the map does not flip while points arrive.
@@ -53,7 +53,7 @@ def layout(sweep: Sweep) -> Layout:
     for point in points:
         panels.setdefault(label({name: point.values[name] for name in split}), []).append(point)
     hidden = tuple(scale.name for scale in varying[2:] if scale.name not in split)
-    return Layout(x, y, dict(sorted(panels.items())), hidden)
+    return MapLayout(x, y, dict(sorted(panels.items())), hidden)
 
 
 def _scale(name: str, points: list[Point]) -> Scale:

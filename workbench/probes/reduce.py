@@ -33,7 +33,7 @@ from workbench.probes.scripts.reproducer import (
     write_script,
 )
 from workbench.probes.scripts.shrinking import Synthetic, shrink
-from workbench.results.own_files import write_own
+from workbench.results.own_files import write_report_file
 from workbench.results.records import Reproducer
 from workbench.results.words import count
 
@@ -158,7 +158,7 @@ def _save_real_values(subgraph: FailingSubgraph, folder: Path) -> None:
     weights = {names[name]: tensor.clone() for name, tensor in subgraph.graph.constants.items()}
     file = io.BytesIO()
     torch.save({**weights, "inputs": subgraph.inputs, "earlier": list(subgraph.earlier)}, file)
-    write_own(folder, DATA_FILE, file.getvalue())
+    write_report_file(folder, DATA_FILE, file.getvalue())
 
 
 def _saved(fault: Fault, subgraph: FailingSubgraph) -> dict[str, object]:

@@ -127,13 +127,13 @@ def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
             yield (
                 condition,
                 f"{parameter.name}={other!r}",
-                resize.relaid(dataclasses.replace(graph, nodes=nodes), {}),
+                resize.with_layouts(dataclasses.replace(graph, nodes=nodes), {}),
             )
 
     given = {name: graph.layouts[name] for name in graph.inputs}
     if not all(layout.is_contiguous for layout in given.values()):
         dense = {name: Layout.dense(layout.shape, layout.dtype) for name, layout in given.items()}
-        yield "not contiguous", "contiguous inputs", resize.relaid(graph, dense)
+        yield "not contiguous", "contiguous inputs", resize.with_layouts(graph, dense)
     if is_narrow(dtype := working_dtype(graph)):
         yield f"dtype == {dtype_name(dtype)!r}", "float32", cut.in_float32(graph)
 

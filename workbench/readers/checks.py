@@ -13,10 +13,10 @@ from packaging.version import Version
 
 from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError, UnavailableError
-from workbench.results.words import near
+from workbench.results.words import did_you_mean
 
 
-def whole(name: str, value: object, *, least: int = 1, most: int = 2**31, multiple: int = 1) -> int:
+def whole_number(name: str, value: object, *, least: int = 1, most: int = 2**31, multiple: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{name}={value!r} must be a whole number from {least:,} to {most:,}.")
     number = int(value)
@@ -27,7 +27,9 @@ def whole(name: str, value: object, *, least: int = 1, most: int = 2**31, multip
 
 def one_of(name: str, value: object, options: Sequence[str]) -> str:
     if value not in options:
-        raise InputError(f"{name}={value!r} is unknown.{near(str(value), options)} Use one of: {', '.join(options)}.")
+        raise InputError(
+            f"{name}={value!r} is unknown.{did_you_mean(str(value), options)} Use one of: {', '.join(options)}."
+        )
     return str(value)
 
 

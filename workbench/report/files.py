@@ -12,7 +12,7 @@ from workbench.report.page import drawings, page
 from workbench.report.render import strict_json
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, scripts
-from workbench.results.own_files import write_own
+from workbench.results.own_files import write_report_file
 
 
 def write_reports(inv: Investigation, folder: str | os.PathLike[str] | None = None) -> None:
@@ -22,7 +22,7 @@ def write_reports(inv: Investigation, folder: str | os.PathLike[str] | None = No
         raise InputError(f"{target / 'plots'} is a link, and plots are never written through one. Remove it.")
     for name, content in report_files(inv, include_data=True):
         if not name.endswith(".py") or not os.path.lexists(target / name):
-            write_own(target, name, content)
+            write_report_file(target, name, content)
 
 
 def report_files(

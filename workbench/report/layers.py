@@ -19,7 +19,7 @@ _MOST_NEIGHBOURS = 6  # on each side
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerEntry:
     position: int  # in its table
     row: Mapping[str, object]
     role: str  # "culprit", "suspect" or nothing
@@ -34,8 +34,8 @@ class Fold:
     """Consecutive layers of one module."""
 
     module: str
-    layers: Sequence[Layer]
-    parts: Sequence[Fold | Layer]
+    layers: Sequence[LayerEntry]
+    parts: Sequence[Fold | LayerEntry]
 
     @property
     def role(self) -> str:
@@ -52,33 +52,33 @@ class Fold:
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    before: Sequence[Layer]
-    layer: Layer
-    after: Sequence[Layer]
+    before: Sequence[LayerEntry]
+    layer: LayerEntry
+    after: Sequence[LayerEntry]
     is_by_data: bool  # The first release saved no edges, so its neighbours are those in order of execution.
 
 
-def layers_of(inv: Investigation, table: Table) -> list[Layer]:
-    return list(map(Layer, range(len(table.rows)), table.rows, depth.roles(inv, table)))
+def layers_of(inv: Investigation, table: Table) -> list[LayerEntry]:
+    return list(map(LayerEntry, range(len(table.rows)), table.rows, depth.roles(inv, table)))
 
 
-def first_to_look_at(layers: Sequence[Layer]) -> Layer:
+def first_to_look_at(layers: Sequence[LayerEntry]) -> LayerEntry:
     return next((layer for role in ROLE_MARKS for layer in layers if layer.role == role), layers[-1])
 
 
-def nearest(layers: Iterable[Layer], centre: Layer, most: int) -> list[Layer]:
+def nearest(layers: Iterable[LayerEntry], centre: LayerEntry, most: int) -> list[LayerEntry]:
     kept = sorted(layers, key=lambda layer: abs(layer.position - centre.position))[:most]
     return sorted(kept, key=lambda layer: layer.position)
 
 
-def folded(layers: Sequence[Layer]) -> Sequence[Fold | Layer]:
+def folded(layers: Sequence[LayerEntry]) -> Sequence[Fold | LayerEntry]:
     return layers if len(layers) <= _MOST_UNFOLDED else _parts(layers, 0)
 
 
-def _parts(layers: Sequence[Layer], level: int) -> Sequence[Fold | Layer]:
+def _parts(layers: Sequence[LayerEntry], level: int) -> Sequence[Fold | LayerEntry]:
     if level == _DEEPEST:
         return layers
-    parts: list[Fold | Layer] = []
+    parts: list[Fold | LayerEntry] = []
     for path, group in groupby(layers, lambda layer: str(layer.row.get("module") or "").split(".")[: level + 1]):
         members = list(group)
         if len(members) == 1 or len(path) <= level or not path[level]:  # The enclosing module calls these itself.
@@ -90,7 +90,7 @@ def _parts(layers: Sequence[Layer], level: int) -> Sequence[Fold | Layer]:
     return parts
 
 
-def neighbourhood(layers: Sequence[Layer], layer: Layer) -> Neighbourhood:
+def neighbourhood(layers: Sequence[LayerEntry], layer: LayerEntry) -> Neighbourhood:
     if not isinstance(layer.row.get("reads"), list | tuple):
         at = layer.position
         return Neighbourhood(layers[max(at - 1, 0) : at], layer, layers[at + 1 : at + 2], is_by_data=False)
@@ -99,6 +99,6 @@ def neighbourhood(layers: Sequence[Layer], layer: Layer) -> Neighbourhood:
     return Neighbourhood(before[:_MOST_NEIGHBOURS], layer, after[:_MOST_NEIGHBOURS], is_by_data=True)
 
 
-def _reads(layer: Layer) -> Sequence[object]:
+def _reads(layer: LayerEntry) -> Sequence[object]:
     reads = layer.row.get("reads")
     return reads if isinstance(reads, list | tuple) else ()

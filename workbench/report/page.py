@@ -28,7 +28,7 @@ _SHARES = (1, 0.6, 0.3, 0.1, 0.02)  # of each limit on rows, points and pictures
 class _LayerView(NamedTuple):
     table: Table
     place: str
-    parts: Sequence[layers.Fold | layers.Layer]
+    parts: Sequence[layers.Fold | layers.LayerEntry]
     around: layers.Neighbourhood
 
 

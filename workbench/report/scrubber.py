@@ -47,7 +47,7 @@ def scrubber_data(inv: Investigation, *, include_data: bool, share: float = 1.0)
     if not groups:
         return None
     expected = selection.expectations(inv)
-    interest = selection.interest(inv)
+    interest = selection.by_interest(inv)
     chosen = sorted(groups, key=lambda key: min(map(interest, groups[key])))[:MAX_SERIES]
     most = max(int(share * MAX_CALLS), len(chosen))
     longest = most // len(chosen) if sum(len(groups[key]) for key in chosen) > most else most

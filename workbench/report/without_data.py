@@ -6,8 +6,9 @@ import dataclasses
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from workbench.results.codec import map_leaves
 from workbench.results.records import Hypothesis, Opened, Record, Table
 from workbench.results.sweep import Point, Stated, SweepRecord, Swept
 from workbench.results.words import LEFT_OUT, TOKENS_QUESTION
@@ -127,15 +128,7 @@ def _replaced(records: list[R], spellings: Mapping[str, str]) -> list[R]:
         return records
     pattern = re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
 
-    def walk(value: Any) -> Any:
-        if isinstance(value, str):
-            return pattern.sub(lambda match: spellings[match[0]], value)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return type(value)(**walk(vars(value)))
-        if isinstance(value, dict):
-            return {key: item if key in _NAMES else walk(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return type(value)(map(walk, value))
-        return value
+    def respelled(value: object) -> object:
+        return pattern.sub(lambda match: spellings[match[0]], value) if isinstance(value, str) else value
 
-    return list(map(walk, records))
+    return map_leaves(records, respelled, skipping=_NAMES)

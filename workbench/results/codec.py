@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from typing import TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,6 +14,17 @@ Json = dict[str, "Json"] | list["Json"] | str | int | float | bool | None
 T = TypeVar("T")
 
 MAX_DEPTH = 32  # Our records nest about a quarter as deep, and reports walk them by recursion.
+
+
+def map_leaves(value: Any, change: Callable[[object], object], skipping: Collection[str]) -> Any:
+    """A copy of records, with `change` applied to each value in them, apart from those under the names to skip."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value)(**map_leaves(vars(value), change, skipping))
+    if isinstance(value, dict):
+        return {key: item if key in skipping else map_leaves(item, change, skipping) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map_leaves(item, change, skipping) for item in value)
+    return change(value)
 
 
 def to_json(value: object, *, tagged: bool = False) -> Json:

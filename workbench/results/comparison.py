@@ -183,7 +183,7 @@ def side_of(investigation: Investigation) -> Side:
 
 
 def _sweep_side(sweep: Sweep) -> Side:
-    asked = sweeps.swept(sweep)
+    asked = sweeps.request_of(sweep)
     title = _title(asked.name, [asked.backend], _engines(sweep), bool(sweeps.random_weights_warning(sweep)))
     return Side(title, sweep.verdict, sweep.reason)
 
@@ -215,7 +215,7 @@ def _backend_facts(investigation: Investigation, backend: str) -> dict[str, str]
 
 
 def _sweep_facts(sweep: Sweep) -> dict[str, str]:
-    asked = sweeps.swept(sweep)
+    asked = sweeps.request_of(sweep)
     facts = {"Case": asked.name, "Backend": asked.backend}
     facts |= {f"Setting {name}": str(value) for name, value in asked.settings.items()}
     facts |= {f"Parameter {name}": values for name, values in asked.params.items()}

@@ -12,7 +12,7 @@ from workbench.results.store import is_reserved, write_whole
 _LEDGER = ".written"  # has a line for each file that we wrote: its SHA-256 and its name
 
 
-def write_own(folder: Path, name: str, content: str | bytes) -> None:
+def write_report_file(folder: Path, name: str, content: str | bytes) -> None:
     """Scripts look for a reserved name, so a file of the user's makes way for it. Any other stays where it is."""
     data = content.encode(errors="replace") if isinstance(content, str) else content
     if not _may_replace(folder, name) and _read(folder / name) != data:

@@ -107,18 +107,18 @@ class Sweep(NotebookDisplay):
         results = {point.result for point in points_of(self)} - {"refused"}
         if "faulty" in results:
             return "faulty"
-        return "healthy" if results == {"healthy"} and stated(self) else "inconclusive"
+        return "healthy" if results == {"healthy"} and stated_rule(self) else "inconclusive"
 
     @property
     def trigger(self) -> str | None:
         """A Python expression over the parameters that is true where the fault shows, if a simple one fits."""
-        end = stated(self)
+        end = stated_rule(self)
         return end.expression if end else None
 
     @property
     def reason(self) -> str:
         """The rule in words, and what it rests on."""
-        end, points = stated(self), points_of(self)
+        end, points = stated_rule(self), points_of(self)
         failing = sum(point.failed is True for point in points)
         tests = sum(point.role == "confirmation" and point.failed is not None for point in points)
         if end is None:
@@ -161,7 +161,7 @@ class Sweep(NotebookDisplay):
         """One row for each point tried. A column that shares a parameter's name gets a trailing underscore."""
         import pandas as pd
 
-        names = list(swept(self).params)
+        names = list(request_of(self).params)
         rows = [[*(point.values[name] for name in names), *_cells(point).values()] for point in points_of(self)]
         columns = [f"{column}_" if column in names else column for column in _cells(Point({}, "refused", ""))]
         return pd.DataFrame(rows, columns=[*names, *columns])
@@ -176,7 +176,7 @@ class Sweep(NotebookDisplay):
         return investigation.load(self._store.inside(self.folder / point.folder))
 
     def __repr__(self) -> str:
-        return f"<Sweep of {swept(self).name}: {self.verdict}. {self.reason}>"
+        return f"<Sweep of {request_of(self).name}: {self.verdict}. {self.reason}>"
 
 
 def load(folder: str | os.PathLike[str]) -> Sweep:
@@ -194,7 +194,7 @@ def add(sweep: Sweep, record: SweepRecord) -> None:
     sweep._events.append(record)
 
 
-def swept(sweep: Sweep) -> Swept:
+def request_of(sweep: Sweep) -> Swept:
     return next(event for event in sweep._events if isinstance(event, Swept))
 
 
@@ -222,7 +222,7 @@ def facts_of(environment: Environment) -> dict[str, str]:
     return found | {f"{title}: {k}": v for title, rows in environment.sections.items() for k, v in rows.items()}
 
 
-def stated(sweep: Sweep) -> Stated | None:
+def stated_rule(sweep: Sweep) -> Stated | None:
     last = next((event for event in reversed(tuple(sweep._events)) if isinstance(event, Point | Stated)), None)
     return last if isinstance(last, Stated) else None
 

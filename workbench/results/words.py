@@ -8,7 +8,7 @@ LEFT_OUT = "<left out>"  # stands for an input or an output in an export without
 TOKENS_QUESTION = "Would the backend pick another token than the reference?"  # Its answer quotes the model's output.
 
 
-def near(word: str, options: Iterable[str]) -> str:
+def did_you_mean(word: str, options: Iterable[str]) -> str:
     """A sentence, with a space before it, that suggests the closest option; or nothing."""
     by_lower_case = {option.lower(): option for option in options}
     matches = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)

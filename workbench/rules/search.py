@@ -64,13 +64,13 @@ def find_rule(
     """
     if max_points is not None and max_points < 0:
         raise InputError(f"max_points={max_points} is negative. Pass how many points may run.")
-    search = _Search(Space(space, [point for point, _ in known]), fails, seed, max(1, batch), on_batch)
+    search = _RuleSearch(Space(space, [point for point, _ in known]), fails, seed, max(1, batch), on_batch)
     for point, failed in known:
         search.tried[search.space.row(point)] = TriedPoint(dict(point), failed, "known")
     return search.run(max_points)
 
 
-class _Search:
+class _RuleSearch:
     def __init__(self, space: Space, fails: Fails, seed: int, batch: int, on_batch: Callable[[Role], None]) -> None:
         self.space = space
         self.fails = fails

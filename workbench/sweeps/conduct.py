@@ -46,7 +46,7 @@ def conduct_sweep(
     asked = request
     with folder_lock(folder):
         sweep = _opened(request, folder)
-        earlier = earlier_defaults(request.source, saved.swept(sweep).version)
+        earlier = earlier_defaults(request.source, saved.request_of(sweep).version)
         if earlier := {name: value for name, value in earlier.items() if name not in request.params}:
             request = dataclasses.replace(request, settings={**earlier, **request.settings})
             plan = dataclasses.replace(plan, request=request)
@@ -66,7 +66,7 @@ def _opened(request: SweepRequest, folder: Path) -> Sweep:
     if os.path.lexists(folder / SWEEP_LOG):
         sweep = saved.load(folder)
         if hashes not in _hashes_of(sweep):
-            was = saved.swept(sweep).request
+            was = saved.request_of(sweep).request
             changed = [name for name in hashes | was if hashes.get(name) != was.get(name)]
             words = [f"a different {name}" if name in _SINGULAR else f"different {name}" for name in changed]
             raise InputError(f"{folder} holds a sweep with {' and '.join(words)}. {_NO_RESUMING}")
@@ -94,10 +94,10 @@ def _note_own_changes(request: SweepRequest, sweep: Sweep) -> None:
     """A case may count its calls or fill a cache in a global, and that is no change by the user."""
     with contextlib.suppress(WorkbenchError, OSError):
         hashes = request_hashes(request)
-        was = saved.swept(sweep).request
+        was = saved.request_of(sweep).request
         differing = {name for name in hashes if hashes[name] != was.get(name)}
         if differing == {HELD_VALUES} and hashes not in _hashes_of(sweep):
-            saved.add(sweep, dataclasses.replace(saved.swept(sweep), request=hashes))
+            saved.add(sweep, dataclasses.replace(saved.request_of(sweep), request=hashes))
 
 
 class _SweepRunner:
@@ -123,7 +123,7 @@ class _SweepRunner:
     def run(self) -> None:
         budget = "all" if self.exhaustive else str(self.request.max_points)
         first = self._first_points()
-        end = saved.stated(self.sweep)
+        end = saved.stated_rule(self.sweep)
         if end and end.budget == budget and all(_key(p) in self.done for p in [*first, *self._saved_points()]):
             return
         started, stopped = time.monotonic(), True

@@ -17,6 +17,7 @@ from workbench.cases.load import parameters
 from workbench.cases.torch_settings import TorchSettings
 from workbench.results.errors import InputError
 from workbench.results.store import write_whole
+from workbench.results.words import did_you_mean
 from workbench.sweeps.request import SweepRequest
 from workbench.worker.launch import scratch_root
 
@@ -44,7 +45,7 @@ class Plan:
             if name not in own and not takes_any:
                 nor = f", and the backend {request.backend.partition(',')[0]} no such option" if name in rest else ""
                 raise InputError(
-                    f"{request.name} has no setting {name!r}{nor}.{script.near(name, own)} "
+                    f"{request.name} has no setting {name!r}{nor}.{did_you_mean(name, own)} "
                     f"Its settings: {', '.join(own) or 'none'}."
                 )
         settings = [name for name in request.params if name in own or (name in rest and name not in options)]

@@ -31,7 +31,7 @@ from workbench.sweeps.plan import Plan
 from workbench.sweeps.point import PointTask
 from workbench.sweeps.request import SweepRequest, param_text
 from workbench.worker.user_code.imported_files import imports_digest
-from workbench.worker.user_code.reach import Reach
+from workbench.worker.user_code.reach import DependencyWalk
 
 HELD_VALUES = "classes, functions or globals"
 _DATA = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors|npy|npz|json|ya?ml|png|jpe?g|wav|flac)\Z")
@@ -64,7 +64,7 @@ def request_hashes(request: SweepRequest) -> dict[str, str]:
         if isinstance(value, str) and ".py:" in value:
             files.append(imports_digest([script.split_source(value)[0]]))
         elif callable(value):
-            reach = Reach()
+            reach = DependencyWalk()
             held += [reach.describe(value), reach.digest()]
             files.append(imports_digest([], reach.imports))
     files += _contents(in_reference)
@@ -134,7 +134,7 @@ def _difference(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
 
 def _of_the_case(request: SweepRequest) -> tuple[list[str], list[str]]:
     """Its function as this process holds it; and on disk, the code that it imports and the data that it names."""
-    source, reach, files = request.source, Reach(), []
+    source, reach, files = request.source, DependencyWalk(), []
     if isinstance(source, str) and ".py:" in source:
         files = [script.split_source(source)[0]]
         source = script.import_function(source)

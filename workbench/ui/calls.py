@@ -22,7 +22,7 @@ class Variable(Generic[T]):
     value: T
 
 
-class Call(Generic[T]):
+class PythonCall(Generic[T]):
     """Keywords that are None are left out, as defaults."""
 
     def __init__(self, name: str, function: Callable[..., T], /, *args: object, **keywords: object) -> None:
@@ -37,7 +37,7 @@ class Call(Generic[T]):
 
     def through(self, caller: Callable[..., U]) -> U:
         """Give the function and the values of its arguments to `caller`, in place of calling it."""
-        return Call(self.name, caller, self.function, *self.args, **self.keywords).run()
+        return PythonCall(self.name, caller, self.function, *self.args, **self.keywords).run()
 
     def source(self, target: str = "") -> str:
         parts = [_source(argument) for argument in self.args]
@@ -52,7 +52,7 @@ class Call(Generic[T]):
 def _value(argument: object) -> object:
     if isinstance(argument, Variable):
         return argument.value
-    if isinstance(argument, Call):
+    if isinstance(argument, PythonCall):
         return argument.run()
     return tuple(map(_value, argument)) if type(argument) is tuple else argument
 
@@ -60,7 +60,7 @@ def _value(argument: object) -> object:
 def _source(value: object) -> str:
     if isinstance(value, Variable):
         return value.text
-    if isinstance(value, Call):
+    if isinstance(value, PythonCall):
         return value.source()
     if isinstance(value, float) and not math.isfinite(value):
         return f"float({str(value)!r})"

@@ -17,21 +17,21 @@ from workbench.results.sweep import Sweep
 from workbench.sweeps.values import parse_values
 from workbench.ui import variables
 from workbench.ui.availability import BACKEND_CHECK
-from workbench.ui.calls import Call, Variable
+from workbench.ui.calls import PythonCall, Variable
 from workbench.ui.state import PanelState, Setting
 
 # Each of these fields gives the SPEC key of its own name to every backend.
 SHARED_KEYS = ("dtype", "release", "file", "export", "quantize", "computes_in")
 
 
-def call(state: PanelState) -> Call[Investigation | Sweep]:
+def call(state: PanelState) -> PythonCall[Investigation | Sweep]:
     source = state.text("source")
     for field in ("files", "dumps"):
         if state.text(f"uploading.{field}"):
             raise InputError("An upload is still under way. Wait for it, or type a path in its field.")
     specs = _specs(state)
     if source == "none":
-        return Call("wb.investigate", investigate, backend=specs[0])
+        return PythonCall("wb.investigate", investigate, backend=specs[0])
     files = _lines(state.text("files")) if source != "notebook" else []
     case: tuple[object, ...] = notebook_case(state) if source == "notebook" else (case_name(state),)
     if case == ("",):
@@ -50,7 +50,7 @@ def call(state: PanelState) -> Call[Investigation | Sweep]:
             raise InputError("A sweep takes one backend. Sweep each in turn, then open Compare.")
         params = _varied(_lines(state.text("vary")))
         most = number(state, "max_points")
-        return Call(
+        return PythonCall(
             "wb.sweep",
             sweep,
             *case,
@@ -62,7 +62,7 @@ def call(state: PanelState) -> Call[Investigation | Sweep]:
             out=out,
         )
     arguments = (*case, files) if files else case
-    return Call(
+    return PythonCall(
         "wb.investigate",
         investigate,
         *arguments,
@@ -74,7 +74,7 @@ def call(state: PanelState) -> Call[Investigation | Sweep]:
     )
 
 
-def tick(state: PanelState, specs: list[str]) -> None:
+def select_backends(state: PanelState, specs: list[str]) -> None:
     """Fill in the form with these backends."""
     known = backends()
     state.values |= {f"backend.{spec}": "on" for spec in specs if spec in known}

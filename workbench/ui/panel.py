@@ -18,8 +18,8 @@ from workbench.results.investigation import Investigation
 from workbench.results.store import INVESTIGATION_LOG, SWEEP_LOG
 from workbench.results.sweep import Sweep
 from workbench.ui import form, variables
-from workbench.ui.calls import Call
-from workbench.ui.state import Setting, Statement
+from workbench.ui.calls import PythonCall
+from workbench.ui.state import CodeLine, Setting
 from workbench.ui.views import setup
 
 _PACKAGES = {"anywidget": "anywidget", "ipywidgets": "ipywidgets", "markdown_it": "markdown-it-py"}
@@ -50,7 +50,7 @@ class Workbench:
 
         self._widget = PanelWidget()
         self._state = state = self._widget.state
-        form.tick(state, [backend] if isinstance(backend, str) else list(backend))
+        form.select_backends(state, [backend] if isinstance(backend, str) else list(backend))
         state.values["runs"] = "" if runs is None else repr(runs)
         text = os.fspath(subject) if isinstance(subject, str | os.PathLike) else None
         is_saved = text is not None and any(
@@ -69,7 +69,7 @@ class Workbench:
         elif inputs is not None:
             raise InputError("inputs go with a model. Pass Workbench(model, inputs).")
         elif is_saved:
-            state.open(Call("wb.load", load, text))
+            state.open(PythonCall("wb.load", load, text))
         elif isinstance(subject, Investigation | Sweep):
             self._open(subject)
         elif subject is not None:
@@ -120,12 +120,12 @@ class Workbench:
     def _open(self, result: Investigation | Sweep) -> None:
         name = variables.named(result, "sweep" if isinstance(result, Sweep) else "inv")
         if variables.notebook_variables().get(name.text) is not result:
-            self._state.statements.append(Statement(Call("wb.load", load, str(result.folder)).source(name.text)))
+            self._state.statements.append(CodeLine(PythonCall("wb.load", load, str(result.folder)).source(name.text)))
         self._state.show(name)
         # Set up starts from what this process asked for. A saved request could name any program, and is not offered.
         if isinstance(result, Investigation) and result._live is not None:
             request = result._live.request
-            form.tick(self._state, [str(spec) for spec in request.specs])
+            form.select_backends(self._state, [str(spec) for spec in request.specs])
             self._state.values |= {"runs": str(request.runs or ""), "reference": str(request.reference or "")}
             if request.source is None and request.model is not None:
                 self._choose_model(request.model, request.inputs if request.is_loaded else None)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from workbench.plots.canvas import png
 from workbench.plots.charts import Chart, for_page
 from workbench.plots.drawing import charts_of
-from workbench.ui.calls import Call
+from workbench.ui.calls import PythonCall
 from workbench.ui.state import PanelState
 
 
@@ -47,11 +47,11 @@ class Gallery:
 
     def __init__(self, state: PanelState) -> None:
         self.state = state
-        self.calls: list[Call[object]] = []
+        self.calls: list[PythonCall[object]] = []
 
     def draw(
         self,
-        call: Call[Figure],
+        call: PythonCall[Figure],
         title: str,
         caption: str = "",
         spots: Callable[[Figure], Iterable[ClickArea]] = lambda _: (),
@@ -68,8 +68,8 @@ class Gallery:
         return self.state.cached((call.source(), title, caption), make)
 
 
-def plot(function: Callable[..., Figure], /, *args: object, **selectors: object) -> Call[Figure]:
-    return Call(f"plots.{function.__name__}", function, *args, **selectors)
+def plot(function: Callable[..., Figure], /, *args: object, **selectors: object) -> PythonCall[Figure]:
+    return PythonCall(f"plots.{function.__name__}", function, *args, **selectors)
 
 
 def place(axes: Axes, x: float, y: float) -> tuple[float, float]:

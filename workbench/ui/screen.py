@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from workbench.results.errors import InputError
 from workbench.ui import form, render
-from workbench.ui.calls import Call
+from workbench.ui.calls import PythonCall
 from workbench.ui.pictures import Gallery
 from workbench.ui.state import PanelState, Problem, title_of
 from workbench.ui.views import compare, export, go_on, look, setup, sweep
@@ -68,7 +68,9 @@ def page(state: PanelState) -> str:
     return render.html("code.html.j2", code=code(state, gallery.calls, upcoming)) + body
 
 
-def code(state: PanelState, figures: Sequence[Call[object]] = (), upcoming: Call[object] | None = None) -> str:
+def code(
+    state: PanelState, figures: Sequence[PythonCall[object]] = (), upcoming: PythonCall[object] | None = None
+) -> str:
     imports = ["import workbench as wb"]
     blocks = [imports, [statement.source for statement in list(state.statements)]]
     if figures:

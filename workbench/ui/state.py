@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar, cast
 from workbench.results.errors import InputError, NotTrusted, WorkbenchError
 from workbench.results.investigation import Investigation, opened
 from workbench.results.records import Progress
-from workbench.results.sweep import Sweep, swept
+from workbench.results.sweep import Sweep, request_of
 from workbench.results.words import numbered
-from workbench.ui.calls import Call, Variable
+from workbench.ui.calls import PythonCall, Variable
 from workbench.ui.task import BackgroundTask
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Setting(NamedTuple):
 
 
 @dataclass(eq=False)
-class Statement:
+class CodeLine:
     """One statement of the session's code."""
 
     source: str
@@ -69,7 +69,7 @@ class PanelState:
         self.point = ""  # which point of the sweep is open
         self.inv: Variable[Investigation] | None = None
         self.sweep: Variable[Sweep] | None = None  # stays while one of its points is open
-        self.statements: list[Statement] = []
+        self.statements: list[CodeLine] = []
         self.task: BackgroundTask | None = None
         self.stopping: list[BackgroundTask] = []  # stopped, but not yet over
         self.problem: Problem | None = None
@@ -122,14 +122,14 @@ class PanelState:
         taken = {each.text for each in self.results}
         return next(name for n in itertools.count(1) if (name := numbered(stem, n)) not in taken)
 
-    def open(self, call: Call[Result], *, point: str = "") -> None:
+    def open(self, call: PythonCall[Result], *, point: str = "") -> None:
         self.check_free()
         result = call.run()
         name = Variable("point" if point else self.new_name(isinstance(result, Sweep)), result)
-        self.statements.append(Statement(call.source(name.text)))
+        self.statements.append(CodeLine(call.source(name.text)))
         self.show(name, point=point)
 
-    def produce(self, call: Call[Result]) -> None:
+    def produce(self, call: PythonCall[Result]) -> None:
         """Run a call that makes a new result, which is shown beside the others while it fills."""
         name = self.new_name(call.name == "wb.sweep")
 
@@ -148,7 +148,7 @@ class PanelState:
 
     def start(self, source: str, work: Callable[[BackgroundTask], object]) -> None:
         self.check_free()
-        statement = Statement(source)
+        statement = CodeLine(source)
 
         def heard(event: object) -> None:
             self._changed(False, not isinstance(event, Progress))
@@ -207,5 +207,5 @@ class PanelState:
 
 def title_of(result: Result) -> str:
     if isinstance(result, Sweep):
-        return f"sweep of {swept(result).name} on {swept(result).backend}"
+        return f"sweep of {request_of(result).name} on {request_of(result).backend}"
     return f"{opened(result).name} on {', '.join(opened(result).backends)}"

@@ -16,9 +16,9 @@ from workbench.graph.arithmetic.reference import Floors, measure_floors, passes_
 from workbench.graph.arithmetic.wide_weights import WideWeights
 from workbench.graph.ir import Site, Tensors
 from workbench.graph.programs.capture import capture
-from workbench.graph.programs.program import Program
+from workbench.graph.programs.program import ModelProgram
 from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
-from workbench.graph.sizes import Sizes, settled
+from workbench.graph.sizes import Sizes, sizes_after_export
 from workbench.graph.tracing.observables import Effects
 from workbench.graph.tracing.trace import SteeredTracer, Tracer
 from workbench.numerics import gpu
@@ -79,7 +79,7 @@ class Reference:
         return graph_to_json(tracer.finish(tracer.run(Models(self.blobs).stage(model))), self.blobs.put)
 
     def settle(self, model: StageForm, inputs: Tensors, sizes: Sizes) -> Sizes:
-        return settled(Models(self.blobs).stage(model), inputs, sizes)
+        return sizes_after_export(Models(self.blobs).stage(model), inputs, sizes)
 
     def fold(self, graph: GraphJson, parameters: list[str]) -> GraphJson:
         """The graph with its sizes and positions worked out beforehand."""
@@ -90,7 +90,7 @@ class Reference:
         folded = dataclasses.replace(folded, outputs=whole.outputs, state_before=before, state_after=whole.state_after)
         return graph_to_json(folded, self.blobs.put)
 
-    def capture(self, model: StageForm, calls: Sequence[Tensors], state: Sequence[str]) -> Program:
+    def capture(self, model: StageForm, calls: Sequence[Tensors], state: Sequence[str]) -> ModelProgram:
         return capture(Models(self.blobs).stage(model), calls, [f"model.{path}" for path in state])
 
     def can_use(self, device: str) -> bool:

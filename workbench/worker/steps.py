@@ -33,7 +33,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Recorded:
+class RecordedCall:
     graph: Graph
     hashes: list[str]  # of its outputs
     effects: Effects
@@ -52,12 +52,12 @@ class Steps:
         self.reshaped: set[str] = set()
         self.in_python: list[str] = []
 
-    def alone(self, form: StageForm, inputs: Tensors, models: Models | None = None) -> Recorded:
+    def alone(self, form: StageForm, inputs: Tensors, models: Models | None = None) -> RecordedCall:
         """A call of the model as the user gave it, or else as `models` holds it."""
         flat = (models or Models(self.blobs)).stage(form)
         return _record(flat, inputs, lambda: Models(self.blobs).stage(form))
 
-    def next(self, form: StageForm, inputs: Tensors) -> Recorded:
+    def next(self, form: StageForm, inputs: Tensors) -> RecordedCall:
         if self.models:
             call = _record(self.models.stage(form), inputs, lambda: self._replayed(form), watch_reads=True)
         else:
@@ -80,7 +80,7 @@ class Steps:
         self.earlier.append((form, inputs))
         return dataclasses.replace(call, graph=graph, step=step)
 
-    def _matters(self, first: Recorded, form: StageForm, inputs: Tensors, models: Models) -> bool:
+    def _matters(self, first: RecordedCall, form: StageForm, inputs: Tensors, models: Models) -> bool:
         """Whether what a call left in plain attributes is state. A table that is built once is none, nor is a log."""
         if not first.graph.state_after and not first.changed_python:
             return False
@@ -92,7 +92,7 @@ class Steps:
         differs = second.hashes != first.hashes and not first.random
         return differs or bool(second.changed_python) or not left.isdisjoint(second.graph.state_before.values())
 
-    def _beyond_export(self, call: Recorded, inherited: tuple[str, ...], form: StageForm, inputs: Tensors) -> str:
+    def _beyond_export(self, call: RecordedCall, inherited: tuple[str, ...], form: StageForm, inputs: Tensors) -> str:
         assert self.models
         buffers = dict(self.models.stage(form).model.named_buffers())
         if lost := [path for path in inherited if path not in buffers or path in self.reshaped]:
@@ -111,7 +111,7 @@ class Steps:
         return models.stage(form)
 
 
-def _record(model: Flat, inputs: Tensors, new_model: Callable[[], Flat], *, watch_reads: bool = False) -> Recorded:
+def _record(model: Flat, inputs: Tensors, new_model: Callable[[], Flat], *, watch_reads: bool = False) -> RecordedCall:
     random_state = _random_state()
     before = python_values_of(model.model)
     start = time.perf_counter()
@@ -123,7 +123,7 @@ def _record(model: Flat, inputs: Tensors, new_model: Callable[[], Flat], *, watc
     is_random = random_state != _random_state()
     if is_random and _discards_a_draw(graph):
         is_random = hashes != [*map(digest, trace_observables(new_model(), inputs, new_model)[1])]
-    return Recorded(graph, hashes, effects, seconds, is_random, changed)
+    return RecordedCall(graph, hashes, effects, seconds, is_random, changed)
 
 
 def _discards_a_draw(graph: Graph) -> bool:
@@ -133,7 +133,7 @@ def _discards_a_draw(graph: Graph) -> bool:
     return any(name not in used and graph.layouts[name].numel > 1 for name in draws)
 
 
-def _with_state(call: Recorded, left_before: set[str]) -> Graph:
+def _with_state(call: RecordedCall, left_before: set[str]) -> Graph:
     """Of all that a call reads from the model and leaves in it, only what inputs or earlier state can change."""
     graph = call.graph
     before = {name: path for name, path in graph.state_before.items() if path in left_before | graph.state_after.keys()}

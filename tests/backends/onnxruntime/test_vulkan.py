@@ -23,9 +23,8 @@ def lavapipe():
 
 def in_new_process(source, **variables):
     """What `source` leaves in `answer`."""
-    program = (
-        f"import json\nfrom workbench.backends.onnxruntime import vulkan\n{textwrap.dedent(source)}\nprint(json.dumps(answer))"
-    )
+    imports = "import json\nfrom workbench.backends.onnxruntime import vulkan"
+    program = f"{imports}\n{textwrap.dedent(source)}\nprint(json.dumps(answer))"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
     child = subprocess.run([sys.executable, "-c", program], env=inherited | variables, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr

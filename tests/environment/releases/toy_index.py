@@ -10,7 +10,7 @@ import zipfile
 
 from packaging.version import Version
 
-from workbench.environment.releases.building import DoesNotStart, provide
+from workbench.environment.releases.building import DoesNotStart, ensure_environment
 from workbench.environment.releases.resolving import Release
 from workbench.results.control import Control
 
@@ -81,4 +81,4 @@ def import_engine(python):
 
 
 def provide_toy(version, control=None, **more):
-    return provide(Release("toy", Version(version), **more), import_engine, control or Control())
+    return ensure_environment(Release("toy", Version(version), **more), import_engine, control or Control())

@@ -38,7 +38,7 @@ def test_an_engine_gets_the_graph_as_the_model_wrote_it(traced):
 
 
 def test_a_cut_keeps_a_kernel_with_its_quantize_calls(traced):
-    unit = next(unit for node, unit in cut.units(traced[0]).items() if node.site.module == "2")
+    unit = next(unit for node, unit in cut.operator_graphs(traced[0]).items() if node.site.module == "2")
     assert [node.site.short_op for node in unit.nodes] == [
         "quantize_per_tensor", "dequantize_per_tensor", "dequantize_per_channel", "linear", "relu",
         "quantize_per_tensor", "dequantize_per_tensor",
@@ -75,7 +75,7 @@ def test_a_fault_is_blamed_on_its_own_kernel_and_named_only_if_a_test_shows_it(t
 
 def test_a_stray_step_is_right_and_two_are_wrong(traced):
     graph, inputs = traced
-    unit = next(unit for node, unit in cut.units(graph).items() if node.site.module == "4")
+    unit = next(unit for node, unit in cut.operator_graphs(graph).items() if node.site.module == "4")
     given = cut.values_at(graph, inputs, unit.inputs)
     (exact,) = cut.run_exactly(unit, given)
     step = exact.unique().diff().min()
@@ -109,7 +109,7 @@ def test_sums_that_overflow_beside_a_bias_at_the_limit_of_int32_are_named():
 
     x = torch.linspace(0, 2, 512).view(8, 64)
     graph = trace(Flat(Layer()), (x,))[0]
-    unit = next(unit for node, unit in cut.units(graph).items() if node.site.short_op == "linear")
+    unit = next(unit for node, unit in cut.operator_graphs(graph).items() if node.site.short_op == "linear")
     given = cut.values_at(graph, (x,), unit.inputs)
     (output,) = cut.run_exactly(unit, given)
     assert judge_operator(Observation(unit, given, (output,))).status == "ok"

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from workbench.backends.pytorch.call_log import OUTPUT, LoggedCall
-from workbench.judging.branches import find_parting
+from workbench.judging.branches import find_branch_point
 from workbench.judging.verdict.party import Branch, FileTrial, PhaseTrial, Trials, decide_party
 
 OUTCOMES = {".": "right", "x": "wrong", "o": "wrong in another way", "?": "could not run"}
@@ -64,7 +64,7 @@ def test_the_same_calls_on_swapped_tensors_are_a_branch_too():
     plain = [*start, replace(call("sub", -1, 3, 5), operands=[0, 1]), call(OUTPUT, -1)]
     other = [*start, replace(call("sub", 1, 3, 4, 5), operands=[1, 0]), call(OUTPUT, 1)]
 
-    assert (find_parting(plain, other).line, find_parting(plain, other).is_rewired) == (("m.py", 3), True)
+    assert (find_branch_point(plain, other).line, find_branch_point(plain, other).is_rewired) == (("m.py", 3), True)
 
 
 def test_of_several_branches_the_one_where_the_values_part_is_named():
@@ -72,5 +72,5 @@ def test_of_several_branches_the_one_where_the_values_part_is_named():
     other = [call("tan", 1, 1, 3), call("neg", 1, 4), call("exp", 3, 5, 7), call("neg", 3, 8), call("relu", 3, 9, 11)]
     plain, other = [*plain, call(OUTPUT, 2)], [*other, call(OUTPUT, 3)]
 
-    assert find_parting(plain, other).line == ("m.py", 5)
-    assert find_parting(plain, plain) is None
+    assert find_branch_point(plain, other).line == ("m.py", 5)
+    assert find_branch_point(plain, plain) is None

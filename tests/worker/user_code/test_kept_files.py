@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from workbench.worker.user_code.kept_files import KeptFiles
-from workbench.worker.user_code.reach import Reach
+from workbench.worker.user_code.reach import DependencyWalk
 
 
 def replaces():
@@ -34,7 +34,7 @@ def cleans():
 def test_a_file_that_an_export_overwrites_is_put_back(tmp_path, tmp_path_factory, monkeypatch, export):
     monkeypatch.chdir(tmp_path)
     (shipped := tmp_path / "dist" / "model.onnx").parent.mkdir()
-    kept, reach = KeptFiles(tmp_path_factory.mktemp("scratch")), Reach()
+    kept, reach = KeptFiles(tmp_path_factory.mktemp("scratch")), DependencyWalk()
     reach.describe(export)
 
     for text in ("shipped", "shipped again"):

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from workbench.backends.pytorch.exported import edge_names, name_list
-from workbench.backends.recipes.keeping_off import Variables
+from workbench.backends.recipes.keeping_off import KeepsOff, Variables
 from workbench.results.errors import InputError
-from workbench.results.words import near
+from workbench.results.words import did_you_mean
 
 if TYPE_CHECKING:
     from executorch.exir import ExecutorchProgramManager
@@ -28,7 +29,7 @@ def check_names(blocklist: str | Sequence[str]) -> None:
     for name in name_list(blocklist):
         if not (hasattr(torch.ops.aten, name) or name in _OTHERS or name.endswith("_affine")):
             raise InputError(
-                f"blocklist names {name}, which is no ATen operator.{near(name, dir(torch.ops.aten))} "
+                f"blocklist names {name}, which is no ATen operator.{did_you_mean(name, dir(torch.ops.aten))} "
                 "Write names such as gelu+linear."
             )
 
@@ -47,6 +48,15 @@ def mark_blocked(program: ExportedProgram, *, names: Sequence[str]) -> ExportedP
         node.target = decompositions[node.target]
     program.graph_module.recompile()
     return program.run_decompositions({})
+
+
+def blocklist_workarounds(backend: Any, blocked: Sequence[str], ops: Sequence[str]) -> list[tuple[str, str]]:
+    """The workaround that adds these operators to those that the backend has `blocked` already."""
+    if not ops:
+        return []
+    names = list(dict.fromkeys(name_list(ops)))
+    recipe = dataclasses.replace(backend, blocklist=[*blocked, *names]).recipe()
+    return [(f"Keep {', '.join(names)} out of {backend.kernels}", KeepsOff(recipe, ops, still_delegated))]
 
 
 def still_delegated(variables: Variables, ops: Sequence[str]) -> list[str]:

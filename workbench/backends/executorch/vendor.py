@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,11 +12,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from workbench.backends.executorch.blocklist import check_names, still_delegated
+from workbench.backends.executorch.blocklist import blocklist_workarounds, check_names
 from workbench.backends.executorch.runtime import ExecuTorch
 from workbench.backends.protocol import Tensors
 from workbench.backends.pytorch.exported import Decomposition, export, name_list
-from workbench.backends.recipes.keeping_off import KeepsOff
 
 if TYPE_CHECKING:
     from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
@@ -78,11 +76,7 @@ class VendorDelegate(ExecuTorch):
         return edge.to_executorch()
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        names = list(dict.fromkeys(name_list(ops)))
-        blocked = dataclasses.replace(self, blocklist=[*self._blocked, *names])
-        recipe = KeepsOff(blocked.recipe(), ops, still_delegated)
-        first = [(f"Keep {', '.join(names)} out of {self.kernels}", recipe)] if ops else []
-        return [*first, *super().workarounds(ops)]
+        return [*blocklist_workarounds(self, self._blocked, ops), *super().workarounds(ops)]
 
     @property
     def _blocked(self) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,12 +11,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from workbench.backends.executorch.blocklist import check_names, mark_blocked, still_delegated
+from workbench.backends.executorch.blocklist import blocklist_workarounds, check_names, mark_blocked
 from workbench.backends.executorch.runtime import ExecuTorch
 from workbench.backends.protocol import WARM_UP
 from workbench.backends.pytorch.exported import edge_names, name_list
 from workbench.backends.quantizers import XnnpackInt8
-from workbench.backends.recipes.keeping_off import KeepsOff
 
 if TYPE_CHECKING:
     from executorch.exir.backend.partitioner import Partitioner
@@ -67,11 +65,7 @@ class Xnnpack(ExecuTorch):
         return [name for name in self._blocked if name == "linear"]
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        names = list(dict.fromkeys(name_list(ops)))
-        blocked = dataclasses.replace(self, blocklist=[*self._blocked, *names])
-        recipe = KeepsOff(blocked.recipe(), ops, still_delegated)
-        first = [(f"Keep {', '.join(names)} out of XNNPACK", recipe)] if ops else []
-        return [*first, *super().workarounds(ops)]
+        return [*blocklist_workarounds(self, self._blocked, ops), *super().workarounds(ops)]
 
     def adapt(self, model: nn.Module) -> tuple[nn.Module, str] | None:
         if not any(map(_has_finer_group_scales, model.parameters())):

@@ -22,7 +22,7 @@ from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringPhase, P
 from workbench.backends.pytorch.eager import processor
 from workbench.backends.pytorch.exported import installed
 from workbench.backends.recipes.printer import print_recipe
-from workbench.backends.recipes.rewrites import rewriting, splitting
+from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.issue_forms import FORMS
 
 if TYPE_CHECKING:
@@ -146,13 +146,13 @@ class Ncnn:
             "Turn off ncnn's packed layouts and fast convolutions": dataclasses.replace(self, optimized=False),
         }
         settings = [(title, other.recipe()) for title, other in others.items() if other != self]
-        return [*rewriting(self, ops), *settings, *splitting(self, ops)]
+        return [*rewrite_workarounds(self, ops), *settings, *split_workarounds(self, ops)]
 
     def phases(self) -> Sequence[LoweringPhase]:
         # No second program runs ncnn's layers, so a wrong choice of layer looks just like a wrong plain kernel.
         plain = "pnnx's choice of ncnn layers, or their plain kernels"
         phases = [
-            LoweringPhase("the TorchScript trace", "pytorch/pytorch", Traced, party="exporter"),
+            LoweringPhase("the TorchScript trace", "pytorch/pytorch", TorchScriptTrace, party="exporter"),
             LoweringPhase("pnnx's own graph", PROJECT, PnnxGraph, {"fp16": False}, "exporter"),
             LoweringPhase(plain, PROJECT, Ncnn, {"fp16": False, "optimized": False}),
         ]
@@ -175,7 +175,7 @@ class Ncnn:
         return f"fp16={self.fp16:d}"
 
 
-class Traced:
+class TorchScriptTrace:
     """What pnnx is given, run by torch."""
 
     def describe(self) -> Mapping[str, str]:

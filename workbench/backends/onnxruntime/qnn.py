@@ -14,7 +14,7 @@ from workbench.backends.onnxruntime.runtime import OnnxRuntime
 from workbench.backends.protocol import EngineInfo, LoweringPhase
 from workbench.backends.pytorch.exported import installed
 from workbench.backends.qnn import DEFAULT_CHIP, WHEEL, emulator_facts, is_emulated, qnn_version
-from workbench.backends.recipes.rewrites import rewriting, splitting
+from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
 
@@ -89,7 +89,7 @@ class OnnxRuntimeQnn(OnnxRuntime):
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         """The provider has no option that leaves a node out, and it fails on ONNX Runtime's layer assignments."""
-        found = dict([*super().workarounds(ops), *rewriting(self, ops), *splitting(self, ops)])
+        found = dict([*super().workarounds(ops), *rewrite_workarounds(self, ops), *split_workarounds(self, ops)])
         return list(found.items())
 
     def phases(self) -> Sequence[LoweringPhase]:

@@ -32,7 +32,7 @@ _SEPARABLE = (
 )
 
 
-def rewriting(backend: Backend, ops: Sequence[str]) -> list[tuple[str, str]]:
+def rewrite_workarounds(backend: Backend, ops: Sequence[str]) -> list[tuple[str, str]]:
     """Titles and recipes that keep these operators from the engine, and leave it the whole model."""
     if not ops:
         return []
@@ -45,7 +45,7 @@ def rewriting(backend: Backend, ops: Sequence[str]) -> list[tuple[str, str]]:
     return found
 
 
-def splitting(backend: Backend, ops: Sequence[str]) -> list[tuple[str, str]]:
+def split_workarounds(backend: Backend, ops: Sequence[str]) -> list[tuple[str, str]]:
     """The last resort, since an app must then compute these operators itself."""
     title = f"Cut the model at {', '.join(short_names(ops))}, and run that outside the engine"
     return [(title, print_recipe(_Rewrites(backend).in_parts, ops=list(map(Operator, ops))))] if ops else []

@@ -16,7 +16,7 @@ from workbench.cases.catalogue.stand_in import RANDOM, DefaultCheckpoint, build_
 from workbench.cases.huggingface import hub
 from workbench.cases.inputs import image_samples
 from workbench.cases.script import seeded
-from workbench.readers.checks import one_of, require, whole
+from workbench.readers.checks import one_of, require, whole_number
 from workbench.results.errors import InputError, UnavailableError
 
 SD_VAE = DefaultCheckpoint("stabilityai/sd-vae-ft-mse")
@@ -59,7 +59,7 @@ class Decoder(nn.Module):
         return self.decoder(self.post_quant_conv(latents))
 
 
-class Half(nn.Module):
+class EncodeOrDecode(nn.Module):
     """`encode` or `decode` of any other autoencoder, whose own method knows its scaling, tiling and quantizing."""
 
     def __init__(self, vae: Any, method: str) -> None:
@@ -90,7 +90,7 @@ def sd_vae(
     preset: Literal["full", "small"] = "full",
 ) -> Case:
     _check(size, seed, feed)
-    whole("size", size, multiple=8)
+    whole_number("size", size, multiple=8)
     if one_of("preset", preset, tuple(_WIDTHS)) == "small":
         if checkpoint != RANDOM and not isinstance(checkpoint, DefaultCheckpoint):
             raise InputError(
@@ -127,8 +127,8 @@ def autoencoder(
 
 
 def _check(size: int, seed: int, feed: str) -> None:
-    whole("size", size, least=8, most=8192)
-    whole("seed", seed, least=0)
+    whole_number("size", size, least=8, most=8192)
+    whole_number("seed", seed, least=0)
     one_of("feed", feed, FEEDS)
 
 
@@ -179,12 +179,12 @@ def _staged(vae: Any, paths: Sequence[Path], size: int, skip: bool, seed: int, f
     latent_shape: Sequence[int] | None
     if type(vae).__name__ == "AutoencoderKL":
         side = size // 2 ** (len(vae.config.block_out_channels) - 1)
-        latent_shape = (1, vae.config.latent_channels, whole("size ÷ the encoder's stride", side), side)
+        latent_shape = (1, vae.config.latent_channels, whole_number("size ÷ the encoder's stride", side), side)
         stages = {"encoder": Encoder(vae), "decoder": Decoder(vae)}
     else:
         encoded = vae.encode(image)[0]
         latent_shape = None if isinstance(encoded, torch.Tensor) else encoded.mean.shape
-        stages = {"encoder": Half(vae, "encode"), "decoder": Half(vae, "decode")}
+        stages = {"encoder": EncodeOrDecode(vae, "encode"), "decoder": EncodeOrDecode(vae, "decode")}
     if latent_shape:
         noise = torch.randn(latent_shape, generator=torch.Generator().manual_seed(seed))
         stages = {"encoder": stages["encoder"], "latents": Sampler(noise), "decoder": stages["decoder"]}

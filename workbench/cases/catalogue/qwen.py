@@ -11,7 +11,7 @@ from workbench.cases.case import Case
 from workbench.cases.catalogue.patches import patch_samples
 from workbench.cases.huggingface import hub
 from workbench.cases.huggingface.pretrained import ATTENTIONS
-from workbench.readers.checks import one_of, require, whole
+from workbench.readers.checks import one_of, require, whole_number
 from workbench.results.errors import InputError
 
 # Depth, width, the width of a head, and the grid.
@@ -34,8 +34,8 @@ def qwen_vision(
 ) -> Case:
     usual_depth, usual_width, head, usual_grid = _PRESETS[one_of("preset", preset, tuple(_PRESETS))]
     one_of("attention", attention, ATTENTIONS)
-    whole("samples", samples, most=1000)
-    whole("seed", seed, least=0)
+    whole_number("samples", samples, most=1000)
+    whole_number("seed", seed, least=0)
     if grid is not None and length is not None:
         raise InputError("grid and length both set the number of patches. Leave out one of the two.")
     if grid is None:
@@ -43,7 +43,7 @@ def qwen_vision(
     grid = _checked_grid(grid) if length is None else _grid_of(length)
 
     if checkpoint == "random":
-        width = usual_width if width is None else whole("width", width, most=8192, multiple=16)
+        width = usual_width if width is None else whole_number("width", width, most=8192, multiple=16)
         heads = width // math.gcd(head, width)
         shape = {"depth": usual_depth, "hidden_size": width, "intermediate_size": 4 * width, "num_heads": heads}
         notes = [f"The weights are random (seed {seed}), so they lack the outliers of trained ones."]
@@ -53,7 +53,7 @@ def qwen_vision(
         shape = _checkpoint_shape(str(checkpoint))
         notes = hub.provenance(str(checkpoint))
     if depth is not None:
-        shape["depth"] = whole("depth", depth, most=256 if checkpoint == "random" else shape.get("depth", 27))
+        shape["depth"] = whole_number("depth", depth, most=256 if checkpoint == "random" else shape.get("depth", 27))
 
     require("transformers.models.qwen3_5.modeling_qwen3_5", "qwen3.5-vision")
     from workbench.cases.catalogue.qwen_tower import QwenTower
@@ -82,7 +82,7 @@ def _checkpoint_shape(checkpoint: str) -> dict[str, Any]:
 
 def _grid_of(length: int) -> list[list[int]]:
     """One image of this many patches, as near to square as can be."""
-    blocks = whole("length", length, least=4, most=65536, multiple=4) // 4
+    blocks = whole_number("length", length, least=4, most=65536, multiple=4) // 4
     rows = max(n for n in range(1, math.isqrt(blocks) + 1) if blocks % n == 0)
     return [[1, 2 * rows, 2 * blocks // rows]]
 
@@ -93,9 +93,9 @@ def _checked_grid(grid: Any) -> list[list[int]]:
         raise InputError(f"grid={grid!r} must list [frames, height, width] for each image, such as [[1,10,28]].")
     return [
         [
-            whole("the grid's frames", frames, most=256),
-            whole("the grid's height", height, most=1024, multiple=2),
-            whole("the grid's width", width, most=1024, multiple=2),
+            whole_number("the grid's frames", frames, most=256),
+            whole_number("the grid's height", height, most=1024, multiple=2),
+            whole_number("the grid's width", width, most=1024, multiple=2),
         ]
         for frames, height, width in grid
     ]

@@ -10,14 +10,14 @@ from torch import nn
 
 from workbench.cases.case import Case
 from workbench.cases.inputs import image_samples
-from workbench.readers.checks import whole
+from workbench.readers.checks import whole_number
 
 
 def soft_mask(paths: Sequence[Path], /, *, size: int = 32, divisor: int | None = 9) -> Case:
     """ExecuTorch 1.6.0's XNNPACK delegate takes the pooling and ignores its divisor, so the mask's border is wrong."""
-    whole("size", size, least=4, most=4096)
+    whole_number("size", size, least=4, most=4096)
     if divisor is not None:
-        whole("divisor", divisor)
+        whole_number("divisor", divisor)
     layers = OrderedDict[str, nn.Module](
         stem=nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()),
         blur=nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False, divisor_override=divisor),

@@ -11,7 +11,7 @@ from torch import nn
 
 from workbench.cases.case import Case
 from workbench.cases.huggingface import hub
-from workbench.cases.huggingface.forward import Forward, task_of, without
+from workbench.cases.huggingface.forward import Forward, task_of, without_layers
 from workbench.cases.huggingface.pretrained import arguments_of, quietly
 from workbench.cases.huggingface.processors import Inputs
 from workbench.results.words import count
@@ -19,7 +19,7 @@ from workbench.results.words import count
 NEW_TOKENS = 16  # the default of `tokens`: about one sentence
 
 
-class Encoder(Forward):
+class EncoderStage(Forward):
     """With padded inputs, the decoder needs the attention mask too."""
 
     def forward(self, **inputs: torch.Tensor) -> torch.Tensor | dict[str, torch.Tensor]:
@@ -28,14 +28,14 @@ class Encoder(Forward):
         return hidden if mask is None else {"last_hidden_state": hidden, "attention_mask": mask.clone()}
 
 
-class Decoder(nn.Module):
+class DecoderStage(nn.Module):
     """The encoder's output to the logits of every token of a text, in one pass."""
 
     tokens: torch.Tensor
 
     def __init__(self, model: Any, tokens: torch.Tensor, wrap: type) -> None:
         super().__init__()
-        self.model = without(model, model.get_encoder())
+        self.model = without_layers(model, model.get_encoder())
         self.wrap = wrap  # the class of what its encoder returns
         self.register_buffer("tokens", tokens)
 
@@ -72,12 +72,12 @@ def _in_stages(source: str, model: Any, samples: Sequence[Inputs], notes: list[s
     with hub.loading(source), quietly():
         written = model.generate(**samples[0], generation_config=greedy).sequences[:, :-1].contiguous()
         encoder = model.get_encoder()
-        decoder = Decoder(model, written, type(encoded := encoder(**samples[0]))).eval()
+        decoder = DecoderStage(model, written, type(encoded := encoder(**samples[0]))).eval()
         decoder(encoded[0], samples[0].get("attention_mask"))  # Some decoders need further arguments.
     note = (
         f"The decoder reads {count(written.shape[1], 'token')} in one pass, with no cache: what the model writes for "
         "the first sample on the CPU. The token ids are constants of that stage."
     )
     return Case(
-        {first: Encoder(encoder).eval(), "decoder": decoder}, list(samples), notes=(*notes, note), task="language"
+        {first: EncoderStage(encoder).eval(), "decoder": decoder}, list(samples), notes=(*notes, note), task="language"
     )

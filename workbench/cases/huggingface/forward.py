@@ -22,10 +22,10 @@ class Forward(nn.Module):
         self.options = {"use_cache": False} if "use_cache" in arguments_of(type(model)) else {}
 
     def forward(self, **inputs: torch.Tensor) -> Outputs:
-        return answers(self.model(**inputs, **self.options))
+        return head_outputs(self.model(**inputs, **self.options))
 
 
-def answers(output: Any) -> Outputs:
+def head_outputs(output: Any) -> Outputs:
     """All that a model's heads give, such as logits and boxes. For a model with no head, its last hidden state."""
     if not isinstance(output, Mapping):
         return output if isinstance(output, torch.Tensor) else output[0]
@@ -47,7 +47,7 @@ def task_of(model: Any) -> TaskName | None:
     return None if "For" in name.removesuffix("Model").replace("Former", "") else "embedding"
 
 
-def without(model: nn.Module, *parts: nn.Module) -> Any:
+def without_layers(model: nn.Module, *parts: nn.Module) -> Any:
     """A copy that shares the model's weights, less the layers of these parts, so that no export of it holds them."""
     copies: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     rest = copy.deepcopy(model, copies)

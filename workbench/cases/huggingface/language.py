@@ -15,7 +15,7 @@ from workbench.cases.decoding import as_numbers, decoding
 from workbench.cases.huggingface import hub
 from workbench.cases.huggingface.pretrained import ATTENTIONS, load_transformer
 from workbench.cases.inputs import read_samples
-from workbench.readers.checks import one_of, require, whole
+from workbench.readers.checks import one_of, require, whole_number
 from workbench.results.errors import InputError
 from workbench.results.words import count
 
@@ -50,9 +50,9 @@ def prefill(
 ) -> Case:
     config, _ = hub.read_config(source)
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 2**20
-    length = whole("length", length, most=positions)
-    decode = whole("decode", decode, least=0)
-    whole("seed", seed, least=0)
+    length = whole_number("length", length, most=positions)
+    decode = whole_number("decode", decode, least=0)
+    whole_number("seed", seed, least=0)
     model = load_transformer(source, attention and one_of("attention", attention, ATTENTIONS))
     vocabulary = model.get_input_embeddings().num_embeddings
     tokenizer = _tokenizer(source)

@@ -12,7 +12,7 @@ from workbench.cases.huggingface.encoder_decoder import NEW_TOKENS, whole_model
 from workbench.cases.huggingface.pretrained import load_transformer
 from workbench.cases.inputs import named_samples
 from workbench.readers.audio import is_audio, read_audio, sample_speech
-from workbench.readers.checks import whole
+from workbench.readers.checks import whole_number
 from workbench.results.errors import InputError
 
 _SAMPLE_NOTE = "The input is a sample sentence in a synthetic voice."
@@ -28,7 +28,7 @@ def speech_model(
     tokens: int = NEW_TOKENS,
     attention: str | None = None,
 ) -> Case:
-    whole("tokens", tokens, most=4096)
+    whole_number("tokens", tokens, most=4096)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not _SHORTEST_SECONDS <= seconds < math.inf:
         raise InputError(f"seconds={seconds!r} must be a number, {_SHORTEST_SECONDS} or more.")
     extractor = processors.feature_extractor(source)

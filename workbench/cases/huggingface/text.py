@@ -14,7 +14,7 @@ from workbench.cases.huggingface.encoder_decoder import NEW_TOKENS, whole_model
 from workbench.cases.huggingface.pretrained import load_transformer
 from workbench.cases.huggingface.processors import Inputs
 from workbench.cases.inputs import named_samples
-from workbench.readers.checks import whole
+from workbench.readers.checks import whole_number
 from workbench.results.errors import InputError
 
 _PROMPT = "The ferry left at seven, an hour before the fog lifted, and by noon its 212 passengers could see the island."
@@ -32,7 +32,7 @@ def text_model(
     tokens: int = NEW_TOKENS,
     attention: str | None = None,
 ) -> Case:
-    whole("tokens", tokens, most=4096)
+    whole_number("tokens", tokens, most=4096)
     if paths and (prompt is not None or length is not None):
         raise InputError("An input file gives the token ids, so prompt and length cannot. Leave out one or the other.")
     if prompt is not None and not str(prompt).strip():
@@ -46,7 +46,7 @@ def text_model(
     positions = getattr(model.config, "max_position_embeddings", 0)
     limit = min(positions if positions > 0 else _LONGEST, tokenizer.model_max_length if tokenizer else _LONGEST)
     if length is not None:
-        whole("length", length, least=tokenizer.num_special_tokens_to_add() + 1 if tokenizer else 1, most=limit)
+        whole_number("length", length, least=tokenizer.num_special_tokens_to_add() + 1 if tokenizer else 1, most=limit)
 
     if tokenizer is not None:
         sample, notes = _tokenized(model, tokenizer, prompt, length, limit)

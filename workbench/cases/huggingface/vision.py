@@ -14,7 +14,7 @@ from workbench.cases.catalogue.patches import patch_samples
 from workbench.cases.catalogue.stand_in import RANDOM, DefaultCheckpoint, build_or_stand_in
 from workbench.cases.huggingface import hub, processors
 from workbench.cases.huggingface.encoder_decoder import NEW_TOKENS, whole_model
-from workbench.cases.huggingface.forward import Outputs, answers, task_of
+from workbench.cases.huggingface.forward import Outputs, head_outputs, task_of
 from workbench.cases.huggingface.pretrained import (
     ATTENTIONS,
     Normalisation,
@@ -24,7 +24,7 @@ from workbench.cases.huggingface.pretrained import (
 )
 from workbench.cases.huggingface.processors import Inputs
 from workbench.cases.inputs import PHOTO_NOTE, image_samples
-from workbench.readers.checks import one_of, require, whole
+from workbench.readers.checks import one_of, require, whole_number
 from workbench.readers.images import is_image, open_rgb, sample_photo
 from workbench.results.errors import InputError
 
@@ -83,13 +83,13 @@ class Tower(nn.Module):
     def forward(
         self, pixel_values: torch.Tensor, grid_thw: torch.Tensor | None = None, **more: torch.Tensor
     ) -> Outputs:
-        return answers(self.model(pixel_values, **more, **({} if grid_thw is None else {"grid_thw": grid_thw})))
+        return head_outputs(self.model(pixel_values, **more, **({} if grid_thw is None else {"grid_thw": grid_thw})))
 
 
 def smolvlm_vision(
     paths: Sequence[Path], /, *, size: int = 256, attention: str = "sdpa", checkpoint: str = SMOLVLM
 ) -> Case:
-    whole("size", size, least=16, most=4096)
+    whole_number("size", size, least=16, most=4096)
     one_of("attention", attention, ATTENTIONS)
 
     def build(source: str) -> Case:
@@ -113,9 +113,9 @@ def vision_tower(
     tokens: int = NEW_TOKENS,
     attention: str | None = None,
 ) -> Case:
-    whole("tokens", tokens, most=4096)
+    whole_number("tokens", tokens, most=4096)
     if size is not None:
-        whole("size", size, least=8, most=4096)
+        whole_number("size", size, least=8, most=4096)
     tower = load_transformer(source, attention, lambda model: find_tower(model, source))
     writes = tower.config.is_encoder_decoder and tower.can_generate()
     # The processor of a vision-language model lays out its pictures for the whole model, and not for the tower.
@@ -145,7 +145,7 @@ def packed_side(tower: Any, size: int | None) -> int | None:
     if "grid_thw" not in arguments_of(type(tower)):
         return None
     block = tower.config.patch_size * tower.config.spatial_merge_size
-    return whole("size", size or 8 * block, multiple=block)
+    return whole_number("size", size or 8 * block, multiple=block)
 
 
 def _processed_samples(
@@ -183,7 +183,7 @@ def _fitted_samples(
 def _tower_case(tower: Any, source: str, samples: Sequence[Inputs], notes: Sequence[str]) -> Case:
     module: nn.Module
     if FixedSizeTower.fits(tower):
-        side = whole("size", samples[0]["pixel_values"].shape[-1], multiple=tower.patch_size)
+        side = whole_number("size", samples[0]["pixel_values"].shape[-1], multiple=tower.patch_size)
         module = FixedSizeTower(tower, side).eval()
     else:
         module = Tower(tower).eval()

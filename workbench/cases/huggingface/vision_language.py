@@ -18,12 +18,12 @@ from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case
 from workbench.cases.huggingface import hub, processors
-from workbench.cases.huggingface.forward import Forward, without
+from workbench.cases.huggingface.forward import Forward, without_layers
 from workbench.cases.huggingface.pretrained import arguments_of, load_transformer, model_class, quietly
 from workbench.cases.huggingface.processors import Inputs
 from workbench.cases.huggingface.vision import FixedSizeTower, find_tower, packed_side, vision_tower
 from workbench.cases.inputs import PHOTO_NOTE
-from workbench.readers.checks import one_of, whole
+from workbench.readers.checks import one_of, whole_number
 from workbench.readers.images import is_image, open_rgb, sample_photo
 from workbench.results.errors import InputError
 
@@ -93,7 +93,7 @@ def vision_language_model(
     attention: str | None = None,
 ) -> Case:
     if size is not None:
-        whole("size", size, least=8, most=4096)
+        whole_number("size", size, least=8, most=4096)
     if prompt is not None and not str(prompt).strip():
         raise InputError("The prompt is empty. Give some text, or leave out prompt for a sample question.")
     processor, why_not = None, "part=tower is set"
@@ -175,17 +175,17 @@ def _in_stages(
     first: nn.Module
     if FixedSizeTower.fits(tower):
         step = tower.patch_size * model.config.scale_factor
-        side = whole("size", picture["pixel_values"].shape[-1], multiple=step)
+        side = whole_number("size", picture["pixel_values"].shape[-1], multiple=step)
         first = FixedSizeFeatures(FixedSizeTower(tower, side), base.connector)
         sizes = {}
     else:
-        first = Features(without(base, model.get_decoder()), sizes)
+        first = Features(without_layers(base, model.get_decoder()), sizes)
     seen = base.get_image_features(**picture, return_dict=True)
 
     prompt = {name: value for name, value in processed[0].items() if "pixel" not in name and name != "attention_mask"}
     features = pytree.tree_leaves(seen.pooler_output)
     prompt = _with_picture_tokens(prompt, model.config.image_token_id, sum(f.shape[:-1].numel() for f in features))
-    second = Language(without(model, tower), prompt, seen).eval()
+    second = Language(without_layers(model, tower), prompt, seen).eval()
     length = second(*pytree.tree_leaves(_passed_on(seen))).shape[1]
     note = (
         f"The language model reads {'a sample question' if text == _PROMPT else 'your prompt'} and the picture, as "

@@ -23,7 +23,7 @@ class DoesNotStart(UnavailableError):
     """The engine fails in a new environment, in a way that another torch might cure."""
 
 
-def provide(release: Release, start_engine: Callable[[Path], None], control: Control) -> CachedEnvironment:
+def ensure_environment(release: Release, start_engine: Callable[[Path], None], control: Control) -> CachedEnvironment:
     """The release's environment, whole, and safe from removal until this process ends. A cached one needs no network.
 
     Args:

@@ -27,7 +27,7 @@ from workbench.execution.packing.operators import how_to_register, mentioned_in
 from workbench.execution.packing.pickling import libraries_of, pack_case, users_sources
 from workbench.execution.plan.call import StageCall
 from workbench.execution.sessions.job import UNTIMED_CPU_SECONDS, Job, not_a_finding
-from workbench.graph.flat import named_tensors, structure
+from workbench.graph.flat import input_structure, named_tensors
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.graph.serial import GraphJson, graph_from_json
 from workbench.graph.tracing.device_casts import DeviceCasts
@@ -121,7 +121,7 @@ class PackedModel:
     def arguments(self, stage: str, sample: int) -> str:
         """Equal for two calls of a stage that differ only in their tensors."""
         like = self.form(stage, sample).sample
-        return "" if like is None else structure(self.samples[like])
+        return "" if like is None else input_structure(self.samples[like])
 
     def keywords(self, stage: str, sample: int) -> list[list[int]]:
         """For each keyword argument of a call, in the order of `forward`, where its tensors are among the inputs."""

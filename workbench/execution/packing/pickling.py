@@ -27,7 +27,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _OpNam
 from torch.nn.utils import parametrize
 
 from workbench.cases.case import Sample
-from workbench.cases.exported import portable
+from workbench.cases.exported import picklable_copy
 from workbench.cases.script import MODULE_PREFIX
 from workbench.execution.packing.library_patches import library_patches
 from workbench.execution.resources import check_disk
@@ -36,8 +36,8 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.models import Bundle, Patch, restore_parametrized, with_patches
 from workbench.worker.protocol.blobs import Blob, Blobs
 from workbench.worker.protocol.forms import Pickled
-from workbench.worker.user_code.held_code import Held, find
-from workbench.worker.user_code.reach import Definition, Reach, file_of, is_users_file, is_users_module
+from workbench.worker.user_code.held_code import HeldValue, find
+from workbench.worker.user_code.reach import Definition, DependencyWalk, file_of, is_users_file, is_users_module
 
 # Importing these takes seconds and opens no device, so the launcher does it once.
 _LIBRARIES = ("diffusers", "transformers", "torchao", "timm")
@@ -119,18 +119,18 @@ def pack(
     return Pickled(name)
 
 
-def _held(code: Sequence[object], blobs: Blobs) -> list[Held]:
+def _held(code: Sequence[object], blobs: Blobs) -> list[HeldValue]:
     """What this code reads of the modules that a worker will import from the user's files."""
-    reach, found = Reach(into_imports=True), []
+    reach, found = DependencyWalk(into_imports=True), []
     reach.describe(code)
     for each in reach.definitions():
         module = sys.modules.get(each.module)
         if not is_users_module(module) or each.module == "__main__" or not is_importable(each.module):
             continue
         if find(each.module, each.path.split(".")) is each.value:
-            own = Reach()
+            own = DependencyWalk()
             description, value = own.describe(each.value), _value_of(each, blobs)
-            found.append(Held(each.module, file_of(module), each.path, description, value, own.has_tensors))
+            found.append(HeldValue(each.module, file_of(module), each.path, description, value, own.has_tensors))
     return found
 
 
@@ -199,7 +199,7 @@ class _Pickler(cloudpickle.Pickler):
         # Some of torch's modules, such as its configurations, are of classes that cloudpickle takes for plain objects.
         if isinstance(item, ModuleType) and type(item) is not ModuleType and sys.modules.get(item.__name__) is item:
             return importlib.import_module, (item.__name__,)
-        if isinstance(item, fx.GraphModule) and (copy := portable(item)):
+        if isinstance(item, fx.GraphModule) and (copy := picklable_copy(item)):
             return operator.getitem, ([copy], 0)  # unpickles as the copy itself
         if isinstance(item, nn.Module) and parametrize.is_parametrized(item):  # as by weight_norm; torch refuses these
             kind = parametrize.type_before_parametrizations(item)

@@ -15,8 +15,8 @@ from workbench.execution.plan.shared_program import share_program
 from workbench.execution.reference.measured import measured_calls
 from workbench.execution.sessions.job import not_a_finding
 from workbench.graph.ir import Tensors
-from workbench.graph.programs.program import IMPORTS, Program
-from workbench.graph.sizes import spanning
+from workbench.graph.programs.program import IMPORTS, ModelProgram
+from workbench.graph.sizes import varying_sizes
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
@@ -42,7 +42,7 @@ def build():
 """
 
 
-def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> Program:
+def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> ModelProgram:
     """The last of these calls of the case's own model. Raises UnavailableError if it cannot be captured."""
     form = plan.model.form(calls[-1].stage, calls[-1].sample)
     inputs = [call.job.inputs for call in calls]
@@ -52,7 +52,7 @@ def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> Program:
 
 
 def calls_of_program(
-    plan: RunPlan, program: Program, samples: Sequence[Tensors], *, dynamic: bool = False
+    plan: RunPlan, program: ModelProgram, samples: Sequence[Tensors], *, dynamic: bool = False
 ) -> list[StageCall]:
     """A call for each sample, with its reference. With `dynamic`, one export takes the sizes of them all."""
     lines = program.forward_lines({name: name for name in (*program.inputs, *program.constants)})
@@ -73,7 +73,7 @@ def calls_of_program(
     case = Case(model, list(samples), torch_settings=target.torch_settings.without_autocast())
     packed = PackedModel(case, target.blobs, plan.clock, None)
     calls = measured_calls(packed, target, plan.narrow, lambda *_: plan.clock.check())
-    calls = share_program(calls, packed, target, spanning(samples) if dynamic else ())
+    calls = share_program(calls, packed, target, varying_sizes(samples) if dynamic else ())
     if any(not isinstance(call.job.model, StageForm) for call in calls):
         raise UnavailableError("No one program runs every step of it.")
     # They go as the file, and not as a pickle, so that the same calls can run on another release of the engine.

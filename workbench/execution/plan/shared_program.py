@@ -20,7 +20,7 @@ from workbench.execution.sessions.job import not_a_finding
 from workbench.execution.sessions.target import Target
 from workbench.graph import cut
 from workbench.graph.ir import Tensors
-from workbench.graph.sizes import Sizes, each_size, misfit, resized, spanning, values_of
+from workbench.graph.sizes import Sizes, each_size, resized, values_of, varying_sizes, why_inputs_do_not_fit
 from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import StageForm
@@ -98,11 +98,13 @@ def _sizes_that_serve_all(calls: Sequence[StageCall], packed: PackedModel, targe
     kinds = {(packed.arguments(c.stage, c.sample), *((t.dim(), t.dtype) for t in c.job.inputs)) for c in calls}
     if len(kinds) > 1:
         return None
-    if not (sizes := spanning(given)):
+    if not (sizes := varying_sizes(given)):
         return ()
     with contextlib.suppress(UnavailableError):
         sizes = _settle(packed, calls, sizes) if exports_dynamic_shapes(target) else ()
-        if any(sizes) and not any(misfit(sizes, given[0], inputs, [""] * len(inputs)) for inputs in given):
+        if any(sizes) and not any(
+            why_inputs_do_not_fit(sizes, given[0], inputs, [""] * len(inputs)) for inputs in given
+        ):
             return sizes
     return None
 

@@ -24,7 +24,7 @@ from workbench.worker.eager import Eager
 from workbench.worker.process import Raised, Worker
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.user_code.reach import Reach, file_of, is_users_file, is_users_module
+from workbench.worker.user_code.reach import DependencyWalk, file_of, is_users_file, is_users_module
 
 # Libraries often turn autocast off around a few lines, which by itself casts nothing.
 _TURNS_IT_ON = re.compile(rb"autocast\((?![^)]*enabled=False)")
@@ -83,7 +83,7 @@ def mentions_autocast(stages: Mapping[str, nn.Module]) -> bool:
     attributes = (item for owner in (*kinds, *modules) for item in vars(owner).values())
     members = (item.__func__ if isinstance(item, MethodType | staticmethod) else item for item in attributes)
     functions = [item for item in members if isinstance(item, FunctionType | torch.autocast)]
-    reach = Reach(into_imports=True)
+    reach = DependencyWalk(into_imports=True)
     reach.describe(functions)
     reached = [definition.value for definition in reach.definitions()]
     libraries = (sys.modules.get(kind.__module__) for kind in kinds)

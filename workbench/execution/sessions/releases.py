@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import nn
 
 from workbench.backends.spec import Spec
-from workbench.environment.releases.building import DoesNotStart, provide
+from workbench.environment.releases.building import DoesNotStart, ensure_environment
 from workbench.execution.sessions.target import Target
 from workbench.graph.tracing.trace import trace
 from workbench.results.control import Control
@@ -25,7 +25,7 @@ def provide_release(target: Target, control: Control) -> None:
     if release is None:
         return
     if not release.is_installed:
-        provide(release, functools.partial(_start_engine, target), control)
+        ensure_environment(release, functools.partial(_start_engine, target), control)
     found = target.facts.get(release.package)
     if found and release.version not in (Version(found), Version(Version(found).public)):
         raise UnavailableError(

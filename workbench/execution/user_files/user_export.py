@@ -28,7 +28,7 @@ from workbench.worker.protocol.forms import FileForm, GraphForm
 from workbench.worker.protocol.messages import command
 from workbench.worker.user_code.function_source import function_source
 from workbench.worker.user_code.kept_files import KeptFiles
-from workbench.worker.user_code.user_export import ExportForm, Printed
+from workbench.worker.user_code.user_export import ExportForm, PrintedFunction
 
 _IGNORES_ITS_MODEL = "Your export does not export the model that it is given, so it cannot be tried on a part."
 
@@ -102,7 +102,9 @@ class UserExport:
 
     def _call(self, job: Job, worker: Worker, python: str | None) -> tuple[Path, ModelFile]:
         assert not isinstance(job.model, FileForm)
-        form = Printed(self.source(lambda: worker)) if python and not isinstance(self._form, str) else self._form
+        form = (
+            PrintedFunction(self.source(lambda: worker)) if python and not isinstance(self._form, str) else self._form
+        )
         folder = Path(tempfile.mkdtemp(dir=self.blobs.folder))
         copy, names = file_in(folder, self.format), self._names.get(job.key, ())
         with not_a_finding(f"Your export {self.name} did not finish"):

@@ -81,7 +81,7 @@ class Rounding(Arithmetic):
 
     def compute(self, node: Node, values: Values) -> list[torch.Tensor]:
         if reading := self.readings.get(node.outputs[0]):
-            return self._requantize(node, values, qdq.Grid.of(reading, self.graph, values.__getitem__))
+            return self._requantize(node, values, qdq.IntegerGrid.of(reading, self.graph, values.__getitem__))
         floats = [name for name in (*node.outputs, *node.inputs) if is_inexact(self.graph.layouts[name].dtype)]
         if not floats:
             return super().compute(node, values)
@@ -94,7 +94,7 @@ class Rounding(Arithmetic):
             return super().compute(node, values)  # It gives a weight, which is no less exact than a stored one.
         work = self._work(floats)
         inner = roundoff(dtype) if self.narrow_sums else min(roundoff(dtype), roundoff(torch.float32))
-        length = ops.terms(node, self.graph, values.__getitem__)
+        length = ops.summed_terms(node, self.graph, values.__getitem__)
         drift = inner * _SUM_GROWTH * math.sqrt(length) if length > 1 else 0.0
         if ops.approximates(node.site) and not self.narrow_sums:
             drift += inner * (_APPROXIMATION_ROUNDINGS if self.lenient else 1)
@@ -132,7 +132,7 @@ class Rounding(Arithmetic):
         """A dtype whose own rounding is far below that of these values."""
         return torch.float32 if all(is_narrow(self.claimed(name)) for name in floats) else torch.float64
 
-    def _requantize(self, node: Node, values: Values, grid: qdq.Grid) -> list[torch.Tensor]:
+    def _requantize(self, node: Node, values: Values, grid: qdq.IntegerGrid) -> list[torch.Tensor]:
         arguments = {name: values[name] for name in node.inputs}
         given = arguments[node.inputs[0]].float()
         levels = self._uniform(given, _INTEGER_KERNEL_LEVELS)
@@ -195,7 +195,7 @@ class Rounding(Arithmetic):
         return drawn.repeat(like.numel() // _NOISE_PERIOD + 1)[: like.numel()].view(like.shape) if repeats else drawn
 
 
-class Magnified(Rounding):
+class MagnifiedIdealEngine(Rounding):
     """An ideal fp32 engine at the speed of a real one: it works in fp32, and errs `FACTOR` times as much as it should.
 
     Its own rounding is then lost in those errors. They are still small, so the output moves in proportion to them, and
@@ -243,7 +243,7 @@ class CheckedProducts(Arithmetic):
         arguments = {name: values[name] for name in node.inputs}
         if products.can_be_checked(node, arguments) and self.claimed(node.outputs[0]) != torch.float64:
             result = self.call(node, arguments, torch.float32)[0].double()
-            roundings = 1 + _SUM_GROWTH * math.sqrt(ops.terms(node, self.graph, values.__getitem__))
+            roundings = 1 + _SUM_GROWTH * math.sqrt(ops.summed_terms(node, self.graph, values.__getitem__))
             if products.is_right(node, arguments, result, roundings * roundoff(torch.float32)):
                 return [result]
         return super().compute(node, values)

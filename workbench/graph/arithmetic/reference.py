@@ -11,7 +11,7 @@ import torch
 from workbench.graph import cut, ops
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.evaluate import Arithmetic
-from workbench.graph.arithmetic.ideal_engine import CheckedProducts, Magnified, Rounding
+from workbench.graph.arithmetic.ideal_engine import CheckedProducts, MagnifiedIdealEngine, Rounding
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.quantized import qdq
 from workbench.numerics.floor import Floor
@@ -125,12 +125,14 @@ def _magnified_trials(
             for got, want in zip(values, exact, strict=True)
         )
 
-    engines = [Magnified(graph, None, trial) for trial in range(count)]
-    trials = _trials(engines, inputs, [scaled(each, inputs, Magnified.FACTOR) for each in trial_inputs], check)
+    engines = [MagnifiedIdealEngine(graph, None, trial) for trial in range(count)]
+    trials = _trials(
+        engines, inputs, [scaled(each, inputs, MagnifiedIdealEngine.FACTOR) for each in trial_inputs], check
+    )
     pairs = [pair for outputs in trials for pair in zip(outputs, expected, strict=True)]
     if not all(torch.equal(got.isfinite(), want.isfinite()) for got, want in pairs):
         return None
-    return [scaled(outputs, expected, 1 / Magnified.FACTOR) for outputs in trials]
+    return [scaled(outputs, expected, 1 / MagnifiedIdealEngine.FACTOR) for outputs in trials]
 
 
 def _measure(
@@ -182,7 +184,7 @@ def _with_one_level(floor: Floor, graph: Graph, output: str) -> Floor:
     """Any element of a quantized output may be a level off, whether or not it was in one of the trials."""
     source = cut.producers(graph).get(output)
     if source and qdq.dequantizes(source) and set(source.inputs[1:]) <= graph.constants.keys():
-        spacing = qdq.Grid.of(source, graph, graph.constants.__getitem__).usable_spacing
+        spacing = qdq.IntegerGrid.of(source, graph, graph.constants.__getitem__).usable_spacing
         spread = torch.maximum(floor.spread, spacing * _LEAST_LEVELS)
         floor = dataclasses.replace(floor, spread=spread, worst=max(floor.worst, spacing.max().item()))
     return dataclasses.replace(floor, quantized=True)

@@ -1,4 +1,4 @@
-"""Captures a model as a `Program`."""
+"""Captures a model as a `ModelProgram`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from torch.fx.graph import magic_methods
 from torch.fx.node import _get_qualified_name
 
 from workbench.graph.ir import Site, Tensors, identifier, leaves
-from workbench.graph.programs.program import Program, Statement
+from workbench.graph.programs.program import ModelProgram, Statement
 from workbench.graph.programs.record import CALLER, Captured, record
 from workbench.graph.programs.source import python_literal
 from workbench.graph.tracing.watch import Call, is_users_file, watching
@@ -29,7 +29,7 @@ _LEFT_BY_TRACING = ("lift_fresh", "lift_fresh_copy", "detach", "detach_", "requi
 _PUBLIC_HOMES = (("F.", nn.functional), ("torch.", torch), ("math.", math), ("operator.", operator), ("", builtins))
 
 
-def capture(model: nn.Module, calls: Sequence[Tensors], state: Collection[str] = ()) -> Program:
+def capture(model: nn.Module, calls: Sequence[Tensors], state: Collection[str] = ()) -> ModelProgram:
     """The model's last call. If the `calls` differ in their sizes, the program works those out as the model does.
 
     `state` names the buffers that calls change. The program starts from the values that they have now.
@@ -67,7 +67,7 @@ def capture(model: nn.Module, calls: Sequence[Tensors], state: Collection[str] =
     }
     outputs = tuple(names[node] for node in module.graph.output_node().all_input_nodes)
     changed = tuple(names[node] for node, value in values.items() if id(value) in initial)
-    program = Program(tuple(input_names.values()), constants, tuple(statements.values()), outputs, changed)
+    program = ModelProgram(tuple(input_names.values()), constants, tuple(statements.values()), outputs, changed)
     return dataclasses.replace(program, statements=_with_sites(statements, program.start(calls[-1])))
 
 

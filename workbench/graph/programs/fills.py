@@ -105,7 +105,9 @@ def holds_only_signs(tensor: torch.Tensor) -> bool:
     return torch.equal(head, head.sign()) and torch.equal(tensor, tensor.sign())
 
 
-def make(fills: Mapping[str, Fill], layouts: Mapping[str, Layout], random: torch.Generator) -> dict[str, torch.Tensor]:
+def make_tensors(
+    fills: Mapping[str, Fill], layouts: Mapping[str, Layout], random: torch.Generator
+) -> dict[str, torch.Tensor]:
     """Runs the very lines that a reproducer holds. They are our own text, with nothing of the user's but numbers."""
     made = {}
     for name, fill in fills.items():

@@ -38,7 +38,7 @@ class Statement:
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class ModelProgram:
     inputs: tuple[str, ...]
     constants: Mapping[str, torch.Tensor]
     statements: tuple[Statement, ...]
@@ -78,7 +78,7 @@ class Program:
                 found[statement.name] = value.clone()
         return found
 
-    def after(self, inputs: Tensors) -> Program:
+    def after(self, inputs: Tensors) -> ModelProgram:
         """The program with the state that this call leaves."""
         if not self.state:
             return self
@@ -88,7 +88,7 @@ class Program:
         left = {name: cast(torch.Tensor, values[name]) for name in self.state}
         return dataclasses.replace(self, constants={**self.constants, **left})
 
-    def part(self, operations: Sequence[Statement], tensors: Collection[str]) -> Program:
+    def part(self, operations: Sequence[Statement], tensors: Collection[str]) -> ModelProgram:
         """These operations and the glue that they need. Those of the `tensors` that the others gave become inputs."""
         by_name = {statement.name: statement for statement in self.statements}
         kept = {operation.name for operation in operations}

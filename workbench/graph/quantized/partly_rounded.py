@@ -10,7 +10,7 @@ import torch
 from workbench.graph import cut, ops
 from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, leaves, resolve
 from workbench.graph.quantized import qdq
-from workbench.graph.quantized.qdq import Grid
+from workbench.graph.quantized.qdq import IntegerGrid
 from workbench.graph.quantized.roundings import Rounding, roundings_of
 from workbench.numerics.formats import is_narrow
 
@@ -22,7 +22,7 @@ class Unrounded:
     rounding: Rounding
     exact: torch.Tensor
     rounded: Callable[[], torch.Tensor]
-    grid: Callable[[], Grid]
+    grid: Callable[[], IntegerGrid]
 
 
 Change = Callable[[Unrounded], torch.Tensor]  # gives the tensor that the graph goes on with
@@ -82,7 +82,7 @@ class PartlyRounded:
                 nodes.append(Node(copy, (Ref(floats[node.inputs[0]]),), {}, node.outputs))
             else:
                 nodes.append(node)
-        return cut.upto(dataclasses.replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)
+        return cut.up_to(dataclasses.replace(graph, nodes=tuple(nodes), constants=constants), graph.outputs)
 
     def _unrounded(self, node: Node, reader: Node, exact: torch.Tensor, values: dict[str, torch.Tensor]) -> Unrounded:
         @torch.no_grad()
@@ -90,7 +90,9 @@ class PartlyRounded:
             codes = {node.outputs[0]: _call(node, values)[0]} if reader is not node else {}
             return _call(reader, values | codes)[0]
 
-        return Unrounded(self._at[node.site], exact, rounded, lambda: Grid.of(reader, self._wide, values.__getitem__))
+        return Unrounded(
+            self._at[node.site], exact, rounded, lambda: IntegerGrid.of(reader, self._wide, values.__getitem__)
+        )
 
 
 def as_the_model_does(tensor: Unrounded) -> torch.Tensor:

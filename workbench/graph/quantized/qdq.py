@@ -32,7 +32,7 @@ _GRID_ARGUMENTS = ("scale", "scales", "zero_point", "zero_points", "axis", "bloc
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class IntegerGrid:
     """The values that a quantized tensor can hold. Each field broadcasts to the tensor."""
 
     low: torch.Tensor
@@ -40,7 +40,7 @@ class Grid:
     spacing: torch.Tensor
 
     @classmethod
-    def of(cls, dequantize: Node, graph: Graph, value: Lookup) -> Grid:
+    def of(cls, dequantize: Node, graph: Graph, value: Lookup) -> IntegerGrid:
         """It asks the operator itself, since each kind lays out its scales in another way."""
         codes = graph.layouts[dequantize.inputs[0]]
         given = named_arguments(dequantize)

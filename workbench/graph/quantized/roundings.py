@@ -13,7 +13,7 @@ import torch
 from workbench.graph import cut, ops
 from workbench.graph.ir import Graph, Node, Ref, Site, named_arguments
 from workbench.graph.quantized import qdq
-from workbench.graph.quantized.qdq import Grid
+from workbench.graph.quantized.qdq import IntegerGrid
 
 # These move or pick values, so what is on a grid before them is still on it afterwards.
 _KEEPS_GRID = re.compile(r"reshape|flatten|contiguous|clone|dropout|max_pool\dd|relu|permute|(un)?squeeze|slice|cat")
@@ -110,8 +110,8 @@ def float_weight(rounding: Rounding, graph: Graph, unquantized: Graph) -> torch.
     (reader,) = rounding.readers
     if not set(reader.inputs) <= graph.constants.keys():
         return None
-    (rounded,) = cut.run_exactly(cut.piece(graph, [reader], reader.outputs), ())
-    spacing = Grid.of(reader, graph, graph.constants.__getitem__).spacing.float()
+    (rounded,) = cut.run_exactly(cut.subgraph_of(graph, [reader], reader.outputs), ())
+    spacing = IntegerGrid.of(reader, graph, graph.constants.__getitem__).spacing.float()
     candidates = [each for each in _weights(unquantized) if each[1].numel() == rounded.numel()]
     for _, weight in sorted(candidates, key=lambda each: each[0] != rounding.layer):
         orientations = (weight, weight.T) if weight.dim() == 2 else (weight,)  # ONNX's MatMul has it transposed.

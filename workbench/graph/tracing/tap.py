@@ -44,7 +44,7 @@ class Observation:
         return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
 
-def quickest(work: Callable[[Sequence[Observation]], Result], calls: Sequence[Observation]) -> Result:
+def on_gpu_if_helping(work: Callable[[Sequence[Observation]], Result], calls: Sequence[Observation]) -> Result:
     """Does work on calls of one graph with the GPU, if one is helping. What that cannot do is left to the CPU."""
     if device := gpu_for(calls[0].graph):
         with contextlib.suppress(RuntimeError, TypeError):  # It has no memory, or the work needs NumPy.

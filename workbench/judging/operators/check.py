@@ -12,7 +12,7 @@ from workbench.graph import cut, ops
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.arithmetic.reference import Floors, measure_floors
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.tracing.tap import Observation, quickest
+from workbench.graph.tracing.tap import Observation, on_gpu_if_helping
 from workbench.judging.operators import exact_sums, integer_kernels, many_answers, narrower_format, running_sums
 from workbench.judging.operators.relatives import closest_relative
 from workbench.numerics import rounding
@@ -96,7 +96,7 @@ class Judgement:
 
 def judge_operator(seen: Observation, narrow: Narrow | None = None) -> Judgement:
     """An engine that computes in less than its tensors declare is held to that, within that format's range."""
-    return quickest(lambda calls: _as_it_claims(calls[0], narrow), [seen])
+    return on_gpu_if_helping(lambda calls: _as_it_claims(calls[0], narrow), [seen])
 
 
 def _as_it_claims(seen: Observation, narrow: Narrow | None) -> Judgement:
@@ -145,7 +145,7 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
             return fine
         if closeness <= 1 and rounding.rounds_towards_zero(seen.outputs[0], exact[0], dtypes[0]):
             return dataclasses.replace(fine, excuse=TOWARDS_ZERO)
-        excess = rounding.excess(seen.outputs[0], exact[0], dtypes[0])
+        excess = rounding.excess_over_one_rounding(seen.outputs[0], exact[0], dtypes[0])
         if not (is_sum and closeness <= 1 and excess <= _TWICE_ROUNDED):
             fine = dataclasses.replace(fine, excess=excess)
 

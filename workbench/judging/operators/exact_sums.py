@@ -59,7 +59,7 @@ def miscounted(seen: Observation, exact: torch.Tensor, dtype: torch.dtype) -> in
     error = seen.outputs[0].double() - exact
     if not sizes.numel() or sizes.max() > 1 / roundoff(dtype):  # That is the last of the consecutive whole numbers.
         return None
-    if ops.divides(node):
+    if ops.takes_mean(node):
         return int((~(error.abs() <= _ROUNDINGS_OF_A_MEAN * roundoff(dtype) * sizes)).sum())
     inexact = ~(error.abs() <= _AS_GOOD_AS_EXACT)
     # A last bit that jitters in some sums is no lost term. One that is off in most of them is a wrong scale.

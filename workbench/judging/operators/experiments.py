@@ -18,7 +18,7 @@ import torch
 from workbench.graph import cut, ops
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Tensors, named_arguments
-from workbench.graph.tracing.tap import Observation, quickest
+from workbench.graph.tracing.tap import Observation, on_gpu_if_helping
 from workbench.judging.operators import exact_sums
 from workbench.judging.operators.check import MOST_UNEXPLAINED, TOWARDS_ZERO, Judgement, judge_operator
 from workbench.judging.operators.narrower_format import FORMATS, as_claimed
@@ -97,7 +97,7 @@ def run_experiments(
             continue
         for (key, plan), trials in zip(planned.items(), results, strict=True):
             with contextlib.suppress(RuntimeError, IndexError, ValueError):  # Its outputs have other shapes than ours.
-                outcomes[key] = quickest(plan.read, [as_claimed(trial, narrow) for trial in trials])
+                outcomes[key] = on_gpu_if_helping(plan.read, [as_claimed(trial, narrow) for trial in trials])
     return outcomes
 
 
@@ -216,7 +216,7 @@ def _on_signs(seen: Observation, narrow: Narrow | None, random: torch.Generator)
     varied = next((name for name in factors if name in seen.graph.inputs), None)
     if varied is None or any(name not in real and not layouts[name].dtype.is_floating_point for name in node.inputs):
         return None
-    terms = ops.terms(node, seen.graph, real.__getitem__)
+    terms = ops.summed_terms(node, seen.graph, real.__getitem__)
     sparse = max(factors, key=lambda name: layouts[name].numel)
     if layouts[sparse].numel * _TERMS < _COVERAGE * terms**2:  # A weight cannot be drawn again without a build.
         sparse = varied
@@ -237,7 +237,7 @@ def _on_signs(seen: Observation, narrow: Narrow | None, random: torch.Generator)
         chance = torch.rand(layout.shape, generator=random)
         return _laid_out((chance < share / 2).to(layout.dtype) - (chance > 1 - share / 2).to(layout.dtype), layout)
 
-    alone = cut.piece(seen.graph, [node], node.outputs)
+    alone = cut.subgraph_of(seen.graph, [node], node.outputs)
     inputs = tuple(name for name in node.inputs if name in seen.graph.inputs)
     graph = dataclasses.replace(alone, inputs=inputs, constants={n: draw(n) for n in node.inputs if n not in inputs})
     counted = [{name: draw(name) for name in inputs} for _ in range(draws)]
@@ -273,7 +273,7 @@ def _read_sums(trials: Sequence[Observation], varied: str, narrow: Narrow | None
     counts = term_counts(single)
     exact = exactly(full.inputs)[0]
     one_term = (counts > 0) & (counts <= counts.masked_fill(counts == 0, math.inf).min())
-    if not ops.divides(full.node):
+    if not ops.takes_mean(full.node):
         one_term &= counts == 1
     loses_input_bits = (ulps_off(single, exactly(single.inputs)[0])[one_term] > _SINGLE_TERM_ULPS).any()
     rounded_once = (term_counts(full, without=varied) == 0) & (exact != 0)

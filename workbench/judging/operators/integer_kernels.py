@@ -17,7 +17,7 @@ from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Graph, Node, named_arguments
 from workbench.graph.quantized import qdq
-from workbench.graph.quantized.qdq import Grid
+from workbench.graph.quantized.qdq import IntegerGrid
 from workbench.graph.tracing.tap import Observation
 from workbench.numerics.formats import Narrow
 
@@ -64,7 +64,7 @@ def level_error(seen: Observation, narrow: Narrow | None) -> LevelError:
     got = seen.outputs[0].double()
     grid = _grid(graph.nodes[-1], seen)
     spacing = grid.usable_spacing
-    unrounded = cut.upto(graph, cut.producers(graph)[graph.nodes[-1].inputs[0]].inputs[:1])
+    unrounded = cut.up_to(graph, cut.producers(graph)[graph.nodes[-1].inputs[0]].inputs[:1])
     (exact,) = Arithmetic(unrounded).run(seen.inputs)
     want = grid.clamp(exact.double())
     judged = ~exact.isnan()  # No integer stands for NaN, so any will do.
@@ -88,13 +88,13 @@ def level_error(seen: Observation, narrow: Narrow | None) -> LevelError:
     return LevelError(worst, is_wrong=True, relative=relative)
 
 
-def _grid(dequantize: Node, seen: Observation) -> Grid:
+def _grid(dequantize: Node, seen: Observation) -> IntegerGrid:
     given = {**seen.graph.constants, **dict(zip(seen.graph.inputs, seen.inputs, strict=True))}
-    return Grid.of(dequantize, seen.graph, lambda name: given[name] if name in given else _value(seen, name))
+    return IntegerGrid.of(dequantize, seen.graph, lambda name: given[name] if name in given else _value(seen, name))
 
 
 def _value(seen: Observation, name: str) -> torch.Tensor:
-    return Arithmetic(cut.upto(seen.graph, [name])).run(seen.inputs)[0]
+    return Arithmetic(cut.up_to(seen.graph, [name])).run(seen.inputs)[0]
 
 
 def _operands(seen: Observation) -> list[Node]:
@@ -137,10 +137,10 @@ def _drifts(error: torch.Tensor, level: torch.Tensor, slack: torch.Tensor) -> bo
     return False
 
 
-def _skips_rounding(seen: Observation, unrounded: Graph, grid: Grid, allowed: torch.Tensor) -> bool:
+def _skips_rounding(seen: Observation, unrounded: Graph, grid: IntegerGrid, allowed: torch.Tensor) -> bool:
     """An engine that runs a layer in floats may drop its quantize calls. Only values off their grid can show that."""
 
-    def is_off_grid(tensor: torch.Tensor, own: Grid) -> bool:
+    def is_off_grid(tensor: torch.Tensor, own: IntegerGrid) -> bool:
         levels = (tensor.double() - own.low) / own.spacing
         return bool(((levels - levels.round()).abs() > 0.25).any())
 
@@ -161,7 +161,7 @@ def _skips_rounding(seen: Observation, unrounded: Graph, grid: Grid, allowed: to
     return any(bool(((got - answer).abs() <= allowed).all()) for answer in answers)
 
 
-def _wrong_grid(got: torch.Tensor, exact: torch.Tensor, grid: Grid, spacing: torch.Tensor) -> str:
+def _wrong_grid(got: torch.Tensor, exact: torch.Tensor, grid: IntegerGrid, spacing: torch.Tensor) -> str:
     """Fits an offset, and then a factor. A fit is the diagnosis if it leaves only rounding."""
     inside = (got > grid.low) & (got < grid.high) & (exact > grid.low) & (exact < grid.high) & (exact != 0)
     shows_the_fault = ((got - exact) / spacing)[inside].abs() > 1
@@ -179,7 +179,7 @@ def _wrong_grid(got: torch.Tensor, exact: torch.Tensor, grid: Grid, spacing: tor
     return f"as if a scale were off by a factor of {factor:.3g}" if leaves_rounding(exact * factor) else ""
 
 
-def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid: Grid) -> str:
+def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid: IntegerGrid) -> str:
     """A quantizer puts the bias of a channel with tiny weights at the end of int32, which leaves its sums no room."""
     node = seen.node
     bias = cut.producers(seen.graph).get(node.inputs[2]) if _operands(seen) and len(node.inputs) > 2 else None
@@ -192,7 +192,7 @@ def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid:
     if not turns.any():
         return ""
     activation = [] if unrounded.outputs == node.outputs else cut.needed_for(unrounded, unrounded.outputs, node.outputs)
-    after = cut.piece(unrounded, activation, unrounded.outputs)
+    after = cut.subgraph_of(unrounded, activation, unrounded.outputs)
     if after.inputs != node.outputs:
         return ""
     wrapped = grid.clamp(Arithmetic(after).run((sums - turns * span,))[0].double())
@@ -206,7 +206,7 @@ def _wrapped_sums(seen: Observation, unrounded: Graph, want: torch.Tensor, grid:
     return f"as if its sums overflowed int32, in {where}, where the int32 bias is near that type's limit"
 
 
-def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: Grid) -> str:
+def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: IntegerGrid) -> str:
     """Computes the worst rows as x86 does without VNNI: unsigned times signed bytes, each two summed in 16 bits."""
     operands, node = _operands(seen), seen.node
     if not operands or any(seen.graph.layouts[each.inputs[0]].dtype.itemsize != 1 for each in operands):
@@ -230,7 +230,7 @@ def _clipped_pairs(seen: Observation, exact: torch.Tensor, grid: Grid) -> str:
     signed = (right / scales).round()
     got = got[rows]
     exact = exact[rows]
-    grid = Grid(low[rows], high[rows], spacing[rows])
+    grid = IntegerGrid(low[rows], high[rows], spacing[rows])
     near = MOST_LEVELS * spacing[rows]
     # A fused ReLU has already hidden how far below zero an element was, so those are left out.
     is_visible = (exact != 0) & (got.abs() > grid.spacing / 2)
@@ -254,7 +254,7 @@ def _lost_by_clipping(products: torch.Tensor, paired: int) -> torch.Tensor:
 
 def _through_views(graph: Graph, dequantize: Node, product: Node, tensor: torch.Tensor) -> torch.Tensor:
     """A tensor of a weight's shape, transposed or reshaped as the weight is on its way to the product."""
-    views = cut.piece(graph, cut.needed_for(graph, product.inputs[1:2], dequantize.outputs), product.inputs[1:2])
+    views = cut.subgraph_of(graph, cut.needed_for(graph, product.inputs[1:2], dequantize.outputs), product.inputs[1:2])
     return tensor if product.inputs[1] in dequantize.outputs else Arithmetic(views).run((tensor,))[0]
 
 

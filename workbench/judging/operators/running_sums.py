@@ -42,7 +42,7 @@ def errs_like_a_narrow_running_sum(seen: Observation, exact: torch.Tensor, dtype
     node, got = seen.node, seen.outputs[0]
     if not ops.is_product(node.site) or len(node.inputs) < 2 or got.shape != exact.shape:
         return False
-    left, right = Arithmetic(cut.upto(seen.graph, node.inputs[:2])).run(seen.inputs)
+    left, right = Arithmetic(cut.up_to(seen.graph, node.inputs[:2])).run(seen.inputs)
     error = got.double() - exact
     matrices = as_matrices(node, left.to(dtype).float(), right.to(dtype).float(), right, error)
     if matrices is None:

@@ -16,7 +16,7 @@ from workbench.graph.arithmetic.evaluate import Arithmetic, Values
 from workbench.graph.arithmetic.ideal_engine import Rounding
 from workbench.graph.ir import Graph, Node, Site
 from workbench.graph.programs.source import source_line
-from workbench.graph.tracing.tap import Observation, quickest
+from workbench.graph.tracing.tap import Observation, on_gpu_if_helping
 from workbench.graph.weights import revealing_values
 from workbench.judging.operators.check import Judgement
 from workbench.numerics.formats import dtype_name
@@ -94,7 +94,7 @@ class LayerRows:
         if (
             always_save
             and not reveals
-            and (pairs := quickest(lambda calls: self._error_by_input(calls[0]), [seen])) is not None
+            and (pairs := on_gpu_if_helping(lambda calls: self._error_by_input(calls[0]), [seen])) is not None
         ):
             row["by_input"] = self._save(pairs)
         exact, ideal = self._values_at(seen.graph.nodes[-1].site)

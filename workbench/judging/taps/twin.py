@@ -45,7 +45,7 @@ _MOST_FOLDED = 3  # later modules whose work one may have taken over
 
 
 @dataclass(frozen=True, eq=False)
-class Parting:
+class DifferingCall:
     """A call in which a module gives something else than the twin's."""
 
     call: ModuleCall[int]
@@ -62,7 +62,7 @@ class Parting:
 class TwinTaps(TapResult):
     """Its suspects are wrong operators, and modules that part from the twin's with no such operator inside."""
 
-    partings: Mapping[Site, Parting] = field(default_factory=dict)  # of those modules
+    partings: Mapping[Site, DifferingCall] = field(default_factory=dict)  # of those modules
     compared: int = 0  # calls of modules
 
 
@@ -102,17 +102,17 @@ class _Comparison:
         self.replay = replay
         self.plan = replay.plan
         self.packed = replay.plan.model
-        self.judged: dict[_Key, Parting | None] = {}
+        self.judged: dict[_Key, DifferingCall | None] = {}
         self.worst = 0.0  # multiple of its floor, of the calls that agree
         self.met_a_jump = False  # Some call is off, but only as a near tie could make it.
         self.theirs: dict[_Key, ModuleCall[str]] = {}
         self.ours: dict[_Key, ModuleCall[int]] = {}
 
-    def partings(self) -> list[Parting]:
+    def partings(self) -> list[DifferingCall]:
         """The innermost calls that part, in the order in which they end."""
         self._trace_the_twin()
         self._run_the_model()
-        found: list[Parting] = []
+        found: list[DifferingCall] = []
         excused: set[_Key] = set()
         parents = {parent for path, _ in self.ours for parent in _parents(path)}
         for done, (key, call) in enumerate(self.ours.items()):
@@ -153,7 +153,7 @@ class _Comparison:
     def _has_own_code(self, key: _Key) -> bool:
         return self.ours[key].source != self.theirs[key].source
 
-    def _made_up_for(self, parting: Parting) -> list[_Key]:
+    def _made_up_for(self, parting: DifferingCall) -> list[_Key]:
         """The calls from this one on that agree with the twin's when they are taken together, if there are such.
 
         A module may do another share of the work, as a convolution does that its batch norm was folded into.
@@ -172,11 +172,11 @@ class _Comparison:
                 return [key, *inside[: inside.index(sibling) + 1]]
         return [] if self._judge(parent) else [key]
 
-    def _judge(self, key: _Key) -> Parting | None:
+    def _judge(self, key: _Key) -> DifferingCall | None:
         if key not in self.judged and (seen := self._observation(key, key)):
             judgement = self._against_the_floor(seen)
             own = [path for path in self._differences if _is_within(path, key[0])] if judgement else []
-            self.judged[key] = Parting(self.ours[key], seen, judgement, own) if judgement else None
+            self.judged[key] = DifferingCall(self.ours[key], seen, judgement, own) if judgement else None
         return self.judged.get(key)
 
     def _observation(self, first: _Key, last: _Key) -> Observation | None:
@@ -193,7 +193,7 @@ class _Comparison:
             tuple(tensor.shape) != layouts[name].shape for name, tensor in (*given.items(), *gave.items())
         ):
             return None
-        piece = cut.piece(self.graph, self.index.needed_for(gave, given), list(gave))
+        piece = cut.subgraph_of(self.graph, self.index.needed_for(gave, given), list(gave))
         # What reached the module in another way, such as through an attribute, is computed from the model's inputs.
         given = dict(zip(self.graph.inputs, self.replay.call.job.inputs, strict=True)) | given
         held = {
@@ -244,7 +244,7 @@ def _is_mostly_right(output: torch.Tensor, floor: Floor) -> bool:
     return is_off.double().mean().item() < _MOST_FROM_TIES
 
 
-def _why(parting: Parting) -> str:
+def _why(parting: DifferingCall) -> str:
     judgement = parting.judgement
     amount = f"off by {judgement.error:.2g} of its RMS" if math.isfinite(judgement.error) else "wrong"
     if judgement.status == "non-finite":

@@ -12,7 +12,7 @@ from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
 from workbench.execution.sessions.target import Target
 from workbench.graph.programs.source import source_line
-from workbench.judging.branches import find_parting
+from workbench.judging.branches import find_branch_point
 from workbench.judging.replay import Replay
 from workbench.judging.verdict.party import Branch
 from workbench.results.errors import UnavailableError
@@ -36,7 +36,7 @@ def find_branch(replay: Replay) -> Branch | None:
         is_wrong, plain = _run_logged(replay, CallLog("cpu"))
     except UnavailableError:
         return None
-    parting = None if is_wrong else find_parting(plain, there)
+    parting = None if is_wrong else find_branch_point(plain, there)
     if parting is None:
         return None
     if is_eager:

@@ -127,10 +127,10 @@ def _try_nodes(replay: Replay, nodes: Sequence[Node]) -> FailingSubgraph | None:
         chosen = [own for node in nodes if (own := node_at(graph, node.site))]
         if len(chosen) < len(nodes):
             return None
-        read = cut.results(graph)
+        read = cut.readable_nodes(graph)
         given = {name for node, names in read.items() if node not in chosen for name in names}
         wanted = read.get(chosen[-1], chosen[-1].outputs)
-        part = cut.piece(graph, cut.needed_for(graph, wanted, given), wanted)
+        part = cut.subgraph_of(graph, cut.needed_for(graph, wanted, given), wanted)
         return part, cut.values_at(graph, call.job.inputs, part.inputs)
 
     failing = cut_out(replay.call)

@@ -13,7 +13,7 @@ from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Site, name_sites
 from workbench.graph.programs.source import source_line
 from workbench.judging.replay import Replay, judge_call
-from workbench.judging.taps.twin import Parting, TwinTaps, read_twin_taps
+from workbench.judging.taps.twin import DifferingCall, TwinTaps, read_twin_taps
 from workbench.judging.verdict.party import Blame
 from workbench.numerics.layout import Layout
 from workbench.probes.base.experiment import experiment
@@ -95,7 +95,7 @@ def origin_of_module(question: Question, fault: Fault) -> ProbeResults:
     yield blame.origin(*fault.place)
 
 
-def _blame(fault: Fault, parting: Parting) -> Blame:
+def _blame(fault: Fault, parting: DifferingCall) -> Blame:
     """The control is the twin's module, on the same backend and the same inputs."""
     seen, replay = parting.seen, fault.replay
     module = f"module {parting.call.path}" if parting.call.path else "forward"

@@ -11,7 +11,7 @@ from workbench.execution.plan.programs import calls_of_program
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.programs.program import Program
+from workbench.graph.programs.program import ModelProgram
 from workbench.judging.operators.check import LIMIT
 from workbench.judging.replay import Replay
 from workbench.results.records import Conditions, Status
@@ -31,7 +31,9 @@ class FailingSubgraph:
     earlier: tuple[Tensors, ...] = ()  # the inputs of calls that must come first
     attempts: int = 0  # that it took to show; 0 until it has
     subtle: bool = False  # It is one operator, whose fault does not stand out from its floor.
-    program: Program | None = None  # If it is cut from the model's own program, `graph` has only inputs and weights.
+    program: ModelProgram | None = (
+        None  # If it is cut from the model's own program, `graph` has only inputs and weights.
+    )
     dynamic: bool = False  # That program is exported with dynamic shapes, which span those of its calls.
 
 

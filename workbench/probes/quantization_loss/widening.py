@@ -113,7 +113,7 @@ class QuantizedStage:
                 node = dataclasses.replace(node, args=(node.args[0], Ref(weight), *node.args[2:]))
             nodes.append(node)
         changed = dataclasses.replace(graph, nodes=tuple(nodes), constants=constants, layouts=layouts)
-        return cut.upto(changed, graph.outputs)
+        return cut.up_to(changed, graph.outputs)
 
 
 def built_size(plan: RunPlan, job: Job) -> int:

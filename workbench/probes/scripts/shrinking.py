@@ -12,7 +12,7 @@ import torch
 from workbench.backends.protocol import NeedsNoBuild
 from workbench.graph import resize
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.programs.fills import LIKENESS, Fill, fill_like, make
+from workbench.graph.programs.fills import LIKENESS, Fill, fill_like, make_tensors
 from workbench.judging.replay import Replay, ReplayResult
 from workbench.numerics.layout import Layout
 from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
@@ -48,12 +48,12 @@ class Synthetic:
     def in_place_of(self, subgraph: FailingSubgraph) -> FailingSubgraph:
         graph = self.graph
         random = torch.Generator().manual_seed(0)
-        constants = make({name: self.fills[name] for name in graph.constants}, graph.layouts, random)
+        constants = make_tensors({name: self.fills[name] for name in graph.constants}, graph.layouts, random)
         made: list[Tensors] = []
         for call in (*self.earlier, [(self.fills[name], graph.layouts[name]) for name in graph.inputs]):
             fills = {name: fill for name, (fill, _) in zip(graph.inputs, call, strict=True)}
             layouts = {name: layout for name, (_, layout) in zip(graph.inputs, call, strict=True)}
-            made.append(tuple(make(fills, layouts, random).values()))
+            made.append(tuple(make_tensors(fills, layouts, random).values()))
         graph = dataclasses.replace(graph, constants=constants)
         return dataclasses.replace(subgraph, graph=graph, inputs=made[-1], earlier=tuple(made[:-1]))
 

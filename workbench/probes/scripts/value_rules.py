@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.graph.programs.fills import LIKENESS, Fill, make, zeros_like
+from workbench.graph.programs.fills import LIKENESS, Fill, make_tensors, zeros_like
 from workbench.graph.programs.source import variable_names
 from workbench.probes.locating.search import first
 from workbench.probes.scripts.shrinking import Synthetic
@@ -41,20 +41,20 @@ def find_value_rule(case: Synthetic, fails: Callable[[Synthetic, str], bool | No
         if dtype == torch.bool or dtype.is_complex or not case.graph.layouts[name].numel:
             continue
         try:
-            if rule := _Search(case, name, names[name], fails).find():
+            if rule := _ValueSearch(case, name, names[name], fails).find():
                 return rule
         except _CannotTell:
             continue
     return None
 
 
-class _Search:
+class _ValueSearch:
     def __init__(self, case: Synthetic, name: str, x: str, fails: Callable[[Synthetic, str], bool | None]) -> None:
         self.case = case
         self.name = name
         self.x = x
         self.fails = fails
-        self.values = make({name: case.fills[name]}, case.graph.layouts, torch.Generator().manual_seed(0))[name]
+        self.values = make_tensors({name: case.fills[name]}, case.graph.layouts, torch.Generator().manual_seed(0))[name]
         self.is_float = self.values.is_floating_point()
         self.largest = (torch.finfo if self.is_float else torch.iinfo)(self.values.dtype).max
 

@@ -13,7 +13,7 @@ import torch
 from workbench.numerics.formats import dtype_name
 from workbench.readers.recordings import labels
 from workbench.readers.recordings.grouping import Dump, Options, by_run, by_stage, find_items, numbers_in
-from workbench.readers.recordings.listing import some
+from workbench.readers.recordings.listing import listed
 from workbench.readers.recordings.recording import OutputSpec, RecordedRun, Runs
 from workbench.readers.tensors.read import scan_raw
 from workbench.readers.tensors.stored import Digits, StoredTensor
@@ -31,7 +31,7 @@ def read_dumps(root: Path, files: Sequence[Path], options: Options, notes: list[
         _check_alike(runs, checked, stage)
         digits = Digits.finest(item.digits for run in checked.values() for item in run if item.digits)
         for label, run in runs.items():
-            name = run[0].name if len(run) == 1 else some(item.file for item in run)
+            name = run[0].name if len(run) == 1 else listed(item.file for item in run)
             numbers = numbers_in(re.sub(re.escape(stage), "", label, flags=re.IGNORECASE))
             found.append(
                 (numbers, stage, functools.partial(_read, stage, name, checked[label], specs, options, digits))
@@ -46,7 +46,7 @@ def read_dumps(root: Path, files: Sequence[Path], options: Options, notes: list[
 def _checked(run: list[Dump], specs: Sequence[OutputSpec] | None, options: Options) -> list[StoredTensor]:
     if specs is not None and len(run) != len(specs):
         raise InputError(
-            f"One run has {len(run)} tensors ({some(item.name for item in run)}), but the model gives {len(specs)}. "
+            f"One run has {len(run)} tensors ({listed(item.name for item in run)}), but the model gives {len(specs)}. "
             "Save each run's outputs in one file, or as run1-0, run1-1 and so on."
         )
     checked = []
@@ -90,8 +90,8 @@ def _check_alike(runs: dict[str, list[Dump]], checked: dict[str, list[StoredTens
         else:
             continue
         raise InputError(
-            f"Runs of {stage} do not match: {runs[first][0].name} holds {some(difference[0])}, but "
-            f"{runs[label][0].name} holds {some(difference[1])}. Record every run in the same way."
+            f"Runs of {stage} do not match: {runs[first][0].name} holds {listed(difference[0])}, but "
+            f"{runs[label][0].name} holds {listed(difference[1])}. Record every run in the same way."
         )
 
 

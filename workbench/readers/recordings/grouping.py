@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from workbench.readers.recordings import labels
-from workbench.readers.recordings.listing import some
+from workbench.readers.recordings.listing import listed
 from workbench.readers.recordings.recording import Expected
 from workbench.readers.tensors.read import in_order, is_raw, name_pattern, natural_key, scan
 from workbench.readers.tensors.stored import StoredTensor
@@ -76,9 +76,9 @@ def find_items(root: Path, files: Sequence[Path], options: Options, notes: list[
                 "Give fewer runs."
             )
     if not items:
-        raise InputError(f"The recording holds only inputs ({some(inputs)}). Add the outputs, one file a run.")
+        raise InputError(f"The recording holds only inputs ({listed(inputs)}). Add the outputs, one file a run.")
     if inputs:
-        notes.append(f"Taken for inputs, and not read: {some(inputs)}.")
+        notes.append(f"Taken for inputs, and not read: {listed(inputs)}.")
     return items
 
 
@@ -99,9 +99,9 @@ def by_stage(items: list[Dump], options: Options, notes: list[str]) -> dict[str,
     if options.only_stage is None:
         return groups
     if options.only_stage not in groups:
-        raise InputError(f"No file is of stage {options.only_stage}. The files' names say: {some(groups)}.")
+        raise InputError(f"No file is of stage {options.only_stage}. The files' names say: {listed(groups)}.")
     if others := [stage for stage in groups if stage != options.only_stage]:
-        notes.append(f"Left out by stage={options.only_stage}: {some(others)}.")
+        notes.append(f"Left out by stage={options.only_stage}: {listed(others)}.")
     return {options.only_stage: groups[options.only_stage]}
 
 
@@ -128,7 +128,7 @@ def by_run(items: list[Dump], stage: str, count: int | None) -> dict[str, list[D
     if len(examples) > 1:
         raise InputError(
             f"Cannot tell which of these are runs of {stage}, since they are not named alike: "
-            f"{some(sorted(examples.values()))}. Name the runs run1, run2 and so on, and move other files away."
+            f"{listed(sorted(examples.values()))}. Name the runs run1, run2 and so on, and move other files away."
         )
     first: dict[tuple[int, ...], Dump] = {}
     for label, run in pairs:
@@ -150,7 +150,7 @@ def _holds_one_run(own: list[Dump], count: int | None, *, alone: bool) -> bool:
         return True
     if count is None and not all(set(labels.words(item.key)) & set(labels.OUTPUT_WORDS) for item in own):
         raise InputError(
-            f"The tensors in {own[0].file} ({some(item.key for item in own)}) could be runs, or the outputs of one "
+            f"The tensors in {own[0].file} ({listed(item.key for item in own)}) could be runs, or the outputs of one "
             "run. Name them run0, run1 or output0, output1; or give the case."
         )
     return count != 1
@@ -168,7 +168,7 @@ def _last_number_is_output(items: list[Dump], count: int | None) -> bool:
         return not all(labels.words(start)[-1:] in ([word] for word in labels.RUN_WORDS) for start in starts)
     if is_raw(items[0].path) and "-" in items[0].label and not set(labels.words(starts.pop())) & set(labels.RUN_WORDS):
         raise InputError(
-            f"{some(item.name for item in items)} could be runs, or the outputs of one run of executor_runner. "
+            f"{listed(item.name for item in items)} could be runs, or the outputs of one run of executor_runner. "
             "Name runs run0.bin, run1.bin, and outputs run0-0.bin, run0-1.bin; or give the case."
         )
     return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from workbench.readers.recordings.listing import some
+from workbench.readers.recordings.listing import listed
 from workbench.results.errors import InputError
 
 RUN_WORDS = ("run", "iter", "iteration", "trial", "attempt", "repeat", "call", "launch")
@@ -51,7 +51,7 @@ def stages_in(label: str, stages: Collection[str]) -> list[str]:
 def stage_in(label: str, stages: Collection[str]) -> str | None:
     named = stages_in(label, stages)
     if len(named) > 1:
-        raise InputError(f"{some([label])} names several stages ({', '.join(named)}). Rename it to name one.")
+        raise InputError(f"{listed([label])} names several stages ({', '.join(named)}). Rename it to name one.")
     return named[0] if named else None
 
 

@@ -58,7 +58,7 @@ def read_facts(folder: Path) -> dict[str, str]:
     return facts
 
 
-def some(names: Iterable[str], limit: int = 4) -> str:
+def listed(names: Iterable[str], limit: int = 4) -> str:
     """A few names for a message, safe to print."""
     unique = list(dict.fromkeys(names))
     more = f" and {len(unique) - limit:,} more" if len(unique) > limit else ""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from workbench.readers.recordings import labels
 from workbench.readers.recordings.entries import LogEntry
-from workbench.readers.recordings.listing import some
+from workbench.readers.recordings.listing import listed
 from workbench.results.errors import InputError
 
 
@@ -23,12 +23,12 @@ def of_the_app(entries: Sequence[LogEntry], stages: Sequence[str], notes: list[s
     named = [{stage for label in {e.label for e in own} for stage in labels.stages_in(label, stages)} for own in best]
     if len(best) > 1 and not (all(named) and sum(map(len, named)) == len(set().union(*named))):
         raise InputError(
-            f"Several programs log statistics, under the tags {some(own[0].tag for own in best)}. Keep your app's "
+            f"Several programs log statistics, under the tags {listed(own[0].tag for own in best)}. Keep your app's "
             "lines alone, as `adb logcat -s TAG` does."
         )
     processes = {"", *(entry.process for own in best for entry in own)}
     if others := [entry.tag for entry in entries if entry.process not in processes]:
-        notes.append(f"Logged by other programs, and not read: {some(others)}.")
+        notes.append(f"Logged by other programs, and not read: {listed(others)}.")
     return [entry for entry in entries if entry.process in processes]
 
 

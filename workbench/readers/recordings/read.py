@@ -15,7 +15,7 @@ from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.readers.checks import one_of
 from workbench.readers.recordings.dumps import read_dumps
 from workbench.readers.recordings.grouping import Options
-from workbench.readers.recordings.listing import FACTS_FILE, list_files, read_facts, some
+from workbench.readers.recordings.listing import FACTS_FILE, list_files, listed, read_facts
 from workbench.readers.recordings.recording import Expected, RecordedRun, Recording
 from workbench.readers.recordings.statistics import find_entries, read_statistics
 from workbench.readers.tensors.described import describes_tensors
@@ -75,11 +75,11 @@ def read_recording(
         runs, stages = read_dumps(root, dumps, options, notes)
     else:
         raise InputError(
-            f"Found no statistics in {some(file.name for file in files)}. A line needs at least two of min, max, mean "
-            "and std, as in `decoder: min=-1.0 max=0.98 mean=0.1 std=0.5`."
+            f"Found no statistics in {listed(file.name for file in files)}. A line needs at least two of min, max, "
+            "mean and std, as in `decoder: min=-1.0 max=0.98 mean=0.1 std=0.5`."
         )
     if unread:
-        notes.append(f"Not read: {some(file.relative_to(root).as_posix() for file in unread)}.")
+        notes.append(f"Not read: {listed(file.relative_to(root).as_posix() for file in unread)}.")
     return Recording(facts, runs, tuple(stages), tuple(notes))
 
 
@@ -109,7 +109,7 @@ def _candidate_files(path: Path, files: list[Path], root: Path, notes: list[str]
         unpack = " Unpack an archive first." if any(f.suffix in (".zip", ".gz", ".tgz", ".tar") for f in files) else ""
         raise InputError(f"Found no outputs in {path}. Their names must end in one of: {', '.join(SUFFIXES)}.{unpack}")
     if others := sorted(set(files) - set(chosen)):
-        notes.append(f"Not read: {some(file.relative_to(root).as_posix() for file in others)}.")
+        notes.append(f"Not read: {listed(file.relative_to(root).as_posix() for file in others)}.")
     return chosen
 
 
@@ -130,7 +130,7 @@ def _options(
         own = [tuple(spec[0]) for spec in expected[default]]
         if not any([n for n in sizes if n != 1] in ([n for n in one if n != 1], [math.prod(one)]) for one in own):
             raise InputError(
-                f"shape={sizes} is not what {default} gives ({some(map(str, own))}). Leave out shape, and set the "
+                f"shape={sizes} is not what {default} gives ({listed(map(str, own))}). Leave out shape, and set the "
                 "case's settings to those of the app."
             )
     return Options(expected, default, stage, dtype, sizes)

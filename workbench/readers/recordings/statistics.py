@@ -12,7 +12,7 @@ from pathlib import Path
 from workbench.readers.recordings import labels
 from workbench.readers.recordings.entries import MAIN_STATS, STAT_HINT, LogEntry
 from workbench.readers.recordings.grouping import Options
-from workbench.readers.recordings.listing import some
+from workbench.readers.recordings.listing import listed
 from workbench.readers.recordings.logcat import is_studio_export, studio_lines
 from workbench.readers.recordings.logs import parse_log
 from workbench.readers.recordings.programs import of_the_app
@@ -132,9 +132,9 @@ def _about_the_model(
                 entry.label = labels.without_status(entry.label)
                 usable.append(entry)
     if not usable:
-        raise InputError(f"The statistics are not of tensors ({some(measurements)}). Log those of the outputs.")
+        raise InputError(f"The statistics are not of tensors ({listed(measurements)}). Log those of the outputs.")
     if measurements:
-        notes.append(f"Not of tensors, and not read: {some(measurements)}.")
+        notes.append(f"Not of tensors, and not read: {listed(measurements)}.")
     kept = set(map(id, of_the_app(usable, known, notes)))
     return {path: [entry for entry in entries if id(entry) in kept] for path, entries in files.items()}
 
@@ -144,12 +144,12 @@ def _stages(entries: Sequence[LogEntry], options: Options, notes: list[str]) -> 
     said = list(dict.fromkeys(entry.label for entry in entries))
     if len(said) > MAX_LABELS:
         raise InputError(
-            f"The statistics have over {MAX_LABELS:,} labels ({some(said)}). Label each line with its stage alone."
+            f"The statistics have over {MAX_LABELS:,} labels ({listed(said)}). Label each line with its stage alone."
         )
     if inputs := [label for label in said if labels.is_input(label, options.expected or ())]:
         if inputs == said:
-            raise InputError(f"The statistics are all of inputs ({some(inputs)}). Log those of the outputs.")
-        notes.append(f"Taken for inputs, and not read: {some(inputs)}.")
+            raise InputError(f"The statistics are all of inputs ({listed(inputs)}). Log those of the outputs.")
+        notes.append(f"Taken for inputs, and not read: {listed(inputs)}.")
     # Spellings that differ only in case or punctuation are one label.
     spelled = {label: " ".join(labels.words(label)) for label in said if label not in inputs}
 
@@ -164,9 +164,9 @@ def _stages(entries: Sequence[LogEntry], options: Options, notes: list[str]) -> 
     if options.only_stage is None:
         return stages
     if options.only_stage not in stages.values():
-        raise InputError(f"No line is of stage {options.only_stage}. The labels say: {some(stages.values())}.")
+        raise InputError(f"No line is of stage {options.only_stage}. The labels say: {listed(stages.values())}.")
     if others := [stage for stage in stages.values() if stage != options.only_stage]:
-        notes.append(f"Left out by stage={options.only_stage}: {some(others)}.")
+        notes.append(f"Left out by stage={options.only_stage}: {listed(others)}.")
     return {label: stage for label, stage in stages.items() if stage == options.only_stage}
 
 
@@ -191,14 +191,14 @@ def _match(
     unplaced = [plain for plain in unknown if plain in ours or not stages]
     if unplaced and not (options.only_stage and options.only_stage in stages.values()):
         raise InputError(
-            f"Cannot tell which stage these labels mean: {some(plain or '(none)' for plain in unplaced)}. Rename each "
-            f"to one of {', '.join(known)}; delete its lines; or pass stage= to read one stage alone."
+            f"Cannot tell which stage these labels mean: {listed(plain or '(none)' for plain in unplaced)}. "
+            f"Rename each to one of {', '.join(known)}; delete its lines; or pass stage= to read one stage alone."
         )
     if unknown:
-        notes.append(f"Not stages of this case, and not read: {some(unknown)}.")
+        notes.append(f"Not stages of this case, and not read: {listed(unknown)}.")
     for stage in known:
         if len(rivals := [plain for plain in stages if stages[plain] == stage]) > 1:
-            raise InputError(f"Several labels could be the output of {stage}: {some(rivals)}. Keep the lines of one.")
+            raise InputError(f"Several labels could be the output of {stage}: {listed(rivals)}. Keep the lines of one.")
     return stages
 
 

@@ -26,7 +26,7 @@ _COMMENT = re.compile(r"^[ \t]*(?://|#).*", re.MULTILINE)
 _BOOLEANS = {"true": "1", "false": "0"}
 
 
-class Described(NamedTuple):
+class DescribedTensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     words: Lines  # its values, still as text
@@ -46,7 +46,7 @@ def holds_whole_tensors(path: Path, text: str) -> bool:
     return has_shapes and bool(found) and all(len(one.words) == math.prod(one.shape) for one in found)
 
 
-def described_tensors(path: Path, text: str) -> list[Described]:
+def described_tensors(path: Path, text: str) -> list[DescribedTensor]:
     """The list is empty for text of any other form."""
     if _is_json(text):
         with reading(path, "JSON"):
@@ -68,7 +68,7 @@ def _is_json(text: str) -> bool:
     return _JSON_DATA.search(text) is not None and _COMMENT.sub("", text).lstrip().startswith(("{", "["))
 
 
-def _in_json(path: Path, content: object, name: str) -> Iterator[Described]:
+def _in_json(path: Path, content: object, name: str) -> Iterator[DescribedTensor]:
     """Every object that has data, at any depth."""
     if isinstance(content, list):
         for index, item in enumerate(content):
@@ -89,10 +89,10 @@ def _in_json(path: Path, content: object, name: str) -> Iterator[Described]:
                 f"{path.name} gives the shape {shape}, but its data is nested as {values.shape}. Mend one."
             )
         words = [(1, _word("null" if value is None else str(value))) for value in values.flat]
-        yield Described(str(content.get("name", name))[:80], shape, words)
+        yield DescribedTensor(str(content.get("name", name))[:80], shape, words)
 
 
-def _printed(path: Path, text: str) -> Iterator[tuple[int, Described]]:
+def _printed(path: Path, text: str) -> Iterator[tuple[int, DescribedTensor]]:
     place, counted = 1, 0
     for match in _PRINTED.finditer(text):
         place += text.count("\n", counted, match.start())
@@ -105,10 +105,10 @@ def _printed(path: Path, text: str) -> Iterator[tuple[int, Described]]:
                 "Run it with --output_file=run1, and give the .bin files."
             )
         words = [(place, _word(word)) for word in match[3].replace(",", " ").split()]
-        yield int(match[1] or 0), Described("", _shape(path, match[2].replace(",", " ").split()), words)
+        yield int(match[1] or 0), DescribedTensor("", _shape(path, match[2].replace(",", " ").split()), words)
 
 
-def _printed_in_full(text: str) -> list[tuple[int, Described]]:
+def _printed_in_full(text: str) -> list[tuple[int, DescribedTensor]]:
     outputs: list[tuple[int, Lines]] = []
     place, counted = 1, 0
     for match in _PRINTED_VALUE.finditer(text):
@@ -117,10 +117,10 @@ def _printed_in_full(text: str) -> list[tuple[int, Described]]:
         if match[2] == "0" or not outputs:
             outputs.append((int(match[1]), []))
         outputs[-1][1].append((place, _word(match[3])))
-    return [(index, Described("", (len(words),), words)) for index, words in outputs]
+    return [(index, DescribedTensor("", (len(words),), words)) for index, words in outputs]
 
 
-def _named(outputs: list[tuple[int, Described]]) -> list[Described]:
+def _named(outputs: list[tuple[int, DescribedTensor]]) -> list[DescribedTensor]:
     """One log may hold several runs of the runner. Each starts at output 0 again."""
     runs = sum(index == 0 for index, _ in outputs)
     most = max((index for index, _ in outputs), default=0)

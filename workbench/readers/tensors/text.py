@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from workbench.readers.tensors.described import Described, described_tensors
+from workbench.readers.tensors.described import DescribedTensor, described_tensors
 from workbench.readers.tensors.parsing import (
     MAX_TITLE_LINES,
     NUMBER,
@@ -59,7 +59,7 @@ def scan_text(path: Path) -> list[StoredTensor]:
     return [dataclasses.replace(first, other_readings=tuple(others))]
 
 
-def _stored(path: Path, described: Described, keep: bool) -> StoredTensor:
+def _stored(path: Path, described: DescribedTensor, keep: bool) -> StoredTensor:
     def read_again() -> torch.Tensor:
         (same,) = described_tensors(path, read_text(path))
         return _values(path, same.words).view(same.shape)

@@ -18,14 +18,23 @@ from workbench.report.json_files import FORMAT
 from workbench.report.summary import MAX_TITLE, title_tags
 from workbench.report.sweeps.text_map import text_map
 from workbench.report.text import clip, one_line
-from workbench.results.own_files import write_own
+from workbench.results.own_files import write_report_file
 from workbench.results.records import Engine
-from workbench.results.sweep import Point, Sweep, points_of, random_weights_warning, size_of, stated, swept, workers_of
+from workbench.results.sweep import (
+    Point,
+    Sweep,
+    points_of,
+    random_weights_warning,
+    request_of,
+    size_of,
+    stated_rule,
+    workers_of,
+)
 
 
 def write_sweep_reports(sweep: Sweep) -> None:
     for name, content in sweep_files(sweep):
-        write_own(sweep.folder, name, content)
+        write_report_file(sweep.folder, name, content)
 
 
 def sweep_files(sweep: Sweep) -> Iterator[tuple[str, str]]:
@@ -54,7 +63,7 @@ def _context(sweep: Sweep, rows: int) -> dict[str, object]:
     engines = _engines(sweep)
     return {
         "title": _title(sweep),
-        "asked": swept(sweep),
+        "asked": request_of(sweep),
         "verdict": sweep.verdict,
         "reason": sweep.reason,
         "trigger": sweep.trigger,
@@ -68,7 +77,7 @@ def _context(sweep: Sweep, rows: int) -> dict[str, object]:
 
 
 def _title(sweep: Sweep) -> str:
-    asked, end = swept(sweep), stated(sweep)
+    asked, end = request_of(sweep), stated_rule(sweep)
     subject = f"{clip(asked.name, 60)} on {clip(asked.backend.partition(',')[0], 60)}"
     if end and end.expression:
         title = f"{subject} {end.words}"
@@ -114,7 +123,7 @@ def _note(point: Point) -> str:
 
 
 def _report_data(sweep: Sweep) -> dict[str, object]:
-    asked, end = swept(sweep), stated(sweep)
+    asked, end = request_of(sweep), stated_rule(sweep)
     return {
         "format": FORMAT,
         "warnings": list(filter(None, [random_weights_warning(sweep)])),

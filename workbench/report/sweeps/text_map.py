@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from workbench.plots.sweep_layout import Layout, Scale, layout
+from workbench.plots.sweep_layout import MapLayout, Scale, layout
 from workbench.report.text import clip, one_line
 from workbench.results.sweep import Point, Sweep, points_of
 
@@ -26,7 +26,7 @@ def text_map(sweep: Sweep) -> str:
     return "\n\n".join([*panels, key + hidden])
 
 
-def _panel(plan: Layout, points: list[Point], signs: set[str]) -> str:
+def _panel(plan: MapLayout, points: list[Point], signs: set[str]) -> str:
     column_of, columns = _bins(plan.x, COLUMNS)
     row_of, rows = _bins(plan.y, ROWS)
     results: dict[tuple[int, int], set[bool | None]] = {}

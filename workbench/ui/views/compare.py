@@ -8,7 +8,7 @@ from workbench.plots.depth import layer_tables
 from workbench.report.comparison import comparison_context
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation
-from workbench.ui.calls import Call, Variable
+from workbench.ui.calls import PythonCall, Variable
 from workbench.ui.controls import choice
 from workbench.ui.pictures import Gallery, plot
 from workbench.ui.state import PanelState, title_of
@@ -20,7 +20,7 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
     labels = [f"{result.text}: {title_of(result.value)}" for result in results]
     sides = [choice(state, f"compare.{side}", side, labels, labels[at]) for side, at in (("before", -2), ("after", -1))]
     pair = [results[side.position] for side in sides]
-    call = Call("wb.compare", compare, *pair)
+    call = PythonCall("wb.compare", compare, *pair)
     try:
         context = comparison_context(state.cached(call.source(), call.run))
     except InputError as error:

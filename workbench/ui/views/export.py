@@ -20,10 +20,10 @@ from workbench.results.errors import InputError
 from workbench.results.issue_forms import FORMS
 from workbench.results.sweep import Sweep
 from workbench.ui import render
-from workbench.ui.calls import Call
+from workbench.ui.calls import PythonCall
 from workbench.ui.controls import choice
 from workbench.ui.pictures import Gallery
-from workbench.ui.state import PanelState, Statement
+from workbench.ui.state import CodeLine, PanelState
 
 HOME = Path("investigations", "exports")
 FORMATS = {".md": "Markdown", ".html": "HTML", ".zip": "Zip"}
@@ -74,11 +74,11 @@ def download(state: PanelState, send: Callable[[str, bytes], None]) -> None:
     # An earlier download may be of another result of the same name, or may have been edited.
     choices = itertools.chain([path], (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2)))
     path = next(each for each in choices if not os.path.lexists(each))
-    call = Call("wb.export", export, shown, str(path), **options)
+    call = PythonCall("wb.export", export, shown, str(path), **options)
 
     def work() -> None:
         call.run()
-        state.statements.append(Statement(call.source()))
+        state.statements.append(CodeLine(call.source()))
         fits = path.stat().st_size <= MOST_BYTES
         state.notice = f"Saved as {path}." + ("" if fits else " It is too large to download here: take it from there.")
         if fits:

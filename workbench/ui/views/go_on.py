@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from workbench.api import again
+from workbench.api import probe as probe_api
+from workbench.api import rerun as rerun_api
 from workbench.api.carried_settings import keys_of
+from workbench.api.reopening import worst_backend
 from workbench.backends.spec import is_harmless
 from workbench.plots import selection
 from workbench.probes.registry import PROBES
@@ -15,7 +17,7 @@ from workbench.results.errors import InputError, NotTrusted, WorkbenchError
 from workbench.results.investigation import Investigation, opened, select, untried_on_newest
 from workbench.results.records import Finding, Hypothesis, ReleaseHistory, Reproducer, Run
 from workbench.ui import form, variables
-from workbench.ui.calls import Call
+from workbench.ui.calls import PythonCall
 from workbench.ui.controls import choice
 from workbench.ui.pictures import Gallery
 from workbench.ui.state import PanelState
@@ -145,7 +147,7 @@ def probe(state: PanelState, name: str, target: int, **options: object) -> None:
             state.values |= {"page": "go_on", "go.target": str(target)}
             raise NotTrusted("It names no case.")
     stage_name = stage if len(opened(inv).stages) > 1 else None
-    call = Call("wb.probe", again.probe, state.inv, name, **where, stage=stage_name, **options)
+    call = PythonCall("wb.probe", probe_api.probe, state.inv, name, **where, stage=stage_name, **options)
 
     def work(task: BackgroundTask) -> None:
         for earlier in stopped:  # which may still be writing to this investigation
@@ -176,14 +178,14 @@ def rerun(state: PanelState) -> None:
     if name != "recorded":  # Its own keys win.
         spec = ",".join(filter(None, [name, *_keys_to_name(state, inv), own]))
     options = {"runs": form.number(state, "go.runs"), "reference": state.text("go.reference") or None}
-    state.produce(Call("wb.rerun", again.rerun, state.inv, spec, case=case, reduced=reduced, **options))
+    state.produce(PythonCall("wb.rerun", rerun_api.rerun, state.inv, spec, case=case, reduced=reduced, **options))
 
 
 def _keys_to_name(state: PanelState, inv: Investigation) -> list[str]:
     """A rerun takes over the worst backend's dtype and quantization, unless the page asks for others."""
     places = targets(inv)
     backend, _ = choice(state, "go.target", "on", places, places[worst_target(inv)]).value
-    chosen, worst = (keys_of(opened(inv).spec_of(each)) for each in (backend, again.worst_backend(inv)))
+    chosen, worst = (keys_of(opened(inv).spec_of(each)) for each in (backend, worst_backend(inv)))
     keys = {}
     if state.text("go.dtype") or "dtype" in worst:
         keys["dtype"] = state.text("go.dtype") or "none"

@@ -7,7 +7,7 @@ from workbench.plots import selection
 from workbench.plots.depth import layer_tables
 from workbench.report import layers
 from workbench.results.investigation import Investigation
-from workbench.ui.calls import Call, Variable
+from workbench.ui.calls import PythonCall, Variable
 from workbench.ui.controls import choice, slices
 from workbench.ui.pictures import Gallery, plot
 from workbench.ui.state import PanelState
@@ -57,7 +57,9 @@ def view(state: PanelState, gallery: Gallery, name: Variable[Investigation]) -> 
         return context
     cuts = slices(state, "look.tensor", output.shape)
     pair = [
-        Call(f"{name.text}.tensor", inv.tensor, row[key]) if selection.tensor(inv, row.get(key)) is not None else None
+        PythonCall(f"{name.text}.tensor", inv.tensor, row[key])
+        if selection.tensor(inv, row.get(key)) is not None
+        else None
         for key in ("expected", "tensor")
     ]
     title = f"{selection.backend_name(inv, table.backend)} · layer {index}"

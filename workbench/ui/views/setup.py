@@ -16,7 +16,7 @@ from workbench.results.errors import InputError, WorkbenchError
 from workbench.results.store import INVESTIGATION_LOG, SWEEP_LOG
 from workbench.ui import form, variables
 from workbench.ui.availability import BACKEND_CHECK
-from workbench.ui.calls import Call
+from workbench.ui.calls import PythonCall
 from workbench.ui.pictures import Gallery
 from workbench.ui.state import PanelState, Setting, title_of
 
@@ -74,7 +74,7 @@ def open_saved(state: PanelState, folder: str = "") -> None:
         raise InputError("No folder is given. Type the path of a saved investigation or sweep.")
 
     def work() -> None:
-        state.open(Call("wb.load", load, folder))
+        state.open(PythonCall("wb.load", load, folder))
         remember(Path(folder).expanduser())
 
     state.in_background("Opening", work)

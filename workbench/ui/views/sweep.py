@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from workbench.plots.sweep import sweep_map
 from workbench.plots.sweep_layout import layout
 from workbench.results.store import INVESTIGATION_LOG
-from workbench.results.sweep import Point, Sweep, label, points_of, random_weights_warning, size_of, swept
-from workbench.ui.calls import Call
+from workbench.results.sweep import Point, Sweep, label, points_of, random_weights_warning, request_of, size_of
+from workbench.ui.calls import PythonCall
 from workbench.ui.pictures import ClickArea, Gallery, place, plot
 from workbench.ui.state import PanelState
 
@@ -26,7 +26,7 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
     call = plot(sweep_map, state.sweep)
     return {
         "sweep": sweep,
-        "asked": swept(sweep),
+        "asked": request_of(sweep),
         "random_weights": random_weights_warning(sweep),
         "simulated": any(point.engine and point.engine.simulated for point in points),
         "engines": dict.fromkeys(f"{point.engine.engine}, {point.engine.device}" for point in points if point.engine),
@@ -41,7 +41,7 @@ def view(state: PanelState, gallery: Gallery) -> dict[str, object]:
 def open_point(state: PanelState, position: int) -> None:
     assert state.sweep
     sweep = state.sweep.value
-    call = Call(f"{state.sweep.text}.open", sweep.open)
+    call = PythonCall(f"{state.sweep.text}.open", sweep.open)
     call.keywords = dict(points_of(sweep)[position].values)  # here None is a value, and not a default
     state.open(call, point=label(call.keywords))
 

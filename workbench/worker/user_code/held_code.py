@@ -15,14 +15,14 @@ from dataclasses import dataclass
 
 from workbench.results.errors import InputError
 from workbench.worker.protocol.forms import Pickled
-from workbench.worker.user_code.reach import Reach
+from workbench.worker.user_code.reach import DependencyWalk
 
 _MISSING = object()
 _done: set[tuple[str, str, str]] = set()  # From then on, what the model does to a global is its own state.
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldValue:
     """A global or a class's attribute, as the user's process has it."""
 
     module: str
@@ -33,7 +33,7 @@ class Held:
     has_tensors: bool
 
 
-def match_modules(held: Sequence[Held], started: float, load: Callable[[Pickled], object]) -> None:
+def match_modules(held: Sequence[HeldValue], started: float, load: Callable[[Pickled], object]) -> None:
     """`started` is when the user's process did. A file that is older has the code that was imported there."""
     fresh = [each for each in held if (each.module, each.path, each.description) not in _done]
     differing = [each for each in fresh if _differs(each)]
@@ -53,12 +53,12 @@ def match_modules(held: Sequence[Held], started: float, load: Callable[[Pickled]
     _done.update((each.module, each.path, each.description) for each in fresh)
 
 
-def _differs(held: Held) -> bool:
+def _differs(held: HeldValue) -> bool:
     value = find(held.module, held.path.split("."))
     is_empty = value is None or (isinstance(value, dict | list | set) and not value)
     if is_empty and held.has_tensors:  # It is a cache that an earlier call has filled, perhaps for another device.
         return False
-    return value is _MISSING or Reach().describe(value) != held.description
+    return value is _MISSING or DependencyWalk().describe(value) != held.description
 
 
 def find(module: str, names: Sequence[str]) -> object:

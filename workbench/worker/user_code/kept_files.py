@@ -19,7 +19,7 @@ from typing import Any
 # Where nothing shows that the function writes a file, only one that an exporter might make is kept. The user may be
 # editing any other meanwhile.
 _MADE_BY_EXPORTERS = re.compile(r"\.(onnx|onnx_data|data|ort|pte|ptd|pt|pt2|pth|safetensors|bin|xml|tflite|param)\Z")
-_watchers: list[_Watcher] = []
+_watchers: list[_WriteWatcher] = []
 
 
 class KeptFiles:
@@ -64,7 +64,7 @@ class KeptFiles:
             if _MADE_BY_EXPORTERS.search(path.name):
                 self.keep(path)
         _listen()
-        _watchers.append(_Watcher(self))
+        _watchers.append(_WriteWatcher(self))
         try:
             yield
         finally:
@@ -75,7 +75,7 @@ class KeptFiles:
         return [(own, copy) for own, copy in pairs if copy.is_file() and not (own.is_file() and filecmp.cmp(own, copy))]
 
 
-class _Watcher:
+class _WriteWatcher:
     def __init__(self, kept: KeptFiles) -> None:
         self.kept = kept
         self.seen: set[str] = set()  # A file that this call has made is not the user's when it is written again.

@@ -63,7 +63,7 @@ class Definition:
     description: str
 
 
-class Reach:
+class DependencyWalk:
     """Whatever `describe` meets of the user's code is followed by `definitions`.
 
     Args:

@@ -24,20 +24,20 @@ from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import ModelForm, Pickled
 from workbench.worker.user_code.function_source import DEFINES, function_source
 from workbench.worker.user_code.kept_files import KeptFiles
-from workbench.worker.user_code.reach import Reach
+from workbench.worker.user_code.reach import DependencyWalk
 
 _LONGEST_MESSAGE = 1500  # characters; exporters add pages of advice
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parents[1]), str(Path(__file__).parents[2]))
 
 
 @dataclass(frozen=True)
-class Printed:
+class PrintedFunction:
     """A function as the source that `function_source` gives, for a Python that a pickle would crash."""
 
     source: str
 
 
-ExportForm = str | Pickled | Printed  # The text is FILE.py:FUNC.
+ExportForm = str | Pickled | PrintedFunction  # The text is FILE.py:FUNC.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Exporter:
         """`names` are those of the inputs. Bytes are written to the file `to`."""
         function = self._function(form)
         module = _as_the_user_has_it(Models(self.blobs).get(model), names)  # a copy, since the function may change it
-        reach = Reach()
+        reach = DependencyWalk()
         reach.describe(function)
         try:
             with KeptFiles(self.blobs.folder).watching(reach.named_files()):

@@ -41,7 +41,7 @@ def is_signal(status: int) -> bool:
     return _SIGNALLED < status <= _SIGNALLED + _LAST_SIGNAL
 
 
-def notable(log: str) -> list[str]:
+def notable_lines(log: str) -> list[str]:
     lines = [line.strip() for line in log.splitlines() if not _ROUTINE.search(line)]
     return [line for line in lines if not _OF_A_DUMP.search(line) or _WORTH_KEEPING.search(line)]
 
@@ -76,7 +76,7 @@ def call_failure(end: Exit, log: str) -> WorkbenchError:
         return lack
     if refusal := re.search(r"Execution of method \S+ failed with status \w+", log):
         # The runtime returned an error, and the abort is only the runner's reaction. The first lines say why.
-        reasons = [_PREFIX.sub("", line) for line in notable(log[: refusal.start()].rpartition("\n")[0])]
+        reasons = [_PREFIX.sub("", line) for line in notable_lines(log[: refusal.start()].rpartition("\n")[0])]
         return Refused(" | ".join([refusal[0], *reasons])[:_LONGEST_REFUSAL])
     if is_signal(end.status) and end.status not in _LOST_CONNECTION:
         return Crashed(f"The runner {end}. {_excerpt(log)}".strip())
@@ -98,7 +98,7 @@ def _lack(end: Exit, log: str) -> UnavailableError | None:
 
 def _excerpt(log: str) -> str:
     """The runner's own last words, which say why, and then the heart of a crash dump, which says where."""
-    lines = notable(log)
+    lines = notable_lines(log)
     if not re.search(r"executorch:|/ExecuTorch", log) and not lines:
         return _SILENT
     own, dump = ([line for line in lines if bool(_OF_A_DUMP.search(line)) == side] for side in (False, True))

@@ -202,7 +202,7 @@ class RunnerProgram:
 
     def _keep_log(self) -> None:
         if self._launch:
-            self._lines = list(dict.fromkeys([*self._lines, *logs.notable(self._launch.log())]))[-_KEPT_LINES:]
+            self._lines = list(dict.fromkeys([*self._lines, *logs.notable_lines(self._launch.log())]))[-_KEPT_LINES:]
 
     def _stop(self) -> None:
         if self._launch:

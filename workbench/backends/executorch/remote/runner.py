@@ -41,7 +41,7 @@ class Runner:
         **options: object,
     ) -> None:
         self._threads = threads
-        self._transport = transports.choose(via, options)
+        self._transport = transports.choose_transport(via, options)
         self._env = {name: str(value) for name, value in (env or {}).items()}
         for name in self._env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):

@@ -157,7 +157,7 @@ class Adb(Transport):
             raise UnavailableError(f"adb gave no answer in {seconds} s. Try `adb kill-server`.") from error
 
 
-def choose(via: str | None, options: Mapping[str, object]) -> Transport:
+def choose_transport(via: str | None, options: Mapping[str, object]) -> Transport:
     kinds: dict[str | None, type[Transport]] = {None: Transport, "ssh": Ssh, "adb": Adb}
     if via not in kinds:
         raise InputError(f"via={via!r} is not known. Use via=adb or via=ssh, or leave it out for this machine.")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.formats.pte.audit.flatbuffer import Budget, MalformedError, Region, Table, pick
+from workbench.formats.pte.audit.flatbuffer import Budget, FlatbufferTable, MalformedError, Region, pick
 from workbench.formats.pte.audit.schema import load_schema
 from workbench.results.errors import InputError
 
@@ -27,14 +27,14 @@ _FOREIGN = (
 
 
 @dataclass(frozen=True)
-class Pte:
+class PteContainer:
     size: int
-    program: Table
+    program: FlatbufferTable
     segments: list[Region]
-    inline_data: list[Table]
+    inline_data: list[FlatbufferTable]
     budget: Budget
 
-    def payload(self, delegate: Table) -> Region:
+    def payload(self, delegate: FlatbufferTable) -> Region:
         """Return the bytes that a delegate's backend is given."""
         reference = delegate["processed"]
         if reference is None:
@@ -46,7 +46,7 @@ class Pte:
 
 
 @contextmanager
-def open_pte(path: Path) -> Iterator[Pte]:
+def open_pte(path: Path) -> Iterator[PteContainer]:
     """Map the file. Damage found while it is open, here or by the caller, becomes an `InputError`."""
     with _map(path) as data:
         whole = Region(data, 0, len(data), Budget(min(BASE_ITEMS + len(data), MAX_ITEMS)))
@@ -89,7 +89,7 @@ def _require_pte(path: Path, head: bytes) -> None:
     raise InputError(f"{path.name} is not an ExecuTorch program: bytes 4 to 7 are {head[4:8]!r}, not ET12. {_EXPORT}")
 
 
-def _read_layout(path: Path, whole: Region) -> Pte:
+def _read_layout(path: Path, whole: Region) -> PteContainer:
     # Only a file with segments has the extended header.
     program_size, base = whole.unpack("QQ", 16) if whole.head(12)[8:] == b"eh00" else (whole.size, 0)
     _require_size(path, whole, program_size)
@@ -99,7 +99,7 @@ def _read_layout(path: Path, whole: Region) -> Pte:
     spans = [(offset if size else 0, size) for offset, size in spans]
     _require_size(path, whole, max(map(sum, spans), default=0))
     segments = [whole.part(offset, size) for offset, size in spans]
-    return Pte(whole.size, program, segments, program["backend_delegate_data"], whole.budget)
+    return PteContainer(whole.size, program, segments, program["backend_delegate_data"], whole.budget)
 
 
 def _require_size(path: Path, whole: Region, needed: int) -> None:

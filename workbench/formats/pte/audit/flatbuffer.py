@@ -70,18 +70,18 @@ class Region:
     def follow(self, offset: int) -> int:
         return offset + int(self.unpack("I", offset)[0])
 
-    def root(self, schema: Schema, table: str) -> "Table":
-        return Table(self, schema, table, self.follow(0))
+    def root(self, schema: Schema, table: str) -> "FlatbufferTable":
+        return FlatbufferTable(self, schema, table, self.follow(0))
 
     def _check(self, offset: int, size: int) -> None:
         if offset < 0 or offset + size > self.size:
             raise MalformedError(f"it refers to {size:,} bytes at offset {offset:,} of a {self.size:,}-byte section")
 
 
-class Table:
+class FlatbufferTable:
     """One table, whose fields are decoded when asked for, so that weights are never touched.
 
-    `table["field"]` gives a number, an enum's name, a string, a `Table`, a list, or a `Region` for a byte vector.
+    `table["field"]` gives a number, an enum's name, a string, a table, a list, or a `Region` for a byte vector.
     An absent table or an unknown union member is None.
     """
 
@@ -108,7 +108,7 @@ class Table:
             return None
         if field.type in self._schema.unions:
             return self._member(field, at)
-        return Table(self._region, self._schema, field.type, self._region.follow(at))
+        return FlatbufferTable(self._region, self._schema, field.type, self._region.follow(at))
 
     def _locate(self, slot: int) -> int:
         """Return where a field's value lies, or 0 when it is absent."""
@@ -123,10 +123,12 @@ class Table:
         value = self._region.unpack(_SCALARS[enum.scalar], at)[0] if at else 0
         return enum.names.get(value, f"unknown_{value}")
 
-    def _member(self, field: Field, at: int) -> "Table | None":
+    def _member(self, field: Field, at: int) -> "FlatbufferTable | None":
         tag_at = self._locate(field.slot - 1)
         member = self._schema.unions[field.type].get(self._region.unpack("B", tag_at)[0] if tag_at else 0)
-        return member and Table(self._region, self._schema, member[1], self._region.follow(at), kind=member[0])
+        return member and FlatbufferTable(
+            self._region, self._schema, member[1], self._region.follow(at), kind=member[0]
+        )
 
     def _elements(self, at: int, width: int) -> tuple[int, int]:
         if not at:
@@ -150,7 +152,7 @@ class Table:
         if element in _SCALARS:
             return list(self._region.unpack(f"{count}{code}", start))
         positions = (self._region.follow(start + 4 * i) for i in range(count))
-        return [Table(self._region, self._schema, element, position) for position in positions]
+        return [FlatbufferTable(self._region, self._schema, element, position) for position in positions]
 
 
 def _printable(raw: bytes) -> str:

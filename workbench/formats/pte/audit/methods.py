@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from workbench.formats.pte.audit import vulkan, xnnpack
-from workbench.formats.pte.audit.container import Pte
+from workbench.formats.pte.audit.container import PteContainer
 from workbench.formats.pte.audit.declared import (
     CPU,
     VULKAN,
@@ -16,7 +16,7 @@ from workbench.formats.pte.audit.declared import (
     Signature,
     TensorSpec,
 )
-from workbench.formats.pte.audit.flatbuffer import MalformedError, Region, Table, pick
+from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedError, Region, pick
 from workbench.formats.pte.audit.shapes import MAX_RANK, checked_shape
 
 _DELEGATE_READERS = {VULKAN: vulkan.read_operators, XNNPACK: xnnpack.read_operators}
@@ -34,17 +34,17 @@ _DTYPES = {
 }
 
 
-def read_signatures(pte: Pte) -> tuple[Signature, ...]:
+def read_signatures(pte: PteContainer) -> tuple[Signature, ...]:
     return tuple(_Plan(pte, table).signature() for table in _plans(pte))
 
 
-def read_methods(pte: Pte) -> tuple[Method, ...]:
+def read_methods(pte: PteContainer) -> tuple[Method, ...]:
     plans = (_Plan(pte, table) for table in _plans(pte))
     return tuple(Method(plan.signature(), tuple(plan.partitions())) for plan in plans)
 
 
-def _plans(pte: Pte) -> list[Table]:
-    plans: list[Table] = pte.program["execution_plan"]
+def _plans(pte: PteContainer) -> list[FlatbufferTable]:
+    plans: list[FlatbufferTable] = pte.program["execution_plan"]
     if not plans:
         raise MalformedError("it holds no method")
     return plans
@@ -53,11 +53,11 @@ def _plans(pte: Pte) -> list[Table]:
 class _Plan:
     """One method's tables, which refer to each other by index."""
 
-    def __init__(self, pte: Pte, table: Table) -> None:
+    def __init__(self, pte: PteContainer, table: FlatbufferTable) -> None:
         self._pte, self._table = pte, table
-        self._values: list[Table] = table["values"]
-        self._kernels: list[Table] = table["operators"]
-        self._delegates: list[Table] = table["delegates"]
+        self._values: list[FlatbufferTable] = table["values"]
+        self._kernels: list[FlatbufferTable] = table["operators"]
+        self._delegates: list[FlatbufferTable] = table["delegates"]
 
     def signature(self) -> Signature:
         return Signature(
@@ -77,13 +77,13 @@ class _Plan:
             else:
                 yield from map(self._delegate, run)
 
-    def _kernel(self, call: Table) -> Operator:
+    def _kernel(self, call: FlatbufferTable) -> Operator:
         kernel = pick(self._kernels, call["op_index"], "operator")
         name = ".".join(filter(None, [kernel["name"].replace("::", "."), kernel["overload"]]))
         args = (self._tensors(index) for index in call["args"])
         return Operator(name, tuple(tuple(Operand(t.shape, t.dtype, layout=t.layout) for t in arg) for arg in args))
 
-    def _delegate(self, call: Table) -> Partition:
+    def _delegate(self, call: FlatbufferTable) -> Partition:
         delegate = pick(self._delegates, call["delegate_index"], "delegate")
         backend, payload = delegate["id"], self._pte.payload(delegate)
         reader = _DELEGATE_READERS.get(backend)
@@ -92,8 +92,8 @@ class _Plan:
         boundary = tuple(tensor for index in call["args"] for tensor in self._tensors(index))
         return Partition(backend, operators, vulkan.name_options(options) if backend == VULKAN else options, boundary)
 
-    def _value(self, index: int) -> Table | None:
-        value: Table | None = pick(self._values, index, "value")["val"]
+    def _value(self, index: int) -> FlatbufferTable | None:
+        value: FlatbufferTable | None = pick(self._values, index, "value")["val"]
         return value
 
     def _tensors(self, index: int) -> list[TensorSpec]:
@@ -104,7 +104,7 @@ class _Plan:
         return [_spec(value) for value in values if value and value.kind == "Tensor"]
 
 
-def _spec(value: Table | None) -> TensorSpec:
+def _spec(value: FlatbufferTable | None) -> TensorSpec:
     if value is None or value.kind != "Tensor":
         return TensorSpec((), value.kind.lower() if value else "unknown", (), is_tensor=False)
     shape = checked_shape(value["sizes"])

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class Row(NamedTuple):
+class AuditRow(NamedTuple):
     """One operator call."""
 
     method: str
@@ -43,7 +43,7 @@ class Audit:
         """One row for each operator call, in order. A delegate whose format is unknown gets a single row."""
         import pandas as pd
 
-        return pd.DataFrame([row for method in self.methods for row in _rows(method)], columns=list(Row._fields))
+        return pd.DataFrame([row for method in self.methods for row in _rows(method)], columns=list(AuditRow._fields))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as strict JSON data."""
@@ -83,16 +83,16 @@ class Audit:
         return environment.get_template(template).render(audit=self, **helpers)
 
 
-def _rows(method: Method) -> Iterator[Row]:
+def _rows(method: Method) -> Iterator[AuditRow]:
     for index, partition in enumerate(method.partitions):
         if partition.operators is None:
-            yield Row(method.name, index, partition.backend, "(not readable)", "", "", "")
+            yield AuditRow(method.name, index, partition.backend, "(not readable)", "", "", "")
         for operator in partition.operators or ():
             operands = list(operator.operands)
             dtypes = _distinct(operand.dtype for operand in operands)
             storage = _distinct(operand.storage for operand in operands)
             layout = _distinct(operand.layout for operand in operands)
-            yield Row(method.name, index, partition.backend, operator.name, dtypes, storage, layout)
+            yield AuditRow(method.name, index, partition.backend, operator.name, dtypes, storage, layout)
 
 
 def _distinct(values: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from workbench.formats.pte.audit.container import delegate_graph
 from workbench.formats.pte.audit.declared import Operand, Operator
-from workbench.formats.pte.audit.flatbuffer import Region, Table, pick
+from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, Region, pick
 from workbench.formats.pte.audit.schema import load_schema
 from workbench.formats.pte.audit.shapes import checked_shape
 
@@ -30,20 +30,20 @@ def name_options(options: Mapping[str, str]) -> dict[str, str]:
     return named
 
 
-def _operator(call: Table, values: list[Table]) -> Operator:
+def _operator(call: FlatbufferTable, values: list[FlatbufferTable]) -> Operator:
     args = [pick(values, index, "Vulkan value")["value"] for index in call["args"]]
     strings = tuple(arg["string_val"] for arg in args if arg and arg.kind == "String")
     return Operator(call["name"], tuple(_operands(arg, values) for arg in args), strings)
 
 
-def _operands(value: Table | None, values: list[Table]) -> tuple[Operand, ...]:
+def _operands(value: FlatbufferTable | None, values: list[FlatbufferTable]) -> tuple[Operand, ...]:
     members = [value]
     if value and value.kind == "ValueList":
         members = [pick(values, item, "Vulkan value")["value"] for item in value["items"]]
     return tuple(_operand(member) for member in members if member and member.kind == "VkTensor")
 
 
-def _operand(tensor: Table) -> Operand:
+def _operand(tensor: FlatbufferTable) -> Operand:
     shape, dtype = checked_shape(tensor["dims"]), tensor["datatype"].lower()
     if tensor["constant_id"] >= 0:
         # The operator packs its constants as it likes, whatever the file says of them.

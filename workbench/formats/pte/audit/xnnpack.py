@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from workbench.formats.pte.audit.container import delegate_graph
 from workbench.formats.pte.audit.declared import Operand, Operator
-from workbench.formats.pte.audit.flatbuffer import MalformedError, Region, Table
+from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedError, Region
 from workbench.formats.pte.audit.schema import load_schema
 from workbench.formats.pte.audit.shapes import checked_shape
 
@@ -24,7 +24,7 @@ def read_operators(payload: Region) -> tuple[Operator, ...] | None:
     return tuple(_operator(node["xnode_union"], operands) for node in graph["xnodes"])
 
 
-def _tensor(value: Table | None) -> Table:
+def _tensor(value: FlatbufferTable | None) -> FlatbufferTable:
     if value and value.kind == "XNNQuantizedTensorValue":
         value = value["tensor_value"]
     if value is None:
@@ -32,12 +32,12 @@ def _tensor(value: Table | None) -> Table:
     return value
 
 
-def _operand(tensor: Table) -> Operand:
+def _operand(tensor: FlatbufferTable) -> Operand:
     dtype = tensor["datatype"].removeprefix("xnn_datatype_")
     return Operand(checked_shape(tensor["dims"]), _DTYPES.get(dtype, dtype))
 
 
-def _operator(node: Table | None, operands: Mapping[int, Operand]) -> Operator:
+def _operator(node: FlatbufferTable | None, operands: Mapping[int, Operand]) -> Operator:
     if node is None:
         return Operator("(newer than the installed executorch)", ())
     # Every kind of node has its own table, but all name their tensors `*_id`.
