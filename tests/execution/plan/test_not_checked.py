@@ -3,7 +3,7 @@
 import json
 
 import workbench as wb
-from workbench.cli.investigate import summary
+from workbench.cli.summary import summary
 
 BACKEND = """
 from workbench.backends.protocol import EngineInfo

@@ -39,7 +39,7 @@ def test_a_sweep_shows_the_download_of_a_release(mlp, tmp_path, monkeypatch):
         control.emit(Download(f"installing {release}"))
         raise wb.UnavailableError("There is no network.")
 
-    monkeypatch.setattr("workbench.execution.sessions.releases.provide", provide)
+    monkeypatch.setattr("workbench.execution.sessions.releases.ensure_environment", provide)
     events = []
     with pytest.raises(wb.UnavailableError, match="no network"):
         wb.sweep(
