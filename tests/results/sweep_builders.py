@@ -3,9 +3,9 @@
 import math
 
 from workbench.results import sweep as s
-from workbench.results.figures import Figures
 from workbench.results.records import Engine, Environment, Finding
 from workbench.results.store import SWEEP_LOG, Store
+from workbench.results.worst_figures import Figures
 from workbench.rules.search import find_rule
 
 DTYPES = ["float16", "float32"]

@@ -9,8 +9,8 @@ from workbench.environment.redact import redact
 from workbench.results.codec import map_leaves
 from workbench.results.control import Control
 from workbench.results.investigation import Investigation, add, scripts, select
-from workbench.results.own_files import write_report_file
 from workbench.results.records import Engine, Finding, Hypothesis, Record, Reproducer
+from workbench.results.report_files import write_report_file
 
 # Names from the model's own code, and hashes. A user called "encoder" must not cost us the stage of that name.
 _VERBATIM = {

@@ -33,8 +33,8 @@ from workbench.probes.scripts.reproducer import (
     write_script,
 )
 from workbench.probes.scripts.shrinking import Synthetic, shrink
-from workbench.results.own_files import write_report_file
 from workbench.results.records import Reproducer
+from workbench.results.report_files import write_report_file
 from workbench.results.words import count
 
 QUESTION = Question("reduce", "Does it reproduce in a few lines, without the model's weights or inputs?")

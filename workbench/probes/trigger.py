@@ -12,7 +12,7 @@ from workbench.graph.ir import Graph, Ref, leaves, resolve
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.layout import Layout
 from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.scripts.one_channel import ONE_CHANNEL
+from workbench.probes.scripts.channel_fills import ONE_CHANNEL
 from workbench.probes.scripts.shrinking import Reduced, Synthetic, run_synthetic
 from workbench.probes.scripts.value_rules import ValueRule, find_value_rule
 from workbench.results.records import Trigger

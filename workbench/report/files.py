@@ -12,7 +12,7 @@ from workbench.report.page import drawings, page
 from workbench.report.render import strict_json
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, scripts
-from workbench.results.own_files import write_report_file
+from workbench.results.report_files import write_report_file
 
 
 def write_reports(inv: Investigation, folder: str | os.PathLike[str] | None = None) -> None:

@@ -15,16 +15,16 @@ import jinja2
 
 from workbench.plots import Plot, figures
 from workbench.report import render, tables
+from workbench.report.environment_facts import taking_part
 from workbench.report.forms import form_for, link_to
 from workbench.report.pictures import error_sketch
-from workbench.report.software import taking_part
 from workbench.report.summary import summarize
 from workbench.report.text import clip, escape
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation, select
 from workbench.results.issue_forms import FORMS, IssueForm
-from workbench.results.own_files import name_for
 from workbench.results.records import FAILED, Run
+from workbench.results.report_files import name_for
 
 MAX_BODY = 65_536  # GitHub's limit, in characters
 MOST_WORDS = 300  # outside folds and code, which a maintainer reads in about a minute

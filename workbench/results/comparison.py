@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from workbench.results import sweep as sweeps
 from workbench.results.display import NotebookDisplay
-from workbench.results.figures import Figures, worst_figures
 from workbench.results.investigation import Investigation, opened, ruled_runs, select
 from workbench.results.layer_changes import LayerChange, layer_changes
 from workbench.results.records import Engine, Environment, Table, Verdict
 from workbench.results.sweep import Point, Sweep
+from workbench.results.worst_figures import Figures, worst_figures
 
 if TYPE_CHECKING:
     import pandas as pd

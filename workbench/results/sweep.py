@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from workbench.results import investigation
 from workbench.results.display import NotebookDisplay
 from workbench.results.errors import InputError
-from workbench.results.figures import Figures
 from workbench.results.investigation import Investigation
 from workbench.results.records import NAN, Closed, Culprit, Engine, Environment, Finding, Verdict
 from workbench.results.store import SWEEP_LOG, Store
 from workbench.results.words import count
+from workbench.results.worst_figures import Figures
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -21,10 +21,10 @@ from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import LOADING, Request
 from workbench.results.control import Control
 from workbench.results.errors import InputError, UnavailableError
-from workbench.results.figures import worst_figures
 from workbench.results.investigation import Investigation, opened, select
 from workbench.results.records import Download, Engine, Environment
 from workbench.results.sweep import Point, facts_of
+from workbench.results.worst_figures import worst_figures
 from workbench.sweeps.locks import device_lock
 from workbench.sweeps.plan import Plan
 

@@ -26,8 +26,8 @@ from workbench.worker.process import Worker
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import FileForm, GraphForm
 from workbench.worker.protocol.messages import command
+from workbench.worker.user_code.file_backups import KeptFiles
 from workbench.worker.user_code.function_source import function_source
-from workbench.worker.user_code.kept_files import KeptFiles
 from workbench.worker.user_code.user_export import ExportForm, PrintedFunction
 
 _IGNORES_ITS_MODEL = "Your export does not export the model that it is given, so it cannot be tried on a part."

@@ -13,7 +13,7 @@ from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.arithmetic.reference import Floors, measure_floors
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.tracing.tap import Observation, on_gpu_if_helping
-from workbench.judging.operators import exact_sums, integer_kernels, many_answers, narrower_format, running_sums
+from workbench.judging.operators import exact_sums, integer_kernels, narrower_format, non_unique_results, running_sums
 from workbench.judging.operators.relatives import closest_relative
 from workbench.numerics import rounding
 from workbench.numerics.assessment import assess, difference_at_scale
@@ -126,9 +126,9 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
     fine = Judgement("ok", min(1.0, closeness), error)
 
     # 1. Where several answers are right, the reference's is only one of them.
-    if closeness > 1 and many_answers.is_another_right_answer(seen, exact, narrow):
+    if closeness > 1 and non_unique_results.is_another_right_answer(seen, exact, narrow):
         return dataclasses.replace(fine, excuse=OTHER_ANSWER)
-    if closeness > 1 and (broken := many_answers.broken_property(seen, narrow)) is not None:
+    if closeness > 1 and (broken := non_unique_results.broken_property(seen, narrow)) is not None:
         if broken:
             return Judgement("wrong", math.inf, error, pattern=broken, subtle=True)
         return dataclasses.replace(fine, excuse=OTHER_ANSWER)

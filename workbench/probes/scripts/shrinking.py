@@ -16,7 +16,7 @@ from workbench.graph.programs.fills import LIKENESS, Fill, fill_like, make_tenso
 from workbench.judging.replay import Replay, ReplayResult
 from workbench.numerics.layout import Layout
 from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
-from workbench.probes.scripts.one_channel import ONE_CHANNEL, fills_like_the_worst_channel
+from workbench.probes.scripts.channel_fills import ONE_CHANNEL, fills_like_the_worst_channel
 from workbench.results.errors import InputError, UnavailableError
 
 _MOST_TRIALS, _MOST_BUILDS = 60, 10

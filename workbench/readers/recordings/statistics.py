@@ -13,9 +13,9 @@ from workbench.readers.recordings import labels
 from workbench.readers.recordings.entries import MAIN_STATS, STAT_HINT, LogEntry
 from workbench.readers.recordings.grouping import Options
 from workbench.readers.recordings.listing import listed
+from workbench.readers.recordings.log_sources import of_the_app
 from workbench.readers.recordings.logcat import is_studio_export, studio_lines
 from workbench.readers.recordings.logs import parse_log
-from workbench.readers.recordings.programs import of_the_app
 from workbench.readers.recordings.recording import RecordedRun, Runs
 from workbench.readers.recordings.tables import parse_table
 from workbench.readers.tensors.described import holds_whole_tensors

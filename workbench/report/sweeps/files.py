@@ -18,8 +18,8 @@ from workbench.report.json_files import FORMAT
 from workbench.report.summary import MAX_TITLE, title_tags
 from workbench.report.sweeps.text_map import text_map
 from workbench.report.text import clip, one_line
-from workbench.results.own_files import write_report_file
 from workbench.results.records import Engine
+from workbench.results.report_files import write_report_file
 from workbench.results.sweep import (
     Point,
     Sweep,

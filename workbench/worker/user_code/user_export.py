@@ -22,8 +22,8 @@ from workbench.results.errors import InputError
 from workbench.worker.models import Models, unpickle
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import ModelForm, Pickled
+from workbench.worker.user_code.file_backups import KeptFiles
 from workbench.worker.user_code.function_source import DEFINES, function_source
-from workbench.worker.user_code.kept_files import KeptFiles
 from workbench.worker.user_code.reach import DependencyWalk
 
 _LONGEST_MESSAGE = 1500  # characters; exporters add pages of advice

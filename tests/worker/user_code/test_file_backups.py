@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from workbench.worker.user_code.kept_files import KeptFiles
+from workbench.worker.user_code.file_backups import KeptFiles
 from workbench.worker.user_code.reach import DependencyWalk
 
 
