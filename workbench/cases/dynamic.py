@@ -46,7 +46,8 @@ def declared_sizes(case: Case) -> Sizes:
             lengths = tuple(n for call in calls for t in call[index : index + 1] for n in t.shape[dim : dim + 1])
             if size := _size(dim, declared, hints.get(lengths, f"n{len(hints) or ''}"), names[index]):
                 own.append(size)
-                hints |= {lengths: size.name} if size.hint else {}
+                if size.hint:
+                    hints[lengths] = size.name
         sizes.append(tuple(own))
     if any(sizes):
         check_samples(case, tuple(sizes))

@@ -110,7 +110,8 @@ def _trim(root: Path, keep: Path) -> None:
 
 @functools.cache
 def _own_code() -> str:
-    package, hasher = Path(__file__).parents[1], hashlib.sha256()
+    package = Path(__file__).parents[1]
+    hasher = hashlib.sha256()
     for folder in ("numerics", "graph", "formats", "worker", "backends", "execution"):
         for file in sorted((package / folder).rglob("*.py")):
             hasher.update(file.read_bytes())

@@ -138,7 +138,8 @@ def readable_nodes(graph: Graph) -> dict[Node, tuple[str, ...]]:
     fused = {node for chain in kernels.values() for node in chain}
     for node in graph.nodes:
         if node in fused:
-            found |= {node: kernels[node][-1].outputs} if node in kernels else {}
+            if node in kernels:
+                found[node] = kernels[node][-1].outputs
             continue
         passes_on = node.is_view or node.site.short_op in ("to", "_to_copy", "reshape")
         inside = ops.is_quantization(node.site) or (passes_on and node.inputs[0] in hidden)

@@ -134,7 +134,9 @@ def _difference(saved: Mapping[str, str], current: Mapping[str, str]) -> str:
 
 def _of_the_case(request: SweepRequest) -> tuple[list[str], list[str]]:
     """Its function as this process holds it; and on disk, the code that it imports and the data that it names."""
-    source, reach, files = request.source, DependencyWalk(), []
+    source = request.source
+    reach = DependencyWalk()
+    files = []
     if isinstance(source, str) and ".py:" in source:
         files = [script.split_source(source)[0]]
         source = script.import_function(source)

@@ -216,7 +216,8 @@ class ExecuTorch:
             [order for _, _, order in filter(None, inputs)], "the .pte takes only the one that it was exported with"
         )
         facts = {ON_PLACEMENT: (folder / _REMARK).read_text()} if (folder / _REMARK).exists() else {}
-        facts |= {"edge dialect": _WHY_UNVERIFIED} if (folder / _UNVERIFIED).exists() else {}
+        if (folder / _UNVERIFIED).exists():
+            facts["edge dialect"] = _WHY_UNVERIFIED
         if self.runner:
             if scalars := {spec.dtype for spec in signature.inputs if not spec.is_tensor} - {"null"}:
                 raise InputError(f"The .pte takes an input of type {min(scalars)}. For a runner, export tensors only.")

@@ -54,7 +54,8 @@ def speech_model(
     with hub.loading(source):
         features = [extractor(sound.waveform, sampling_rate=rate, return_tensors="pt") for sound in sounds]
     samples = [processors.taken_by(model, each) for each in features]
-    notes = [*([] if paths else [_SAMPLE_NOTE]), *(note for sound in sounds for note in sound.notes)]
+    notes = [] if paths else [_SAMPLE_NOTE]
+    notes += [note for sound in sounds for note in sound.notes]
     if not has_sound:
         samples, notes = named_samples(paths, samples[0], "audio")
     return whole_model(source, model, samples, notes, tokens)

@@ -158,7 +158,7 @@ def _processed_samples(
         if "pixel_mask" in sample and sample["pixel_mask"].all():  # One picture alone has no padding to mask.
             del sample["pixel_mask"]
     note = f"The model's own processor made pixel_values of shape {tuple(samples[0]['pixel_values'].shape)}."
-    return samples, [*([] if paths else [PHOTO_NOTE]), note]
+    return samples, [note] if paths else [PHOTO_NOTE, note]
 
 
 def _fitted_samples(

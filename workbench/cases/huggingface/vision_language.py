@@ -108,7 +108,9 @@ def vision_language_model(
     model = load_transformer(source, attention)
     text = _PROMPT if prompt is None else str(prompt)
     pictures = [open_rgb(path) for path in paths or [sample_photo()]]
-    notes = [*hub.provenance(source), *([] if paths else [PHOTO_NOTE])]
+    notes = list(hub.provenance(source))
+    if not paths:
+        notes.append(PHOTO_NOTE)
     with hub.loading(source), quietly(), torch.no_grad():
         pictures = _one_tile_each(processor.image_processor, find_tower(model, source), pictures, size, notes)
         if model.can_generate():

@@ -22,7 +22,8 @@ def library_patches(kinds: Collection[type]) -> list[Patch]:
     """The functions and classes in these classes, and in their modules, that come from a package foreign to them."""
     patches: list[Patch] = []
     for name in sorted({kind.__module__ for kind in kinds}):
-        module, package = sys.modules.get(name), name.partition(".")[0]
+        module = sys.modules.get(name)
+        package = name.partition(".")[0]
         if package == "torch" or not file_of(module).endswith(".py") or is_users_module(module):
             continue
         usual = {"", package, "torch", *sys.stdlib_module_names, *_imported_near(vars(module), package)}

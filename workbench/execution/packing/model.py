@@ -55,8 +55,11 @@ _MIXED_DTYPES = re.compile(r"dtype|scalar type|(input|weight) type", re.IGNORECA
 
 class PackedModel:
     def __init__(self, case: Case, blobs: Blobs, clock: Clock, dtype: str | None) -> None:
-        self.case, self.blobs, self.clock = case, blobs, clock
-        self.stages, self.samples = stages_of(case.model), samples_of(case.inputs)
+        self.case = case
+        self.blobs = blobs
+        self.clock = clock
+        self.stages = stages_of(case.model)
+        self.samples = samples_of(case.inputs)
         self.torch_settings = case.torch_settings or TorchSettings()
         self.sizes = declared_sizes(case)
         self.casts = (dtype,) if dtype else ()
@@ -240,7 +243,8 @@ class PackedModel:
         slowest = 0.0
         with self.on_cpu() as worker:
             for call in calls:
-                job, start = call.on_cpu or call.job, time.monotonic()
+                job = call.on_cpu or call.job
+                start = time.monotonic()
                 assert isinstance(job.model, StageForm)
                 limit = _CPU_LOAD_SECONDS + _TIMES_AN_EARLIER_CALL * max(slowest, call.job.cpu_seconds)
                 again = command(Reference.call, job.model, job.inputs, job.aftermath, one_thread)

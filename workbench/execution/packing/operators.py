@@ -49,9 +49,13 @@ def how_to_register(names: Collection[str], blobs: Blobs) -> Operators:
     # ExecuTorch adds overloads to torch's quantized operators, and takes far longer to import than their own module.
     definitions = sorted(_library_definitions() if added else (), key=lambda d: d[1].__name__ in DEFINED_IN.values())
     defined_in = dict(definitions)
-    modules, files, copies, code = [], [], [], list[object]()
+    modules = []
+    files = []
+    copies = []
+    code: list[object] = []
     for name in added:
-        namespace, custom = name.partition("::")[0], OPDEFS.get(name)
+        namespace = name.partition("::")[0]
+        custom = OPDEFS.get(name)
         home = sys.modules.get(custom._init_fn.__module__) if custom else defined_in.get(name)
         if custom and (home is None or home.__name__ == "__main__" or "<locals>" in custom._init_fn.__qualname__):
             copies.append(_copy_of(custom))

@@ -121,7 +121,8 @@ def pack(
 
 def _held(code: Sequence[object], blobs: Blobs) -> list[HeldValue]:
     """What this code reads of the modules that a worker will import from the user's files."""
-    reach, found = DependencyWalk(into_imports=True), []
+    reach = DependencyWalk(into_imports=True)
+    found = []
     reach.describe(code)
     for each in reach.definitions():
         module = sys.modules.get(each.module)
@@ -129,7 +130,8 @@ def _held(code: Sequence[object], blobs: Blobs) -> list[HeldValue]:
             continue
         if find(each.module, each.path.split(".")) is each.value:
             own = DependencyWalk()
-            description, value = own.describe(each.value), _value_of(each, blobs)
+            description = own.describe(each.value)
+            value = _value_of(each, blobs)
             found.append(HeldValue(each.module, file_of(module), each.path, description, value, own.has_tensors))
     return found
 
@@ -166,7 +168,8 @@ def users_sources() -> bytes:
 
 def is_importable(name: str) -> bool:
     """False for a module that a worker would not find by its name, such as a file that was loaded by its path."""
-    module, top = sys.modules.get(name), name.partition(".")[0]
+    module = sys.modules.get(name)
+    top = name.partition(".")[0]
     file = getattr(module, "__file__", None) or ""
     if module is None or top in ("__main__", *_EVERYWHERE) or not is_users_file(file):
         return True  # cloudpickle sees to `__main__` by itself

@@ -46,7 +46,9 @@ class ExportedByUser(OurExport):
     """The files that the user's function makes of the model. It decides by itself which sizes are dynamic."""
 
     def __init__(self, packed: PackedModel, setup: Setup) -> None:
-        self.packed, self.setup, self.fitter = packed, setup, FileFitter(packed, setup)
+        self.packed = packed
+        self.setup = setup
+        self.fitter = FileFitter(packed, setup)
 
     def fitted(self, calls: Sequence[StageCall]) -> tuple[list[StageCall], list[ModelFile]]:
         return self.fitter.on_the_users_export(calls)
@@ -95,7 +97,8 @@ class UsersFile(ExportedByUser):
 
 def export_for(packed: PackedModel, setup: Setup, lone: Path | None) -> OurExport:
     """`lone` is a file that is the case itself, and from which the model was read."""
-    export, file = setup.target.user_export, setup.target.spec.get("file")
+    export = setup.target.user_export
+    file = setup.target.spec.get("file")
     if export:
         setup.notes.facts.update({"export": export.name, **digests(setup.target, None)})
     if lone:

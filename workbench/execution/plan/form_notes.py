@@ -31,7 +31,9 @@ def note_forms(calls: Sequence[StageCall], packed: PackedModel, setup: Setup) ->
 
 
 def _note_form(calls: Sequence[StageCall], packed: PackedModel, setup: Setup, place: str, *, is_first: bool) -> str:
-    target, notes, form = setup.target, setup.notes, calls[0].job.model
+    target = setup.target
+    notes = setup.notes
+    form = calls[0].job.model
     is_declared = bool(packed.sizes) and is_first
     has_several_programs = len({call.job.key for call in calls}) > 1
 

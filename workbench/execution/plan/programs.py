@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import runpy
-import textwrap
 from collections.abc import Sequence
+
+import jinja2
 
 from workbench.cases.case import Case
 from workbench.execution.packing.model import PackedModel
@@ -22,24 +23,9 @@ from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
 from workbench.worker.reference import Reference
 
-# The weights and inputs here only hold places. Every worker is sent the real ones.
-_CASE_FILE = """\
-import torch
-{imports}
-
-
-class Model(torch.nn.Module):
-    def forward(self, {arguments}):
-{forward}
-
-
-def build():
-    model = Model()
-    for name, is_weight in {weights}.items():
-        empty = torch.empty(0)
-        setattr(model, name, torch.nn.Parameter(empty, requires_grad=False) if is_weight else torch.nn.Buffer(empty))
-    return model.eval(), [(torch.empty(0),) * {inputs}] * {calls}
-"""
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("workbench.execution", "plan"), undefined=jinja2.StrictUndefined, trim_blocks=True
+)
 
 
 def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> ModelProgram:
@@ -55,13 +41,11 @@ def calls_of_program(
     plan: RunPlan, program: ModelProgram, samples: Sequence[Tensors], *, dynamic: bool = False
 ) -> list[StageCall]:
     """A call for each sample, with its reference. With `dynamic`, one export takes the sizes of them all."""
-    lines = program.forward_lines({name: name for name in (*program.inputs, *program.constants)})
-    source = _CASE_FILE.format(
-        imports="\n".join(IMPORTS.values()),
-        arguments=", ".join(program.inputs),
-        forward=textwrap.indent("\n".join(lines), " " * 8),
+    source = _TEMPLATES.get_template("program_case.py.j2").render(
+        imports=IMPORTS.values(),
+        arguments=program.inputs,
+        forward=program.forward_lines({name: name for name in (*program.inputs, *program.constants)}),
         weights={name: t.is_floating_point() and name not in program.state for name, t in program.constants.items()},
-        inputs=len(program.inputs),
         calls=len(samples),
     )
     target = plan.target

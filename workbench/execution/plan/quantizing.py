@@ -71,10 +71,12 @@ def quantized(case: Case, setup: Setup) -> Case:
         note = f"Quantized by {quantizer.title}."
     else:
         if isinstance(asked, str):
-            name, function = Path(asked).name, script.import_function(asked)
+            name = Path(asked).name
+            function = script.import_function(asked)
         else:
             name, function = str(asked), asked.function
-        stages, note = _by_users_function(case, function, name), f"Quantized by {name}."
+        stages = _by_users_function(case, function, name)
+        note = f"Quantized by {name}."
     return dataclasses.replace(case, model=stages, unquantized=case.model, notes=(*case.notes, note))
 
 

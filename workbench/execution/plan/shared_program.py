@@ -110,7 +110,8 @@ def _sizes_that_serve_all(calls: Sequence[StageCall], packed: PackedModel, targe
 
 
 def _settle(packed: PackedModel, calls: Sequence[StageCall], sizes: Sizes) -> Sizes:
-    form, example = packed.form(calls[0].stage, calls[0].sample), _example(calls, sizes)
+    form = packed.form(calls[0].stage, calls[0].sample)
+    example = _example(calls, sizes)
     with packed.on_cpu() as worker, not_a_finding("The model does not export with its dynamic shapes"):
         return worker.ask(command(Reference.settle, packed.for_the_reference(form), example, sizes))
 
@@ -145,7 +146,8 @@ def _example(calls: Sequence[StageCall], sizes: Sizes) -> Tensors:
 
 def _example_at_bounds(call: StageCall, sizes: Sizes) -> Tensors:
     """Empty if a size has no upper bound, or the inputs would be too large there."""
-    highs, now = {size.name: size.high or 0 for _, size in each_size(sizes)}, call.job.inputs
+    highs = {size.name: size.high or 0 for _, size in each_size(sizes)}
+    now = call.job.inputs
     if not highs or not all(highs.values()):
         return ()
     for tensor, own in zip(now, sizes, strict=True):

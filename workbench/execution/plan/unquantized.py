@@ -24,7 +24,9 @@ class Unquantized:
     """One stage of the float model. It is traced and run only when asked, and once."""
 
     def __init__(self, quantized: PackedModel, calls: Sequence[StageCall], setup: Setup) -> None:
-        self.quantized, self.calls, self.setup = quantized, calls, setup
+        self.quantized = quantized
+        self.calls = calls
+        self.setup = setup
 
     @functools.cached_property
     def graphs(self) -> list[Graph]:

@@ -82,7 +82,8 @@ class _Count:
 
     def show(self, stage: str, stages: Sequence[str], operators_done: int, operators: int) -> None:
         """Many calls are counted whole. Of a few, each is counted by its operators, pass after pass."""
-        message, calls = f"computing the reference of {stage}", self.samples * len(stages)
+        message = f"computing the reference of {stage}"
+        calls = self.samples * len(stages)
         if calls > _FEW_CALLS:
             self.progress(message, self.samples_done * len(stages) + stages.index(stage), calls)
         else:
@@ -95,13 +96,18 @@ class _Measurer:
     def __init__(
         self, packed: PackedModel, worker: Worker, target: Target, narrow: Narrow | None, survey: CastSurvey
     ) -> None:
-        self.packed, self.worker, self.target, self.narrow, self.survey = packed, worker, target, narrow, survey
+        self.packed = packed
+        self.worker = worker
+        self.target = target
+        self.narrow = narrow
+        self.survey = survey
         self.states = {stage: CarriedState() for stage in packed.stages}
         self._last: tuple[Traced, Coverage, Graph] | None = None
 
     def sample(self, sample: int, inputs: Tensors, count: _Count) -> list[StageCall]:
         """A call of each stage, which is fed the reference's output of the stage before."""
-        calls, stages = [], list(self.packed.stages)
+        calls = []
+        stages = list(self.packed.stages)
         trials: list[Tensors] = []
         for stage in stages:
             self.progress = functools.partial(count.show, stage, stages)
@@ -123,7 +129,8 @@ class _Measurer:
                 "Return a tensor, or a tuple, dict or dataclass of them."
             )
         if traced.step:
-            state, inherited = self.states[stage], traced.step.inherited
+            state = self.states[stage]
+            inherited = traced.step.inherited
             graph = state.placed_in(graph, inherited)
             floors, trials = state.step(graph, inherited, inputs, trials, self._floors_of_a_step)
         else:
@@ -183,7 +190,8 @@ class _Measurer:
         is_last: bool = False,
     ) -> tuple[Floors, list[Tensors]]:
         """What `measure_floors` gives, through the cache."""
-        packed, device = self.packed, self.target.gpu if is_large(graph) else None
+        packed = self.packed
+        device = self.target.gpu if is_large(graph) else None
         if device and not self.worker.ask(command(Reference.can_use, device)):
             device = None
         options = FloorOptions(self.narrow, device, keep_trials=not is_last, is_step=is_step)

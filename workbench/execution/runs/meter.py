@@ -60,7 +60,8 @@ class RunMeter:
     def expectations(self) -> Iterator[Expected]:
         for call in self.plan.calls:
             for index, floor in enumerate(call.floors or ()):
-                own, is_huge = statistics(floor.expected), floor.expected.numel() > HUGE
+                own = statistics(floor.expected)
+                is_huge = floor.expected.numel() > HUGE
                 peak = self._peak(call) or (own.max - own.min if floor.judged_count else 0.0)
                 expected = Expected(
                     self.plan.label,
@@ -130,7 +131,8 @@ class RunMeter:
         return [*rows, *(dataclasses.replace(changed, output=f"{name} after the call") for name in result.overwritten)]
 
     def rows(self, call: StageCall, outputs: Tensors, position: Position, floors: Floors | None = None) -> list[Run]:
-        floors, blank = floors or call.floors, self.blank_row(call, position, "wrong")
+        floors = floors or call.floors
+        blank = self.blank_row(call, position, "wrong")
         if floors is not None and len(outputs) != len(floors):
             detail = f"it gave {len(outputs)} tensors where the reference gives {len(floors)}"
             return [dataclasses.replace(blank, output="output", floor_ratio=math.inf, detail=detail)]

@@ -15,7 +15,8 @@ from workbench.readers.recordings.read import RecordedRun, Recording
 from workbench.results.records import Run, Status
 
 _SOUND = ("ok", "unjudged")
-_EXTREMES, _MOMENTS = ("min", "max", "absmax"), ("mean", "std")
+_EXTREMES = ("min", "max", "absmax")
+_MOMENTS = ("mean", "std")
 # Rounding, even to bfloat16, moves no statistic by this share of the output's size.
 _GROSS_SHARE = 0.25
 
@@ -56,7 +57,8 @@ def _differ_grossly(runs: Sequence[RecordedRun]) -> bool:
             if name in (*_EXTREMES, *_MOMENTS) and math.isfinite(value):
                 values.setdefault(name, []).append(value)
     sizes = {name: max(map(abs, own)) for name, own in values.items()}
-    largest, printing = max(sizes.values(), default=0.0), 2 * max(run.rounding for run in runs)
+    largest = max(sizes.values(), default=0.0)
+    printing = 2 * max(run.rounding for run in runs)
     rms = math.hypot(sizes["mean"], sizes["std"]) if sizes.keys() >= set(_MOMENTS) else largest
     return any(
         max(own) - min(own) - printing > _GROSS_SHARE * (rms if name in _MOMENTS else largest)
@@ -74,7 +76,8 @@ def _as_printed(floor: Floor, rounding: float) -> Floor:
 def _from_statistics(row: Run, call: StageCall, recorded: RecordedRun) -> Run:
     """A few statistics can show that a run is dead, but never that it is right."""
     given: dict[str, Any] = dict(recorded.statistics or {})
-    nans, infinities = int(given.pop("nan_count", 0)), int(given.pop("inf_count", 0))
+    nans = int(given.pop("nan_count", 0))
+    infinities = int(given.pop("inf_count", 0))
     floor = call.floors[0] if call.floors else None
     status: Status = "unjudged"
     if nans or infinities or not all(map(math.isfinite, given.values())):

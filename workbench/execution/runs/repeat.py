@@ -23,7 +23,9 @@ _LEAST_PROCESSES = 3
 # When the number of runs is given, each process gets about ten. Starting one costs more than a small model's run.
 _RUNS_A_PROCESS, _MOST_PROCESSES_FOR_GIVEN_RUNS = 10, 20
 # Otherwise a quick model gets 6 processes of 5 runs, and a slow one 3 of 2. These seconds decide which it is.
-_MOST_PROCESSES, _LEAST_PASSES, _MOST_PASSES = 6, 2, 5
+_MOST_PROCESSES = 6
+_LEAST_PASSES = 2
+_MOST_PASSES = 5
 _SECONDS_A_PROCESS, _SECONDS_IN_ALL = 5.0, 20.0
 _MOST_PROCESSES_WITH_STATE = 12  # Each makes one run.
 _MOST_HANGS = 2  # each costs a whole timeout
@@ -90,7 +92,8 @@ def _one_pass(
         sound = sound or first
         fits = [tensor.shape for tensor in previous] == [tensor.shape for tensor in call.job.inputs]
         chained = not first and fits and (plan.feed == "chained" or (plan.feed == "auto" and sound))
-        inputs, feed = call.job.inputs, "input" if first else "reference"
+        inputs = call.job.inputs
+        feed = "input" if first else "reference"
         if chained:
             feed = "chained"
             inputs = tuple(
@@ -106,4 +109,5 @@ def _one_pass(
         if chained and not sound:
             rows = [row if row.status == "ok" else dataclasses.replace(row, status="inherited") for row in rows]
         yield from rows
-        previous, sound = outcome.outputs[: call.returned], all(row.status == "ok" for row in rows)
+        previous = outcome.outputs[: call.returned]
+        sound = all(row.status == "ok" for row in rows)

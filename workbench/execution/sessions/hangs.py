@@ -45,7 +45,9 @@ class Patience:
     """
 
     def __init__(self, worker: Worker, limit: float, *, may_be_compiling: bool) -> None:
-        self.worker, self.limit, self.may_be_compiling = worker, limit, may_be_compiling
+        self.worker = worker
+        self.limit = limit
+        self.may_be_compiling = may_be_compiling
         self.doubt = ""
         self.spins = False  # It was given longer, and only used the CPU.
         self._last = self._look() if may_be_compiling else None
@@ -92,7 +94,11 @@ class Patience:
             self._allocated = look.at
 
     def _look(self) -> _Look:
-        children, reaped, written, cpu, memory = set(), 0.0, 0, 0.0, 0
+        children = set()
+        reaped = 0.0
+        written = 0
+        cpu = 0.0
+        memory = 0
         with contextlib.suppress(psutil.Error):  # A process may end at any moment.
             own = psutil.Process(self.worker.pid)
             for process in (own, *own.children(recursive=True)):

@@ -86,7 +86,8 @@ class Session:
     ) -> CallResult:
         """One call. With `keep`, the outputs stay in the worker, for `kept_outputs` to fetch one by one."""
         self.load(job)
-        history, is_plain = self.target.history, instruments is None and not keep
+        history = self.target.history
+        is_plain = instruments is None and not keep
         timeout = self.target.timeout(job, job.key not in self._called)
         self._called.add(job.key)
         patience = Patience(self.worker, timeout, may_be_compiling=self._may_be_compiling(job))

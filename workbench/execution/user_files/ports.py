@@ -78,7 +78,8 @@ def check_outputs(
     A shape that is right for some samples only is left for the runs to judge: that is how a baked-in size looks.
     """
     for own, at in pairs.items():
-        port, tensors = file.outputs[at], [sample[own] for sample in samples]
+        port = file.outputs[at]
+        tensors = [sample[own] for sample in samples]
         first = tensors[0]
         # ONNX's exporters leave the example's sizes on an output that nobody marked as dynamic, and no runtime minds.
         is_stale = file.is_dynamic and port.name and not port.is_dynamic and len(port.shape or ()) == len(first.shape)

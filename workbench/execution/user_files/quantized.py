@@ -23,7 +23,8 @@ def described_by(file: ModelFile, case: Case | Prebuilt) -> Case | str:
     """
     if not file.quantized_operator or file.graph is None or not _is_one_float_stage(case):
         return ""
-    path, samples = file.path, samples_of(case.inputs)
+    path = file.path
+    samples = samples_of(case.inputs)
     args, kwargs = samples[0]
     tensors = list(named_tensors({**{str(index): value for index, value in enumerate(args)}, **kwargs}))
     given = [Given(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors]
@@ -44,7 +45,8 @@ def described_by(file: ModelFile, case: Case | Prebuilt) -> Case | str:
     note = f"{path.name} is quantized, so it is judged against the ideal quantized model that its own nodes describe."
     if isinstance(case, Prebuilt):
         return Case(model, list(case.inputs), name=path.name, notes=(*case.notes, note), freeze=True)
-    stages, notes = dict.fromkeys(stages_of(case.model), model), (*case.notes, note)
+    stages = dict.fromkeys(stages_of(case.model), model)
+    notes = (*case.notes, note)
     return dataclasses.replace(
         case, model=stages, unquantized=case.model, notes=notes, freeze=True, dynamic_shapes=None
     )

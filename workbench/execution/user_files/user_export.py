@@ -40,7 +40,9 @@ class UserExport:
     """
 
     def __init__(self, given: str | ExportFunction, file_format: FileFormat, blobs: Blobs) -> None:
-        self.given, self.format, self.blobs = given, file_format, blobs
+        self.given = given
+        self.format = file_format
+        self.blobs = blobs
         self.name = Path(given).name if isinstance(given, str) else f"{given}()"
         self.key = uuid.uuid4().hex  # keeps its builds apart from all others
         self._form: ExportForm = given if isinstance(given, str) else _packed(given.function, blobs)
@@ -106,7 +108,8 @@ class UserExport:
             PrintedFunction(self.source(lambda: worker)) if python and not isinstance(self._form, str) else self._form
         )
         folder = Path(tempfile.mkdtemp(dir=self.blobs.folder))
-        copy, names = file_in(folder, self.format), self._names.get(job.key, ())
+        copy = file_in(folder, self.format)
+        names = self._names.get(job.key, ())
         with not_a_finding(f"Your export {self.name} did not finish"):
             made = worker.ask(command(Engine.export, form, job.model, names, job.built_on, str(copy)))
         if made.error:
@@ -150,7 +153,8 @@ def _with_its_imports(path: Path, folder: Path, seen: set[Path]) -> list[bytes]:
     if path in seen or not path.is_file():
         return []
     seen.add(path)
-    texts, names = [path.read_bytes()], set[str]()
+    texts = [path.read_bytes()]
+    names: set[str] = set()
     with contextlib.suppress(SyntaxError, ValueError):  # The worker reports that, with its line.
         for node in ast.walk(ast.parse(texts[0])):
             if isinstance(node, ast.Import | ast.ImportFrom):

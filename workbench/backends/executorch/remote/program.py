@@ -123,8 +123,10 @@ class RunnerProgram:
     def facts(self) -> dict[str, str]:
         with contextlib.suppress(UnavailableError):
             self._keep_log()
+        if not self._lines:
+            return dict(self._facts)
         title = "logcat" if isinstance(self._shell.transport, Adb) else "Runner's log"
-        return {**self._facts, **({title: "\n".join(self._lines)} if self._lines else {})}
+        return {**self._facts, title: "\n".join(self._lines)}
 
     def _push(self, inputs: Sequence[torch.Tensor]) -> None:
         given = [f"{tensor.dtype}{list(tensor.shape)}" for tensor in inputs]

@@ -71,7 +71,8 @@ class Ssh(Transport):
         # Nobody is there to answer a prompt, and a dead link must be noticed before the runner's time is up.
         words = ["ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=5"]
         for flag, value in (("-p", self.port), ("-i", self.identity), ("-F", self.config)):
-            words += [flag, value] if value else []
+            if value:
+                words += [flag, value]
         return [*words, "--", self.host]
 
     def refusal(self, stderr: str) -> UnavailableError:

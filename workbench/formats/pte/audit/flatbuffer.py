@@ -88,7 +88,9 @@ class FlatbufferTable:
     def __init__(self, region: Region, schema: Schema, table: str, position: int, kind: str | None = None) -> None:
         self.kind = kind or table  # In a union, the member's name: several members may share one table.
         self.fields = schema.tables[table]
-        self._region, self._schema, self._position = region, schema, position
+        self._region = region
+        self._schema = schema
+        self._position = position
         self._vtable = position - region.unpack("i", position)[0]
         (self._vtable_size,) = region.unpack("H", self._vtable)
 
@@ -158,7 +160,9 @@ class FlatbufferTable:
 def _printable(raw: bytes) -> str:
     """Decode a name from the file so that it cannot carry escape sequences to a terminal."""
     text = raw.decode(errors="replace")
-    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else "\ufffd" for c in text)
 
 
 def pick(items: Sequence[T], index: int, what: str) -> T:

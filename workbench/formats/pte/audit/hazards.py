@@ -67,7 +67,8 @@ def _of_method(method: Method) -> Iterator[Hazard]:
 def _mismatched_scales(method: str, operator: Operator) -> Iterator[Hazard]:
     if operator.name not in _SCALES_ARGUMENT:
         return
-    scales, output = _argument(operator, _SCALES_ARGUMENT[operator.name]), _argument(operator, -1)
+    scales = _argument(operator, _SCALES_ARGUMENT[operator.name])
+    output = _argument(operator, -1)
     if scales and output and scales.dtype != output.dtype:
         yield Hazard(
             "scale-dtype",
@@ -82,7 +83,8 @@ def _mismatched_scales(method: str, operator: Operator) -> Iterator[Hazard]:
 
 
 def _small_scratch(method: str, operator: Operator) -> Iterator[Hazard]:
-    activations, output = _argument(operator, 0), _argument(operator, -1)
+    activations = _argument(operator, 0)
+    output = _argument(operator, -1)
     if operator.name != _DYNAMIC_LINEAR or not activations or not output or output.dtype not in _FLOAT_BYTES:
         return
     m, k = (1, 1, *activations.shape)[-2:]

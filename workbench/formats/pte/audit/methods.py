@@ -85,7 +85,8 @@ class _Plan:
 
     def _delegate(self, call: FlatbufferTable) -> Partition:
         delegate = pick(self._delegates, call["delegate_index"], "delegate")
-        backend, payload = delegate["id"], self._pte.payload(delegate)
+        backend = delegate["id"]
+        payload = self._pte.payload(delegate)
         reader = _DELEGATE_READERS.get(backend)
         operators = reader(payload) if reader else None
         options = {spec["key"]: _option(spec["value"]) for spec in delegate["compile_specs"]}

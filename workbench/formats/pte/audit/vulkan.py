@@ -44,7 +44,8 @@ def _operands(value: FlatbufferTable | None, values: list[FlatbufferTable]) -> t
 
 
 def _operand(tensor: FlatbufferTable) -> Operand:
-    shape, dtype = checked_shape(tensor["dims"]), tensor["datatype"].lower()
+    shape = checked_shape(tensor["dims"])
+    dtype = tensor["datatype"].lower()
     if tensor["constant_id"] >= 0:
         # The operator packs its constants as it likes, whatever the file says of them.
         return Operand(shape, dtype)
