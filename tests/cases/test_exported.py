@@ -110,5 +110,4 @@ def test_a_pte_gets_inputs_in_its_declared_order(tmp_path, monkeypatch, dim_orde
     assert len(loaded.notes) == notes
     with pytest.raises(InputError, match="Reorder its dimensions"):
         load("nhwc.pt")
-    with pytest.raises(InputError, match=r"--input for each of: float32\[1, 3, 2, 4\]"):
-        load()
+    assert [tensor.stride() for (tensor,) in load().inputs] == [strides]

@@ -132,7 +132,7 @@ def test_a_lone_onnx_file_is_located_in_directly(investigate, tmp_path, fused):
     )
 
     found = [(each.op, each.module, each.proven) for each in inv.findings[0].culprits]
-    assert found == [("onnx.Gemm", "dense", True)] * fused + [("onnx.Tanh", "act", True)]
+    assert found == [("Gemm", "dense", True)] * fused + [("Tanh", "act", True)]
     if fused:
         assert [origin.step for origin in select(inv, Origin)] == ["the plugin planted.py"]
         assert [each.title for each in select(inv, Workaround)] == ["Healed by turning off graph optimizations"]

@@ -217,9 +217,12 @@ class Quantizing(Protocol):
 class OpensFiles(Protocol):
     """Runs a file that the user exported, which gives it `file=` and `export=`.
 
-    For reproducers it also has `load_file`, which is like `load` but takes the file, as bytes or a path. If exporting
-    for it needs native libraries that cannot be found by name, `load_libraries` loads them. That is called before the
-    user's own export.
+    For reproducers it also has `load_file`, which is like `load` but takes the file, as bytes or a path. If its format
+    has nodes, `open_file` is the same for NumPy arrays, and uses no torch. If exporting for it needs native libraries
+    that cannot be found by name, `load_libraries` loads them. That is called before the user's own export.
+
+    Its `describe` and `open` must work without an exporter. `check_exporter`, if it has that, raises UnavailableError
+    when there is none, and is not called for a case that is a file.
     """
 
     file_formats: Sequence[FileFormat]  # `build` writes the first, where `formats.registry.file_in` says.
@@ -279,6 +282,12 @@ ONE_THREAD = Switch("race", "using one thread", {"threads": 1}, code="torch.set_
 class Switchable(Protocol):
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         """`facts` are what `describe` gave."""
+
+
+@runtime_checkable
+class AvoidsNodes(Protocol):
+    def node_switches(self, names: Sequence[str]) -> Sequence[Switch]:
+        """Settings that might avoid a fault in these nodes of a file, which stays as it is. The likeliest is first."""
 
 
 @runtime_checkable

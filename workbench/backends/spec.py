@@ -40,6 +40,7 @@ class Spec:
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
+    exports: bool = field(default=True, compare=False)  # False where it only runs a file, and so needs no exporter
 
     def __str__(self) -> str:
         return self._text(self.options, self.env)
@@ -81,6 +82,11 @@ class Spec:
         kind, arguments = self.backend()
         info, given = info_of(kind(**arguments)), self.options.get("computes_in")
         return dataclasses.replace(info, computes_in=given, narrowed_by=f"computes_in={given}") if given else info
+
+    @property
+    def slow_imports(self) -> tuple[str, ...]:
+        """The modules to import once for all its workers."""
+        return tuple(getattr(self.backend()[0], "build_imports", ())) if self.exports else ()
 
     def changed(self, options: Mapping[str, object], env: Mapping[str, str]) -> Spec:
         return dataclasses.replace(self, options={**self.options, **options}, env={**self.env, **env})

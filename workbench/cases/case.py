@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import nn
 
+from workbench.cases.made_inputs import Guess
 from workbench.cases.torch_settings import TorchSettings
 from workbench.formats.protocol import ModelFile
 from workbench.numerics.tasks import Metric, TaskName
@@ -74,11 +75,12 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class Prebuilt:
-    """An exported file and its inputs. There is no model behind it to compute a reference from."""
+    """An exported file and its inputs, with no torch model behind it."""
 
     file: ModelFile
     inputs: list[tuple[torch.Tensor, ...]]
     notes: Sequence[str] = ()
+    made_with: Guess | None = None  # set if we made the inputs
 
     @property
     def path(self) -> Path:

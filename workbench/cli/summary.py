@@ -23,18 +23,18 @@ def summary(found: Investigation) -> str:
     for conclusion in conclusions(found):
         backend = conclusion.backend
         lines += ["", f"{conclusion.verdict.upper()} on {backend}"]
-        details = [*_engine(found, backend), *_findings(found, conclusion), *_follow_up(found, backend)]
+        details = [*_engine(found, conclusion), *_findings(found, conclusion), *_follow_up(found, backend)]
         for text in dict.fromkeys(details):
             lines.append(textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent="    "))
     files = [found.folder / name for name in ("report.html", "issue.md", "report.json", *scripts(found))]
     return printable("\n".join([*lines, "", *(str(file) for file in files if file.exists())]))
 
 
-def _engine(found: Investigation, backend: str) -> Iterator[str]:
-    for engine in select(found, records.Engine, backend=backend):
+def _engine(found: Investigation, conclusion: records.Conclusion) -> Iterator[str]:
+    for engine in select(found, records.Engine, backend=conclusion.backend):
         device = f"{engine.device} (simulated)" if engine.simulated else engine.device
         yield f"{engine.engine} on {device}. {engine.placement}"
-        if records.REFERENCE in engine.facts:
+        if records.REFERENCE in engine.facts and "The reference is " not in conclusion.reason:
             yield f"The reference is {engine.facts[records.REFERENCE]}."
 
 

@@ -8,15 +8,24 @@ import torch
 from workbench.formats.graph import Value
 from workbench.results.errors import UnavailableError
 
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
 
 def is_float(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.name in ("float16", "bfloat16", "float32", "float64")
+    return isinstance(value, np.ndarray) and value.dtype.name in FLOATS
+
+
+def count_elements(value: Value) -> int:
+    return sum(map(count_elements, value)) if isinstance(value, list) else int(np.size(value))
 
 
 def with_floats_as(value: Value, dtype: str) -> Value:
     if isinstance(value, list):
         return [with_floats_as(item, dtype) for item in value]
-    return value.astype(dtype, copy=False) if is_float(value) else value
+    if not is_float(value):
+        return value
+    with np.errstate(over="ignore"):  # A value that becomes infinite is a result, and no cause for a warning.
+        return value.astype(dtype, copy=False)
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:

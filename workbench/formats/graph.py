@@ -21,13 +21,15 @@ Value = Any  # a NumPy array, or for a sequence a list of them
 class FileNode:
     op: str  # the file's own name for its operator, such as "Conv"
     name: str  # empty if it has none
-    site: Site  # No two nodes of a file share one.
+    site: Site  # with `op` as its operator. No two nodes of a file share one.
     inputs: tuple[str, ...]  # the names of the values and weights that it reads, each once
     outputs: tuple[str, ...]
     parsed: Any = field(default=None, repr=False)  # the format's own object for it
+    exported_from: str = ""  # what to call its operator beside a torch model, such as "aten.conv2d.default"
     can_be_tapped: bool = True  # False if an engine cannot return its results as tensors
     reads_only_shapes: bool = False
-    jumps: bool = False  # It gives floats that can jump when its inputs move by a rounding, as Floor does.
+    moves_values: bool = False  # Its result holds only values of its first input, as a reshape's or a cast's does.
+    jumps: bool = False  # Its result can jump when a float moves by a rounding, as that of Floor or ArgMax can.
     is_product: bool = False  # It is a matrix product or a convolution.
     reads_settings: bool = False  # Its short constants are scales or bounds, which a reproducer must keep.
 
@@ -55,7 +57,11 @@ class Evaluator(Computer, Protocol):
 
     title: str  # "ONNX's reference evaluator"
     # Source that defines `reference(inputs, constants)`, which returns what the file of `FileGraph.script` should give.
+    # It is empty if a reproducer cannot call this evaluator.
     script: str
+
+    def cost(self, node: FileNode, given: Mapping[str, Value]) -> float:
+        """Roughly how long `compute` takes, as the number of elements that NumPy adds up in that time."""
 
 
 class FileGraph(ABC):
@@ -68,7 +74,7 @@ class FileGraph(ABC):
         weights: The shape of each, by its name.
     """
 
-    evaluators: Sequence[Evaluator] = ()
+    evaluators: Sequence[Evaluator] = ()  # A format needs none. They must be independent of each other.
 
     def __init__(
         self,
@@ -105,6 +111,17 @@ class FileGraph(ABC):
         It gets two dicts of arrays, and returns bytes or a path. `names` replace those of the file's values, which may
         be private. Raises UnavailableError for a node that cannot be spelled without something private.
         """
+
+    def in_float32(self) -> FileGraph:
+        """The same nodes in the same order, with every tensor of half precision in fp32.
+
+        A format that only stores its weights in half precision, and computes in fp32, needs no other than itself.
+        """
+        return self
+
+    def index_limits(self, node: FileNode) -> Mapping[str, int]:
+        """For each input that the node uses as indices into a table, how many rows that has."""
+        return {}
 
     def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
         """The node as a function from tensors, by name, to its results. It or its call raises NotImplementedError."""

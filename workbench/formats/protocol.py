@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +29,18 @@ class FileFormat(Protocol):
 
     def graph(self, file: ModelFile) -> FileGraph | None:
         """The nodes of a file that `read` gave. None if they cannot be tapped."""
+
+    def plain_paths(self, file: ModelFile) -> Sequence[PlainPath]:
+        """The ways to run it on a CPU that are least likely to be wrong, the plainest first.
+
+        Each further one must have kernels of its own, since it is asked to confirm the first.
+        """
+
+
+@dataclass(frozen=True)
+class PlainPath:
+    spec: str  # It sets each option that chooses kernels, since a backend that has the same values is this very path.
+    title: str  # for the verdict: "ONNX Runtime's CPU kernels with no optimizations"
 
 
 @dataclass(frozen=True)
@@ -91,6 +103,21 @@ class ModelFile:
     def graph(self) -> FileGraph | None:
         """It writes its parts beside the file, so only our own copy of a file may be cut."""
         return self.format.graph(self)
+
+    @property
+    def first_jump(self) -> str:
+        """Names a node at which a rounded value can jump, such as a comparison. Empty if there is none."""
+        if self.graph is None:
+            return ""
+        pairs = zip(self.graph.inputs, self.inputs, strict=True)
+        rounded = {name for name, port in pairs if "float" in port.dtype}
+        for node in self.graph.nodes:
+            reads_one = not rounded.isdisjoint(node.inputs) and not node.reads_only_shapes
+            if reads_one and node.jumps:
+                return str(node)
+            if reads_one or node.is_product:
+                rounded.update(node.outputs)
+        return ""
 
     def digest(self) -> str:
         """The SHA-256 of the file followed by its data files."""

@@ -40,7 +40,8 @@ class Site:
 
     @property
     def short_op(self) -> str:
-        return self.op.split(".")[1]
+        parts = self.op.split(".")
+        return parts[1] if len(parts) > 1 else self.op  # A file's own name for an operator has no namespace.
 
     def __str__(self) -> str:
         return f"{self.op} in {'module ' * self.module[:1].isdigit()}{self.module}" if self.module else self.op

@@ -23,6 +23,7 @@ from workbench.execution.runs.engine_notes import EngineNotes
 from workbench.execution.runs.meter import RunMeter
 from workbench.execution.runs.recorded import judge_recording
 from workbench.execution.runs.repeat import repeat
+from workbench.formats.registry import format_of
 from workbench.investigation import changes
 from workbench.investigation.by_step import by_step
 from workbench.investigation.follow_up import FollowUp
@@ -148,9 +149,11 @@ class Investigator:
     def _load(self) -> None:
         self.clock.control.progress("loading the case")
         libraries = SLOW_IMPORTS.get(self.request.source or "", ())
-        warm_up_launcher((), ("torch._dynamo", *libraries))  # Tracing imports that.
+        is_a_file = format_of(self.request.source or "") is not None
+        if not is_a_file:
+            warm_up_launcher((), ("torch._dynamo", *libraries))  # Tracing imports that.
         for spec in self.request.specs:
-            family = tuple(getattr(spec.backend()[0], "build_imports", ()))
+            family = () if is_a_file else spec.slow_imports
             if not spec.get("python"):  # Another environment has no use for a launcher of ours.
                 warm_up_launcher(family, libraries, **spec.info.no_telemetry)
         self.case = self.request.case()
@@ -163,6 +166,7 @@ class Investigator:
         for spec in filter(None, (*self.request.specs, self.request.reference)):
             self.clock.control.progress(f"starting {spec.name}")
             self.planner.check(spec)
+        self.planner.settle_inputs(self.request.specs)
 
     def _one_backend(self, label: str) -> None:
         """Run it, judge each stage, and follow up those that are faulty."""

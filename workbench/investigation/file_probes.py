@@ -10,26 +10,18 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from workbench.backends.protocol import Switch
-from workbench.formats.graph import FileGraph
-from workbench.judging.taps.nodes import NodeTaps, file_graph_of
+from workbench.backends.protocol import AvoidsNodes
+from workbench.judging.taps.nodes import NodeTaps, node_references_of
 from workbench.judging.verdict.party import Trials
 from workbench.probes import locate, origin, reduce, workaround
 from workbench.probes.base.fault import Diagnosis, Fault, FileDiagnosis, Pending, Probe, ProbeResults
 from workbench.probes.base.settings import as_workaround, try_switch
 from workbench.probes.locating.node_search import NodeSearch
 from workbench.probes.scripts.check import CHECKING, check_script
-from workbench.probes.scripts.node_script import write_node_script
+from workbench.probes.scripts.node_script import node_scripts
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit, Hypothesis, Record, Reproducer, Workaround
 from workbench.results.words import count
-
-_UNOPTIMIZED = Switch(
-    "optimizer",
-    "turning off graph optimizations",
-    {"optimization": "none"},
-    code="options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL",
-)
 
 
 def for_what_runs(probe: Probe, fault: Fault) -> Probe:
@@ -41,7 +33,7 @@ def for_what_runs(probe: Probe, fault: Fault) -> Probe:
         after = ("export", *after)
     if probe.name == "quantization":  # It works on the model, and runs nothing in the file's place.
         return probe
-    if probe.name in _ON_NODES and file_graph_of(fault.replay):
+    if probe.name in _ON_NODES and node_references_of(fault.replay):
         run = functools.partial(_ON_NODES[probe.name], probe)
         return dataclasses.replace(probe, run=run, after=after, needs_graph=False)
     run = functools.partial(_origin if probe.name == "origin" else _on_a_fresh_export, probe)
@@ -56,6 +48,8 @@ def _on_a_fresh_export(probe: Probe, fault: Fault, **options: object) -> ProbeRe
     stand_in = _known(fault).stand_in
     if stand_in is None:
         why = "It needs an export that shows the same fault and can be cut up, and there is none."
+        if fault.replay.call.fresh_job is None:
+            why = "It needs the torch model as the case, and the file as the backend's file=."
         yield fault.answer(probe.question, "not tested", why)
         return
     is_theirs = stand_in.target.user_export is not None
@@ -86,9 +80,9 @@ def _found_in(place: str, result: Record | Diagnosis | Pending) -> Record | Diag
 
 
 def _locate(probe: Probe, fault: Fault) -> ProbeResults:
-    graph, taps, known = file_graph_of(fault.replay), fault.diagnosis.taps, _known(fault)
-    assert graph is not None
-    search = NodeSearch(fault.replay, graph, taps if isinstance(taps, NodeTaps) else None)
+    references, taps, known = node_references_of(fault.replay), fault.diagnosis.taps, _known(fault)
+    assert references is not None
+    search = NodeSearch(fault.replay, references, taps if isinstance(taps, NodeTaps) else None)
     try:
         search.find()
         if search.taps:
@@ -96,8 +90,10 @@ def _locate(probe: Probe, fault: Fault) -> ProbeResults:
         if search.suspects:
             yield Diagnosis(culprits=search.culprits())
             search.prove()
-            yield Diagnosis(culprits=search.culprits(), file=dataclasses.replace(known, nodes=search.failing))
-        answer = _answer(fault, graph, search)
+            names = tuple(node.name for node in search.suspects if node.name)
+            found = dataclasses.replace(known, nodes=search.failing, is_confirmed=search.is_confirmed, suspects=names)
+            yield Diagnosis(culprits=search.culprits(), file=found)
+        answer = _answer(fault, search)
     except UnavailableError as error:
         answer = fault.answer(locate.QUESTION, "not tested", f"The file could not be tapped: {error}")
     yield answer
@@ -111,7 +107,7 @@ def _locate(probe: Probe, fault: Fault) -> ProbeResults:
             yield dataclasses.replace(result, culprits=tuple(_named(c, result.culprits) for c in search.culprits()))
 
 
-def _answer(fault: Fault, graph: FileGraph, search: NodeSearch) -> Hypothesis:
+def _answer(fault: Fault, search: NodeSearch) -> Hypothesis:
     if search.suspects:
         nodes = list(search.suspects)
         names = " and ".join(map(str, nodes)) if len(nodes) <= 2 else f"{count(len(nodes), 'node')}, first {nodes[0]}"
@@ -122,7 +118,7 @@ def _answer(fault: Fault, graph: FileGraph, search: NodeSearch) -> Hypothesis:
     if taps and (taps.shown or taps.unjudged or not fault.shows_in_output):
         return locate.nothing_found(fault, taps)
     return fault.answer(
-        locate.QUESTION, "undecided", f"No search among the file's {len(graph.nodes):,} nodes led to one."
+        locate.QUESTION, "undecided", f"No search among the file's {len(search.graph.nodes):,} nodes led to one."
     )
 
 
@@ -144,7 +140,9 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
         yield fault.answer(reduce.QUESTION, "not tested", "No node of the file was found to fail alone.")
         return
     fault.plan.progress(CHECKING)
-    script = check_script(write_node_script(failing), fault.replay)
+    for code in node_scripts(failing):
+        if (script := check_script(code, fault.replay)).reproduces:
+            break
     if not script.reproduces:
         yield fault.answer(reduce.QUESTION, "undecided", f"With random values, the script {script.outcome}.")
         return
@@ -162,7 +160,9 @@ def _origin(probe: Probe, fault: Fault) -> ProbeResults:
     elif known.nodes:
         # These nodes were judged by the file's own meaning, so what comes before the engine has no part in it.
         phases = [phase for phase in origin.phases_of(target) if phase.party != "exporter"]
-        yield from origin.find_party(fault, phases, known.nodes.replay, Trials(fails_alone=True))
+        yield from origin.find_party(
+            fault, phases, known.nodes.replay, Trials(fails_alone=True, unconfirmed=not known.is_confirmed)
+        )
     elif known.ours:
         yield from probe.run(dataclasses.replace(fault, replay=known.ours.under(fault.conditions)))
     elif fault.shows_in_output:
@@ -179,15 +179,18 @@ def _workaround(probe: Probe, fault: Fault) -> ProbeResults:
     if fault.diagnosis.blame and fault.diagnosis.blame.party == "file":
         yield fault.answer(workaround.QUESTION, "not tested", "No setting of the engine can mend the export.")
         return
-    if fault.shows_in_output and getattr(fault.replay.target.backend, "optimization", "none") != "none":
-        if (trial := try_switch(fault, _UNOPTIMIZED)).healed:
-            yield fault.answer(workaround.QUESTION, "confirmed", f"After {_UNOPTIMIZED.title}, the file is {trial}.")
-            yield as_workaround(fault, _UNOPTIMIZED)
-            return
-        if _known(fault).stand_in is None:
-            yield fault.answer(workaround.QUESTION, "undecided", f"After {_UNOPTIMIZED.title}, the file is {trial}.")
-            return
-    yield from _on_a_fresh_export(probe, fault)
+    tried, target = [], fault.replay.target
+    if fault.shows_in_output and target.can(AvoidsNodes):
+        for switch in target.backend.node_switches(_known(fault).suspects):
+            if (trial := try_switch(fault, switch)).healed:
+                yield fault.answer(workaround.QUESTION, "confirmed", f"After {switch.title}, the file is {trial}.")
+                yield as_workaround(fault, switch)
+                return
+            tried.append(f"After {switch.title}, the file is {trial}.")
+    if tried and _known(fault).stand_in is None:
+        yield fault.answer(workaround.QUESTION, "undecided", " ".join(tried))
+    else:
+        yield from _on_a_fresh_export(probe, fault)
 
 
 _ON_NODES: dict[str, Callable[..., ProbeResults]] = {

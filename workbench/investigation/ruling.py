@@ -188,4 +188,4 @@ def conclude(investigation: Investigation, meter: RunMeter, stages: Mapping[str,
     subject = f"All {total:,} runs{what}{spread} are" if total > 1 else f"The one run{what} is"
     power = f"That rules out, at 95% confidence, a fault that shows in {rate_ruled_out(total):.0%} of runs or more."
     sentences = [f"{subject} right to within rounding.", *reasons("healthy"), *sorted(meter.retyped), power]
-    return Conclusion(plan.label, "healthy", " ".join(sentences))
+    return Conclusion(plan.label, "healthy", " ".join(filter(None, [*sentences, plan.reference.remark])))

@@ -13,12 +13,14 @@ from workbench.graph.ir import Site, name_sites
 from workbench.judging import screen
 from workbench.judging.conditions import far_limit, observe, where_runs_differ
 from workbench.judging.file_as_model import measure_file_as_model
+from workbench.judging.file_overflow import measure_file_overflow
 from workbench.judging.free_measurements import shapes_to_check, stricter_setting
 from workbench.judging.operators.check import OTHER_ANSWER
 from workbench.judging.overflow import measure_overflow
 from workbench.judging.replay import Replay
 from workbench.judging.taps.files import DiffersFromModel, NotCleared
 from workbench.judging.taps.following import follow
+from workbench.judging.taps.nodes import node_references_of
 from workbench.judging.taps.operators import TapResult
 from workbench.judging.taps.tapping import tapping_for
 from workbench.judging.verdict.decision import Decision, decide
@@ -108,6 +110,11 @@ class Evidence:
 
     def _overflow(self) -> Overflow:
         """Where some runs failed, only the sample that fails can excuse them. The replay moves to one that suffers."""
+        if self.replay.call.trace is None:
+            references = node_references_of(self.replay)
+            if references is None or not self.measurements.runs.above_floor:  # Its floors know no limit of range.
+                return Overflow()
+            return measure_file_overflow(self.plan, references, self.replay.call, self.runs)
         if self.measurements.runs.above_floor:
             return measure_overflow(self.plan, [self.replay.call], self.runs)
         found = measure_overflow(self.plan, list(self.replay.calls.values()), self.runs)
@@ -278,14 +285,15 @@ class Evidence:
     def _summary(self, taps: TapResult, conditions: Conditions, following: Following | None) -> OperatorCheck:
         excuses = " and ".join(dict.fromkeys(taps.excused.values()))
         return OperatorCheck(
-            wrong=name_sites(taps.suspects),
+            wrong=name_sites([site for site in taps.suspects if site not in taps.unconfirmed]),
+            suspected=name_sites(taps.unconfirmed),
             # The size of an error will do here, since the run with the setting is the experiment.
             only_lose_bits=all(s.judgement.behaves_like or s.judgement.as_large_as for s in taps.suspects.values()),
             shown=taps.shown,
             as_bad_as_runs=self._stands_for_the_runs(taps, conditions),
             excuse=excuses and f"{excuses} ({name_sites(taps.excused)})",
             free_choice=OTHER_ANSWER in taps.excused.values(),
-            incomplete=bool(taps.unjudged),
+            incomplete=bool(taps.unjudged or taps.unconfirmed),
             unsure=name_sites(taps.unsure),
             following=following,
             obstacle=Obstacle.OUT_OF_TIME if taps.out_of_time else None,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from workbench.backends.protocol import Switch, Watchable
+from workbench.execution.reference.sources import OwnReference
 from workbench.execution.runs.meter import RunMeter
 from workbench.graph import ops
 from workbench.graph.arithmetic.reference import working_dtype
@@ -15,7 +16,7 @@ from workbench.judging import screen
 from workbench.judging.quantization_loss import looks_quantized
 from workbench.judging.replay import Replay, switches
 from workbench.judging.verdict.measurements import Measurements
-from workbench.numerics.formats import dtype_like, dtype_name, is_inexact, is_narrow
+from workbench.numerics.formats import dtype_like, dtype_name, is_inexact, is_narrow, roundoff
 from workbench.numerics.layout import Layout
 from workbench.results.records import Run
 
@@ -34,18 +35,23 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
     random_node = next((file.random_operator for file in plan.files if file.random_operator), "")
     blind = [screen.nothing_to_compare(each) for each in calls]
     quantized = plan.quantized.get(stage)
+    dtype = _working_dtype(replay)
+    lone_files = plan.files if call.trace is None else ()
     return Measurements(
         runs=screen.summarise(runs, call.sample, meter.disagreement[stage]),
         reference=plan.reference.kind,
         thorough=thorough,
         draws_random_numbers=any(each.random for each in calls) or bool(random_node),
         random_node=random_node,
+        file_jumps=any(file.first_jump for file in lone_files),
+        file_quantizes=any(file.quantized_operator for file in lone_files),
+        made_inputs=plan.has_made_inputs,
         nothing_to_compare=blind[0] if all(blind) else "",
         runs_a_file=call.fresh_job is not None and not plan.file_is_the_model,
         file_is_its_reference=plan.file_is_the_model and bool(quantized and quantized.plain),
         dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
-        half_precision=graph is not None and is_narrow(working_dtype(graph, dtype_like(plan.narrow))),
-        in_float16=graph is not None and working_dtype(graph, plan.narrow) == torch.float16,
+        half_precision=dtype is not None and is_narrow(dtype),
+        in_float16=_is_in_float16(replay),
         integer_kernels=graph is not None and qdq.has_readings(graph),
         high_floor=graph is not None and any(f.relative > _HIGH_FLOOR for each in calls for f in each.floors or ()),
         looks_quantized=looks_quantized(plan, stage, runs),
@@ -58,14 +64,35 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         decomposes=graph is not None and any(ops.decomposes(node.site) for node in graph.nodes),
         other_shapes=len(_one_of_each_shape(replay)) - len(shapes_to_check(replay)),
         setting=switch.title if switch else "",
-        narrowed_by=plan.narrowed_by if graph is not None and plan.narrow == torch.float16 else "",
+        narrowed_by=plan.narrowed_by if dtype is not None and plan.narrow == torch.float16 else "",
     )
+
+
+def _working_dtype(replay: Replay) -> torch.dtype | None:
+    """None where telling would take a trace of the model."""
+    plan, call = replay.plan, replay.call
+    if graph := plan.reference.graph_of(call):
+        return working_dtype(graph, dtype_like(plan.narrow))
+    if not _is_a_lone_file(replay):
+        return None
+    dtypes = [floor.dtype for floor in call.floors or () if is_inexact(floor.dtype)]
+    return max(filter(None, [*dtypes, dtype_like(plan.narrow)]), key=roundoff, default=torch.float32)
+
+
+def _is_in_float16(replay: Replay) -> bool:
+    if graph := replay.plan.reference.graph_of(replay.call):
+        return working_dtype(graph, replay.plan.narrow) == torch.float16
+    return _working_dtype(replay) == torch.float16
+
+
+def _is_a_lone_file(replay: Replay) -> bool:
+    return isinstance(replay.plan.reference, OwnReference)
 
 
 def stricter_setting(replay: Replay) -> Switch | None:
     plan = replay.plan
     # An engine that was asked for a narrow dtype is judged by that one already.
-    if not replay.call.trace or plan.narrow:
+    if not (replay.call.trace or plan.files) or plan.narrow:
         return None
     return next(iter(switches(plan.target, "precision")), None)
 

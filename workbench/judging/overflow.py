@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -29,7 +29,7 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.results.records import Run
 
 # A value this near to the end of the range is a mask, or was clamped there. What grows from it is no new overflow.
-_AT_THE_LIMIT = 0.98
+AT_THE_LIMIT = 0.98
 _SUFFERS = 2 * NEAR  # times the floor of the same format with no limit to its range
 
 
@@ -64,10 +64,10 @@ def _overflowing_layers(plan: RunPlan, call: StageCall) -> Iterator[OverflowingL
             if not dtype.is_floating_point or not value.numel():
                 continue
             largest = torch.finfo(dtype).max
-            if value.abs().max() < _AT_THE_LIMIT * largest:
+            if value.abs().max() < AT_THE_LIMIT * largest:
                 continue
             beyond.add(name)
-            if not inherits and not node.is_view and (size := _largest_but_masks(value)) > largest:
+            if not inherits and not node.is_view and (size := largest_but_masks(value)) > largest:
                 yield OverflowingLayer(
                     node.site.op, node.site.module, source_line(node.source), size, dtype_name(dtype)
                 )
@@ -80,12 +80,12 @@ def _given_beyond_range(plan: RunPlan, call: StageCall) -> str:
             if tensor.dtype == torch.float16 and tensor.isinf().any():
                 return what
             is_narrowed = tensor.dtype == torch.float32 and plan.narrow == torch.float16
-            if is_narrowed and _largest_but_masks(tensor) > torch.finfo(torch.float16).max:
+            if is_narrowed and largest_but_masks(tensor) > torch.finfo(torch.float16).max:
                 return what
     return ""
 
 
-def _largest_but_masks(value: torch.Tensor) -> float:
+def largest_but_masks(value: torch.Tensor) -> float:
     sizes = value[value.isfinite() & (value > MASK)].abs()
     return sizes.max().item() if sizes.numel() else 0.0
 
@@ -95,13 +95,18 @@ def _with_its_effect(found: Overflow, plan: RunPlan, call: StageCall, runs: Sequ
     check = plan.clock.control.check
     unlimited = _floors_with_no_limit(found, plan, call)
     ideal = Rounding(call.graph, plan.narrow, 0).run(call.job.inputs, check)
-    found = dataclasses.replace(found, spoils_ideal_engine=any(map(_suffers, ideal, unlimited)))
+    found = dataclasses.replace(found, spoils_ideal_engine=any(map(suffers, ideal, unlimited)))
+    return with_its_effect_on_runs(found, plan, dict(zip(call.names, unlimited, strict=False)), runs)
 
-    floors = dict(zip(call.names, unlimited, strict=False))
-    names = {run.hash: run.output for run in runs if run.sample == call.sample and run.output in floors}
+
+def with_its_effect_on_runs(
+    found: Overflow, plan: RunPlan, floors: Mapping[str, Floor], runs: Sequence[Run]
+) -> Overflow:
+    """`floors` are those of each output, by its name, in a format whose range has no end."""
+    names = {run.hash: run.output for run in runs if run.sample == found.sample and run.output in floors}
     for tensor, name in names.items():
         output, floor = plan.kept.get(tensor), floors[name]
-        if output is None or output.shape != floor.expected.shape or not _suffers(output, floor):
+        if output is None or output.shape != floor.expected.shape or not suffers(output, floor):
             continue
         error = difference(output, floor.expected).error
         if (floor.judged & ~output.isfinite() & (floor.expected > MASK)).any():
@@ -138,7 +143,7 @@ def _in_float32(plan: RunPlan, call: StageCall) -> tuple[Graph, Tensors]:
     return cut.in_float32(traced), inputs
 
 
-def _suffers(output: torch.Tensor, floor: Floor) -> bool:
+def suffers(output: torch.Tensor, floor: Floor) -> bool:
     if output.shape == floor.expected.shape and output.is_floating_point():
         # A mask does its work whether it saturates or becomes infinite.
         expected = floor.expected.to(output.device)

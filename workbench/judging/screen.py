@@ -10,6 +10,7 @@ import torch
 
 from workbench.execution.plan.call import StageCall, are_steps
 from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.reference.estimated import with_ten_bits
 from workbench.execution.reference.state import CarriedState, Measure
 from workbench.graph import cut, ops
 from workbench.graph.arithmetic.ideal_engine import Rounding
@@ -140,10 +141,13 @@ def _measure(
 
 def is_within_ten_bits(plan: RunPlan, call: StageCall, outputs: Tensors) -> bool:
     """Whether the outputs are as good as those of an ideal engine with TF32's mantissa."""
-    if not outputs or not call.floors or not call.trace:
+    if not outputs or not call.floors:
         return False
-    coarse, _ = measure_floors(call.graph, call.job.inputs, torch.bfloat16, check=plan.clock.control.check)
-    floors = ten_bit_floors(coarse, torch.float32)
+    if call.trace:
+        coarse, _ = measure_floors(call.graph, call.job.inputs, torch.bfloat16, check=plan.clock.control.check)
+        floors = ten_bit_floors(coarse, torch.float32)
+    else:
+        floors = tuple(map(with_ten_bits, call.floors))
     return all(assess(output, floor).ratio <= 2 * NEAR for output, floor in zip(outputs, floors, strict=True))
 
 

@@ -22,7 +22,7 @@ from workbench.formats.registry import file_in, read_file
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.screen import failing_outputs
 from workbench.judging.taps.files import FreshExport, are_alike, fresh_export
-from workbench.judging.taps.nodes import file_graph_of, file_inputs, judged_outputs
+from workbench.judging.taps.nodes import file_inputs, judged_outputs, node_references_of
 from workbench.judging.verdict.party import FileTrial, Trials, decide_party
 from workbench.probes.base.experiment import confirm_it_shows
 from workbench.probes.base.fault import Diagnosis, Fault, FileDiagnosis, Probe, ProbeResults, Question
@@ -70,7 +70,7 @@ def export(fault: Fault) -> ProbeResults:
 
     # The file is held against the export that it should have come from, and that export against the workbench's.
     fresh = theirs if is_file and theirs and theirs.outcome == "right" else ours
-    graph = file_graph_of(replay)
+    graph = _graph_of(replay)
     exact = _computed_exactly(fault, graph) if graph and graph.evaluators else _Exact()
     is_blamed = exact.outcome == "wrong" or (exact.outcome == "unknown" and fresh.outcome == "right")
     subject = "A fresh export" if is_file else "The workbench's own export"
@@ -119,7 +119,7 @@ def _fails_for_lack_of_state(fault: Fault) -> bool:
     failed = [run.sample for run in fault.runs if run.status in FAILED]
     if not _loses_state(fault.replay) or min(failed, default=0) == 0:
         return False
-    graph = file_graph_of(fault.replay)
+    graph = _graph_of(fault.replay)
     return graph is None or _computed_exactly(fault, graph).outcome != "right"
 
 
@@ -165,7 +165,9 @@ def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
             return _Exact(sentence=f"{error}.")
         node = error.node
         evidence = f"{error.by} refuses {node} on these inputs too ({error.reason})."
-        return _Exact("wrong", evidence, Culprit(node.site.op, node.site.module, node.op, evidence=evidence))
+        return _Exact(
+            "wrong", evidence, Culprit(node.exported_from or node.op, node.site.module, node.op, evidence=evidence)
+        )
     except UnavailableError:
         return _Exact()
     threshold = min(floor.far for floor in call.floors or ()) if replay.dies else replay.conditions.threshold
@@ -193,6 +195,11 @@ def _differences(fault: Fault, graph: FileGraph | None, fresh: FreshExport) -> t
         weights = file_differences.other_weights(plan, stage, file, ours)
     operators = file_differences.other_operators(file, ours)
     return list(filter(None, [weights, narrower, operators])), bool(weights)
+
+
+def _graph_of(replay: Replay) -> FileGraph | None:
+    references = node_references_of(replay)
+    return references.graph if references else None
 
 
 def _file_of(replay: Replay) -> ModelFile:

@@ -81,6 +81,8 @@ def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
     graph = plan.reference.graph_of(call)
     if not (plan.narrow and plan.narrowed_by) or (graph and is_narrow(working_dtype(graph))):
         return
+    if call.trace is None and any(file.computes_in for file in plan.files):  # The file never declared fp32.
+        return
     overflowed = any(run.nan_count or run.inf_count for run in fault.runs)
     if error < _AS_GOOD_AS_FP32 and not overflowed:
         return
@@ -177,6 +179,8 @@ def _traced(replay: Replay, widen: bool, call: StageCall) -> StageCall:
 
 def half_range(fault: Fault) -> Iterator[Record]:
     call = fault.replay.call
+    if call.trace is None:  # A file with no model has had its range checked for the verdict.
+        return
     fault.plan.progress("checking the range of each activation")
     sizes = list(magnitudes(call.graph, call.job.inputs, fault.plan.clock.check))
     largest = max((each.absmax for each in sizes), default=0.0)

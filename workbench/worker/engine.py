@@ -84,7 +84,9 @@ class Engine:
         self.kept: Tensors = ()
         self.reported: set[tuple[Site, tuple[str, ...]]] = set()
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, exports: bool = True) -> dict[str, str]:
+        if exports and hasattr(self.backend, "check_exporter"):
+            self.backend.check_exporter()
         declared = [self.backend.engine_info] if hasattr(self.backend, "engine_info") else []
         facts = {**self.backend.describe(), "python": sys.version.split()[0], **package_versions(declared)}
         if self.plugin in sys.modules and hasattr(sys.modules[self.plugin], "__version__"):

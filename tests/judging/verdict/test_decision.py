@@ -35,6 +35,7 @@ LOST = dataclasses.replace(SOUND, following=Following(crossed="aten.topk.default
 CANNOT_RUN = OperatorCheck(obstacle=Obstacle.CANNOT_RUN)
 VANISHED = OperatorCheck(shown=False)
 WRONG = OperatorCheck(wrong="aten.gelu.default", only_lose_bits=False, shown=True)
+SUSPECTED = OperatorCheck(suspected="QuickGelu", incomplete=True, shown=True)
 ROUNDS_LIKE_TF32 = dataclasses.replace(WRONG, only_lose_bits=True)
 EXCUSED = dataclasses.replace(SOUND, excuse="leaves its activations unquantized")
 OTHER_SIGNS = dataclasses.replace(SOUND, excuse="gives another of several right answers", free_choice=True)
@@ -89,6 +90,16 @@ TABLE = [
     (runs("all-zero"), dict(reference=None), Inconclusive.NO_REFERENCE),
     (runs("all-zero", "unjudged", sometimes_dead=True), dict(reference=None), Faulty.SOMETIMES_DEAD),
     (runs("hang"), dict(reference=None), Faulty.SOMETIMES_DEAD),
+    (runs("refused"), dict(reference=None, made_inputs=True), Inconclusive.MADE_INPUTS),
+    (runs("refused", "unjudged"), dict(reference=None, made_inputs=True), Faulty.SOMETIMES_DEAD),
+    # A file with no model: one reference makes a suspect, and its estimated floor knows nothing of jumps.
+    (FAR, dict(reference="backend", operators=SUSPECTED), Faulty.FAR_OFF),
+    (ELEVATED, dict(reference="backend", operators=SUSPECTED), Inconclusive.ONLY_A_SUSPECT),
+    (OK, dict(reference="backend", half_precision=True, operators=SUSPECTED), Inconclusive.ONLY_A_SUSPECT),
+    (GROSS, dict(reference="backend", operators=VANISHED), Faulty.FAR_OFF),
+    (GROSS, dict(reference="backend", operators=VANISHED, file_jumps=True), Inconclusive.POSSIBLE_JUMP),
+    (GROSS, dict(reference="backend", thorough=False, file_quantizes=True), Need.OPERATORS),
+    (runs("wrong", error=0.9), dict(reference="backend", operators=VANISHED, file_quantizes=True), Faulty.FAR_OFF),
     (runs("unjudged", disagree=True), dict(reference=None), Faulty.RUNS_DISAGREE),
     (runs("unjudged"), {}, Inconclusive.ONLY_STATISTICS),
     (runs("unjudged", disagree=True), {}, Faulty.RUNS_DISAGREE),

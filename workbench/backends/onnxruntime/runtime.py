@@ -51,6 +51,12 @@ LEVELS = {
 
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _PLAIN_EXPORT, _PLAIN_SESSION = "Export with optimize=False", "Turn off graph optimizations"
+_UNOPTIMIZED = Switch(
+    "optimizer",
+    "turning off graph optimizations",
+    {"optimization": "none"},
+    code="options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL",
+)
 _ERRORS_ONLY = 3  # a log severity
 _BFLOAT16 = 16  # ONNX's number for it
 
@@ -115,8 +121,10 @@ class OnnxRuntime:
         device = processor() if provider == CPU else f"the device of {provider}"
         return {"engine": f"{engine}, {provider}", "device": device}
 
-    def version(self) -> str:
+    def check_exporter(self) -> None:
         installed("onnxscript", "onnxruntime")
+
+    def version(self) -> str:
         os.environ.update(_NO_TELEMETRY)
         try:
             import onnxruntime  # vendors publish it under other names, so its metadata cannot be asked
@@ -147,6 +155,12 @@ class OnnxRuntime:
         options = self.make_options()
         session = self.start(onnx_model, options)
         return caller(session)
+
+    def open_file(self, onnx_model: Path | bytes) -> Callable[..., object]:
+        options = self.make_options()
+        session = self.start(onnx_model, options)
+        names = [x.name for x in session.get_inputs()]
+        return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))
 
     def open(self, folder: Path) -> Program:
         self.describe()
@@ -201,6 +215,9 @@ class OnnxRuntime:
         code = f'options.add_session_config_entry("{DISABLE_PASSES}", {names!r})  # on the SessionOptions'
         title = f"turning off ONNX Runtime's {' and '.join(passes)}"
         return Switch("optimizer", title, {"disabled_optimizers": names}, code=code)
+
+    def node_switches(self, names: Sequence[str]) -> Sequence[Switch]:
+        return [] if self.optimization == "none" else [_UNOPTIMIZED]
 
     def unoptimized(self) -> OnnxRuntime:
         return dataclasses.replace(self, optimization="none")

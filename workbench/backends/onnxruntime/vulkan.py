@@ -28,6 +28,7 @@ from workbench.environment import software_vulkan
 from workbench.environment.vulkan import Device
 from workbench.environment.vulkan_routes import Route, advice, gpu_advice, routes
 from workbench.results.errors import UnavailableError
+from workbench.results.words import count
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -103,6 +104,21 @@ class Vulkan(OnnxRuntime):
         if self.optimization != "none":  # a fused node has a new name, which the plugin does not find in the list
             found.append((f"{title} and no fusion", self.unoptimized()._pinning(ops)))
         return found
+
+    def node_switches(self, names: Sequence[str]) -> Sequence[Switch]:
+        plain = super().node_switches(names)
+        if not names:
+            return plain
+        setting = {"forceCpuNodeNames": "\n".join(names)}
+        title = f"running {count(len(names), 'node')} on the CPU, with forceCpuNodeNames"
+        options = {"provider_options": {**(self.provider_options or {}), **setting}}
+        code = f"options.add_provider_for_devices(devices, {setting!r})"
+        # A fused node has a new name, which the plugin does not find in the list.
+        unfused = [
+            Switch("optimizer", f"{title} and no fusion", {**options, **each.options}, code=f"{each.code}\n{code}")
+            for each in plain
+        ]
+        return [Switch("optimizer", title, options, code=code), *plain, *unfused]
 
     def unoptimized(self) -> Vulkan:
         return Vulkan(self.wanted, self.provider_options, "none")

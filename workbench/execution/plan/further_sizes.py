@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.gathered import ReportNotes
 from workbench.execution.plan.setup import Setup
 from workbench.execution.reference.measured import further_calls
 from workbench.execution.user_files.sizes import Ports, takes, within
@@ -32,35 +33,45 @@ def at_more_sizes(
     sizes = within(sizes, ports)
     first = [call for call in calls if call.stage == calls[0].stage]
     known = [values_of(sizes, call.job.inputs) for call in first]
-    largest = max(first, key=lambda call: _count(call.job.inputs))
+    largest = max(first, key=lambda call: count_elements(call.job.inputs))
     roots = {size.name: size for _, size in each_size(sizes)}
-    low = {name: _lowest([size for _, size in each_size(sizes) if size.name == name]) for name in roots}
     high = {name: size.high or 2 * max(own[name] for own in known) + 1 for name, size in roots.items()}
     top = _affordable(high, values_of(sizes, largest.job.inputs), [c for c in calls if c.sample == largest.sample])
-    points = _points(low, top, known)
+    points = points_to_try(sizes, top, known)
 
     source = largest.job.inputs
-    inputs = [resized(sizes, source, point) for point in points] if _count(source) else []
+    inputs = [resized(sizes, source, point) for point in points] if count_elements(source) else []
     inputs = [each for each in inputs if takes(ports, each)]
     made = further_calls(packed, setup.target, setup.narrow, setup.progress, inputs)
     ran = {call.sample: values_of(sizes, call.job.inputs) for call in made if call.stage == first[0].stage}
+    note_sizes(setup.notes, sizes, points, [*known, top], ran, f"made by cutting or repeating sample {largest.sample}")
+    return [as_made_at(ran[call.sample], call) for call in made]
 
-    notes = setup.notes
+
+def note_sizes(
+    notes: ReportNotes,
+    sizes: Sizes,
+    tried: Sequence[Point],
+    reached: Sequence[Point],
+    ran: Mapping[int, Point],
+    how: str,
+) -> None:
+    """Says which further samples `ran`, by their numbers, and which sizes are left out."""
     if ran:
         listed = "; ".join(f"sample {sample} at {spell_values(values)}" for sample, values in ran.items())
-        notes.facts["further sizes"] = f"made by cutting or repeating sample {largest.sample}: {listed}"
-    if refused := [spell_values(point) for point in points if point not in ran.values()]:
+        notes.facts["further sizes"] = f"{how}: {listed}"
+    if refused := [spell_values(point) for point in tried if point not in ran.values()]:
         notes.not_checked.append(f"The sizes {'; '.join(refused)}, for which no valid inputs could be made.")
-    for name, size in roots.items():
-        most = max(own[name] for own in (*known, top))
+    for name, size in {size.name: size for _, size in each_size(sizes)}.items():
+        most = max(point[name] for point in reached)
         if size.high is None or most < size.high:
             why = "it has no upper bound" if size.high is None else f"the reference up to {size.high} would be slow"
             notes.not_checked.append(f"Sizes of {name} above {most}, since {why}. Add a sample to try one.")
-    return [_as_made_at(ran[call.sample], call) for call in made]
 
 
-def _points(low: Point, top: Point, known: Sequence[Point]) -> list[Point]:
+def points_to_try(sizes: Sizes, top: Point, known: Sequence[Point]) -> list[Point]:
     """The sizes to try, other than those that are `known` from the samples."""
+    low = {name: _lowest([size for _, size in each_size(sizes) if size.name == name]) for name in top}
     points = [top, low]
     for share in _SHARES_BETWEEN:  # Odd sizes leave a remainder after every vector width and tile.
         points.append({name: min(top[name], int(low[name] + (top[name] - low[name]) * share) | 1) for name in low})
@@ -70,7 +81,7 @@ def _points(low: Point, top: Point, known: Sequence[Point]) -> list[Point]:
     return [point for index, point in enumerate(points) if point not in (*known, *points[:index])]
 
 
-def _as_made_at(point: Point, call: StageCall) -> StageCall:
+def as_made_at(point: Point, call: StageCall) -> StageCall:
     return dataclasses.replace(call, remark=f"Sample {call.sample} is one that we made, at {spell_values(point)}.")
 
 
@@ -92,5 +103,5 @@ def _affordable(high: Point, sample: Point, calls: Sequence[StageCall]) -> Point
     return {name: min(high[name], max(1, int(sample[name] * growth ** (1 / len(high))))) for name in high}
 
 
-def _count(inputs: Tensors) -> int:
+def count_elements(inputs: Tensors) -> int:
     return sum(tensor.numel() for tensor in inputs)

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.backends.spec import Spec
@@ -21,6 +22,7 @@ from workbench.execution.plan.adapting import as_the_backend_gets_it
 from workbench.execution.plan.exports import export_for
 from workbench.execution.plan.gathered import KeptTensors, ReportNotes
 from workbench.execution.plan.kinds import plan_of_a_file, plan_of_a_model, plan_of_a_recording
+from workbench.execution.plan.lone_file import plan_of_a_lone_file, with_valid_inputs
 from workbench.execution.plan.quantizing import quantizer_for
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.setup import Setup
@@ -71,6 +73,7 @@ class Planner:
 
     def target(self, spec: Spec) -> Target:
         if str(spec) not in self._targets:
+            spec = dataclasses.replace(spec, exports=not isinstance(self.given, Prebuilt))
             self._targets[str(spec)] = Target(spec, self.blobs, self.clock.check, self.libraries, self.torch_settings)
         return self._targets[str(spec)]
 
@@ -88,6 +91,12 @@ class Planner:
         provide_release(target, self.clock.control)
         assert target.facts
 
+    def settle_inputs(self, specs: Sequence[Spec]) -> None:
+        """Raises InputError if inputs must be made for a file, and no valid ones can be. It follows `check`."""
+        recordings = [spec for spec in specs if not self.target(spec).executes]
+        if isinstance(self.given, Prebuilt) and (recordings or self.case is self.given):
+            self.case = with_valid_inputs(self.given, self.target([*recordings, *specs][0]))
+
     def plan(self, spec: Spec, label: str, store: Store) -> RunPlan:
         target, notes = self.target(spec), ReportNotes()
         setup = Setup(label=label, target=target, clock=self.clock, store=store, kept=KeptTensors(store), notes=notes)
@@ -96,6 +105,8 @@ class Planner:
             notes.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"
         if isinstance(self.case, Case):
             return self._plan_with_a_model(self.case, setup)
+        if self.case and target.executes and not self._lender:
+            return plan_of_a_lone_file(self.case, setup, one_size=self.one_size)
         if self.case and target.executes:
             return plan_of_a_file(self.case, setup, self.reference)
         return plan_of_a_recording(self.case, setup, self.reference)

@@ -40,6 +40,7 @@ class RunPlan(Setup):
         files: The user's own, which run in place of our export.
         file_is_the_model: The model was read from the quantized file that runs.
         unread_quantization: A clause on why that could not be done.
+        has_made_inputs: We made the inputs, so only a reference shows that they are valid.
         doubt: Why clean runs would not clear the backend, since it runs another form than the user's.
         gpu: The device that does our own arithmetic on large tensors.
     """
@@ -56,6 +57,7 @@ class RunPlan(Setup):
     files: Sequence[ModelFile] = ()
     file_is_the_model: bool = False
     unread_quantization: str = ""
+    has_made_inputs: bool = False
     doubt: str = ""
     gpu: str | None = None
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from workbench.execution.clock import Clock
 from workbench.execution.plan.gathered import KeptTensors, ReportNotes
+from workbench.execution.reference.nodes import NodeReferences
 from workbench.execution.sessions.target import Target
-from workbench.numerics.formats import Narrow
+from workbench.formats.protocol import ModelFile
+from workbench.numerics.formats import Narrow, dtype_like
 from workbench.results.store import Store
 
 
@@ -34,6 +37,15 @@ class Setup:
     store: Store
     kept: KeptTensors
     notes: ReportNotes
+    # By file. They learn which of them to trust on which node, so the plan's copies share them.
+    known_references: dict[Path, NodeReferences] = field(default_factory=dict)
+
+    def node_references(self, file: ModelFile, *, patient: bool) -> NodeReferences:
+        """For our own copy of a file that has nodes."""
+        if file.path not in self.known_references:
+            references = NodeReferences(file, self.target, dtype_like(self.narrow), patient=patient)
+            self.known_references[file.path] = references
+        return self.known_references[file.path]
 
     def progress(self, message: str, done: int = 0, total: int = 0) -> None:
         self.clock.check()

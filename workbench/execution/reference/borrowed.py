@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -14,26 +13,19 @@ from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.forms import for_another_python
 from workbench.execution.reference.autocast import CastSurvey
+from workbench.execution.reference.estimated import floors_of_function
 from workbench.execution.reference.measured import rounded_reference
 from workbench.execution.sessions.job import Job
 from workbench.execution.sessions.session import Session
 from workbench.execution.sessions.target import Target
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.tracing.device_casts import dtypes_of
-from workbench.numerics import gpu
 from workbench.numerics.floor import Floor
-from workbench.numerics.formats import Narrow, dtype_like, is_inexact, is_narrow, parse_dtype, roundoff
-from workbench.numerics.layout import as_real, restride
+from workbench.numerics.formats import Narrow, dtype_like, parse_dtype, roundoff
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.steps import Step
 
-# The RMS error of whole models on sound engines, in roundings. It is an estimate: on an H100, a VAE decoder and a
-# vision tower were off by 3 to 6 roundings in fp16 and bf16, and by 23 to 96 in fp32.
-_USUAL_ROUNDINGS_NARROW, _USUAL_ROUNDINGS_WIDE = 4.0, 40.0
-_WORST_OVER_USUAL = 3  # a normal error stays within three standard deviations nearly always
-_TRIALS = 3  # each costs a run on the reference backend
-_SEED = 0x5EED_0000  # far from the seeds that people use, so that the noise does not follow their inputs
 _RETURNED_ONLY = "Against another backend, only the values of the tensors that the model returns are compared."
 
 
@@ -99,45 +91,6 @@ def estimate_floors(session: Session, job: Job, least_precise: torch.dtype | Non
         return outcome.outputs
 
     return floors_of_function(run, job.inputs, least_precise)
-
-
-def floors_of_function(
-    run: Callable[[Tensors], Tensors], inputs: Tensors, least_precise: torch.dtype | None
-) -> tuple[tuple[Floor, ...], Tensors]:
-    """The usual error of the dtype, or what moving the inputs by an ulp does to the output, whichever is more."""
-    outputs = run(inputs)
-    shaken = (tuple(_shaken(inputs, least_precise, seed)) for seed in range(_TRIALS))
-    # Token ids cannot be moved, and one more run shows how much the reference varies by itself.
-    trials = [run(each) for n, each in enumerate(shaken) if not n or any(map(operator.is_not, each, inputs))]
-    floors = []
-    for index, output in enumerate(outputs):
-        if not is_inexact(output.dtype):
-            floors.append(Floor.from_trials(output, (trial[index] for trial in trials), output.dtype))
-            continue
-        dtype = max(output.dtype, least_precise or output.dtype, key=roundoff)
-        device = gpu.device_for(output.numel()) or output.device
-        floor = Floor.from_trials(as_real(output).to(device).double(), (trial[index] for trial in trials), dtype)
-        size = floor.expected.abs().nan_to_num(0.0, 0.0, 0.0)
-        roundings = _USUAL_ROUNDINGS_NARROW if is_narrow(dtype) else _USUAL_ROUNDINGS_WIDE
-        signal = torch.zeros_like(size)
-        for scale in floor.scales:
-            signal.masked_fill_(size < scale.below, scale.signal)
-        usual = signal.add_(size).mul_(roundings * roundoff(dtype) / 2)
-        worst = max(floor.worst, _WORST_OVER_USUAL * usual.max().item()) if usual.numel() else 0.0
-        floors.append(Floor(floor.expected, torch.maximum(floor.spread, usual), worst, dtype).compact().to("cpu"))
-    return tuple(floors), outputs
-
-
-def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[torch.Tensor]:
-    """The inputs, each moved at random by up to an ulp. Whole numbers are counts or masks, and stay."""
-    random = torch.Generator().manual_seed(_SEED + seed)
-    for tensor in inputs:
-        if not tensor.is_floating_point() or (tensor == tensor.round()).all():
-            yield tensor
-            continue
-        ulp = 2 * max(roundoff(tensor.dtype), roundoff(dtype or tensor.dtype))
-        noise = torch.rand(tensor.shape, generator=random, dtype=torch.float64) * 2 - 1
-        yield restride((tensor.double() * (1 + ulp * noise)).to(tensor.dtype), tensor.stride())
 
 
 def _trace(packed: PackedModel, stage: str, sample: int, inputs: Tensors, steps_before: Sequence[StageCall]) -> Graph:

@@ -38,12 +38,13 @@ class Parts(Enum):
 
 
 class ReferenceSource:
-    """By itself this is no reference at all, as a lone file or a recording has."""
+    """By itself this is no reference at all, as a recording with no case has."""
 
     kind: Literal["float64", "backend"] | None = None  # as the verdict knows it
     description = ""  # for the report
     parts = Parts.OPERATORS  # that a model and this reference have in common
     spares_the_cpu = False  # The model may be too costly there, so it is run there only when it must be.
+    remark = ""  # a sentence that a healthy verdict ends with
 
     def check_backend(self, target: Target) -> None:
         """Raises InputError if this backend cannot be judged against it."""
@@ -154,6 +155,15 @@ class BorrowedReference(ReferenceSource):
         with self.lender as lender, lender.session() as session:
             floors = [estimate_floors(session, call.job, dtype_like(setup.narrow))[0] for call in calls]
         return [dataclasses.replace(call, floors=own) for call, own in zip(calls, floors, strict=True)]
+
+
+class OwnReference(ReferenceSource):
+    """A file with no model is its own: computed exactly, or on its plainest CPU path. Its floor is an estimate."""
+
+    kind = "backend"
+
+    def __init__(self, name: str) -> None:
+        self.name, self.remark = name, f"The reference is {name}."
 
 
 def reference_for(case: Case | Prebuilt | None, lender: Target | None) -> ReferenceSource:

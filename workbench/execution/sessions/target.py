@@ -59,7 +59,7 @@ class Target:
         self.torch_settings = torch_settings or TorchSettings()
         self.kind, self.options = spec.backend()
         self.backend = self.kind(**self.options)
-        self.family: Sequence[str] = getattr(self.backend, "build_imports", ())
+        self.family: Sequence[str] = spec.slow_imports
         self.no_telemetry: Mapping[str, str] = {}  # Variables for other engines, with which it then shares a launcher.
         self.extra_env: dict[str, str] = {}
         self.history, self.operators = History(plugin_first=_plugin_likely_first(spec)), Operators()
@@ -67,6 +67,7 @@ class Target:
         export = spec.get("export")
         self.user_export = UserExport(export, formats_of(self.backend)[0], blobs) if export else None
         self._without_user_export: Target | None = None
+        self.on_close: list[Callable[[], None]] = []  # These end processes that were started to judge this backend.
         self._facts: dict[str, str] | None = None
         self._files: set[ModelFile] = set()
         self._builder: Worker | None = None  # kept, since an exporter's first use is by far its slowest
@@ -145,7 +146,7 @@ class Target:
 
     def _describe(self) -> dict[str, str]:
         with self.start() as worker, not_a_finding(f"{self.spec.name} does not start"):
-            facts = worker.ask(command(Engine.describe), timeout=_START_SECONDS)
+            facts = worker.ask(command(Engine.describe, self.spec.exports), timeout=_START_SECONDS)
             if self.spec.get("plugin") or not self.kind.__module__.startswith("workbench."):
                 facts[PLUGIN_CODE] = worker.ask(command(Server.plugin_code, self.spec.get("plugin") or ""))
             return facts
@@ -314,6 +315,8 @@ class Target:
                 session.worker.close()
 
     def close(self) -> None:
+        for close in self.on_close:
+            close()
         if self._without_user_export:
             self._without_user_export.close()
         for worker in (self._builder, self._parked and self._parked.worker):

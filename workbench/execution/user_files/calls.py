@@ -235,19 +235,22 @@ def _read(path: Path, target: Target) -> ModelFile:
     return file
 
 
-def _to_run(path: Path, setup: Setup) -> ModelFile:
-    """Our own copy, so that what was checked is what runs, whatever happens to the original meanwhile."""
-    target = setup.target
-    setup.progress(f"reading {path.name}")
+def own_copy(path: Path, target: Target) -> tuple[ModelFile, str]:
+    """So that what was checked is what runs, whatever happens to the original meanwhile. It comes with its digest."""
     file = _read(path, target)
     name, digest = path.name, file.digest()
     if path.suffix.lower() != file.format.suffix:  # Engines tell the format by the suffix.
         name += file.format.suffix
     folder = target.blobs.folder / f"file-{content_key(digest, name)}"
     try:
-        copy = copy_file(file, folder / name)
+        return copy_file(file, folder / name), digest
     except OSError as error:
         raise InputError(f"Cannot copy {path.name} to {folder}: {error.strerror}. Check TMPDIR.") from None
+
+
+def _to_run(path: Path, setup: Setup) -> ModelFile:
+    setup.progress(f"reading {path.name}")
+    copy, digest = own_copy(path, setup.target)
     setup.notes.facts.update({"file": path.name, DIGESTS["file"]: digest[:_SHOWN_OF_A_DIGEST]})
     _name_what_runs(setup, [copy], f"running {copy.path.name}")
     return copy

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.formats.onnx.graph import OnnxGraph
 from workbench.formats.onnx.reading import data_files, load_onnx, parts_of
-from workbench.formats.protocol import ModelFile, Port
+from workbench.formats.protocol import ModelFile, PlainPath, Port
 
 if TYPE_CHECKING:
     from onnx import ValueInfoProto
@@ -32,13 +33,15 @@ class Onnx:
         operators = list(dict.fromkeys(node.op_type for node in nodes))
         native_code = next((f"its {name} node" for name in operators if name in _RUN_CODE), "")
         weights = {tensor.name: tensor for tensor in model.graph.initializer}
-        # A value gets into half precision through a cast or from a weight, unless it is an input.
+        inputs = tuple(_port(value) for value in model.graph.input if value.name not in weights)
+        # A value gets into half precision as an input, through a cast or from a weight.
         casts = [each.i for node in nodes if node.op_type == "Cast" for each in node.attribute if each.name == "to"]
         dtypes = {_dtype(number) for number in {*casts, *(tensor.data_type for tensor in weights.values())}}
+        dtypes.update(port.dtype for port in inputs)
         return ModelFile(
             self,
             path,
-            inputs=tuple(_port(value) for value in model.graph.input if value.name not in weights),
+            inputs=inputs,
             outputs=tuple(map(_port, model.graph.output)),
             parsed=model,
             data=data_files(parts, path),
@@ -52,6 +55,9 @@ class Onnx:
 
     def graph(self, file: ModelFile) -> OnnxGraph:
         return OnnxGraph(file.path, file.parsed)
+
+    def plain_paths(self, file: ModelFile) -> Sequence[PlainPath]:
+        return [PlainPath("onnxruntime,optimization=none", "ONNX Runtime's CPU kernels with no optimizations")]
 
 
 ONNX = Onnx()

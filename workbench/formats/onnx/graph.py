@@ -18,11 +18,14 @@ from workbench.formats.onnx.nodes import nodes_of
 from workbench.formats.onnx.operators import attributes_of, run_node
 from workbench.formats.onnx.reading import with_external_data
 from workbench.formats.onnx.script import make_file_source
+from workbench.formats.onnx.torch_evaluator import TorchEvaluator
+from workbench.formats.onnx.widening import in_float32
 
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
 _LEAST_IR_VERSION = 4  # Before it, every weight had to be an input too.
+_LOOKUPS = ("Gather", "GatherElements", "GatherBlockQuantized")  # Each takes a table, and then indices.
 
 
 class OnnxGraph(FileGraph):
@@ -37,7 +40,8 @@ class OnnxGraph(FileGraph):
             outputs=[value.name for value in graph.output],
             weights={name: tuple(tensor.dims) for name, tensor in self._tensors.items()},
         )
-        self.evaluators = (OnnxEvaluator(path, model),)
+        self._opset = min((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+        self.evaluators = (TorchEvaluator(self, self._opset), OnnxEvaluator(path, model))
 
     def weight(self, name: str) -> np.ndarray:
         from onnx import numpy_helper
@@ -58,13 +62,29 @@ class OnnxGraph(FileGraph):
         opsets = [(each.domain, each.version) for each in self.model.opset_import if each.domain in domains]
         return make_file_source(nodes, names, opsets, self._ir_version)
 
+    def in_float32(self) -> OnnxGraph:
+        wide = in_float32(self.model, self.path)
+        return self if wide is self.model else OnnxGraph(self.path, wide)
+
+    def index_limits(self, node: FileNode) -> Mapping[str, int]:
+        if node.op not in _LOOKUPS or len(node.parsed.input) < 2:
+            return {}
+        table, indices = node.parsed.input[:2]
+        maker = next((other for other in self.nodes if table in other.outputs), None)
+        if maker and maker.op in ("Cast", "DequantizeLinear", "Identity") and maker.inputs:
+            table = maker.inputs[0]
+        shape = self.weights.get(table, ())
+        axis = next((each.i for each in node.parsed.attribute if each.name in ("axis", "gather_axis")), 0)
+        return {indices: shape[axis]} if -len(shape) <= axis < len(shape) else {}
+
     def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
         attributes = attributes_of(with_external_data(node.parsed, self.path))
+        if node.op == "Split":
+            attributes.setdefault("num_outputs", len(node.outputs))
         return functools.partial(run_node, node.op, list(node.parsed.input), attributes)
 
     def as_module(self, order: Sequence[int]) -> nn.Module:
-        opset = min(each.version for each in self.model.opset_import if each.domain in ("", "ai.onnx"))
-        return ideal_model(self, opset, order)
+        return ideal_model(self, self._opset, order)
 
     def _write(
         self, nodes: Sequence[FileNode], inputs: list[ValueInfoProto], held: Mapping[str, Value], outputs: Sequence[str]

@@ -15,7 +15,6 @@ from workbench.formats.onnx.reading import with_external_data
 from workbench.graph.exported_module import Instruction, Layer, Replay, ValueOf
 from workbench.graph.flat import named_tensors
 
-_FIRST_OPSET = 13  # It brought scales by channel, and changed Softmax.
 _MAY_HOLD_A_RELU = ("Conv", "Gemm", "MatMul", "Add")
 _NOT_LAYERS = ("QuantizeLinear", "DequantizeLinear")
 
@@ -36,8 +35,8 @@ class OnnxModel(Replay):
 def ideal_model(graph: FileGraph, opset: int, order: Sequence[int]) -> OnnxModel:
     """Raises NotImplementedError, naming what is not covered. So may a call of the model."""
     model = OnnxModel()
-    if opset < _FIRST_OPSET:
-        raise NotImplementedError(f"an opset before {_FIRST_OPSET}")
+    if opset < operators.FIRST_OPSET:
+        raise NotImplementedError(f"an opset before {operators.FIRST_OPSET}")
     known = {*operators.OPERATORS, "Constant"}
     if unknown := [node.op for node in graph.nodes if node.op not in known or node.parsed.domain]:
         raise NotImplementedError(", ".join(dict.fromkeys(unknown)))

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 _NOT_TAPPED = re.compile("Constant|Sequence(Construct|Empty|Erase|Insert|Map)|SplitToSequence|Optional")
 _READ_ONLY_THE_SHAPE = ("Shape", "Size")
-_JUMPS = ("Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink")
+_MOVE_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_JUMPS = re.compile(
+    "Floor|Ceil|Round|Sign|Mod|Hardmax|ThresholdedRelu|Shrink|Arg(Max|Min)|TopK|NonMaxSuppression|NonZero|"
+    "(Less|Greater)(OrEqual)?|Equal"
+)
+_FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 _READ_SETTINGS = ("Resize", "Upsample", "OneHot")
 
@@ -29,7 +34,7 @@ def nodes_of(graph: GraphProto) -> list[FileNode]:
     seen = Counter[tuple[str, str]]()
     nodes = []
     for proto in graph.node:
-        place = _operator_and_module(proto)
+        place = str(proto.op_type), _module(proto)
         nodes.append(_node(proto, Site(*place, seen[place])))
         seen[place] += 1
     made_by = {name: index for index, node in enumerate(nodes) for name in node.outputs}
@@ -58,12 +63,18 @@ def _node(proto: NodeProto, site: Site) -> FileNode:
         inputs=_reads(proto),
         outputs=tuple(filter(None, proto.output)),
         parsed=proto,
+        exported_from=_exported_from(proto),
         can_be_tapped=not _NOT_TAPPED.fullmatch(op),
         reads_only_shapes=op in _READ_ONLY_THE_SHAPE,
-        jumps=op in _JUMPS,
+        moves_values=op in _MOVE_VALUES,
+        jumps=bool(_JUMPS.fullmatch(op)) or _casts_to_integers(proto),
         is_product=op in _PRODUCTS and not proto.domain,
         reads_settings=op in _READ_SETTINGS,
     )
+
+
+def _casts_to_integers(node: NodeProto) -> bool:
+    return node.op_type == "Cast" and any(each.name == "to" and each.i not in _FLOAT_TYPES for each in node.attribute)
 
 
 def _reads(node: NodeProto) -> tuple[str, ...]:
@@ -77,14 +88,20 @@ def _reads(node: NodeProto) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, names)))
 
 
-def _operator_and_module(node: NodeProto) -> tuple[str, str]:
-    """torch's exporter notes both on each node. Its older exporter names a node such as /layer.0/dense/MatMul."""
-    notes = {entry.key: str(entry.value) for entry in node.metadata_props}
-    operator = re.search(r"target=torch\.ops\.(\w+\.\w+\.\w+)", notes.get("pkg.torch.onnx.fx_node", ""))
-    module = _module_path(str(node.name).split("/")[1:-1]) if str(node.name).startswith("/") else ""
+def _exported_from(node: NodeProto) -> str:
+    operator = re.search(r"target=torch\.ops\.(\w+\.\w+\.\w+)", _torchs_note(node, "fx_node"))
+    return operator[1] if operator else f"onnx.{node.op_type}"
+
+
+def _module(node: NodeProto) -> str:
+    """torch's exporter notes it. Its older exporter names a node such as /layer.0/dense/MatMul."""
     with contextlib.suppress(ValueError, SyntaxError, IndexError, TypeError, KeyError, MemoryError, RecursionError):
-        module = str(ast.literal_eval(notes["pkg.torch.onnx.name_scopes"])[-2])
-    return operator[1] if operator else f"onnx.{node.op_type}", module
+        return str(ast.literal_eval(_torchs_note(node, "name_scopes"))[-2])
+    return _module_path(str(node.name).split("/")[1:-1]) if str(node.name).startswith("/") else ""
+
+
+def _torchs_note(node: NodeProto, key: str) -> str:
+    return next((str(entry.value) for entry in node.metadata_props if entry.key == f"pkg.torch.onnx.{key}"), "")
 
 
 def _module_path(scopes: Sequence[str]) -> str:

@@ -20,6 +20,7 @@ from workbench.graph.ir import resolve
 if TYPE_CHECKING:
     from onnx import AttributeProto, NodeProto
 
+FIRST_OPSET = 13  # It brought scales by channel, and changed Softmax.
 Ints = Sequence[int] | Tensor | None  # Later opsets moved many lists from attributes to inputs.
 # By ONNX's number for each.
 _DTYPES = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from workbench.formats.protocol import ModelFile, Port
+from workbench.formats.protocol import ModelFile, PlainPath, Port
 from workbench.formats.pte.audit.api import pick_signature
 from workbench.formats.pte.audit.container import open_pte
 from workbench.formats.pte.audit.declared import VULKAN, XNNPACK, Partition, TensorSpec
@@ -43,6 +43,9 @@ class Pte:
 
     def graph(self, file: ModelFile) -> None:
         return None
+
+    def plain_paths(self, file: ModelFile) -> Sequence[PlainPath]:
+        return [] if file.delegates else [PlainPath("executorch", "ExecuTorch's CPU kernels")]
 
 
 PTE = Pte()

@@ -13,7 +13,7 @@ import torch
 
 from workbench.execution.sessions.job import CallResult
 from workbench.judging.replay import Replay, ReplayResult
-from workbench.judging.taps.nodes import file_graph_of, read_node_taps
+from workbench.judging.taps.nodes import node_references_of, read_node_taps
 from workbench.judging.taps.operators import TapResult, read_taps
 from workbench.numerics.assessment import assess, disagreement
 from workbench.numerics.floor import NEAR, Floor, error_of
@@ -45,10 +45,10 @@ class FreshExport:
 
 def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overflows: bool = False) -> TapResult:
     """Like `read_taps`. Raises NotCleared where its result would not speak for the file."""
-    graph = file_graph_of(replay)
-    if graph is None:
+    references = node_references_of(replay)
+    if references is None:
         return read_taps(as_exported(replay), follow=follow, attempts=attempts, overflows=overflows)
-    taps = read_node_taps(replay, graph, attempts, overflows=overflows)
+    taps = read_node_taps(replay, references, attempts, overflows=overflows)
     if not taps.is_the_reference and replay.conditions.status == "ok":
         raise NotCleared("computed node by node it gives other outputs, though the engine's are right")
     # For a file with no model, it is the reference backend that is in doubt then, and the decision says so.

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from workbench.execution.reference.nodes import NodeReferences
 from workbench.formats.arrays import to_tensor
-from workbench.formats.graph import FileGraph, FileNode, NotComputable, Value, Values
+from workbench.formats.graph import FileNode, NotComputable, Value, Values
 from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Tensors
 from workbench.judging.taps.crossings import has_jumped
@@ -25,8 +26,9 @@ _MOST_ROUNDINGS, _MOST_NARROW_ROUNDINGS = 2000, 100
 class NodeFollower:
     """Computes the file exactly, but takes the engine's result at each jump and each excused node."""
 
-    def __init__(self, graph: FileGraph, inputs: Sequence[Value], narrow: torch.dtype | None) -> None:
-        self.graph, self.narrow, self.values = graph, narrow, Values(graph, inputs)
+    def __init__(self, references: NodeReferences, inputs: Sequence[Value]) -> None:
+        self.references, self.graph, self.narrow = references, references.graph, references.narrow
+        self.values = Values(self.graph, inputs)
         self.crossed = ""
         self.has_strayed = False  # The engine reached one of those nodes with other operands than ours.
 
@@ -36,7 +38,7 @@ class NodeFollower:
         """`given` and `results` are the engine's."""
         own = self.values.inputs_of(node)
         try:
-            exact = self.graph.compute(node, own)
+            exact = self.references.compute(node, own)
         except NotComputable:  # That leaves the check incomplete, so it can excuse nothing.
             exact = list(results)
         if not node.can_be_tapped or any(isinstance(value, list) for value in given.values()):

@@ -1,6 +1,6 @@
 """Taps a file's own nodes, and judges each on the inputs that it really got.
 
-The reference is the format's own evaluator. It also computes the whole file, which tells whether the file is the
+`NodeReferences` say what a node should give. They also compute the whole file, which tells whether the file is the
 model at all.
 """
 
@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from workbench.execution.cache import content_key
 from workbench.execution.plan.call import StageCall
-from workbench.execution.reference.borrowed import floors_of_function
+from workbench.execution.reference.nodes import NodeReferences, Reference, limit_for
+from workbench.execution.reference.plain_paths import file_job
 from workbench.execution.reference.sources import Parts
-from workbench.execution.sessions.job import CallResult, Job
+from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
-from workbench.formats.arrays import to_array, to_tensor
+from workbench.formats.arrays import is_float, to_array, to_tensor
 from workbench.formats.graph import FileGraph, FileNode, Value, Values
 from workbench.formats.registry import read_file
-from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Site, Tensors
 from workbench.graph.quantized.qdq import has_readings
 from workbench.judging.operators.check import Judgement
@@ -35,18 +34,16 @@ from workbench.judging.taps.operators import Suspect, TapResult
 from workbench.judging.verdict.measurements import Following
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR
-from workbench.numerics.formats import dtype_like, dtype_name, is_narrow, roundoff
+from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.metrics import difference, statistics
 from workbench.numerics.patterns import describe_error
-from workbench.numerics.scales import ordinary_size
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import FileForm
 from workbench.worker.wiring import picked
 
-# A node is wrong above this multiple of its estimated floor. Sound fp32 kernels reach 20 times a measured one.
-_LIMIT, _NARROW_LIMIT = 20.0, 4.0
-_FEW_ROUNDINGS = 4  # An output whose every element is this close needs no floor.
 _MOST_HELD = 8  # suspects whose inputs are kept for a proof
+_NARROW_ACCUMULATOR = 30  # times the floor. Only an experiment could tell such an error of a product from a fault.
+_NEARLY_BEYOND = 65000  # fp16 ends at 65,504.
 _GARBAGE = 1e15  # No sound activation is this large.
 
 
@@ -58,15 +55,16 @@ class NodeTaps(TapResult):
     following: Following | None = None  # if the runs were above the floor
 
 
-def file_graph_of(replay: Replay) -> FileGraph | None:
-    """That of the file which the replay runs, if its nodes can be tapped one by one."""
+def node_references_of(replay: Replay) -> NodeReferences | None:
+    """Those of the file which the replay runs, if its nodes can be tapped one by one."""
     if replay.parts is not Parts.FILE:
         return None
     traced = replay.plan.reference.graph_of(replay.call)
     if replay.plan.file_is_the_model or (traced and has_readings(traced)):  # Taps would take integer kernels apart.
         return None
     assert isinstance(replay.call.job.model, FileForm)
-    return read_file(Path(replay.call.job.model.path)).graph
+    file = read_file(Path(replay.call.job.model.path))
+    return replay.plan.node_references(file, patient=replay.call.fresh_job is not None) if file.graph else None
 
 
 def file_inputs(call: StageCall) -> Tensors:
@@ -82,36 +80,11 @@ def judged_outputs(call: StageCall, graph: FileGraph, values: Values | Mapping[s
     return CallResult(picked(outputs, call.job.model.wiring.outputs))
 
 
-def file_job(path: Path, inputs: Tensors, like: Job) -> Job:
-    return Job(content_key(str(path)), FileForm(str(path)), inputs, like.cpu_seconds, lasting=False)
-
-
-def limit_for(floors: Floors) -> float:
-    return _NARROW_LIMIT if any(is_narrow(floor.dtype) for floor in floors) else _LIMIT
-
-
-def node_floors(
-    graph: FileGraph, nodes: Sequence[FileNode], given: Mapping[str, Value], narrow: torch.dtype | None
-) -> Floors:
-    """For the last node's outputs. Only what varies is moved by an ulp, since a constant may decide a shape."""
-    varying = [name for name in given if name in graph.varying and not isinstance(given[name], list)]
-    inputs = tuple(to_tensor(given[name]) for name in varying)
-
-    def run(tensors: Tensors, wide: bool = True) -> Tensors:
-        values = {**given, **dict(zip(varying, map(to_array, tensors), strict=True))}
-        for node in nodes:
-            values.update(zip(node.outputs, graph.compute(node, values, wide=wide), strict=True))
-        return tuple(to_tensor(values[name]) for name in nodes[-1].outputs)
-
-    dtypes = [tensor.dtype for tensor in (*inputs, *run(inputs, wide=False)) if tensor.is_floating_point()]
-    return floors_of_function(run, inputs, max(filter(None, [*dtypes, narrow]), key=roundoff, default=None))[0]
-
-
 def read_node_taps(
-    replay: Replay, graph: FileGraph, attempts: int | None = None, *, overflows: bool = False
+    replay: Replay, references: NodeReferences, attempts: int | None = None, *, overflows: bool = False
 ) -> NodeTaps:
     """Tap run after run, until one shows the fault. Raises UnavailableError if the engine does not take that."""
-    tapper = _Tapper(replay, graph, overflows)
+    tapper, graph = _Tapper(replay, references, overflows), references.graph
     runs, status, ratio = 0, None, 0.0
     for result in dataclasses.replace(replay, make_call=tapper.make_call).attempts(attempts):
         if result.failure:
@@ -129,6 +102,8 @@ def read_node_taps(
         sites=[node.site for node in graph.nodes if node.can_be_tapped],
         unjudged=tapper.unjudged,
         held=tapper.held,
+        # The user's model is a second reference, if the file gives its outputs when it is computed by the first.
+        unconfirmed=() if replay.call.fresh_job and tapper.is_the_reference else tapper.unconfirmed,
         is_the_reference=tapper.is_the_reference,
         excused=tapper.excused,
         unsure=tapper.unsure,
@@ -142,19 +117,21 @@ def run_tapped(session: Session, call: StageCall, graph: FileGraph, names: Colle
     outputs = list(dict.fromkeys([*graph.outputs, *names]))
     inputs = file_inputs(call)
     path = graph.write(graph.nodes, dict(zip(graph.inputs, map(to_array, inputs), strict=True)), outputs)
-    if (result := session.run(file_job(path, inputs, call.job), keep=True)).failure:
+    if (result := session.run(file_job(path, inputs, call.job.cpu_seconds), keep=True)).failure:
         return result
     own = map(to_array, session.kept_outputs(len(set(graph.outputs))))
     return judged_outputs(call, graph, dict(zip(outputs, own, strict=False)))
 
 
 class _Tapper:
-    def __init__(self, replay: Replay, graph: FileGraph, overflows: bool) -> None:
+    def __init__(self, replay: Replay, references: NodeReferences, overflows: bool) -> None:
         self.overflows, self.sums, self.follows = overflows, NodeSums(replay), replay.conditions.status != "ok"
         self.excused: dict[Site, str] = {}
         self.unsure: set[Site] = set()
         self.following: Following | None = None
-        self.plan, self.graph, self.narrow = replay.plan, graph, dtype_like(replay.plan.narrow)
+        self.plan, self.graph, self.narrow = replay.plan, references.graph, references.narrow
+        self.references = references
+        self.unconfirmed: set[Site] = set()
         self.suspects: dict[Site, Suspect] = {}
         self.held: dict[Site, Mapping[str, Value]] = {}
         self.unjudged: set[str] = set()
@@ -167,11 +144,11 @@ class _Tapper:
         names = [name for node in graph.nodes if node.can_be_tapped for name in node.outputs]
         self.plan.progress("loading the file with every node tapped")
         path = graph.write(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)), names)
-        result = session.run(file_job(path, inputs, call.job), keep=True)
+        result = session.run(file_job(path, inputs, call.job.cpu_seconds), keep=True)
         if result.failure or not is_last:
             return result
         real, exact = Values(graph, arrays), Values(graph, arrays)
-        follower = NodeFollower(graph, arrays, self.narrow) if self.follows else None
+        follower = NodeFollower(self.references, arrays) if self.follows else None
         self._walk(real, exact, follower, session.kept_outputs(len(names)))
         if follower:
             theirs, ours = (judged_outputs(call, graph, values).outputs for values in (real, follower.values))
@@ -185,16 +162,19 @@ class _Tapper:
             self.plan.progress("checking each node", done, len(graph.nodes))
             given = real.inputs_of(node)
             if not node.can_be_tapped:
-                results = graph.compute(node, given, wide=False)
+                results = self.references.compute(node, given, wide=False)
                 if follower:
                     follower.advance(node, given, results, is_excused=False)
                 real.advance(node, results)
-                exact.advance(node, graph.compute(node, exact.inputs_of(node)))
+                exact.advance(node, self.references.compute(node, exact.inputs_of(node)))
                 continue
             outputs = tuple(next(taps) for _ in node.outputs)
             arrays = list(map(to_array, outputs))
             try:
-                judgement, ideal = self._judge(node, given, outputs), graph.compute(node, exact.inputs_of(node))
+                judgement, ideal = (
+                    self._judge(node, given, outputs),
+                    self.references.compute(node, exact.inputs_of(node)),
+                )
             except UnavailableError:
                 judgement, ideal = Judgement("unjudged", math.nan), arrays
                 self.unjudged.add(node.op)
@@ -213,26 +193,61 @@ class _Tapper:
             exact.advance(node, ideal)
 
     def _judge(self, node: FileNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement:
-        exact = tuple(map(to_tensor, self.graph.compute(node, given)))
+        """Raises UnavailableError if the node has no reference."""
+        judgements: dict[Reference, Judgement] = {}
+
+        def is_right(reference: Reference, expected: Tensors) -> bool:
+            judgements[reference] = self._against(reference, expected, node, given, outputs)
+            return judgements[reference].status in ("ok", "inherited")
+
+        vote = self.references.vote(node, given, is_right)
+        if not vote.is_right and not vote.confirmed_by:
+            self.unconfirmed.add(node.site)
+        return judgements[vote.reference]
+
+    def _against(
+        self, reference: Reference, exact: Tensors, node: FileNode, given: Mapping[str, Value], outputs: Tensors
+    ) -> Judgement:
         if [tensor.shape for tensor in exact] != [tensor.shape for tensor in outputs]:
             return Judgement("wrong", pattern="its output has the wrong shape")
+        outputs = tuple(map(self._within_range, outputs, exact))
         error = max(difference(got, want).error for got, want in zip(outputs, exact, strict=True))
-        if all(_is_close(got, want, self.narrow) for got, want in zip(outputs, exact, strict=True)):
+        if self.references.are_close(outputs, exact):
             return Judgement("ok", 1.0 if error else 0.0, error)
-        varying = [to_tensor(given[name]) for name in given if name in self.graph.varying]
-        if self.suspects and not all((tensor.double() < _GARBAGE).all() for tensor in varying):
-            return Judgement("inherited", math.nan)  # An engine owes nothing to inputs like these.
-        if self.overflows and not all(tensor.isfinite().all() for tensor in varying):
+        if self._owes_nothing_to(given):
             return Judgement("inherited", math.nan)
         if in_half_precision := self.sums.judge(self.graph, node, given, outputs):
             return in_half_precision
-        floors = node_floors(self.graph, [node], given, self.narrow)
+        floors = self.references.floors([node], given, reference)
         judged = [(assess(output, floor), output, floor) for output, floor in zip(outputs, floors, strict=True)]
         worst, output, floor = max(judged, key=lambda each: each[0].ratio)
         if worst.ratio <= limit_for(floors):
             return Judgement("ok", worst.ratio, error)
+        if node.is_product and is_narrow(floor.dtype) and worst.ratio <= _NARROW_ACCUMULATOR:
+            return Judgement("ok", worst.ratio, error, unsure=True)
         status = "wrong" if worst.status == "elevated" else worst.status
         return Judgement(status, worst.ratio, error, pattern=describe_error(output, floor) or "")
+
+    def _within_range(self, output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+        """A result that is too large for fp16 may become infinite or saturate. It is taken to be right then."""
+        if not output.is_floating_point() or torch.float16 not in (output.dtype, self.narrow):
+            return output
+        is_beyond = (exact.abs() >= _NEARLY_BEYOND) & (output.double() * exact.sign() >= _NEARLY_BEYOND)
+        if not is_beyond.any():
+            return output
+        self.overflows = True
+        return torch.where(is_beyond, exact.double(), output.double())
+
+    def _owes_nothing_to(self, given: Mapping[str, Value]) -> bool:
+        """Whether these inputs are spoiled already, by an earlier node or by the model's own overflow."""
+        varying = [to_tensor(value) for name, value in given.items() if name in self.graph.varying and is_float(value)]
+        if self.suspects and not all((tensor.double() < _GARBAGE).all() for tensor in varying):
+            return True
+        if not self.overflows:
+            return False
+        floats = [to_tensor(value) for value in given.values() if is_float(value)]
+        largest = torch.finfo(torch.float16).max if self.narrow == torch.float16 else math.inf
+        return not all((tensor.abs() < largest).all() for tensor in floats)
 
     def _row(self, node: FileNode, output: torch.Tensor, ideal: torch.Tensor, judged: Judgement, suspect: bool) -> Row:
         figures = statistics(output)
@@ -252,14 +267,6 @@ class _Tapper:
             "tensor": "",
             "expected": "",
         }
-
-
-def _is_close(output: torch.Tensor, exact: torch.Tensor, narrow: torch.dtype | None) -> bool:
-    if not output.is_floating_point():
-        return torch.equal(output, exact.to(output.dtype))
-    share = _FEW_ROUNDINGS * max(roundoff(output.dtype), roundoff(narrow or output.dtype))
-    slack = share * ordinary_size(exact)
-    return torch.allclose(output.double(), exact.double(), rtol=share, atol=slack, equal_nan=True)
 
 
 def _why(judgement: Judgement) -> str:

@@ -58,6 +58,7 @@ class TapResult:
     excused: Mapping[Site, str] = field(default_factory=dict)  # above their floor in a way that an engine may be
     unjudged: Collection[str] = ()  # operators that have no reference
     unsure: Collection[Site] = ()  # as far off as a narrow accumulator would be, which no experiment could settle
+    unconfirmed: Collection[Site] = ()  # suspects against which there is only one reference, and that not the model
     died_in: Site | None = None
     out_of_time: bool = False  # The time budget ended before the experiments did.
     # For testing an excuse, if the runs were above the floor: the last run, or each step of a model that keeps state.

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from workbench.judging.verdict.measurements import Measurements, Need, Obstacle, OperatorCheck
-from workbench.results.records import Verdict
-
-# Int8 usually costs 1 to 10% of an output's RMS, and four-bit weights up to 30%.
-_MOST_FROM_QUANTIZATION = 0.5
+from workbench.judging.verdict.measurements import MOST_FROM_QUANTIZATION, Measurements, Need, Obstacle, OperatorCheck
+from workbench.results.records import DIED, Verdict
 
 
 class Healthy(Enum):
@@ -46,6 +43,7 @@ class Inconclusive(Enum):
     MODEL_OVERFLOWS = auto()  # An ideal engine is not finite either, though no one operator's result is too large.
     BEYOND_RANGE = auto()  # The model leaves the range that the engine documents, which only this engine suffers from.
     NO_REFERENCE = auto()
+    MADE_INPUTS = auto()  # The engine fails on inputs that we made, and nothing shows that they are valid.
     ONLY_WRONG_INPUTS = auto()
     ONLY_STATISTICS = auto()
     LOOKS_QUANTIZED = auto()  # The model is not, so the error may be what quantization costs on any engine.
@@ -54,6 +52,9 @@ class Inconclusive(Enum):
     CHECK_CUT_SHORT = auto()  # A fault could hide under the floor, and the check for one did not finish.
     UNCHECKED_WITH_SETTING = auto()
     REFERENCE_IN_DOUBT = auto()
+    ONLY_A_SUSPECT = (
+        auto()
+    )  # One reference finds an operator wrong, no second confirms it, and the output is not far off.
     POSSIBLE_JUMP = auto()
     POSSIBLE_OTHER_ANSWER = auto()
     TOO_NEAR = auto()
@@ -104,6 +105,8 @@ def _by_what_ran(m: Measurements) -> Decision | Need:
 
     # 2. With nothing to compare them with, runs can only condemn each other.
     if m.reference is None:
+        if m.made_inputs and runs.statuses <= set(DIED):
+            return Inconclusive.MADE_INPUTS
         if runs.died or runs.sometimes_dead:
             return Faulty.SOMETIMES_DEAD
         return Faulty.RUNS_DISAGREE if runs.disagree else Inconclusive.NO_REFERENCE
@@ -133,7 +136,7 @@ def _by_what_ran(m: Measurements) -> Decision | Need:
         return _near_the_floor(m)
     if runs.dead and not m.decomposes:
         return Faulty.DEAD_OUTPUT
-    if m.looks_quantized and runs.error < _MOST_FROM_QUANTIZATION and not runs.vary:
+    if m.looks_quantized and runs.error < MOST_FROM_QUANTIZATION and not runs.vary:
         return Inconclusive.LOOKS_QUANTIZED
     if m.gross and not m.thorough:
         return Faulty.FAR_OFF
@@ -153,6 +156,8 @@ def _near_the_floor(m: Measurements) -> Decision | Need:
         return Need.OPERATORS
     if m.operators.wrong:
         return Faulty.HIDDEN_OPERATOR
+    if m.operators.suspected:
+        return Inconclusive.ONLY_A_SUSPECT
     if is_blind:
         # A file's sound operators do not show that it is the model, and here its output cannot either.
         is_unproven = m.operators.obstacle or m.operators.incomplete or m.runs_a_file
@@ -199,9 +204,12 @@ def _by_the_operators(m: Measurements) -> Decision | Need | None:
         return Need.OPERATORS
     if m.operators.wrong:
         return Faulty.WRONG_OPERATOR
+    if m.operators.suspected:
+        return Faulty.FAR_OFF if m.runs.far or m.runs.dead else Inconclusive.ONLY_A_SUSPECT
     excuse = _proven_excuse(m, m.operators)
     if excuse is None:
-        return Inconclusive.REFERENCE_IN_DOUBT if m.operators.shown and m.reference == "backend" else None
+        is_each_right = m.operators.shown and not m.operators.incomplete
+        return Inconclusive.REFERENCE_IN_DOUBT if is_each_right and m.reference == "backend" else None
 
     # One tapped run was innocent. That must hold for every sample, and for the worst run and not a milder one.
     if m.operators_of_every_sample is None:
@@ -244,6 +252,8 @@ def _by_the_output_alone(m: Measurements) -> Decision | Need:
             return Inconclusive.POSSIBLE_JUMP
         return Faulty.FAR_OFF if following.far and runs.far else Inconclusive.TOO_NEAR
 
+    if m.may_be_a_files_jump:
+        return Inconclusive.POSSIBLE_JUMP
     if m.reference == "float64" and m.is_discontinuous and not m.gross:
         if m.jump_within_reach is None:
             return Need.JUMP_WITHIN_REACH
@@ -253,6 +263,6 @@ def _by_the_output_alone(m: Measurements) -> Decision | Need:
             return Inconclusive.POSSIBLE_JUMP
     # A narrow accumulator is recognised only operator by operator, and can be some 30 times the floor.
     may_be_its_sums = m.half_precision and operators.hindrance and runs.spread_thin and not operators.file_differs
-    if m.reference == "float64" and may_be_its_sums:
+    if may_be_its_sums:
         return Inconclusive.TOO_NEAR
     return Faulty.FAR_OFF if runs.far else Inconclusive.TOO_NEAR

@@ -10,6 +10,9 @@ from typing import Literal
 from workbench.numerics.floor import NEAR
 from workbench.results.records import DIED, SUSPICIOUS, Status
 
+# Int8 usually costs 1 to 10% of an output's RMS, and four-bit weights up to 30%.
+MOST_FROM_QUANTIZATION = 0.5
+
 
 @dataclass(frozen=True)
 class RunSummary:
@@ -76,6 +79,7 @@ class OperatorCheck:
     """What came of judging each operator on the inputs that it really got."""
 
     wrong: str = ""  # names the operators that are
+    suspected: str = ""  # names those that one reference finds wrong, with no second to confirm it
     only_lose_bits: bool = True  # Each of those, if any, rounds like a narrower format.
     shown: bool = False  # The model's output was still off with the taps in place.
     as_bad_as_runs: bool = False  # It was about as far off as in the worst plain run, so it stands for that one.
@@ -179,6 +183,10 @@ class Measurements:
     shown_by_probe: bool = False  # A probe that was asked for later made a fault show, against its control.
     draws_random_numbers: bool = False
     random_node: str = ""  # the type of a node that does so in the user's file
+    # With no model, the floor is an estimate that knows nothing of a file's jumps. It may have these two kinds.
+    file_jumps: bool = False  # such as a comparison
+    file_quantizes: bool = False
+    made_inputs: bool = False  # We made them for a file, so only a reference shows that they are valid.
     nothing_to_compare: str = ""  # a clause on why no sample gives a value that could be wrong
     runs_a_file: bool = False  # of the user's, which may not be the model
     file_is_its_reference: bool = False  # It is quantized, and judged by its own nodes, beside a float model.
@@ -219,7 +227,13 @@ class Measurements:
 
     @property
     def gross(self) -> bool:
+        if self.may_be_a_files_jump:
+            return False
         return self.runs.gross and not (self.reference == "float64" and self.has_large_jumps)
+
+    @property
+    def may_be_a_files_jump(self) -> bool:
+        return self.file_jumps or (self.file_quantizes and self.runs.error < MOST_FROM_QUANTIZATION)
 
     @property
     def survives_setting(self) -> bool:

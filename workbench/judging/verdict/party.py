@@ -52,6 +52,7 @@ class Trials:
     foreign_operator: str = ""  # one of those that is not torch's own, and that the engine only calls
     passes: Sequence[str] = ()  # the fewest of the engine's optimizer passes without which it is right
     branch: Branch | None = None
+    unconfirmed: bool = False  # The failing nodes of a file are wrong by one reference only.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def decide_party(trials: Trials) -> Blame:
     if trials.plugin and trials.without_plugin == "right":
         subject = "The failing operators are" if trials.fails_alone else "The model is"
         return Blame("plugin", f"{subject} right on the same backend without it.", f"the plugin {trials.plugin}")
+    if trials.unconfirmed:
+        return Blame("unknown", "Only one reference finds these nodes wrong, and it may be the wrong one itself.")
     if trials.branch:
         return Blame("model", trials.branch.difference, f"the model's own branch ({trials.branch.line})")
     if trials.foreign_operator:

@@ -81,6 +81,14 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
             + (f" Every run is {dead}, which may be the model's own doing." if dead else "")
             + " Pass the model as the case, or a backend as the reference."
         ),
+        Inconclusive.MADE_INPUTS: (
+            "No call gives an output, but the inputs that we made may not be valid for this file. Pass yours with "
+            "--input."
+        ),
+        Inconclusive.ONLY_A_SUSPECT: (
+            f"One reference finds a fault in {operators.suspected}, but no second one confirms it, so that is only a "
+            "suspect."
+        ),
         Inconclusive.ONLY_WRONG_INPUTS: "It only ever got a wrong input from the stage before.",
         Inconclusive.ONLY_STATISTICS: (
             "No run is dead, but statistics alone cannot show that an output is right. Record the outputs themselves."
@@ -99,7 +107,7 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
         ),
         Inconclusive.REFERENCE_IN_DOUBT: (
             "It differs from the reference backend, but each of its operators is right. The reference may be the wrong "
-            "one: investigate that against the CPU."
+            "one, or the model may magnify rounding: investigate the torch model against the CPU."
         ),
         Inconclusive.POSSIBLE_JUMP: (
             "The output differs from the reference, as it may when a tie or a rounding step falls the other way, and "

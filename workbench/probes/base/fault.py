@@ -28,6 +28,8 @@ class FileDiagnosis:
     ours: Replay | None = None  # the workbench's own export, if that shows the same fault
     at_fault: FileTrial | None = None  # set when the fault is this export's, and a fresh one does not share it
     nodes: FailingNodes | None = None
+    is_confirmed: bool = False  # Two references agree that those nodes are wrong.
+    suspects: tuple[str, ...] = ()  # the names of the nodes that look wrong
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,22 +18,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.execution.plan.call import StageCall
+from workbench.execution.reference.nodes import NodeReferences, limit_for
+from workbench.execution.reference.plain_paths import file_job
 from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
 from workbench.formats.arrays import to_array, to_tensor
-from workbench.formats.graph import FileGraph, FileNode, Value, Values
+from workbench.formats.graph import FileNode, Value, Values
 from workbench.judging.replay import Replay
 from workbench.judging.taps.nodes import (
     NodeTaps,
     file_inputs,
-    file_job,
     judged_outputs,
-    limit_for,
-    node_floors,
     read_node_taps,
     run_tapped,
 )
-from workbench.numerics.formats import dtype_like
 from workbench.probes.base.experiment import Trial, experiment
 from workbench.probes.locating.isolation import name_pattern
 from workbench.probes.locating.search import first, smallest
@@ -44,22 +42,22 @@ from workbench.results.words import count
 
 _MOST_LISTED = 8
 _MOST_OF_IT = 0.1  # An error has arrived once it is this share of the largest that any node shows.
-_MOST_AROUND = 8  # nodes in a fused stretch; a layer norm that is spelled out has about that many
+_MOST_AROUND = 16  # nodes in a fused stretch and beside it; a layer norm that is spelled out has about ten
 
 
 @dataclass(frozen=True, eq=False)
 class FailingNodes:
     """Nodes that fail away from their file."""
 
-    graph: FileGraph
+    references: NodeReferences
     nodes: Sequence[FileNode]
     given: Mapping[str, Value]  # all that they read from outside
     replay: Replay
 
 
 class NodeSearch:
-    def __init__(self, replay: Replay, graph: FileGraph, taps: NodeTaps | None) -> None:
-        self.replay, self.graph, self.taps = replay, graph, taps
+    def __init__(self, replay: Replay, references: NodeReferences, taps: NodeTaps | None) -> None:
+        self.replay, self.references, self.graph, self.taps = replay, references, references.graph, taps
         self.suspects: dict[FileNode, str] = {}  # and why each is
         self.alone: dict[FileNode, FailingNodes | None] = {}
         self.pinning: Trial | None = None
@@ -69,7 +67,7 @@ class NodeSearch:
         if self.replay.dies:
             self._find_where_it_dies()
             return
-        taps = self.taps = self.taps or read_node_taps(self.replay, self.graph)
+        taps = self.taps = self.taps or read_node_taps(self.replay, self.references)
         for node in self.graph.nodes:
             if suspect := taps.suspects.get(node.site):
                 self.suspects[node] = ": ".join(filter(None, [suspect.why, suspect.judgement.pattern]))
@@ -95,14 +93,23 @@ class NodeSearch:
 
     @property
     def failing(self) -> FailingNodes | None:
-        return next(filter(None, self.alone.values()), None)
+        ranked = sorted(self.alone, key=self._lacks_a_second)
+        return next(filter(None, map(self.alone.get, ranked)), None)
 
     @property
     def is_proven(self) -> bool:
-        return bool(self.failing and self.pinning and self.pinning.healed)
+        return bool(self.failing and self.is_confirmed and self.pinning and self.pinning.healed)
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether a second reference agrees that the nodes which fail alone are wrong."""
+        return self.failing is not None and not any(map(self._lacks_a_second, self.failing.nodes))
+
+    def _lacks_a_second(self, node: FileNode) -> bool:
+        return self.taps is not None and node.site in self.taps.unconfirmed
 
     def culprits(self) -> tuple[Culprit, ...]:
-        ranked = sorted(self.suspects, key=lambda node: not self.alone.get(node))
+        ranked = sorted(self.suspects, key=lambda node: (not self.alone.get(node), self._lacks_a_second(node)))
         return tuple(map(self._culprit, ranked[:_MOST_LISTED]))
 
     def _culprit(self, node: FileNode) -> Culprit:
@@ -115,16 +122,21 @@ class NodeSearch:
             more = f" and of {count(others, 'other node')}" if others else ""
             outcome = "heals" if self.pinning.healed else "is still wrong"
             sentences.append(f"The file {outcome} when it is fed the exact result of this node{more}")
+        if self._lacks_a_second(node):
+            sentences.append("No second reference confirms this, so it is only a suspect")
         given = [failing.given[name] for name in node.inputs if name in failing.given] if failing else []
         pattern = ""
         if self._together and failing and failing.nodes[1:]:
             is_fused = bool(self.taps and not self.taps.shown)
             pattern = name_pattern([f"file.{each.op}" for each in failing.nodes], is_fused=is_fused)
+        op, module, engine_op = node.op, node.site.module or node.name, None
+        if self.replay.call.fresh_job:  # Beside a torch model, it is named as far as may be in that model's terms.
+            op, module, engine_op = node.exported_from or node.op, node.site.module, node.op
         return Culprit(
-            node.site.op,
-            node.site.module,
-            node.op,
-            proven=bool(failing) and self.is_proven,
+            op,
+            module,
+            engine_op,
+            proven=bool(failing) and self.is_proven and not self._lacks_a_second(node),
             inputs=tuple(f"{value.dtype}{list(value.shape)}" for value in given if isinstance(value, np.ndarray)),
             evidence=". ".join(sentences) + ".",
             pattern=pattern,
@@ -175,7 +187,7 @@ class NodeSearch:
                 if not ends:
                     return CallResult()
                 path = graph.write(nodes, dict(zip(graph.inputs, map(to_array, inputs), strict=True)), ends)
-                return session.run(file_job(path, inputs, call.job), keep=True)
+                return session.run(file_job(path, inputs, call.job.cpu_seconds), keep=True)
 
             self.replay.plan.progress(f"running the first {length} of the file's {len(graph.nodes)} nodes")
             return any(result.failure for result in dataclasses.replace(self.replay, make_call=make_call).attempts())
@@ -189,7 +201,7 @@ class NodeSearch:
         graph, chosen = self.graph, set(nodes)
         while len(chosen) <= _MOST_AROUND:
             if failing := self._alone([node for node in graph.nodes if node in chosen], None):
-                return failing
+                return self._without_bystanders(failing, nodes)
             touched = {name for node in chosen for name in (*node.inputs, *node.outputs)} & graph.varying
             around = {node for node in graph.nodes if not touched.isdisjoint((*node.inputs, *node.outputs))}
             if around <= chosen:
@@ -197,31 +209,37 @@ class NodeSearch:
             chosen |= around
         return None
 
+    def _without_bystanders(self, failing: FailingNodes, kept: Sequence[FileNode]) -> FailingNodes:
+        for node in reversed(failing.nodes):
+            if node not in kept:
+                failing = self._alone([other for other in failing.nodes if other is not node], None) or failing
+        return failing
+
     def _alone(self, nodes: Sequence[FileNode], given: Mapping[str, Value] | None) -> FailingNodes | None:
-        replay, graph = self.replay, self.graph
+        replay, references = self.replay, self.references
         replay.plan.progress(f"running {nodes[0]} alone")
         try:
             given = given or self._given_to(nodes)
             if not all(isinstance(value, np.ndarray) for value in given.values()):
                 return None
-            part = replay_of_nodes(graph, nodes, given, replay)
-            return FailingNodes(graph, nodes, given, part) if part.run().failed else None
+            part = replay_of_nodes(references, nodes, given, replay)
+            return FailingNodes(references, nodes, given, part) if part.run().failed else None
         except UnavailableError:  # The engine takes the file, but not this part of it.
             return None
 
     def _given_to(self, nodes: Sequence[FileNode]) -> dict[str, Value]:
-        """What they read from outside, as the evaluator computes it in the file's own dtypes."""
+        """What they read from outside, as their references compute it in the file's own dtypes."""
         made = {name for node in nodes for name in node.outputs}
         names = list(dict.fromkeys(name for node in nodes for name in node.inputs if name not in made))
         values = Values(self.graph, list(map(to_array, file_inputs(self.replay.call))), names)
-        return values.computed(self.graph, names, self.replay.plan.clock.check)
+        return values.computed(self.references, names, self.replay.plan.clock.check)
 
     def _pinned_call(self, session: Session, call: StageCall, _: bool) -> CallResult:
         """One loaded file runs again and again. Each run gives one more suspect its true inputs."""
         graph, pinned = self.graph, [node for node in self.graph.nodes if node in self.suspects]
         own = dict(zip(graph.inputs, map(to_array, file_inputs(call)), strict=True))
         made = [name for node in pinned for name in node.outputs]
-        fed = Values(graph, list(own.values()), made).computed(graph, made, self.replay.plan.clock.check)
+        fed = Values(graph, list(own.values()), made).computed(self.references, made, self.replay.plan.clock.check)
         rest = [node for node in graph.nodes if node not in self.suspects]
         wanted = {*graph.outputs, *(name for node in pinned for name in node.inputs)}
         tapped = [name for node in rest for name in node.outputs if name in wanted]
@@ -230,22 +248,25 @@ class NodeSearch:
             seen = {name: graph.weight(name) for name in wanted & graph.weights.keys()} | own | fed
             if path:
                 inputs = tuple(map(to_tensor, (own | fed).values()))
-                if (result := session.run(file_job(path, inputs, call.job), inputs)).failure:
+                if (result := session.run(file_job(path, inputs, call.job.cpu_seconds), inputs)).failure:
                     return result
                 seen |= dict(zip(tapped, map(to_array, result.outputs), strict=True))
             before = dict(fed)
             for node in pinned:
-                exact = zip(node.outputs, graph.compute(node, seen | fed), strict=True)
+                exact = zip(node.outputs, self.references.compute(node, seen | fed), strict=True)
                 fed |= {name: value.astype(before[name].dtype) for name, value in exact}
             if all(fed[name].tobytes() == before[name].tobytes() for name in made):
                 break
         return judged_outputs(call, graph, seen | fed)
 
 
-def replay_of_nodes(graph: FileGraph, nodes: Sequence[FileNode], given: Mapping[str, Value], whole: Replay) -> Replay:
+def replay_of_nodes(
+    references: NodeReferences, nodes: Sequence[FileNode], given: Mapping[str, Value], whole: Replay
+) -> Replay:
     """The file's fault, sought in these nodes."""
+    graph = references.graph
     inputs = tuple(to_tensor(value) for name, value in given.items() if name in graph.varying)
-    job = file_job(graph.write_part(nodes, given, nodes[-1].outputs), inputs, whole.call.job)
-    floors = None if whole.dies else node_floors(graph, nodes, given, dtype_like(whole.plan.narrow))
+    job = file_job(graph.write_part(nodes, given, nodes[-1].outputs), inputs, whole.call.job.cpu_seconds)
+    floors = None if whole.dies else references.floors(nodes, given)
     conditions = dataclasses.replace(alone(whole.conditions, 0, False), threshold=limit_for(floors or ()))
     return dataclasses.replace(whole, conditions=conditions, calls={0: StageCall(conditions.stage, 0, job, floors)})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import numpy as np
 
@@ -12,15 +13,40 @@ from workbench.numerics.floor import error_of
 from workbench.numerics.metrics import rms
 from workbench.probes.locating.node_search import FailingNodes
 from workbench.probes.scripts.render import render_script, split_source
+from workbench.results.errors import UnavailableError
 
 # A constant up to this long can be a setting, such as a shape, an axis or a scale, which is written as it is.
 _LONGEST_SETTING = 16
 _ELSE_TOLERANCE = 0.01  # of the output's RMS, for an error that has no size
+_ON_A_PLAIN_PATH = """
+
+def reference(inputs, constants):
+    # {title}
+    return load_reference(make_file(inputs, constants))(*inputs.values())
+"""
 
 
-def write_node_script(failing: FailingNodes) -> str:
-    """Raises UnavailableError for nodes that a script cannot spell."""
-    graph, replay = failing.graph, failing.replay
+def node_scripts(failing: FailingNodes) -> list[str]:
+    """One for each reference that a script can call. Those that need only the engine come first.
+
+    Raises UnavailableError if there is none, or if a script cannot spell these nodes.
+    """
+    references, sources = failing.references, []
+    for path in references.paths:
+        if not path.runner.is_the_backend and references.trusts(path, failing.nodes):
+            recipe = print_recipe(path.runner.target.backend.open_file, "load_reference")
+            sources.append(recipe + _ON_A_PLAIN_PATH.format(title=path.title))
+    sources += [
+        each.script for each in references.graph.evaluators if each.script and references.trusts(each, failing.nodes)
+    ]
+    if not sources:
+        raise UnavailableError("These nodes have no reference that a script could call.")
+    tolerance = _tolerance(failing)
+    return [_script(failing, source, tolerance) for source in sources]
+
+
+def _script(failing: FailingNodes, reference: str, tolerance: float) -> str:
+    graph, replay = failing.references.graph, failing.replay
     everything = dict.fromkeys([*failing.given, *(name for node in failing.nodes for name in node.outputs)])
     names = {name: f"v{index}" for index, name in enumerate(everything)}  # The file's may be private.
     settings = {name for node in failing.nodes if node.reads_settings for name in node.inputs}
@@ -34,18 +60,29 @@ def write_node_script(failing: FailingNodes) -> str:
             inputs[names[name]] = _random(value)
         else:
             constants[names[name]] = _literal(value) if is_short else _random(value)
+    recipe = _without_torch(print_recipe(replay.target.backend.open_file))
+    # The reference may be another path of the same engine, which is imported already.
+    parts = split_source(recipe)
+    imported = {*parts.standard_imports.splitlines(), *parts.head.splitlines()} - {""}
+    reference = "\n".join(line for line in _without_torch(reference).splitlines() if line not in imported)
     return render_script(
         "file_nodes.py.j2",
         replay,
         replay.conditions.status,
-        print_recipe(replay.target.backend.load_file),
+        recipe,
+        needs_torch=False,
         inputs=inputs,
         constants=constants,
         draws=any(source.startswith("random.") for source in (*inputs.values(), *constants.values())),
-        sources=[split_source(graph.script(failing.nodes, names)), split_source(graph.evaluators[-1].script)],
+        sources=[split_source(graph.script(failing.nodes, names)), split_source(reference)],
         error_is_the_fault=replay.conditions.status == "refused",
-        tolerance=_tolerance(failing),
+        tolerance=tolerance,
     )
+
+
+def _without_torch(source: str) -> str:
+    """A printed recipe always imports it."""
+    return source if re.search(r"\btorch\.", source) else source.replace("import torch\n", "", 1)
 
 
 def _tolerance(failing: FailingNodes) -> float:

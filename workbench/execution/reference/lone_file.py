@@ -1,0 +1,177 @@
+"""The reference of a file that has no model: the file computed exactly or, failing that, its plainest CPU path."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from workbench.execution.plan.call import StageCall
+from workbench.execution.plan.setup import Setup
+from workbench.execution.reference.estimated import floors_of_function
+from workbench.execution.reference.nodes import Budget, PlainNodes
+from workbench.execution.reference.plain_paths import plain_runners
+from workbench.formats.arrays import FLOATS, to_array, to_tensor, with_floats_as
+from workbench.formats.graph import FileNode, Values
+from workbench.formats.protocol import ModelFile
+from workbench.graph.arithmetic.reference import Floors
+from workbench.graph.ir import Tensors
+from workbench.numerics.assessment import assess
+from workbench.numerics.floor import NEAR, Floor, signed_error
+from workbench.numerics.formats import dtype_like, is_inexact, is_narrow, parse_dtype, roundoff
+from workbench.results.errors import UnavailableError
+
+EXACT = "the file computed exactly"
+# The evaluators' cost for all samples together, which is a second or two. With no other reference it may be more.
+_BUDGET, _BUDGET_WITH_NO_PLAIN_PATH = 1 << 26, 1 << 31
+
+
+class LoneReference:
+    """Gives the floors of sample after sample, for our own copy of a file. Each floor's `how` names its reference."""
+
+    def __init__(self, file: ModelFile, setup: Setup) -> None:
+        self.file, self.setup = file, setup
+        self.references = setup.node_references(file, patient=False) if file.graph else None
+        if self.references:
+            runners = [path.runner for path in self.references.paths]
+        else:
+            runners = plain_runners(file, setup.target)
+        self.plain = runners[0] if runners else None
+        # The backend cannot be its own reference, but it still shows which inputs are valid, and confirms `EXACT`.
+        self.stands_alone = self.plain is not None and not self.plain.is_the_backend
+        self.disputed: dict[FileNode, str] = {}  # where the plain path and an evaluator differ, with that one's title
+        self._budget = Budget(_BUDGET if self.stands_alone else _BUDGET_WITH_NO_PLAIN_PATH)
+        self._last_cost: float = 0
+        declared = [parse_dtype(port.dtype) for port in (*file.inputs, *file.outputs) if port.dtype in FLOATS]
+        self._dtype = max(filter(None, [*declared, dtype_like(setup.narrow)]), key=roundoff, default=torch.float32)
+
+    @property
+    def dispute(self) -> str:
+        """Why runs that agree with the plain path would not clear the backend. Empty if they would."""
+        if not self.disputed or self.plain is None or not self.plain.shares_kernels:
+            return ""
+        node, evaluator = next(iter(self.disputed.items()))
+        return (
+            f"One suspect is left: {node}. There, {evaluator} gives another result than {self.plain.title}, and no "
+            "third reference can tell which is right."
+        )
+
+    def left_out(self, calls: Sequence[StageCall]) -> list[str]:
+        """Sentences on what it cannot show of these calls."""
+        is_exact = any(floor.how == EXACT for call in calls for floor in call.floors or ())
+        if is_exact or self.plain is None or not self.plain.shares_kernels:
+            return []
+        return [f"A fault that {self.plain.title} have too, since the file could not be computed exactly in good time."]
+
+    def floors(self, inputs: Tensors, *, is_further: bool = False) -> Floors:
+        """Raises UnavailableError, with a clause that says why, if there is no reference for these inputs."""
+        self.setup.progress("computing the reference")
+        try:
+            floors, outputs = self._on_the_plain_path(inputs)
+        except UnavailableError:
+            # Only the plain path can show that a size which we chose is valid, since evaluators check little.
+            if (is_further and self.plain) or self._exact_within_budget(inputs) is None:
+                raise
+            return self._by_evaluators(inputs)
+
+        exact = self._exact_within_budget(inputs)
+        if exact is not None and not _are_near(exact, floors):
+            is_wrong = self._judge_the_plain_path(inputs)
+            if is_wrong and not self.disputed:
+                return self._by_evaluators(inputs)
+            exact = None if self.disputed else self._exact(inputs)
+        if exact is not None and [each.shape for each in exact] == [each.shape for each in outputs]:
+            return tuple(map(_around, exact, floors))
+        if not self.stands_alone:
+            raise UnavailableError("the backend is itself the plainest way to run it")
+        return floors
+
+    def _on_the_plain_path(self, inputs: Tensors) -> tuple[Floors, Tensors]:
+        """In fp32, so that a file in half precision is not held against another rounding of itself."""
+        plain, path = self.plain, self.file.path
+        if plain is None:
+            raise UnavailableError("no plain CPU path runs it here")
+        wide = self.references.wide_graph if self.references else None
+        is_widened = wide is not self.file.graph
+
+        def widened(tensors: Tensors) -> Tensors:
+            return tuple(each.float() if is_widened and is_narrow(each.dtype) else each for each in tensors)
+
+        if wide and is_widened:
+            path = wide.write(
+                wide.nodes, dict(zip(wide.inputs, map(to_array, widened(inputs)), strict=True)), wide.outputs
+            )
+        try:
+            floors, outputs = floors_of_function(lambda each: plain.run(path, widened(each)), inputs, self._dtype)
+        except UnavailableError as error:
+            raise UnavailableError(f"{plain.title} did not run it ({str(error).rstrip('. ')})") from None
+        return tuple(dataclasses.replace(floor, how=plain.title) for floor in floors), outputs
+
+    def _by_evaluators(self, inputs: Tensors) -> Floors:
+        floors, _ = floors_of_function(self._exact, inputs, self._dtype)
+        return tuple(dataclasses.replace(floor, how=EXACT) for floor in floors)
+
+    def _exact_within_budget(self, inputs: Tensors) -> Tensors | None:
+        references = self.references
+        if references is None or self.disputed or self.file.random_operator:
+            return None
+        weights = sum(torch.Size(shape).numel() for shape in references.graph.weights.values())
+        before = self._budget.left
+        if max(weights, self._last_cost) > before:
+            return None
+        try:
+            return self._exact(inputs, self._budget)
+        except UnavailableError:
+            self._budget.left = -1  # The next sample would end in the same way.
+            return None
+        finally:
+            self._last_cost = before - self._budget.left
+
+    def _exact(self, inputs: Tensors, budget: Budget | None = None) -> Tensors:
+        """By the evaluators alone. Raises UnavailableError."""
+        assert self.references
+        graph, budget = self.references.graph, budget or Budget(math.inf)
+        values = Values(graph, [with_floats_as(to_array(tensor), "float64") for tensor in inputs])
+        for done, node in enumerate(graph.nodes):
+            self.setup.progress("computing the file exactly", done, len(graph.nodes))
+            values.advance(node, self.references.compute_in_float32(node, values.inputs_of(node), budget))
+        return tuple(to_tensor(values[name]) for name in graph.outputs)
+
+    def _judge_the_plain_path(self, inputs: Tensors) -> bool:
+        """Whether two evaluators find one of its nodes wrong. Where only one does, that node is `disputed`."""
+        references, is_wrong = self.references, False
+        assert references and self.plain
+        plain, values = PlainNodes(self.plain, references), Values(references.graph, list(map(to_array, inputs)))
+        for done, node in enumerate(references.graph.nodes):
+            self.setup.progress("checking the reference node by node", done, len(references.graph.nodes))
+            given = values.inputs_of(node)
+            try:
+                results = plain.compute(node, given, wide=False)
+                is_right = functools.partial(references.agrees, node, given, tuple(map(to_tensor, results)))
+                vote = references.vote(node, given, is_right, references.graph.evaluators)
+            except UnavailableError:  # It cannot be cut out.
+                values.advance(node, references.compute(node, given, wide=False))
+                continue
+            values.advance(node, results)
+            if vote.confirmed_by:
+                is_wrong = True
+            elif not vote.is_right:
+                self.disputed[node] = vote.reference.title
+        return is_wrong
+
+
+def _are_near(exact: Tensors, floors: Floors) -> bool:
+    return all(assess(output, floor).ratio <= NEAR for output, floor in zip(exact, floors, strict=True))
+
+
+def _around(exact: torch.Tensor, plain: Floor) -> Floor:
+    """The plain path is sound, so its own distance from the exact output is a measure of the floor."""
+    if exact.is_complex():
+        return plain
+    error = signed_error(plain.expected, exact).abs().nan_to_num(0.0, 0.0, 0.0)
+    worst = max(plain.worst, error.max().item() if error.numel() else 0.0)
+    expected = exact.double() if is_inexact(exact.dtype) else exact
+    return Floor(expected, torch.maximum(plain.spread, error), worst, plain.dtype, how=EXACT)
