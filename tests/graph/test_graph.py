@@ -12,7 +12,7 @@ from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.flat import Flat, cast
 from workbench.graph.module import to_module
 from workbench.graph.programs.source import forward_lines, variable_names
-from workbench.graph.serial import graph_from_json, graph_to_json
+from workbench.graph.serialization import graph_from_json, graph_to_json
 from workbench.graph.tracing.trace import trace
 from workbench.graph.whole_graph_taps import replay, tapped
 from workbench.judging.operators.check import judge_operator
@@ -94,7 +94,7 @@ def test_replayed_taps_of_a_sound_engine_blame_no_operator(traced):
     _, inputs, graph, _ = traced
     everything = tapped(graph)
     seen = list(replay(everything, inputs, iter(to_module(everything)(*inputs))))
-    assert len(seen) == len(cut.observable(graph))
+    assert len(seen) == len(cut.observable_nodes(graph))
     assert {judge_operator(observation).status for observation in seen} == {"ok"}
 
 

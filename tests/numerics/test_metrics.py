@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from skimage.metrics import normalized_root_mse, peak_signal_noise_ratio
 
-from workbench.numerics.chance import rate_ruled_out, runs_needed
+from workbench.numerics.confidence import rate_ruled_out, runs_needed
 from workbench.numerics.formats import keep_bits, surviving_bits
 from workbench.numerics.layout import Layout, digest, restride
 from workbench.numerics.metrics import difference, statistics

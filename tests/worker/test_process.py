@@ -9,7 +9,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.results.errors import Crashed, UnavailableError
-from workbench.worker.process import Worker
+from workbench.worker.process import WorkerProcess
 from workbench.worker.protocol.messages import command
 from workbench.worker.serve import Server
 
@@ -19,7 +19,7 @@ def signalled(tmp_path, name):
     # The pause lets the worker finish its fork, during which Python ignores what a signal handler raises.
     send = f"time.sleep(1); os.kill(os.getppid(), {signal.Signals[name].value}); time.sleep(9)"
     (script := tmp_path / "script.py").write_text(f"import os, sys, time\nif not sys.argv[1:]:\n    {send}")
-    with Worker(lambda: None) as worker:
+    with WorkerProcess(lambda: None) as worker:
         worker.ask(command(Server.run_script, str(script)), timeout=4 if name == "SIGSTOP" else 60)
 
 

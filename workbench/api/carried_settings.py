@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from workbench.backends.spec import Spec, is_harmless, literal, parse_spec, split_spec
+from workbench.backends.spec import Spec, is_harmless, parse_literal, parse_spec, split_spec
 from workbench.cases.quantize import SCHEMES
 from workbench.results.errors import InputError, NotTrusted
 from workbench.results.investigation import Investigation, opened, select
@@ -54,7 +54,7 @@ def carried_settings(
 def keys_of(text: str) -> dict[str, object]:
     """Without looking at any file or backend, since the text may be a stranger's."""
     pairs = (pair.partition("=") for pair in split_spec(text)[1:])
-    return {key.strip(): literal(value.strip()) for key, _, value in pairs}
+    return {key.strip(): parse_literal(value.strip()) for key, _, value in pairs}
 
 
 def _check_same_quantizer(name: str, before: Spec, now: Spec) -> None:

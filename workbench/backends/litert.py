@@ -14,8 +14,8 @@ from torch import nn
 
 from workbench.backends.converted import ConvertedProgram, refuse_float64
 from workbench.backends.protocol import WARM_UP, EngineInfo, LoweringPhase, Program, Tensors
-from workbench.backends.pytorch.eager import processor
-from workbench.backends.pytorch.exported import export_phases, installed
+from workbench.backends.pytorch.eager import processor_name
+from workbench.backends.pytorch.exported import export_phases, installed_version
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.errors import InputError
@@ -62,10 +62,10 @@ class LiteRt:
         )
 
     def describe(self) -> Mapping[str, str]:
-        converter = installed("litert-torch", "litert")
-        runtime = installed("ai-edge-litert", "litert")
+        converter = installed_version("litert-torch", "litert")
+        runtime = installed_version("ai-edge-litert", "litert")
         engine = f"LiteRT {runtime}, {_KERNELS[self.kernels][1]}, through litert-torch {converter}"
-        return {"engine": engine, "device": processor()}
+        return {"engine": engine, "device": processor_name()}
 
     def load(self, model: nn.Module, inputs: Tensors) -> Program:
         """`build` and `open` in one, as a script does it."""

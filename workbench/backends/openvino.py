@@ -23,7 +23,7 @@ from workbench.backends.protocol import (
     Tensors,
     check_switch,
 )
-from workbench.backends.pytorch.exported import export, export_phases, installed
+from workbench.backends.pytorch.exported import export, export_phases, installed_version
 from workbench.backends.quantizers import OpenVinoInt8
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
@@ -79,7 +79,7 @@ class OpenVino:
         return {"static": self.static, "traced": self.traced}
 
     def describe(self) -> Mapping[str, str]:
-        version = installed("openvino", "openvino", extra="openvino")
+        version = installed_version("openvino", "openvino", extra="openvino")
         os.environ.update(NO_TELEMETRY)
         import openvino
         from openvino import opset13

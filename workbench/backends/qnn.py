@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 
-from workbench.backends.pytorch.exported import installed
+from workbench.backends.pytorch.exported import installed_version
 
 # Qualcomm's own wheel. It holds the QNN libraries, which ExecuTorch would otherwise download.
 WHEEL = "onnxruntime-qnn"
@@ -18,7 +18,7 @@ def is_emulated() -> bool:
 
 def qnn_version(backend: str) -> str:
     """Worker."""
-    installed(WHEEL, backend, "qnn")
+    installed_version(WHEEL, backend, "qnn")
     from onnxruntime_qnn.build_and_package_info import qnn_version as version
 
     return str(version)

@@ -80,7 +80,8 @@ class Spec:
     def info(self) -> EngineInfo:
         """What the engine declares of itself, with these options."""
         kind, arguments = self.backend()
-        info, given = info_of(kind(**arguments)), self.options.get("computes_in")
+        info = info_of(kind(**arguments))
+        given = self.options.get("computes_in")
         return dataclasses.replace(info, computes_in=given, narrowed_by=f"computes_in={given}") if given else info
 
     @property
@@ -112,7 +113,7 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     given: dict[str, object] = {}
     for pair in pairs:
         key, value = (side.strip() for side in pair.split("=", 1))
-        given[key] = value if key in TEXT_OPTIONS or key.startswith("env.") else literal(value)
+        given[key] = value if key in TEXT_OPTIONS or key.startswith("env.") else parse_literal(value)
     nones = [key for key, value in given.items() if value is None]
     for key, value in (extra or {}).items():
         given.update({f"env.{k}": v for k, v in value.items()} if key == "env" else {key: value})
@@ -174,7 +175,7 @@ def is_in_label(option: str) -> bool:
     return key not in (*_PATHS, "timeout", "switches") and not key.startswith("env.")
 
 
-def literal(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     try:
         return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
     except (ValueError, SyntaxError, MemoryError, RecursionError):

@@ -105,7 +105,9 @@ def samples_of(inputs: object) -> list[Sample]:
             "inputs is a list of tensors, which could be one call's arguments or several samples. "
             "Pass (a, b) for arguments, or [(a,), (b,)] for samples."
         )
-    for item in inputs if isinstance(inputs, list) else [inputs]:
+    if not isinstance(inputs, list):
+        inputs = [inputs]
+    for item in inputs:
         if isinstance(item, torch.Tensor):
             samples.append(((item,), {}))
         elif isinstance(item, tuple):

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from workbench.cases.case import Case
 from workbench.cases.inputs import with_inputs
-from workbench.graph.exported_module import Replay, as_module
+from workbench.graph.exported_module import ExportedModule, as_module
 from workbench.graph.ir import DEFINED_IN
 from workbench.graph.sizes import bounds_of, input_shapes
 from workbench.readers.checks import first_line, require
@@ -64,7 +64,7 @@ def _dynamic_shapes(program: torch.export.ExportedProgram) -> object:
     return (dims,) if any(dims) else None
 
 
-class _ReplayWithSignature(Replay):
+class _ReplayWithSignature(ExportedModule):
     """Takes and returns what the exported module does, where a plain replay has flat lists."""
 
     def __init__(self, module: fx.GraphModule) -> None:

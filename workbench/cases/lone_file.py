@@ -41,7 +41,8 @@ def ask_for_inputs(file: ModelFile, why: str) -> InputError:
 
 
 def _blank(file: ModelFile, port: Port) -> torch.Tensor:
-    name, dtype = file.path.name, getattr(torch, port.dtype, None)
+    name = file.path.name
+    dtype = getattr(torch, port.dtype, None)
     if not port.is_tensor:
         raise InputError(f"{name} takes an input that is no tensor ({port.dtype}). Export it with tensors only.")
     if not isinstance(dtype, torch.dtype) or port.shape is None:

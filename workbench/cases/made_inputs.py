@@ -48,7 +48,8 @@ def first_sizes(file: ModelFile, guess: Guess) -> dict[str, int]:
     values: dict[str, int] = {}
     for index, size in each_size(open_sizes(file)):
         port = file.inputs[index]
-        rank, is_float = len(port.shape or ()), "float" in port.dtype
+        rank = len(port.shape or ())
+        is_float = "float" in port.dtype
         if "batch" in size.name.lower() or (size.dim == 0 and rank > 1):
             length = 1
         elif rank == 4 and (is_float or port.dtype == "uint8") and "mask" not in port.name:
@@ -70,7 +71,8 @@ def made_sample(file: ModelFile, values: Mapping[str, int], guess: Guess) -> Ten
     if sum(math.prod(max(1, size) for size in shape) for shape in shapes) > MOST_ELEMENTS:
         raise InputError(f"{file.path.name} declares inputs that are too large to make. Pass yours with --input.")
     length = next((shape[-1] for port, shape in zip(file.inputs, shapes, strict=True) if _holds_tokens(port)), 1)
-    random, sample = torch.Generator().manual_seed(_SEED), []
+    random = torch.Generator().manual_seed(_SEED)
+    sample = []
     for index, (port, shape) in enumerate(zip(file.inputs, shapes, strict=True)):
         tensor = torch.empty_permuted(
             shape, port.dim_order or list(range(len(shape))), dtype=getattr(torch, port.dtype)
@@ -124,7 +126,8 @@ def _settled_shapes(file: ModelFile) -> list[list[int | str]]:
     tokens = next((port.shape for port in file.inputs if _holds_tokens(port)), None)
     shapes = []
     for port in file.inputs:
-        shape, is_mask = list(port.shape or ()), "mask" in port.name
+        shape = list(port.shape or ())
+        is_mask = "mask" in port.name
         for dim, declared in enumerate(shape):
             if isinstance(declared, int):
                 continue

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     settings = pairs("--set", args.set)
 
     from workbench.api.investigate import investigate
-    from workbench.backends.spec import literal
+    from workbench.backends.spec import parse_literal
     from workbench.report.text import printable
 
     found = investigate(
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         args.backend,
         runs=args.runs,
         out=args.out,
-        settings={name: literal(text) for name, text in settings.items()},
+        settings={name: parse_literal(text) for name, text in settings.items()},
         reference=args.reference,
         against=args.against,
         probes=None if args.probes is None else [name for name in args.probes.split(",") if name not in ("", "none")],

@@ -35,14 +35,14 @@ def run(args: argparse.Namespace) -> int:
     texts = pairs("--option", args.option)
 
     from workbench.api.probe import probe
-    from workbench.backends.spec import literal
+    from workbench.backends.spec import parse_literal
     from workbench.probes.registry import options_of
     from workbench.report.text import printable
 
     if unknown := sorted(texts.keys() - set(options_of(args.name))):
         valid = ", ".join(options_of(args.name)) or "none"
         raise InputError(f"The probe {args.name} has no option {unknown[0]!r}. It takes: {valid}.")
-    options = {name: literal(text) for name, text in texts.items()}
+    options = {name: parse_literal(text) for name, text in texts.items()}
     found = probe(args.folder, args.name, **{flag: getattr(args, flag) for flag in _FLAGS}, **options)
     for asked in found.hypotheses:
         if asked.probe == args.name:

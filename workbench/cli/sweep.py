@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     settings = pairs("--set", args.set)
 
     from workbench.api.sweep import sweep
-    from workbench.backends.spec import literal
+    from workbench.backends.spec import parse_literal
     from workbench.report.sweeps.text_map import text_map
     from workbench.report.text import printable
     from workbench.results.sweep import random_weights_warning
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         args.case,
         backend=args.backend[0],
         params={name: parse_values(text) for name, text in params.items()},
-        settings={name: literal(text) for name, text in settings.items()},
+        settings={name: parse_literal(text) for name, text in settings.items()},
         inputs=args.input,
         reference=args.reference,
         against=args.against,

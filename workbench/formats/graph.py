@@ -84,7 +84,11 @@ class FileGraph(ABC):
         outputs: Sequence[str],
         weights: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self.path, self.nodes, self.inputs, self.outputs, self.weights = path, nodes, inputs, outputs, weights
+        self.path = path
+        self.nodes = nodes
+        self.inputs = inputs
+        self.outputs = outputs
+        self.weights = weights
         self.varying = set(inputs)  # the values that depend on what the inputs hold
         for node in nodes:
             if not node.reads_only_shapes and not self.varying.isdisjoint(node.inputs):
@@ -149,7 +153,8 @@ class Values:
     """Those of one run, node after node. Each is dropped after its last use, unless it is an output or is `kept`."""
 
     def __init__(self, graph: FileGraph, inputs: Sequence[Value], kept: Collection[str] = ()) -> None:
-        self.graph, self.held = graph, dict(zip(graph.inputs, inputs, strict=True))
+        self.graph = graph
+        self.held = dict(zip(graph.inputs, inputs, strict=True))
         self._uses = Counter([*graph.outputs, *kept, *(name for node in graph.nodes for name in node.inputs)])
 
     def __getitem__(self, name: str) -> Value:

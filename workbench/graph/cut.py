@@ -121,7 +121,7 @@ def in_float32(graph: Graph) -> Graph:
     )
 
 
-def observable(graph: Graph) -> list[Node]:
+def observable_nodes(graph: Graph) -> list[Node]:
     return list(readable_nodes(graph))
 
 

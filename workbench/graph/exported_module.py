@@ -41,7 +41,7 @@ class Layer(nn.Module):
         return operator(*args, **options)
 
 
-class Replay(nn.Module):
+class ExportedModule(nn.Module):
     _instructions: tuple[Instruction, ...]
     _branches: dict[str, tuple[Instruction, ...]]  # The subgraphs of control flow, by their dotted names.
 
@@ -72,14 +72,14 @@ class Replay(nn.Module):
         return self.get_submodule(instruction.layer)(*args, operator=operator, options=kwargs)
 
 
-def as_module(module: fx.GraphModule) -> Replay:
-    replay = Replay()
+def as_module(module: fx.GraphModule) -> ExportedModule:
+    replay = ExportedModule()
     replay._branches = {}
     replay._instructions = tuple(_instructions(module, "", replay))
     return replay.eval()
 
 
-def _instructions(module: fx.GraphModule, prefix: str, replay: Replay) -> Iterator[Instruction]:
+def _instructions(module: fx.GraphModule, prefix: str, replay: ExportedModule) -> Iterator[Instruction]:
     nodes = [node for node in module.graph.nodes if node.target != _GUARDS]
     last_user = {used: node for node in nodes for used in node.all_input_nodes}
     for node in nodes:
@@ -98,7 +98,7 @@ def _instructions(module: fx.GraphModule, prefix: str, replay: Replay) -> Iterat
         yield Instruction(node.name, node.op, target, _resolve((node.args, node.kwargs), {}), layer, frees)
 
 
-def _adopt(value: object, name: str, replay: Replay) -> None:
+def _adopt(value: object, name: str, replay: ExportedModule) -> None:
     if isinstance(value, fx.GraphModule):
         replay._branches[name] = tuple(_instructions(value, f"{name}.", replay))
         return

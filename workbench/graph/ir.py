@@ -44,7 +44,9 @@ class Site:
         return parts[1] if len(parts) > 1 else self.op  # A file's own name for an operator has no namespace.
 
     def __str__(self) -> str:
-        return f"{self.op} in {'module ' * self.module[:1].isdigit()}{self.module}" if self.module else self.op
+        if not self.module:
+            return self.op
+        return f"{self.op} in module {self.module}" if self.module[0].isdigit() else f"{self.op} in {self.module}"
 
 
 def name_sites(sites: Collection[Site]) -> str:
@@ -76,7 +78,7 @@ class Node:
     @property
     def results_in_place(self) -> tuple[str, ...]:
         """The written arguments that its outputs stand for. A batch norm writes its statistics and returns others."""
-        returns = resolve(self.site.op)._schema.returns if self.writes else ()
+        returns = resolve_op(self.site.op)._schema.returns if self.writes else ()
         return self.writes if all(result.alias_info for result in returns) else ()
 
     def bind(self, lookup: Callable[[str], object]) -> tuple[tuple[object, ...], dict[str, object]]:
@@ -123,7 +125,7 @@ class Graph:
         return {name for name, base in owner.items() if base in changed}
 
 
-def resolve(op: str) -> torch._ops.OpOverload:
+def resolve_op(op: str) -> torch._ops.OpOverload:
     namespace, name, overload = op.split(".")
     try:
         if namespace in DEFINED_IN:
@@ -137,7 +139,7 @@ def resolve(op: str) -> torch._ops.OpOverload:
 
 def named_arguments(node: Node) -> dict[str, Any]:
     """The arguments that were given, by their names in the operator's schema."""
-    names = [argument.name for argument in resolve(node.site.op)._schema.arguments]
+    names = [argument.name for argument in resolve_op(node.site.op)._schema.arguments]
     return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
 
 
@@ -148,8 +150,11 @@ def identifier(text: str) -> str:
 def leaves(tree: object, kind: type[Leaf]) -> Iterator[Leaf]:
     if isinstance(tree, kind):
         yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
+    elif isinstance(tree, dict):
+        for item in tree.values():
+            yield from leaves(item, kind)
+    elif isinstance(tree, list | tuple):
+        for item in tree:
             yield from leaves(item, kind)
 
 

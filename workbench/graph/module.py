@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.fx.node import Argument
 
-from workbench.graph.ir import Graph, replace, resolve
+from workbench.graph.ir import Graph, replace, resolve_op
 from workbench.graph.quantized.qdq import without_detours
 
 MODULE_PATH = "workbench_module"  # the key under which a node remembers where it came from
@@ -42,7 +42,7 @@ def to_module(graph: Graph, device: str = "cpu") -> nn.Module:
     results = dict(values)
     attended = {node.outputs[0] for node in graph.nodes if "attention" in node.site.op} - written
     for node in graph.nodes:
-        op = resolve(_STRIDE_PROOF.get(node.site.op, node.site.op))
+        op = resolve_op(_STRIDE_PROOF.get(node.site.op, node.site.op))
         args, kwargs = replace(node.bind(values.__getitem__), torch.device, lambda _: torch.device(device))
         if op is torch.ops.aten.reshape.default and node.inputs[0] in attended:
             # An export takes this for a view, and then decomposes the attention into a result with other strides.

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import torch
 
-from workbench.graph.ir import Graph, Node, Site, named_arguments, resolve
+from workbench.graph.ir import Graph, Node, Site, named_arguments, resolve_op
 
 _PRODUCT = re.compile(r"linear|_?(add|badd|addb)?b?m[mv]|_grouped_mm|matmul|v?dot|inner|tensordot|einsum|bilinear")
 _RESAMPLING = re.compile(r"_?upsample_(bi|tri)?(linear|cubic).*|grid_sampler.*")
@@ -98,12 +98,12 @@ def is_quantization(site: Site) -> bool:
     return site.op.startswith(("torchao.", "quantized_decomposed."))
 
 
-def chooses(node: Node, graph: Graph) -> bool:
+def returns_index(node: Node, graph: Graph) -> bool:
     """It gives the index of a best element, which a near tie can change."""
     return _matches(_CHOICES, node.site) and graph.layouts[node.outputs[-1]].dtype == torch.int64
 
 
-def decomposes(site: Site) -> bool:
+def factorizes(site: Site) -> bool:
     """It gives factors of a matrix, whose signs or order are free."""
     return _matches(_DECOMPOSITIONS, site)
 
@@ -132,7 +132,7 @@ def is_function_of_one_value(graph: Graph) -> bool:
     shapes = {graph.layouts[name].shape for name in (*graph.inputs, *graph.outputs)}
     if len(graph.nodes) > 1 or len(graph.inputs) != 1 or graph.constants or len(shapes) > 1:
         return False
-    pointwise = is_activation(node.site) or torch.Tag.pointwise in resolve(node.site.op).tags
+    pointwise = is_activation(node.site) or torch.Tag.pointwise in resolve_op(node.site.op).tags
     return pointwise and approximates(node.site) and graph.layouts[graph.inputs[0]].dtype.is_floating_point
 
 
@@ -146,7 +146,7 @@ def jumps(node: Node, graph: Graph) -> bool:
 
 def is_discontinuous(graph: Graph) -> bool:
     varying = graph.varying()
-    return any(jumps(n, graph) or chooses(n, graph) for n in graph.nodes if n.outputs[0] in varying)
+    return any(jumps(n, graph) or returns_index(n, graph) for n in graph.nodes if n.outputs[0] in varying)
 
 
 def summed_terms(node: Node, graph: Graph, value: Callable[[str], torch.Tensor]) -> int:

@@ -13,7 +13,7 @@ import torch
 
 from workbench.graph import ops
 from workbench.graph.arithmetic.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Node, Ref, resolve
+from workbench.graph.ir import Graph, Node, Ref, resolve_op
 from workbench.graph.quantized.qdq import main_node
 from workbench.numerics.layout import Layout, restride
 
@@ -96,7 +96,7 @@ def _slots(graph: Graph) -> dict[Slot, int]:
 
 
 def _lists(node: Node, names: Sequence[str]) -> Iterator[tuple[int, Sequence[int]]]:
-    for index, (argument, value) in enumerate(zip(resolve(node.site.op)._schema.arguments, node.args, strict=False)):
+    for index, (argument, value) in enumerate(zip(resolve_op(node.site.op)._schema.arguments, node.args, strict=False)):
         if argument.name in names and isinstance(value, list | tuple):
             yield index, value
 

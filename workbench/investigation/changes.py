@@ -23,7 +23,7 @@ from workbench.results.records import Engine, Expected
 _ADVICE = "Nothing that was saved is replaced. To judge this one, use wb.rerun or wb.investigate."
 
 
-def signed(expectations: Iterable[Expected], plan: RunPlan) -> Iterator[Expected]:
+def with_graph_hashes(expectations: Iterable[Expected], plan: RunPlan) -> Iterator[Expected]:
     """The reference's outputs, each with a hash of the operators that gave it."""
     operators = functools.cache(functools.partial(_operators, plan))  # A KV cache is dozens of outputs a call.
     for expected in expectations:

@@ -26,15 +26,15 @@ from workbench.execution.runs.repeat import repeat
 from workbench.formats.registry import format_of
 from workbench.investigation import changes
 from workbench.investigation.by_step import by_step
+from workbench.investigation.first_record import first_inputs, opening
 from workbench.investigation.follow_up import FollowUp
 from workbench.investigation.journal import Journal
 from workbench.investigation.obstacles import explain_obstacles
-from workbench.investigation.opening import first_inputs, opening
 from workbench.investigation.replaying import plain_runs_cover, replayed_runs, saved_conditions
 from workbench.investigation.request import Request, new_folder
 from workbench.investigation.ruling import StageVerdict, conclude, nothing_ran, rule_on
 from workbench.investigation.stopping import rule_on_finished_runs
-from workbench.judging.conditions import far_limit, first_to_fail, observe
+from workbench.judging.conditions import conditions_of_runs, far_limit, first_to_fail
 from workbench.judging.evidence import Evidence
 from workbench.judging.fault_effect import fault_effect
 from workbench.judging.free_measurements import free_measurements
@@ -63,7 +63,8 @@ class Investigator:
     investigation: Investigation
 
     def __init__(self, request: Request, control: Control) -> None:
-        self.request, self.clock = request, Clock(control)
+        self.request = request
+        self.clock = Clock(control)
         self.specs = dict(zip(map(redact, labels(request.specs)), request.specs, strict=True))
         self._plans: dict[str, RunPlan] = {}
         self._follow_ups: dict[tuple[str, str], FollowUp] = {}
@@ -103,7 +104,8 @@ class Investigator:
         self.record.caveat = changes.other_engine(investigation, plan)
 
     def attach(self, investigation: Investigation) -> None:
-        self.investigation, self.record = investigation, Journal(investigation, self.clock.control)
+        self.investigation = investigation
+        self.record = Journal(investigation, self.clock.control)
         investigation._live = self
 
     def listen(self, control: Control) -> None:
@@ -181,7 +183,7 @@ class Investigator:
     def _run_and_judge(self, meter: RunMeter) -> None:
         plan, label = meter.plan, meter.plan.label
         notes = EngineNotes(plan)
-        self._record_all([notes.record(), *changes.signed(meter.expectations(), plan)])
+        self._record_all([notes.record(), *changes.with_graph_hashes(meter.expectations(), plan)])
         try:
             problem = self._run(plan, meter, notes)
         except UnavailableError as error:
@@ -189,7 +191,7 @@ class Investigator:
                 raise
             obstacles = explain_obstacles(plan, error, time.monotonic() + self.request.budget)
             raise UnavailableError(f"{error} {obstacles}".strip()) from None
-        self._record_all([*changes.signed(meter.save_parts(), plan), notes.record()])
+        self._record_all([*changes.with_graph_hashes(meter.save_parts(), plan), notes.record()])
 
         runs = select(self.investigation, Run, backend=label)
         if states := hidden_state.find_own_state(plan, runs):
@@ -210,8 +212,9 @@ class Investigator:
         self._record_all(filter(None, (fault_effect(plan, stage, runs) for stage in faulty)))
 
         # The points of a sweep run no probes, and have no use for a loss that is the same on every backend.
-        for stage in verdicts if self.request.probes != () or not self.request.one_size else ():
-            self._record_all(split_loss(plan, stage, self._runs(label, stage), is_faulty=stage in faulty))
+        if self.request.probes != () or not self.request.one_size:
+            for stage in verdicts:
+                self._record_all(split_loss(plan, stage, self._runs(label, stage), is_faulty=stage in faulty))
 
         for stage, ruled in verdicts.items():
             self._record_all(by_step(plan, stage, self._runs(label, stage)))
@@ -230,9 +233,10 @@ class Investigator:
         if plan.recording:
             self._record_all(judge_recording(plan, meter, plan.recording))
             return ""
-        for call in plan.calls if hasattr(plan.target.backend, "build") else ():
-            plan.progress(f"exporting {call.stage}")
-            plan.target.built(call.job)
+        if hasattr(plan.target.backend, "build"):
+            for call in plan.calls:
+                plan.progress(f"exporting {call.stage}")
+                plan.target.built(call.job)
         try:
             self._record_all(repeat(plan, meter, self.request.runs, notes.inspect))
         except UnavailableError as error:
@@ -243,10 +247,13 @@ class Investigator:
 
     def _replay_of_failure(self, plan: RunPlan, meter: RunMeter, stage: str) -> Replay:
         """Under the conditions in which the stage's runs failed. If none has, those of an earlier fault are tried."""
-        label, calls = plan.label, plan.of_stage(stage)
+        label = plan.label
+        calls = plan.of_stage(stage)
         runs = self._runs(label, stage)
         # Where the model keeps state, every step after a wrong one may be wrong through no fault of its own.
-        conditions = observe(runs, len(calls), far_limit(calls), first_to_fail(runs) if calls[-1].step else None)
+        conditions = conditions_of_runs(
+            runs, len(calls), far_limit(calls), first_to_fail(runs) if calls[-1].step else None
+        )
         earlier = next(
             (each for each in self.request.conditions if each.stage == stage and each.fits(len(calls))), None
         )
@@ -255,7 +262,7 @@ class Investigator:
             before = select(self.investigation, Run, backend=label)
             self._record_all(replayed_runs(Replay.of(plan, earlier), meter, before))
             if failed := [run for run in self._runs(label, stage)[len(runs) :] if run.status in SUSPICIOUS]:
-                seen = observe(failed, len(calls), far_limit(calls))
+                seen = conditions_of_runs(failed, len(calls), far_limit(calls))
                 conditions = dataclasses.replace(earlier, status=seen.status, threshold=seen.threshold)
         return Replay.of(plan, conditions)
 

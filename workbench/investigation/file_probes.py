@@ -80,7 +80,9 @@ def _found_in(place: str, result: Record | Diagnosis | Pending) -> Record | Diag
 
 
 def _locate(probe: Probe, fault: Fault) -> ProbeResults:
-    references, taps, known = node_references_of(fault.replay), fault.diagnosis.taps, _known(fault)
+    references = node_references_of(fault.replay)
+    taps = fault.diagnosis.taps
+    known = _known(fault)
     assert references is not None
     search = NodeSearch(fault.replay, references, taps if isinstance(taps, NodeTaps) else None)
     try:
@@ -154,7 +156,8 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
 
 def _origin(probe: Probe, fault: Fault) -> ProbeResults:
     """The phases on the way to an engine are those of the workbench's own export."""
-    known, target = _known(fault), fault.replay.target
+    known = _known(fault)
+    target = fault.replay.target
     if known.at_fault:
         yield from origin.conclude(fault, Trials(file=known.at_fault))
     elif known.nodes:

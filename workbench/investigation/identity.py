@@ -12,7 +12,7 @@ import torch
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
 from workbench.environment.collect import package_versions
 from workbench.results.errors import InputError
-from workbench.worker.user_code.reach import DependencyWalk
+from workbench.worker.user_code.dependency_walk import DependencyWalk
 
 _SOFTWARE = "software"
 

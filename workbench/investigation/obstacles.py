@@ -28,9 +28,9 @@ from workbench.graph.ir import Node, Site, name_sites
 from workbench.graph.programs.source import source_line
 from workbench.probes.locating.call_logs import find_raising_call
 from workbench.probes.locating.plugins import without_plugin
-from workbench.probes.locating.search import first
+from workbench.probes.locating.search import first_where
 from workbench.results.errors import Crashed, Hung, UnavailableError
-from workbench.worker.process import Raised
+from workbench.worker.process import RaisedInWorker
 
 # These bound the time and the length of the answer.
 _MOST_OBSTACLES, _MOST_GUESSES = 4, 3
@@ -87,7 +87,7 @@ def _of_stage(plan: RunPlan, call: StageCall) -> str:
 
 def _is_about_the_model(error: UnavailableError) -> bool:
     """The engine raised or died. Our own errors are about something that is missing, such as a device or time."""
-    return isinstance(error.__context__, Raised | Crashed | Hung) and not isinstance(error, MayOnlyBeSlow)
+    return isinstance(error.__context__, RaisedInWorker | Crashed | Hung) and not isinstance(error, MayOnlyBeSlow)
 
 
 def _complaint(target: Target, job: Job) -> str:
@@ -107,7 +107,7 @@ class _ObstacleSearch:
         self.plan = plan
         self.call = call
         self.graph = call.graph
-        self.observable = cut.observable(self.graph)
+        self.observable = cut.observable_nodes(self.graph)
         self.blocked = blocked  # operators that were found, and are left out from then on
         self.complaints: dict[str, str] = {}  # by job
 
@@ -161,7 +161,7 @@ class _ObstacleSearch:
         ]
         if not feeding or self._try([node], feeding):
             return node
-        return feeding[first(0, len(feeding), lambda count: not self._try([node], feeding[:count])) - 1]
+        return feeding[first_where(0, len(feeding), lambda count: not self._try([node], feeding[:count])) - 1]
 
     def _needed(self, nodes: Collection[Node], folded: Collection[Node]) -> list[Node]:
         others = {*self.observable, *folded, *(n for n in self.graph.nodes if n.site.op in self.blocked)} - {*nodes}

@@ -11,9 +11,9 @@ from workbench.execution.plan.call import StageCall
 from workbench.execution.runs.meter import Position, RunMeter
 from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
-from workbench.judging.conditions import observe
+from workbench.judging.conditions import conditions_of_runs
 from workbench.judging.replay import Replay
-from workbench.probes.locating.subgraph import alone
+from workbench.probes.locating.subgraph import conditions_for_subgraph
 from workbench.results.investigation import Investigation, judged_runs, opened, select
 from workbench.results.records import FAILED, Conditions, Finding, Reproducer, Run
 
@@ -23,7 +23,7 @@ def saved_conditions(investigation: Investigation, backend: str, stage: str, far
     if saved := select(investigation, Conditions, backend=backend, stage=stage):
         return saved[0]
     runs = judged_runs(investigation, backend, stage)
-    conditions = observe(runs, opened(investigation).samples, far)
+    conditions = conditions_of_runs(runs, opened(investigation).samples, far)
     if any(finding.kind == "stale-memory" for finding in select(investigation, Finding, backend=backend, stage=stage)):
         return dataclasses.replace(conditions, memory_fill="poison")
     return conditions
@@ -40,7 +40,7 @@ def conditions_of_faults(investigation: Investigation) -> list[Conditions]:
 
 def conditions_of_reduced(investigation: Investigation, reproducer: Reproducer, samples: int) -> Conditions:
     """A reduced case has one stage, "model", and its failing call is the last of its `samples`."""
-    conditions = reproducer.conditions or alone(
+    conditions = reproducer.conditions or conditions_for_subgraph(
         saved_conditions(investigation, reproducer.backend, reproducer.stage), samples - 1, may_be_counted=True
     )
     return dataclasses.replace(conditions, stage="model")

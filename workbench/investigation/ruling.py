@@ -15,7 +15,7 @@ from workbench.judging.verdict.decision import Faulty, Healthy, Inconclusive, de
 from workbench.judging.verdict.measurements import Measurements, Need, RunSummary
 from workbench.judging.verdict.party import FileTrial, Trials, decide_party
 from workbench.judging.verdict.reasons import left_out, reason_for
-from workbench.numerics.chance import rate_ruled_out
+from workbench.numerics.confidence import rate_ruled_out
 from workbench.probes import locate, precision, sequence
 from workbench.probes.base.fault import Diagnosis, Fault
 from workbench.probes.base.settings import as_workaround
@@ -35,7 +35,8 @@ class StageVerdict:
 
 def rule_on(evidence: Evidence, meter: RunMeter, record: Journal) -> StageVerdict:
     decision = evidence.decide()
-    measured, (backend, stage) = evidence.measurements, (evidence.plan.label, evidence.stage)
+    measured = evidence.measurements
+    backend, stage = (evidence.plan.label, evidence.stage)
     # These two come with their cause, and the engine's runs are not what is wrong.
     is_explained = decision in (Faulty.OVERFLOW, Faulty.ANOTHER_MODEL)
     needs_probes = isinstance(decision, Faulty) and not is_explained
@@ -116,8 +117,10 @@ def _findings(decision: Faulty, evidence: Evidence, fault: Fault, disagreement: 
     if decision is Faulty.HIDDEN_OPERATOR:
         assert evidence.taps
         found = findings.hidden(fault.runs, evidence.taps.suspects, fault.replay.call.floors or ())
-        more = " The numbers that Python code computes for its result may be further off." * measured.hides_numbers
-        return [dataclasses.replace(found, summary=found.summary + more)]
+        if measured.hides_numbers:
+            more = "The numbers that Python code computes for its result may be further off."
+            found = dataclasses.replace(found, summary=f"{found.summary} {more}")
+        return [found]
     overwrites = sequence.overwrite_records(fault, measured.overwritten) if decision is Faulty.OVERWRITES else []
     return [*findings.faults(fault.runs, disagreement), *overwrites]
 
@@ -150,7 +153,7 @@ def _remarks(decision: Healthy | Inconclusive, evidence: Evidence, fault: Fault)
         yield from precision.half_range(fault)
     elif decision is Inconclusive.BEYOND_RANGE:
         yield from precision.half_range(fault)
-        yield from precision.documented(fault, thorough=evidence.measurements.thorough)
+        yield from precision.documented_precision_note(fault, thorough=evidence.measurements.thorough)
     elif decision is Healthy.DOCUMENTED_SETTING:
         assert evidence.switch
         note = findings.documented_setting(evidence.runs, evidence.switch.title, evidence.switch.code)
@@ -162,7 +165,7 @@ def _remarks(decision: Healthy | Inconclusive, evidence: Evidence, fault: Fault)
     elif isinstance(decision, Healthy):
         if evidence.taps and evidence.taps.layers and decision is not Healthy.JUMP_WITHIN_REACH:
             yield locate.nothing_found(fault, evidence.taps)
-        yield from precision.documented(fault, thorough=evidence.measurements.thorough)
+        yield from precision.documented_precision_note(fault, thorough=evidence.measurements.thorough)
         yield from findings.ways_of_rounding(fault.runs, evidence.excused())
         if evidence.measurements.runs.vary:
             yield findings.jitter(fault.runs)
@@ -182,7 +185,8 @@ def conclude(investigation: Investigation, meter: RunMeter, stages: Mapping[str,
         if any(ruled.verdict == verdict for ruled in stages.values()):
             return Conclusion(plan.label, verdict, " ".join([*reasons(verdict), *doubts]))
     runs = select(investigation, Run, backend=plan.label)
-    total, processes = len({run.run for run in runs}), len({run.process for run in runs})
+    total = len({run.run for run in runs})
+    processes = len({run.process for run in runs})
     what = "" if len(stages) == len(plan.stages) else f" of {' and '.join(stages)}"
     spread = f", over {count(processes, 'fresh process')}," if plan.executes else ""
     subject = f"All {total:,} runs{what}{spread} are" if total > 1 else f"The one run{what} is"

@@ -7,7 +7,7 @@ import dataclasses
 from workbench.execution.runs.meter import RunMeter
 from workbench.investigation.journal import Journal
 from workbench.investigation.ruling import conclude, rule_on
-from workbench.judging.conditions import far_limit, observe
+from workbench.judging.conditions import conditions_of_runs, far_limit
 from workbench.judging.evidence import Evidence
 from workbench.judging.free_measurements import free_measurements
 from workbench.judging.replay import Replay
@@ -28,7 +28,7 @@ def rule_on_finished_runs(meter: RunMeter, record: Journal) -> None:
         if not (runs := judged_runs(found, plan.label, stage)):
             continue
         calls = plan.of_stage(stage)
-        replay = Replay.of(plan, observe(runs, len(calls), far_limit(calls)))
+        replay = Replay.of(plan, conditions_of_runs(runs, len(calls), far_limit(calls)))
         measured = dataclasses.replace(
             free_measurements(replay, runs, meter, thorough=False),
             stopped=True,

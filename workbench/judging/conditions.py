@@ -35,7 +35,9 @@ def first_to_fail(runs: Sequence[Run]) -> int | None:
     return min((run.sample for run in failed), default=None)
 
 
-def observe(runs: Sequence[Run], samples: int, far: float = math.inf, sample: int | None = None) -> Conditions:
+def conditions_of_runs(
+    runs: Sequence[Run], samples: int, far: float = math.inf, sample: int | None = None
+) -> Conditions:
     """The conditions under which one stage's `runs` failed.
 
     Args:
@@ -106,7 +108,7 @@ def where_runs_differ(runs: Sequence[Run], samples: int) -> tuple[Conditions, in
     for run in runs:
         hashes[run.sample, run.output].append(run.hash)
     (sample, _), seen = max(hashes.items(), key=lambda item: len(set(item[1])))
-    conditions = dataclasses.replace(observe(runs, samples), sample=sample, earlier=tuple(range(sample)))
+    conditions = dataclasses.replace(conditions_of_runs(runs, samples), sample=sample, earlier=tuple(range(sample)))
     if len(set(seen)) == len(seen):
         return dataclasses.replace(conditions, attempts_per_process=2), _ATTEMPTS_IF_ALL_DIFFER
     # Calls that repeat bit for bit are judged once, so where most do, many attempts cost little.

@@ -11,7 +11,7 @@ from workbench.execution.clock import OutOfTime
 from workbench.graph import ops
 from workbench.graph.ir import Site, name_sites
 from workbench.judging import screen
-from workbench.judging.conditions import far_limit, observe, where_runs_differ
+from workbench.judging.conditions import conditions_of_runs, far_limit, where_runs_differ
 from workbench.judging.file_as_model import measure_file_as_model
 from workbench.judging.file_overflow import measure_file_overflow
 from workbench.judging.free_measurements import shapes_to_check, stricter_setting
@@ -53,7 +53,10 @@ class Evidence:
         deadline: float,
         show_layers: Callable[[Table], None],
     ) -> None:
-        self.replay, self.runs, self.deadline, self.show_layers = replay, runs, deadline, show_layers
+        self.replay = replay
+        self.runs = runs
+        self.deadline = deadline
+        self.show_layers = show_layers
         self.plan, self.stage = replay.plan, replay.conditions.stage
         self.taps: TapResult | None = None  # under the conditions of `replay`
         self.switch = stricter_setting(replay)
@@ -180,7 +183,7 @@ class Evidence:
     def _at(self, sample: int) -> Replay:
         """Under the conditions in which that sample was above the floor."""
         calls = list(self.replay.calls.values())
-        own = observe(self.runs, len(calls), far_limit(calls), sample)
+        own = conditions_of_runs(self.runs, len(calls), far_limit(calls), sample)
         return self.replay.under(dataclasses.replace(own, setting=self.replay.conditions.setting))
 
     def _operators_under_the_floor(self) -> OperatorCheck:
@@ -194,14 +197,17 @@ class Evidence:
         samples = shapes_to_check(self.replay)[1:] if self.measurements.coarse else []
         if self.measurements.integer_kernels:  # Whether their sums clip depends on the values too.
             furthest = max(self.runs, key=lambda run: run.floor_ratio).sample
-            samples += [furthest] if furthest not in (first.sample, *samples) else []
+            if furthest not in (first.sample, *samples):
+                samples.append(furthest)
         for sample in samples:
             if check.wrong or check.obstacle:
                 break
             replay = self.replay.under(dataclasses.replace(first, sample=sample, earlier=tuple(range(sample))))
             own, taps = self._check(replay, 1)
             if own.wrong or own.hindrance or own.incomplete:
-                self.replay, check, self.taps = replay, own, taps
+                self.replay = replay
+                check = own
+                self.taps = taps
         return check
 
     def _aim_under_the_floor(self) -> int:

@@ -22,7 +22,8 @@ _LARGEST = torch.finfo(torch.float16).max
 
 def measure_file_overflow(plan: RunPlan, references: NodeReferences, call: StageCall, runs: Sequence[Run]) -> Overflow:
     """The call's floors are those of the file in fp32, so they stand for an engine whose range has no end."""
-    graph, floors = references.graph, call.floors or ()
+    graph = references.graph
+    floors = call.floors or ()
     arrays = list(map(to_array, call.job.inputs))
     walk = _Walk(references)
     # The first keeps every value in range. The second is an ideal engine, which holds each in its own format.

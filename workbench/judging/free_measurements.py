@@ -27,7 +27,10 @@ _HIGH_FLOOR = 0.01
 
 
 def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, thorough: bool) -> Measurements:
-    plan, call, calls, stage = replay.plan, replay.call, replay.calls.values(), replay.conditions.stage
+    plan = replay.plan
+    call = replay.call
+    calls = replay.calls.values()
+    stage = replay.conditions.stage
     # Against another backend, the model is traced only once its operators must be checked, since that is costly.
     graph = plan.reference.graph_of(call)
     in_fp32 = any(floor.dtype == torch.float32 or not is_inexact(floor.dtype) for floor in call.floors or ())
@@ -61,7 +64,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         rounding_decides=any(screen.tells_little(floor) for each in calls for floor in each.floors or ()),
         is_discontinuous=graph is not None and ops.is_discontinuous(graph),
         has_large_jumps=graph is not None and screen.has_large_jumps(graph),
-        decomposes=graph is not None and any(ops.decomposes(node.site) for node in graph.nodes),
+        decomposes=graph is not None and any(ops.factorizes(node.site) for node in graph.nodes),
         other_shapes=len(_one_of_each_shape(replay)) - len(shapes_to_check(replay)),
         setting=switch.title if switch else "",
         narrowed_by=plan.narrowed_by if dtype is not None and plan.narrow == torch.float16 else "",

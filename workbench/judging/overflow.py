@@ -15,7 +15,7 @@ from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph import cut
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.evaluate import Arithmetic
-from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.ideal_engine import IdealEngine
 from workbench.graph.arithmetic.reference import Floors, measure_floors
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.programs.source import source_line
@@ -53,7 +53,8 @@ def measure_overflow(plan: RunPlan, calls: Sequence[StageCall], runs: Sequence[R
 def _overflowing_layers(plan: RunPlan, call: StageCall) -> Iterator[OverflowingLayer]:
     """The operators whose exact result is beyond its dtype's range, though their operands are within theirs."""
     graph = call.graph
-    exact, claimed = Arithmetic(graph), Arithmetic(graph, plan.narrow).claimed
+    exact = Arithmetic(graph)
+    claimed = Arithmetic(graph, plan.narrow).claimed
     values = exact.start(tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs))
     beyond: set[str] = set()
     for node in exact.walk(values):
@@ -94,7 +95,7 @@ def _with_its_effect(found: Overflow, plan: RunPlan, call: StageCall, runs: Sequ
     """The control is an ideal engine with as many bits of mantissa, whose range has no end."""
     check = plan.clock.control.check
     unlimited = _floors_with_no_limit(found, plan, call)
-    ideal = Rounding(call.graph, plan.narrow, 0).run(call.job.inputs, check)
+    ideal = IdealEngine(call.graph, plan.narrow, 0).run(call.job.inputs, check)
     found = dataclasses.replace(found, spoils_ideal_engine=any(map(suffers, ideal, unlimited)))
     return with_its_effect_on_runs(found, plan, dict(zip(call.names, unlimited, strict=False)), runs)
 
@@ -105,7 +106,8 @@ def with_its_effect_on_runs(
     """`floors` are those of each output, by its name, in a format whose range has no end."""
     names = {run.hash: run.output for run in runs if run.sample == found.sample and run.output in floors}
     for tensor, name in names.items():
-        output, floor = plan.kept.get(tensor), floors[name]
+        output = plan.kept.get(tensor)
+        floor = floors[name]
         if output is None or output.shape != floor.expected.shape or not suffers(output, floor):
             continue
         error = difference(output, floor.expected).error

@@ -23,7 +23,7 @@ from workbench.graph.ir import Graph, Tensors
 from workbench.graph.tracing.tap import Observation
 from workbench.judging.operators.check import clearest_contrast, judge_operator
 from workbench.numerics.assessment import assess
-from workbench.numerics.chance import runs_needed
+from workbench.numerics.confidence import runs_needed
 from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 from workbench.results.records import DIED, Conditions, Status

@@ -13,7 +13,7 @@ from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.estimated import with_ten_bits
 from workbench.execution.reference.state import CarriedState, Measure
 from workbench.graph import cut, ops
-from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.ideal_engine import IdealEngine
 from workbench.graph.arithmetic.reference import Floors, measure_floors, working_dtype
 from workbench.graph.arithmetic.wide_weights import WideWeights
 from workbench.graph.ir import Graph, Tensors
@@ -34,7 +34,9 @@ _GROSS_ERROR, _GROSS_RATIO = 0.05, 50
 # Sound half-precision towers keep their worst element within 7% of the largest value.
 _OUTSTANDING_ELEMENT = 0.25
 # How much to raise the errors of the floor's trials, so that they cross each jump that a sound engine could.
-_GAIN_IN_HALF_PRECISION, _GAIN_IN_FP32, _WIDER_TRIALS = 1.5, 8.0, 6
+_GAIN_IN_HALF_PRECISION = 1.5
+_GAIN_IN_FP32 = 8.0
+_WIDER_TRIALS = 6
 _TF32_IN_BFLOAT16 = 2**-3  # TF32 has three more bits, and the same range.
 
 
@@ -67,7 +69,12 @@ def summarise(runs: Sequence[Run], sample: int, disagreement: float) -> RunSumma
 def has_large_jumps(graph: Graph) -> bool:
     """Whether a tie or a rounding can move the output by any amount. One level of quantization cannot."""
     return any(
-        (ops.jumps(node, graph) or ops.chooses(node, graph) or ops.decomposes(node.site) or ops.may_write_twice(node))
+        (
+            ops.jumps(node, graph)
+            or ops.returns_index(node, graph)
+            or ops.factorizes(node.site)
+            or ops.may_write_twice(node)
+        )
         for node in graph.nodes
         if not ops.is_quantization(node.site)
     )
@@ -102,12 +109,14 @@ def jump_within_reach(plan: RunPlan, runs: Sequence[Run]) -> str:
         leads_to_one = call.step and any(run.sample > call.sample for run in above)
         if not (suspicious or leads_to_one) or not call.floors:
             continue
-        graph, inputs, inherited = call.graph, call.job.inputs, call.state.inherited
+        graph = call.graph
+        inputs = call.job.inputs
+        inherited = call.state.inherited
         in_half = is_narrow(working_dtype(graph, plan.narrow))
         gain = _GAIN_IN_HALF_PRECISION if in_half else _GAIN_IN_FP32
         with_gain = _measure(plan, wide, least_trials=_WIDER_TRIALS, lenient=not in_half, gain=gain)
         wider = [noisy.step(graph, inherited, inputs, (), with_gain)[0]]
-        trials = [Rounding(graph, plan.narrow, n, lenient=not in_half, gain=gain) for n in range(_WIDER_TRIALS)]
+        trials = [IdealEngine(graph, plan.narrow, n, lenient=not in_half, gain=gain) for n in range(_WIDER_TRIALS)]
         if not call.step:  # Only a model that keeps state carries a crossing on to later calls.
             crossed = None
         crossed = crossed or first_crossing(graph, inputs, trials, plan.clock.control.check)

@@ -57,8 +57,10 @@ def export(fault: Fault) -> ProbeResults:
         yield fault.answer(QUESTION, "confirmed", _NO_STATE)
         yield from _blame(fault, FileDiagnosis(), _NO_STATE)
         return
-    has_export, is_file = replay.target.user_export is not None, bool(replay.target.spec.get("file"))
-    ours, theirs = fresh_export(replay, own=False), fresh_export(replay, own=True) if has_export else None
+    has_export = replay.target.user_export is not None
+    is_file = bool(replay.target.spec.get("file"))
+    ours = fresh_export(replay, own=False)
+    theirs = fresh_export(replay, own=True) if has_export else None
     alike = [each.replay for each in (theirs, ours) if each and each.outcome == "same"]
     stand_in = next((each for each in alike if each.target.user_export is None or _takes_parts(each)), None)
     known = FileDiagnosis(stand_in, ours.replay if ours.outcome == "same" else None)
@@ -153,7 +155,8 @@ def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
     replay, call = fault.replay, fault.replay.call
     if replay.conditions.status == "hang":  # It may be a loop with no end, which the evaluator could not be stopped in.
         return _Exact()
-    values, divergence = Values(graph, list(map(to_array, file_inputs(call)))), file_differences.Divergence()
+    values = Values(graph, list(map(to_array, file_inputs(call))))
+    divergence = file_differences.Divergence()
     try:
         for done, (node, results) in enumerate(values.compute(graph)):
             fault.plan.progress("computing the file exactly", done, len(graph.nodes))
@@ -183,8 +186,11 @@ def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
 
 def _differences(fault: Fault, graph: FileGraph | None, fresh: FreshExport) -> tuple[list[str], bool]:
     """Clauses on what differs, and whether the weights do."""
-    replay, plan, stage = fault.replay, fault.plan, fault.conditions.stage
-    file, ours = _file_of(replay), None if fresh.outcome == "failed" else _file_of(fresh.replay)
+    replay = fault.replay
+    plan = fault.plan
+    stage = fault.conditions.stage
+    file = _file_of(replay)
+    ours = None if fresh.outcome == "failed" else _file_of(fresh.replay)
     if _loses_state(replay):
         return ["the model keeps state between calls, and such a file cannot: pass it in and out as tensors"], False
     if sizes := file_differences.baked_size(replay, fault.runs, graph):

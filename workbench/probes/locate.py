@@ -28,8 +28,8 @@ from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults, Q
 from workbench.probes.locating import isolation
 from workbench.probes.locating.bisection import bisect
 from workbench.probes.locating.module_search import locate_module
-from workbench.probes.locating.own_program import search_own_program
 from workbench.probes.locating.pins import Pins
+from workbench.probes.locating.program_search import search_own_program
 from workbench.probes.locating.subgraph import FailingSubgraph
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit, Hypothesis
@@ -38,7 +38,9 @@ from workbench.results.words import count
 QUESTION = Question("locate", "Is an operator wrong, given the inputs that it really got?")
 
 # These bound the time that a model with many faults can take, and the length of its report.
-_MOST_ROUNDS, _MOST_LISTED, _MOST_OPERATOR_TYPES = 3, 12, 7
+_MOST_ROUNDS = 3
+_MOST_LISTED = 12
+_MOST_OPERATOR_TYPES = 7
 _PROOFS_OF_EACH_TYPE, _PROOFS_OF_EACH_TYPE_IF_BUILT = 6, 2
 _MOST_SEARCHES_FOR_COMPANY = 2
 # An operator that the taps caught needs at most a fused neighbour or two. Bisection only says where a stretch ends.
@@ -49,7 +51,8 @@ _MOST_STAND_INS = 2  # With up to so many operators beside the suspect, each is 
 
 def locate(fault: Fault) -> ProbeResults:
     """Yields the suspects as soon as it has any, so that running out of time loses only the proof."""
-    search, taps = _Search(fault), fault.diagnosis.taps
+    search = _CulpritSearch(fault)
+    taps = fault.diagnosis.taps
     if taps is None or (not taps.suspects and fault.conditions.memory_fill):
         taps = search.tap(follow=True)
         yield Diagnosis(taps=taps)
@@ -77,7 +80,7 @@ def locate(fault: Fault) -> ProbeResults:
     yield from _in_its_own_program(fault, search) if search.graph_fell_short() else [search.answer()]
 
 
-def _in_its_own_program(fault: Fault, search: _Search) -> ProbeResults:
+def _in_its_own_program(fault: Fault, search: _CulpritSearch) -> ProbeResults:
     found = search_own_program(fault.replay)
     why = "Our graph of the model does not show the fault." if search.graph_is_right() else search.answer().evidence
     yield Diagnosis(culprits=found.culprits, subgraph=found.subgraph)
@@ -96,9 +99,11 @@ def nothing_found(fault: Fault, taps: TapResult) -> Hypothesis:
     return fault.answer(QUESTION, "ruled out", evidence)
 
 
-class _Search:
+class _CulpritSearch:
     def __init__(self, fault: Fault) -> None:
-        self.fault, self.replay, self.graph = fault, fault.replay, fault.replay.call.graph
+        self.fault = fault
+        self.replay = fault.replay
+        self.graph = fault.replay.call.graph
         self.watchable = self.replay.target.can(Watchable)
         self.suspects: dict[Site, Suspect] = {}
         self.alone: dict[Site, FailingSubgraph | None] = {}  # None for a suspect that is right away from the model
@@ -145,7 +150,8 @@ class _Search:
             self.pinning = self.pins.trial(sites, cuts_may_heal=True)
             # An operator that fails now and then is not caught at every call, so pin all of its calls.
             if self.pinning.result.failed and self.replay.conditions.rate < 1:
-                ops, calls = {site.op for site in sites}, (self.replay.call, *self.replay.earlier)
+                ops = {site.op for site in sites}
+                calls = (self.replay.call, *self.replay.earlier)
                 sites |= {node.site for call in calls for node in call.graph.nodes if node.site.op in ops}
                 if sites != self.suspects.keys():
                     self.pinning = self.pins.trial(sites, cuts_may_heal=True)
@@ -157,7 +163,7 @@ class _Search:
 
     def note_clean(self, taps: TapResult) -> None:
         """`taps` were read with every suspect pinned. The taps that found the suspects are their control."""
-        nothing_is_left = all(node.site in self.suspects for node in cut.observable(self.graph))
+        nothing_is_left = all(node.site in self.suspects for node in cut.observable_nodes(self.graph))
         self.pins_refused = not (taps.runs or nothing_is_left)
         self.healing = frozenset(() if self.pins_refused else self.suspects)
 
@@ -196,7 +202,8 @@ class _Search:
             yield self.fault.table("pins", list(self.pins.rows.values()))
 
     def answer(self) -> Hypothesis:
-        fault, names = self.fault, name_sites(self.suspects)
+        fault = self.fault
+        names = name_sites(self.suspects)
         patterns = {self._name_pattern(site) for site in self.suspects}
         if len(patterns) == 1 and all(patterns):
             names = patterns.pop()
@@ -232,7 +239,7 @@ class _Search:
         self.suspects.setdefault(site, Suspect(site, None, Judgement(self.replay.conditions.status), why))
 
     def _look_without_taps(self) -> None:
-        order = [node.site for node in cut.observable(self.graph)]
+        order = [node.site for node in cut.observable_nodes(self.graph)]
         start = max((order.index(site) + 1 for site in self.suspects if site in order), default=0)
         with contextlib.suppress(UnavailableError):
             if node := bisect(self.replay, self.bisection, start):
@@ -287,11 +294,12 @@ class _Search:
     def _company(self, site: Site) -> list[Site]:
         """The other operators of the subgraph in which this one fails."""
         subgraph = self.alone.get(site)
-        visible = {node.site for node in cut.observable(self.graph) if not node.is_view} - {site}
+        visible = {node.site for node in cut.observable_nodes(self.graph) if not node.is_view} - {site}
         return [node.site for node in subgraph.graph.nodes if node.site in visible] if subgraph else []
 
     def _culprit(self, suspect: Suspect) -> Culprit:
-        site, subgraph = suspect.site, self.alone.get(suspect.site)
+        site = suspect.site
+        subgraph = self.alone.get(suspect.site)
         graph = suspect.seen.graph if suspect.seen else self.graph
         node = isolation.node_at(graph, site)
         sentences = [suspect.why + (f": {suspect.judgement.pattern}" if suspect.judgement.pattern else "")]

@@ -27,7 +27,7 @@ from workbench.probes.base.fault import Diagnosis, Fault, Probe, ProbeResults, Q
 from workbench.probes.locating.call_logs import find_branch
 from workbench.probes.locating.module_search import origin_of_module
 from workbench.probes.locating.plugins import without_plugin
-from workbench.probes.locating.search import smallest
+from workbench.probes.locating.search import minimal_subset
 from workbench.probes.locating.subgraph import replay_of
 from workbench.results.errors import UnavailableError
 
@@ -169,7 +169,7 @@ def _guilty_passes(replay: Replay) -> list[str]:
     passes = list(replay.target.backend.optimizer_passes) if replay.target.can(Optimizing) else []
     if not passes or not is_right_without(passes):
         return []
-    guilty = smallest(passes, is_right_without)
+    guilty = minimal_subset(passes, is_right_without)
     return guilty if experiment(replay, replay.switched(_turning_off(replay, guilty))).healed else []
 
 

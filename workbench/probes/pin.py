@@ -28,7 +28,7 @@ def pin(
         return
 
     pins = Pins(fault.replay, to)
-    every = [node.site for node in cut.observable(fault.replay.call.graph)]
+    every = [node.site for node in cut.observable_nodes(fault.replay.call.graph)]
     sites = chosen or pins.search(fault.diagnosis.healing or every) or every
     trial = pins.trial(sites)
     yield fault.table("pins", list(pins.rows.values()))
@@ -49,7 +49,7 @@ def _question(what: str, to: str) -> Question:
 
 
 def _choose(fault: Fault, ops: Sequence[str], modules: Sequence[str], layers: Sequence[int]) -> list[Site]:
-    sites = [node.site for node in cut.observable(fault.replay.call.graph)]
+    sites = [node.site for node in cut.observable_nodes(fault.replay.call.graph)]
     # A result that was opened from a folder has its table of layers, but not the calls that the rows stand for.
     order = list((fault.diagnosis.taps or read_taps(fault.replay, follow=False, attempts=1)).sites) if layers else []
     matches = {op: [s for s in sites if op in (s.op, s.short_op, s.op.rpartition(".")[0])] for op in ops}.items()

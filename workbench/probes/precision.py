@@ -74,7 +74,7 @@ def _narrower(fault: Fault) -> ProbeResults:
         yield fault.answer(NARROWER, "undecided", "No run is right, and no operator could be measured.")
 
 
-def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
+def documented_precision_note(fault: Fault, *, thorough: bool) -> Iterator[Record]:
     """The note for a sound engine that keeps fewer bits than fp32, as it documents. Any switch for that is run."""
     plan, call = fault.plan, fault.replay.call
     error = max((run.error for run in fault.runs if not math.isnan(run.error)), default=0.0)
@@ -88,7 +88,8 @@ def documented(fault: Fault, *, thorough: bool) -> Iterator[Record]:
         return
     bits = 0 if overflowed else round(surviving_bits(error, torch.float32))
     loss = f"only {bits} of its 23 bits survive" if bits else "its output is lost"
-    text, answer = f"Declared fp32, but {loss}. {_as_documented(fault)}", None
+    text = f"Declared fp32, but {loss}. {_as_documented(fault)}"
+    answer = None
     switch = next(iter(switches(plan.target, "precision")), None)
     if switch and graph and thorough:
         change = switch.title[0].upper() + switch.title[1:]
@@ -151,7 +152,8 @@ def _forcing(fault: Fault) -> ProbeResults:
         return
     try:
         if switch := next(iter(switches(replay.target, "precision")), None):
-            trial, change = try_switch(fault, switch), f"After {switch.title}"
+            trial = try_switch(fault, switch)
+            change = f"After {switch.title}"
             if trial.healed:
                 yield as_workaround(fault, switch)
         elif is_narrow(working_dtype(replay.call.graph)):
@@ -160,7 +162,8 @@ def _forcing(fault: Fault) -> ProbeResults:
             wide, as_it_stands = (
                 replay.on_our_graph().with_each_call(functools.partial(_traced, replay, w)) for w in (True, False)
             )
-            trial, change = experiment(replay, wide, [as_it_stands]), "With the same weights and inputs in fp32"
+            trial = experiment(replay, wide, [as_it_stands])
+            change = "With the same weights and inputs in fp32"
         else:
             evidence = "The model is fp32 already, and the engine has no setting that would make it stricter."
             yield fault.answer(_FORCING, "ruled out", evidence)

@@ -13,7 +13,7 @@ import torch
 from workbench.backends.protocol import Compiler
 from workbench.graph import cut
 from workbench.graph.programs.source import variable_names
-from workbench.graph.serial import graph_to_json
+from workbench.graph.serialization import graph_to_json
 from workbench.graph.tracing.tap import Observation
 from workbench.judging.operators import integer_kernels
 from workbench.judging.operators.check import clearest_contrast, is_judged_by_size
@@ -84,7 +84,7 @@ def _conclude(
     if not script.reproduces:
         yield fault.answer(QUESTION, "undecided", f"The script {script.outcome}.")
         return
-    operators = len(subgraph.program.operations if subgraph.program else cut.observable(subgraph.graph))
+    operators = len(subgraph.program.operations if subgraph.program else cut.observable_nodes(subgraph.graph))
     shapes = ", ".join(str(subgraph.graph.layouts[name]) for name in subgraph.graph.inputs)
     values = "seeded random values" if case else f"the real values, in {DATA_FILE}"
     given = f" on {shapes}, with {values}" if shapes else ", with no inputs"

@@ -11,7 +11,7 @@ from workbench.judging.conditions import RATE_IF_REGULAR
 from workbench.judging.evidence import overwritten
 from workbench.judging.replay import ReplayResult, judge_call
 from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
-from workbench.probes.locating.search import smallest
+from workbench.probes.locating.search import minimal_subset
 from workbench.results.records import SUSPICIOUS, Conditions, Finding, Hypothesis
 from workbench.results.words import count
 
@@ -126,7 +126,7 @@ def _leak(fault: Fault) -> ProbeResults:
         yield fault.answer(QUESTION, "undecided", "It is right alone, but the same calls do not always bring it back.")
         return
     fault.plan.progress("shortening the sequence")
-    earlier = tuple(smallest(conditions.earlier, lambda some: after(some, rate).failed))
+    earlier = tuple(minimal_subset(conditions.earlier, lambda some: after(some, rate).failed))
     if set(earlier) == {sample}:
         summary = f"Call {len(earlier)} of a process fails, where the same input is right as call 0, its first"
     else:

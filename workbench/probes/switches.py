@@ -11,7 +11,7 @@ from workbench.judging.replay import Replay
 from workbench.probes.base.experiment import experiment
 from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
 from workbench.probes.base.settings import shell_exports
-from workbench.probes.locating.search import smallest
+from workbench.probes.locating.search import minimal_subset
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Workaround
 
@@ -52,7 +52,7 @@ def switches(fault: Fault, *, pattern: str | None = None) -> ProbeResults:
     guilty = {culprit.op.split(".")[1] for culprit in fault.diagnosis.culprits}
     likely = [variable for variable, kernel in variables.items() if any(op in kernel for op in guilty)]
     enough = next((chosen for chosen in (likely, list(variables)) if chosen and is_right_with(chosen)), [])
-    found = dict.fromkeys(smallest(enough, is_right_with), value)
+    found = dict.fromkeys(minimal_subset(enough, is_right_with), value)
     healed = bool(found) and experiment(replay, _with_variables(replay, found)).healed
     yield fault.table("switches", rows)
     if healed:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from workbench.backends.protocol import NeedsNoBuild
 from workbench.graph import cut, ops, resize
 from workbench.graph.arithmetic.reference import working_dtype
-from workbench.graph.ir import Graph, Ref, leaves, resolve
+from workbench.graph.ir import Graph, Ref, leaves, resolve_op
 from workbench.numerics.formats import dtype_name, is_narrow
 from workbench.numerics.layout import Layout
 from workbench.probes.base.fault import Fault, Probe, ProbeResults, Question
@@ -102,7 +102,7 @@ def _variations(graph: Graph) -> Iterator[tuple[str, str, Graph | None]]:
     """A term that holds now, a change that ends it, and the changed graph."""
     for position, node in enumerate(graph.nodes):
         for index, parameter in enumerate(
-            () if ops.is_quantization(node.site) else resolve(node.site.op)._schema.arguments
+            () if ops.is_quantization(node.site) else resolve_op(node.site.op)._schema.arguments
         ):
             value = (
                 node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)

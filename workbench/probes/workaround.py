@@ -169,7 +169,7 @@ def _duration(seconds: float) -> str:
 
 def _moved(fault: Fault) -> str:
     ops = {suspect.site.op for suspect in fault.diagnosis.suspects}
-    calls = sum(node.site.op in ops for node in cut.observable(fault.replay.call.graph))
+    calls = sum(node.site.op in ops for node in cut.observable_nodes(fault.replay.call.graph))
     return f"That moves {count(calls, 'operator')} off the engine."
 
 

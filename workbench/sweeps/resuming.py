@@ -30,8 +30,8 @@ from workbench.sweeps.locks import device_lock
 from workbench.sweeps.plan import Plan
 from workbench.sweeps.point import PointTask
 from workbench.sweeps.request import SweepRequest, param_text
+from workbench.worker.user_code.dependency_walk import DependencyWalk
 from workbench.worker.user_code.imported_files import imports_digest
-from workbench.worker.user_code.reach import DependencyWalk
 
 HELD_VALUES = "classes, functions or globals"
 _DATA = re.compile(r"\.(pt|pth|pt2|ckpt|bin|safetensors|npy|npz|json|ya?ml|png|jpe?g|wav|flac)\Z")

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from workbench.backends.spec import literal
+from workbench.backends.spec import parse_literal
 from workbench.results.errors import InputError
 
 _NAMED = re.compile(r"(?:^|[\s;])([A-Za-z_][\w.]*)\s*=")
@@ -40,7 +40,7 @@ def _item(text: str) -> Sequence[object]:
     if not text:
         raise InputError("A parameter to vary has an empty value. Write it as M=1..512 or dtype=float16,float32.")
     if not re.match(r"-?[\d.]*\d\.\.|\.\.\d", text):
-        return [literal(text)]
+        return [parse_literal(text)]
     match = re.fullmatch(r"(-?\d{1,15})\.\.(-?\d{1,15})(?::(\d{1,15}))?", text)
     if match is None or int(match[1]) > int(match[2]) or int(match[3] or 1) == 0:
         raise InputError(

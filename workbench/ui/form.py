@@ -8,7 +8,7 @@ from collections.abc import Callable
 from workbench.api.investigate import investigate
 from workbench.api.sweep import sweep
 from workbench.backends.registry import backend_names
-from workbench.backends.spec import literal
+from workbench.backends.spec import parse_literal
 from workbench.cases import script
 from workbench.cases.load import CATALOGUE, factory_of
 from workbench.results.errors import InputError
@@ -38,7 +38,7 @@ def call(state: PanelState) -> PythonCall[Investigation | Sweep]:
         raise InputError("No case is chosen. Pick one under Set up, or type its id or path.")
     typed = {key: state.text(setting_field(state, key)) for key in settings(state) or ()}
     shared = {
-        "settings": {key: literal(text) for key, text in typed.items() if text} or None,
+        "settings": {key: parse_literal(text) for key, text in typed.items() if text} or None,
         "runs": number(state, "runs"),
         "reference": state.text("reference") or None,
     }
@@ -136,12 +136,12 @@ def setting_field(state: PanelState, key: str) -> str:
 
 def as_typed(value: object) -> str:
     """The text that a user would type in the form for this value."""
-    return value if isinstance(value, str) and literal(value) == value else repr(value)
+    return value if isinstance(value, str) and parse_literal(value) == value else repr(value)
 
 
 def number(state: PanelState, field: str) -> object:
     """Whatever was typed. The call that takes it says what is wrong with it."""
-    return literal(state.text(field)) if state.text(field) else None
+    return parse_literal(state.text(field)) if state.text(field) else None
 
 
 def _specs(state: PanelState) -> list[str]:

@@ -17,7 +17,7 @@ from workbench.worker.models import Models
 from workbench.worker.protocol.forms import StageForm
 
 
-class Eager:
+class EagerCommands:
     def __init__(self, models: Models, backend: object) -> None:
         self.models, self.backend = models, backend
 

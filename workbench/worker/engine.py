@@ -64,7 +64,7 @@ class Inspection:
     not_checked: tuple[str, ...]
 
 
-class Engine:
+class EngineCommands:
     def __init__(self, blobs: Blobs, notify: Callable[[TapNotice], None], settings: EngineSettings) -> None:
         if settings.threads:
             torch.set_num_threads(settings.threads)
@@ -118,7 +118,8 @@ class Engine:
     def open(self, key: str, folder: str, wiring: Wiring | None = None) -> bool:
         """Like `load`, it returns whether the program runs in processes of its own."""
         program = self.backend.open(Path(folder))
-        self.observers[key], self.programs[key] = Observer(), Wired(program, wiring) if wiring else program
+        self.observers[key] = Observer()
+        self.programs[key] = Wired(program, wiring) if wiring else program
         return hasattr(self.programs[key], "relaunch")
 
     def load(self, key: str, model: ModelForm, inputs: Tensors) -> bool:
@@ -136,7 +137,9 @@ class Engine:
         aftermath: Aftermath | None = None,
     ) -> Ran:
         """With `keep`, the outputs stay here for `take`, so that they never all sit in the user's process at once."""
-        program, watched, seconds = self.programs[key], aftermath or Aftermath(), 0.0
+        program = self.programs[key]
+        watched = aftermath or Aftermath()
+        seconds = 0.0
         if watched.needs_state and getattr(program, "starts_anew", False):
             raise UnavailableError(
                 "This runner starts anew for each call, so it cannot keep the model's state. Build one that has "
@@ -147,7 +150,8 @@ class Engine:
 
         def call(given: Tensors) -> Sequence[torch.Tensor]:
             nonlocal seconds
-            kept, start = {f"input {index}": given[index] for index in watched.kept_inputs}, time.perf_counter()
+            kept = {f"input {index}": given[index] for index in watched.kept_inputs}
+            start = time.perf_counter()
             outputs = self._instrumented(program, given, instruments, kept) if instruments else program(*given)
             fetched = list(outputs if keep else map(on_cpu, outputs))
             seconds = time.perf_counter() - start

@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.graph.ir import Site, Tensors
-from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
+from workbench.graph.serialization import GraphJson, graph_from_json, graph_to_json
 from workbench.graph.tracing.tap import Observation
 from workbench.numerics.layout import Digests, Layout
 

@@ -17,14 +17,14 @@ from workbench.cases.script import call_file
 from workbench.graph.flat import Flat, cast
 from workbench.graph.ir import identifier
 from workbench.graph.module import to_module
-from workbench.graph.serial import graph_from_json
+from workbench.graph.serialization import graph_from_json
 from workbench.graph.sizes import dynamic_shapes
 from workbench.graph.state import buffers_stay_shared, cast_attributes
 from workbench.graph.tracing.device_casts import as_on_the_device
 from workbench.numerics.formats import parse_dtype
 from workbench.worker.protocol.blobs import Blob, Blobs
 from workbench.worker.protocol.forms import CaseFile, GraphForm, ModelForm, Pickled, StageForm
-from workbench.worker.user_code.held_code import match_modules
+from workbench.worker.user_code.module_matching import match_modules
 
 Bundle = tuple[dict[str, nn.Module], list[Sample]]  # a case's stages and samples
 Patch = tuple[object, str, object]  # a module or class, a name in it, and what that is set to

@@ -35,11 +35,11 @@ _CRASHES = {"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGS
 _SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "workbench.")
 
 
-class Raised(WorkbenchError):
+class RaisedInWorker(WorkbenchError):
     """The model or the engine raised an exception in a worker, which lives on."""
 
 
-class Worker:
+class WorkerProcess:
     """A process that carries out one command at a time.
 
     Args:
@@ -92,7 +92,7 @@ class Worker:
         finally:
             theirs.close()
 
-    def __enter__(self) -> Worker:
+    def __enter__(self) -> WorkerProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -147,7 +147,7 @@ class Worker:
         if self._forked:
             self._launcher.worth_preloading += [m for m in reply.imported if m.startswith(self._safe_to_preload)]
         if reply.error is not None:
-            raise _OUR_ERRORS.get(reply.error_class, Raised)(self._explained(reply, logged))
+            raise _OUR_ERRORS.get(reply.error_class, RaisedInWorker)(self._explained(reply, logged))
         return cast(Result, reply.result)
 
     def close(self) -> None:
@@ -229,6 +229,6 @@ def warm_up_launcher(family: tuple[str, ...], libraries: tuple[str, ...] = (), *
 
     def start() -> None:
         with contextlib.suppress(WorkbenchError, OSError):
-            Worker(lambda: None, family=family, libraries=libraries, no_telemetry=no_telemetry).close()
+            WorkerProcess(lambda: None, family=family, libraries=libraries, no_telemetry=no_telemetry).close()
 
     threading.Thread(target=start, daemon=True).start()

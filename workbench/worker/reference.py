@@ -17,7 +17,7 @@ from workbench.graph.arithmetic.wide_weights import WideWeights
 from workbench.graph.ir import Site, Tensors
 from workbench.graph.programs.capture import capture
 from workbench.graph.programs.program import ModelProgram
-from workbench.graph.serial import GraphJson, graph_from_json, graph_to_json
+from workbench.graph.serialization import GraphJson, graph_from_json, graph_to_json
 from workbench.graph.sizes import Sizes, sizes_after_export
 from workbench.graph.tracing.observables import Effects
 from workbench.graph.tracing.trace import SteeredTracer, Tracer
@@ -54,7 +54,7 @@ class FloorOptions:
     is_step: bool  # The graph is one of many with the same weights.
 
 
-class Reference:
+class ReferenceCommands:
     def __init__(self, blobs: Blobs, notify: Callable[[Count], None]) -> None:
         self.blobs, self.notify = blobs, notify
         self._models = Models(blobs)  # for `call`

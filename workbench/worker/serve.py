@@ -18,19 +18,19 @@ import torch
 
 from workbench.cases.torch_settings import TorchSettings
 from workbench.results.errors import WorkbenchError
-from workbench.worker.eager import Eager
-from workbench.worker.engine import Engine, EngineSettings
+from workbench.worker.eager import EagerCommands
+from workbench.worker.engine import EngineCommands, EngineSettings
 from workbench.worker.instruments import TapNotice
 from workbench.worker.models import unpickle
 from workbench.worker.protocol import wire
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import Operators, Pickled
 from workbench.worker.protocol.messages import Command, Count, Reply
-from workbench.worker.reference import Reference
-from workbench.worker.twin import Twin
+from workbench.worker.reference import ReferenceCommands
+from workbench.worker.twin import TwinCommands
+from workbench.worker.user_code.dependency_walk import file_of, is_users_module
 from workbench.worker.user_code.imported_files import imports_digest
 from workbench.worker.user_code.operators import register
-from workbench.worker.user_code.reach import file_of, is_users_module
 
 
 class _Terminated(BaseException):
@@ -60,13 +60,13 @@ def serve(link: socket.socket, forked_threads: int) -> None:
 class Server:
     """Has the commands that set a worker up, and passes the others on."""
 
-    reference: Reference
-    twin: Twin
-    eager: Eager
+    reference: ReferenceCommands
+    twin: TwinCommands
+    eager: EagerCommands
 
     def __init__(self, link: socket.socket) -> None:
         self.link = link
-        self.engine: Engine | None = None
+        self.engine: EngineCommands | None = None
         self.modules = set(sys.modules)
         self.sending = threading.Lock()
 
@@ -81,11 +81,11 @@ class Server:
         """`scratch` is the folder of the blobs, and `path` is added to `sys.path`."""
         sys.path[:0] = [entry for entry in path if entry not in sys.path]
         blobs = Blobs(Path(scratch))
-        self.reference = Reference(blobs, self._send)
-        self.twin = Twin(blobs)
+        self.reference = ReferenceCommands(blobs, self._send)
+        self.twin = TwinCommands(blobs)
         if engine:
-            self.engine = Engine(blobs, self._send, engine)
-            self.eager = Eager(self.engine.models, self.engine.backend)
+            self.engine = EngineCommands(blobs, self._send, engine)
+            self.eager = EagerCommands(self.engine.models, self.engine.backend)
         register(operators, blobs)
         settings.apply()
 
@@ -127,7 +127,7 @@ class Server:
         error = None
         error_class = ""
         try:
-            service = self if owner == "Server" else getattr(self, owner.lower())
+            service = self if owner == "Server" else getattr(self, owner.removesuffix("Commands").lower())
             result = getattr(service, method)(*command.args, **command.kwargs)
         except Exception as raised:
             error = _explain(raised)

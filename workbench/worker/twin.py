@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from workbench.graph.ir import Tensors
-from workbench.graph.serial import GraphJson, graph_to_json
+from workbench.graph.serialization import GraphJson, graph_to_json
 from workbench.graph.tracing.module_calls import ModuleCall, module_calls
 from workbench.graph.tracing.trace import Tracer
 from workbench.worker.models import Models
@@ -15,7 +15,7 @@ from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import StageForm
 
 
-class Twin:
+class TwinCommands:
     def __init__(self, blobs: Blobs) -> None:
         self.blobs = blobs
 

@@ -23,11 +23,11 @@ class Wired:
         self._program, self._wiring = program, wiring
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        return picked(self._program(*picked(inputs, self._wiring.inputs)), self._wiring.outputs)
+        return picked_tensors(self._program(*picked_tensors(inputs, self._wiring.inputs)), self._wiring.outputs)
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._program, name)
 
 
-def picked(tensors: Sequence[torch.Tensor], positions: Sequence[int] | None) -> tuple[torch.Tensor, ...]:
+def picked_tensors(tensors: Sequence[torch.Tensor], positions: Sequence[int] | None) -> tuple[torch.Tensor, ...]:
     return tuple(tensors if positions is None else (tensors[position] for position in positions))

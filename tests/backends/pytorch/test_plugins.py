@@ -53,8 +53,8 @@ def test_a_plugin_that_must_come_before_torch_does(torch_fl, tmp_path, options):
 
 def test_the_reproducer_imports_it_first_and_a_missing_kernel_rules_nothing_out(torch_fl, investigate, monkeypatch):
     # The workers are forked here, to spare each an import of torch. The reproducer still starts a new interpreter.
-    worker = target_module.Worker
-    monkeypatch.setattr(target_module, "Worker", lambda *args, fresh=False, **options: worker(*args, **options))
+    worker = target_module.WorkerProcess
+    monkeypatch.setattr(target_module, "WorkerProcess", lambda *args, fresh=False, **options: worker(*args, **options))
     monkeypatch.setenv("FORKS_MAY", "1")
     monkeypatch.setenv("PYTHONPATH", str(torch_fl.parent), prepend=":")
 

@@ -59,7 +59,7 @@ def test_a_fault_is_told_before_the_probes_begin(investigate, planted_device, ml
 
 
 def test_a_result_of_the_first_release_goes_on_at_the_size_that_was_its_default(investigate, monkeypatch):
-    monkeypatch.setattr("workbench.investigation.opening.__version__", "0.1.0")
+    monkeypatch.setattr("workbench.investigation.first_record.__version__", "0.1.0")
     old = investigate("sd-vae", settings={"preset": "small", "size": 64}, runs=1)
     log = old.folder / "investigation.jsonl"
     log.write_text(log.read_text().replace(', "size": 64', "", 1))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from workbench.graph.ir import Site
 from workbench.numerics.layout import Layout
-from workbench.worker.engine import Engine
+from workbench.worker.engine import EngineCommands
 from workbench.worker.instruments import Instruments, Poison
 from workbench.worker.protocol import wire
 from workbench.worker.protocol.blobs import Blobs
@@ -39,7 +39,7 @@ def test_a_tensor_keeps_its_values_and_strides_on_the_wire_and_on_disk(tmp_path_
 def test_a_command_arrives_with_the_types_that_it_was_sent_with():
     poison = Poison(1.5, {"aten.gelu.default": [Layout.dense([2, 3], torch.bfloat16)]})
     sent = command(
-        Engine.run, "key", (), Instruments(pins=(Site("aten.gelu.default", "act"),), poison=poison), keep=True
+        EngineCommands.run, "key", (), Instruments(pins=(Site("aten.gelu.default", "act"),), poison=poison), keep=True
     )
     buffer = io.BytesIO()
     wire.write(sent, buffer.write)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from workbench.worker.user_code.dependency_walk import DependencyWalk
 from workbench.worker.user_code.file_backups import KeptFiles
-from workbench.worker.user_code.reach import DependencyWalk
 
 
 def replaces():

@@ -14,7 +14,7 @@ from workbench.backends import openvino
 from workbench.backends.executorch.vendor import VendorDelegate
 from workbench.backends.openvino import OpenVino
 from workbench.backends.protocol import EngineInfo, LoweringPhase, Switch
-from workbench.backends.pytorch.exported import installed
+from workbench.backends.pytorch.exported import installed_version
 
 if TYPE_CHECKING:
     from executorch.exir import EdgeProgramManager
@@ -53,7 +53,7 @@ class ExecuTorchOpenVino(VendorDelegate):
 
     def describe(self) -> Mapping[str, str]:
         for package in self.engine_info.packages:
-            installed(package, self.name, self.name)
+            installed_version(package, self.name, self.name)
         plugin = self._alone.describe()
         own = super().describe()
         engine = own["engine"].replace(self.kernels, plugin["engine"], 1)

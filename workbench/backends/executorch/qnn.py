@@ -17,7 +17,7 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 from workbench.backends.executorch.runtime import PROJECT
 from workbench.backends.executorch.vendor import EVERYTHING, VendorDelegate
 from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Quantizer, Switch
-from workbench.backends.pytorch.exported import installed
+from workbench.backends.pytorch.exported import installed_version
 from workbench.backends.qnn import DEFAULT_CHIP, WHEEL, emulator_facts, is_emulated, qnn_version
 from workbench.backends.quantizers import QnnQuantized
 from workbench.results.errors import InputError, UnavailableError
@@ -62,7 +62,7 @@ class ExecuTorchQnn(VendorDelegate):
     def describe(self) -> Mapping[str, str]:
         if sys.platform != "linux" or not is_emulated():
             raise UnavailableError("ExecuTorch can build for QNN only on Linux on x86-64. Run the workbench there.")
-        installed("executorch", self.name, "qnn")
+        installed_version("executorch", self.name, "qnn")
         version = qnn_version(self.name)
         npu = self._npu_version()
         facts = {**super().describe(), "QNN": version, "chip": f"{self._chip}, with the NPU v{npu}"}

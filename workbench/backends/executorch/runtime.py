@@ -24,14 +24,14 @@ from workbench.backends.executorch.remote.program import RunnerProgram
 from workbench.backends.executorch.remote.runner import Runner
 from workbench.backends.executorch.remote.variables import given_variables
 from workbench.backends.protocol import ONE_THREAD, WARM_UP, EngineInfo, LoweringPhase, Program, Switch, Tensors
-from workbench.backends.pytorch.eager import processor
+from workbench.backends.pytorch.eager import processor_name
 from workbench.backends.pytorch.exported import (
     Decomposition,
     Exported,
-    decomposing,
+    decomposition_workarounds,
     export,
     export_phases,
-    installed,
+    installed_version,
     name_list,
     short_names,
 )
@@ -117,7 +117,7 @@ class ExecuTorch:
         return []
 
     def describe(self) -> Mapping[str, str]:
-        engine = f"ExecuTorch {installed('executorch', self.name)}, {self.kernels}"
+        engine = f"ExecuTorch {installed_version('executorch', self.name)}, {self.kernels}"
         if self.runner:
             return {"engine": f"{engine}, through {Path(self.runner).name}", **self._runner.describe()}
         from executorch.runtime import Runtime
@@ -127,7 +127,7 @@ class ExecuTorch:
                 f"This executorch has no {self.kernels} runtime; the published wheels have none for Vulkan. Build an "
                 f"executor_runner with it ({BUILD_GUIDE}) and pass {self.name},runner=PATH."
             )
-        return {"engine": engine, "device": processor()}
+        return {"engine": engine, "device": processor_name()}
 
     def load(self, model: nn.Module, inputs: Tensors, *, decompose: Decomposition | None = None) -> Program:
         """`build` and `open` in one, as a script does it."""
@@ -238,7 +238,7 @@ class ExecuTorch:
         return print_recipe(self.load)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        found = decomposing(self.load, ops)
+        found = decomposition_workarounds(self.load, ops)
         if self.engine_info.dynamic_shapes and any(name.startswith(_GIVE_LISTS) for name in short_names(ops)):
             found.insert(0, ("Skip the check of the edge dialect", print_recipe(self._load_unverified)))
         return found

@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from workbench.backends.executorch.blocklist import KEPT_OFF, check_names, mark_blocked, still_delegated
 from workbench.backends.executorch.runtime import ExecuTorch
 from workbench.backends.protocol import EngineInfo, Program, Switch, Tensors, check_switch
-from workbench.backends.pytorch.exported import installed, name_list
+from workbench.backends.pytorch.exported import installed_version, name_list
 from workbench.backends.quantizers import VulkanInt8
 from workbench.backends.recipes.keeping_off import KeepsOff
 from workbench.environment import software_vulkan, vulkan
@@ -102,7 +102,7 @@ class ExecuTorchVulkan(ExecuTorch):
                 "There is no Vulkan device here. Install your GPU's driver, or Mesa's software one: "
                 "workbench backends --install-software-vulkan"
             )
-        chosen = _chosen_by_the_runtime(devices, installed("executorch", self.name))
+        chosen = _chosen_by_the_runtime(devices, installed_version("executorch", self.name))
         return {**facts, **chosen.facts(), "device": chosen.facts()["Vulkan device"]}
 
     def open(self, folder: Path) -> Program:

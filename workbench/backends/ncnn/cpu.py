@@ -19,8 +19,8 @@ from torch import nn
 
 from workbench.backends.converted import ConvertedProgram
 from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringPhase, Program, Switch, Tensors, check_switch
-from workbench.backends.pytorch.eager import processor
-from workbench.backends.pytorch.exported import installed
+from workbench.backends.pytorch.eager import processor_name
+from workbench.backends.pytorch.exported import installed_version
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.issue_forms import FORMS
@@ -69,8 +69,8 @@ class Ncnn:
         return {"fp16": self.fp16}
 
     def describe(self) -> Mapping[str, str]:
-        runtime, converter = (installed(package, self.name, extra=self.name) for package in ("ncnn", "pnnx"))
-        return {"engine": f"ncnn {runtime}, through pnnx {converter}", "device": processor()}
+        runtime, converter = (installed_version(package, self.name, extra=self.name) for package in ("ncnn", "pnnx"))
+        return {"engine": f"ncnn {runtime}, through pnnx {converter}", "device": processor_name()}
 
     def load(self, model: nn.Module, inputs: Tensors) -> Program:
         """`build` and `open` in one, as a script does it."""

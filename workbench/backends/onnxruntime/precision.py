@@ -14,7 +14,7 @@ _TENSORRT_FORMATS = {"trt_bf16_enable": "bfloat16", "trt_fp16_enable": "float16"
 
 
 @dataclass(frozen=True)
-class Precision:
+class ProviderPrecision:
     """The first two are as in `EngineInfo`. TF32 needs only a switch, since the engine can be judged with that off."""
 
     computes_in: str | None = None
@@ -22,58 +22,58 @@ class Precision:
     switch: Switch | None = None
 
 
-def precision_of(provider: str, options: Options) -> Precision:
+def precision_of(provider: str, options: Options) -> ProviderPrecision:
     """`provider` is in lower case, without "ExecutionProvider"."""
     known = {"cuda": _cuda, "tensorrt": _tensorrt, "openvino": _openvino, "coreml": _coreml, "qnn": _qnn}
-    return known[provider](options) if provider in known else Precision()
+    return known[provider](options) if provider in known else ProviderPrecision()
 
 
-def _cuda(options: Options) -> Precision:
+def _cuda(options: Options) -> ProviderPrecision:
     if not _is_on(options.get("use_tf32", 1)):
-        return Precision()
-    return Precision(switch=_switch("turning TF32 off", "CUDA", options, {"use_tf32": 0}))
+        return ProviderPrecision()
+    return ProviderPrecision(switch=_switch("turning TF32 off", "CUDA", options, {"use_tf32": 0}))
 
 
-def _tensorrt(options: Options) -> Precision:
+def _tensorrt(options: Options) -> ProviderPrecision:
     variable = 'os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # before the first session'
     if not (enabled := [option for option in _TENSORRT_FORMATS if _is_on(options.get(option))]):
-        return Precision(switch=Switch("precision", "turning TF32 off", env=_NO_TF32, code=variable))
+        return ProviderPrecision(switch=Switch("precision", "turning TF32 off", env=_NO_TF32, code=variable))
     off = _switch(f"turning {' and '.join(enabled)} and TF32 off", "Tensorrt", options, dict.fromkeys(enabled, False))
     switch = Switch("precision", off.title, off.options, _NO_TF32, f"{variable}\n{off.code}")
-    return Precision(_TENSORRT_FORMATS[enabled[0]], f"the provider option {enabled[0]}", switch)
+    return ProviderPrecision(_TENSORRT_FORMATS[enabled[0]], f"the provider option {enabled[0]}", switch)
 
 
-def _openvino(options: Options) -> Precision:
+def _openvino(options: Options) -> ProviderPrecision:
     """The defaults are those of the provider's openvino_parser_utils.cc. An NPU takes no FP32."""
     device = str(options.get("device_type", "CPU")).upper()
     asked = options.get("precision")
     if "NPU" in device:
-        return Precision("float16", "the design of Intel's NPU, which has no fp32")
+        return ProviderPrecision("float16", "the design of Intel's NPU, which has no fp32")
     if "GPU" not in device or "FP32" in device or asked in ("FP32", "ACCURACY"):
-        return Precision()
+        return ProviderPrecision()
     switch = _switch("setting precision to FP32", "OpenVINO", options, {"precision": "FP32"})
-    return Precision(
+    return ProviderPrecision(
         "float16", f"the provider option precision=FP16{'' if asked else ', its default on a GPU'}", switch
     )
 
 
-def _coreml(options: Options) -> Precision:
+def _coreml(options: Options) -> ProviderPrecision:
     """An ML program keeps the model's dtypes. The older format keeps them only on the CPU."""
     if options.get("ModelFormat") == "MLProgram" or options.get("MLComputeUnits") == "CPUOnly":
-        return Precision()
+        return ProviderPrecision()
     switch = _switch("setting ModelFormat to MLProgram", "CoreML", options, {"ModelFormat": "MLProgram"})
-    return Precision("float16", "the provider's default ModelFormat=NeuralNetwork", switch)
+    return ProviderPrecision("float16", "the provider's default ModelFormat=NeuralNetwork", switch)
 
 
-def _qnn(options: Options) -> Precision:
+def _qnn(options: Options) -> ProviderPrecision:
     if not is_on_qualcomms_npu(options):
-        return Precision()
+        return ProviderPrecision()
     if _is_on(options.get("htp_bf16_enable")):
-        return Precision("bfloat16", "the provider option htp_bf16_enable")
+        return ProviderPrecision("bfloat16", "the provider option htp_bf16_enable")
     if not _is_on(options.get("enable_htp_fp16_precision", 1)):
-        return Precision()
+        return ProviderPrecision()
     switch = _switch("turning enable_htp_fp16_precision off", "QNN", options, {"enable_htp_fp16_precision": "0"})
-    return Precision("float16", "the provider's default enable_htp_fp16_precision=1", switch)
+    return ProviderPrecision("float16", "the provider's default enable_htp_fp16_precision=1", switch)
 
 
 def is_on_qualcomms_npu(options: Options) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from workbench.backends.onnxruntime.precision import is_on_qualcomms_npu
 from workbench.backends.onnxruntime.runtime import OnnxRuntime
 from workbench.backends.protocol import EngineInfo, LoweringPhase
-from workbench.backends.pytorch.exported import installed
+from workbench.backends.pytorch.exported import installed_version
 from workbench.backends.qnn import DEFAULT_CHIP, WHEEL, emulator_facts, is_emulated, qnn_version
 from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.results.errors import InputError, UnavailableError
@@ -56,7 +56,7 @@ class OnnxRuntimeQnn(OnnxRuntime):
 
     def describe(self) -> Mapping[str, str]:
         if not find_spec("onnxruntime"):
-            installed("onnxruntime", _NAME, "qnn")
+            installed_version("onnxruntime", _NAME, "qnn")
         facts = {"engine": f"ONNX Runtime {self.version()}, {PROVIDER}", "device": f"the device of {PROVIDER}"}
         import onnxruntime
 

@@ -17,8 +17,8 @@ from torch import nn
 
 from workbench.backends.executorch.layouts import InputLayouts
 from workbench.backends.onnxruntime.passes import DISABLE_PASSES, PASSES
-from workbench.backends.onnxruntime.placement import CPU, RECORD_PLACEMENT, Node, assigned, profiled
-from workbench.backends.onnxruntime.precision import Precision, precision_of
+from workbench.backends.onnxruntime.placement import CPU, RECORD_PLACEMENT, PlacedNode, assigned_nodes, profiled_nodes
+from workbench.backends.onnxruntime.precision import ProviderPrecision, precision_of
 from workbench.backends.protocol import (
     ONE_THREAD,
     WARM_UP,
@@ -29,8 +29,14 @@ from workbench.backends.protocol import (
     Tensors,
     check_switch,
 )
-from workbench.backends.pytorch.eager import processor
-from workbench.backends.pytorch.exported import Decomposition, decomposing, export, export_phases, installed
+from workbench.backends.pytorch.eager import processor_name
+from workbench.backends.pytorch.exported import (
+    Decomposition,
+    decomposition_workarounds,
+    export,
+    export_phases,
+    installed_version,
+)
 from workbench.backends.quantizers import OnnxRuntimeInt8
 from workbench.backends.recipes.printer import print_recipe
 from workbench.formats.onnx.format import ONNX
@@ -50,7 +56,8 @@ LEVELS = {
 }
 
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
-_PLAIN_EXPORT, _PLAIN_SESSION = "Export with optimize=False", "Turn off graph optimizations"
+_PLAIN_EXPORT = "Export with optimize=False"
+_PLAIN_SESSION = "Turn off graph optimizations"
 _UNOPTIMIZED = Switch(
     "optimizer",
     "turning off graph optimizations",
@@ -118,11 +125,11 @@ class OnnxRuntime:
                 f"This ONNX Runtime has no provider {self.provider}; it has {', '.join(available.values())}. "
                 "Install the vendor's build of onnxruntime, or pass python=PATH for an environment that has it."
             )
-        device = processor() if provider == CPU else f"the device of {provider}"
+        device = processor_name() if provider == CPU else f"the device of {provider}"
         return {"engine": f"{engine}, {provider}", "device": device}
 
     def check_exporter(self) -> None:
-        installed("onnxscript", "onnxruntime")
+        installed_version("onnxscript", "onnxruntime")
 
     def version(self) -> str:
         os.environ.update(_NO_TELEMETRY)
@@ -199,7 +206,7 @@ class OnnxRuntime:
         return print_recipe(self.load)
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
-        found = decomposing(self.load, ops)
+        found = decomposition_workarounds(self.load, ops)
         if self.optimization != "none":
             found.append((_PLAIN_SESSION, self.unoptimized().recipe()))
         return [*found, (_PLAIN_EXPORT, print_recipe(self.load, optimize=False))]
@@ -227,11 +234,13 @@ class OnnxRuntime:
         as_given = {"optimization": self.optimization, "disabled_optimizers": self.disabled_optimizers}
         phases = [
             *export_phases()[:1],
-            LoweringPhase("the conversion to ONNX", "pytorch/pytorch", OnnxEvaluator, {"optimize": False}, "exporter"),
+            LoweringPhase(
+                "the conversion to ONNX", "pytorch/pytorch", OnnxEvaluatorBackend, {"optimize": False}, "exporter"
+            ),
             LoweringPhase(
                 "onnxscript's optimizer",
                 "microsoft/onnxscript",
-                OnnxEvaluator,
+                OnnxEvaluatorBackend,
                 {},
                 "exporter",
                 turned_off_by=_PLAIN_EXPORT,
@@ -255,7 +264,7 @@ class OnnxRuntime:
         return [*found, *filter(None, [self._precision.switch])]
 
     @property
-    def _precision(self) -> Precision:
+    def _precision(self) -> ProviderPrecision:
         return precision_of(self._kind, self.provider_options or {})
 
     @property
@@ -295,7 +304,7 @@ class _OnnxProgram:
         self._start, self._options = start, options
         self._session = session = start()
         self._latest: Sequence[torch.Tensor] = ()
-        self._nodes: list[Node] | None = None
+        self._nodes: list[PlacedNode] | None = None
         self._layouts = InputLayouts([None] * len(session.get_inputs()), "ONNX has only contiguous tensors")
         self.not_checked = self._layouts.not_checked
         types = {value.type for value in (*session.get_inputs(), *session.get_outputs())}
@@ -308,7 +317,9 @@ class _OnnxProgram:
     def placement(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         if self._nodes is None:
             can_tell = hasattr(self._session, "get_provider_graph_assignment_info")
-            self._nodes = assigned(self._session) if can_tell else profiled(self._options, self._start_and_run)
+            self._nodes = (
+                assigned_nodes(self._session) if can_tell else profiled_nodes(self._options, self._start_and_run)
+            )
         on_engine, fell_back = Counter[str](), Counter[str]()
         for node in self._nodes:
             if not node.op_type.startswith("Memcpy"):
@@ -328,7 +339,7 @@ class _OnnxProgram:
 
 
 @dataclass(frozen=True)
-class OnnxEvaluator(OnnxRuntime):
+class OnnxEvaluatorBackend(OnnxRuntime):
     """The converted graph in ONNX's own reference evaluator. It tells the converter's faults from the runtime's."""
 
     optimize: bool = True  # The exporter runs onnxscript's optimizer.

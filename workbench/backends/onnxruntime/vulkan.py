@@ -21,7 +21,7 @@ from torch import nn
 from workbench.backends.onnxruntime.placement import RECORD_PLACEMENT, still_on_provider
 from workbench.backends.onnxruntime.runtime import OnnxRuntime, caller, convert
 from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Switch, Tensors
-from workbench.backends.pytorch.exported import installed, short_names
+from workbench.backends.pytorch.exported import installed_version, short_names
 from workbench.backends.recipes.keeping_off import KeepsOff
 from workbench.backends.recipes.printer import print_recipe
 from workbench.environment import software_vulkan
@@ -60,7 +60,7 @@ class Vulkan(OnnxRuntime):
 
     def describe(self) -> Mapping[str, str]:
         version = self.version()
-        plugin = installed("onnxruntime-ep-webgpu", "vulkan")
+        plugin = installed_version("onnxruntime-ep-webgpu", "vulkan")
         adapter = self._adapter()
         device = adapter.device
         facts = {
@@ -132,9 +132,11 @@ class Vulkan(OnnxRuntime):
         where, project = "this Vulkan driver", "microsoft/onnxruntime"
         if software_vulkan.installed() and not all(device.software for device in self._plugin.route.devices):
             # Shaders that are right on a second driver point to the first, though some have paths for one vendor.
-            label, software = "the WebGPU plugin on a software driver", {**options, "device": "software"}
+            label = "the WebGPU plugin on a software driver"
+            software = {**options, "device": "software"}
             phases.append(LoweringPhase(label, project, Vulkan, software, optimizes=True))
-            where, project = "this GPU", f"{project} or the GPU's vendor"
+            where = "this GPU"
+            project = f"{project} or the GPU's vendor"
         return [*phases, LoweringPhase(f"the WebGPU plugin on {where}", project, Vulkan, options, optimizes=True)]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
@@ -219,7 +221,8 @@ def _start(plugin: _Plugin, refusal: str) -> _Adapter:
     import onnx.parser
     import onnxruntime
 
-    route, model = plugin.route, onnx.parser.parse_model(_SMALLEST_MODEL).SerializeToString()
+    route = plugin.route
+    model = onnx.parser.parse_model(_SMALLEST_MODEL).SerializeToString()
     session, failure = None, ""
     with _loader_log() as log:
         try:

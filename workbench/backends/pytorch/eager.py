@@ -231,7 +231,7 @@ def _function_names(op: str) -> set[str]:
 def device_name(device: str) -> str:
     place = torch.device(device)
     if place.type == "cpu":
-        return processor()
+        return processor_name()
     with contextlib.suppress(Exception):  # plugins offer what they like
         if place.type == "mps":
             return f"{device} ({torch.backends.mps.get_name()})"
@@ -241,7 +241,7 @@ def device_name(device: str) -> str:
     return device
 
 
-def processor() -> str:
+def processor_name() -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
     return f"CPU ({model[1] if model else platform.processor() or platform.machine()})"

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from workbench.backends.protocol import LoweringPhase, Program, Tensors
 from workbench.backends.recipes.keeping_off import KeepsOff, Variables
-from workbench.backends.recipes.printer import Operator, print_recipe
+from workbench.backends.recipes.printer import OperatorName, print_recipe
 from workbench.results.errors import UnavailableError
 
 # The kernels that these composite operators turn into, which must be decomposed in turn.
@@ -85,7 +85,7 @@ class Decomposition:
     @property
     def _with_kernels(self) -> list[Any]:
         inner = [f"aten.{name}.default" for op in short_names(self.ops) for name in _INNER.get(op, ())]
-        return [Operator(op) for op in (*self.ops, *inner)]
+        return [OperatorName(op) for op in (*self.ops, *inner)]
 
     @property
     def _has_norm(self) -> bool:
@@ -103,7 +103,7 @@ def _var_and_mean(x: torch.Tensor, dim: list[int], unbiased: bool = True, keepdi
     return x.var(dim, unbiased, keepdim), x.mean(dim, keepdim)
 
 
-def decomposing(load: Callable[..., Program], ops: Sequence[str]) -> list[tuple[str, str]]:
+def decomposition_workarounds(load: Callable[..., Program], ops: Sequence[str]) -> list[tuple[str, str]]:
     """The workaround that decomposes these operators, for a `load` that passes `decompose` on to `export`."""
     title = f"Decompose {', '.join(short_names(ops))} into simpler operators"
     return [(title, KeepsOff(print_recipe(load, decompose=Decomposition(ops)), ops, still_whole))] if ops else []
@@ -124,7 +124,7 @@ def short_names(ops: Sequence[str]) -> list[str]:
     return [op.split(".")[1] for op in ops]
 
 
-def installed(package: str, backend: str, extra: str = "") -> str:
+def installed_version(package: str, backend: str, extra: str = "") -> str:
     """The package's version. `extra` is the one of ours that brings all that the backend needs."""
     try:
         return version(package)

@@ -16,7 +16,7 @@ from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Swit
 from workbench.backends.pytorch.eager import TorchDevice
 from workbench.backends.pytorch.exported import short_names
 from workbench.backends.recipes.keeping_off import KeepsOff, Variables
-from workbench.backends.recipes.printer import Operator, print_recipe
+from workbench.backends.recipes.printer import OperatorName, print_recipe
 from workbench.graph.flat import Flat
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.issue_forms import FORMS
@@ -111,7 +111,7 @@ class Inductor:
 
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         title = f"Make Inductor call torch's own {', '.join(short_names(ops))}"
-        recipe = print_recipe(self._load_plainly, fall_back=[Operator(op) for op in ops])
+        recipe = print_recipe(self._load_plainly, fall_back=[OperatorName(op) for op in ops])
         found: list[tuple[str, str]] = [(title, KeepsOff(recipe, ops, still_generated, after_call=True))] if ops else []
         if self.dynamic is not False:
             found.append(("Compile each size by itself", dataclasses.replace(self, dynamic=False).recipe()))

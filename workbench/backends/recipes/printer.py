@@ -33,7 +33,7 @@ class NotPrintable(Exception):
     """The code needs something that a script cannot hold, such as an object that the backend keeps."""
 
 
-class Operator(str):
+class OperatorName(str):
     """A name such as "aten.gelu.default" that is printed as the operator itself, which this process may not have."""
 
 
@@ -63,7 +63,7 @@ class _Script:
 
     def text(self, variables: Mapping[str, str]) -> str:
         """The variables are set before the engine is imported."""
-        imports = dict.fromkeys([*self.imports, *["import os"] * bool(variables)])
+        imports = dict.fromkeys([*self.imports, "import os"] if variables else self.imports)
         standard = sorted(line for line in imports if line.split()[1].split(".")[0] in sys.stdlib_module_names)
         standard.sort(key=lambda line: line.startswith("from"))
         settings = [f"os.environ[{name!r}] = {value!r}" for name, value in variables.items()]
@@ -81,7 +81,8 @@ class _Function(ast.NodeTransformer):
             raise NotPrintable(f"{function} is no plain function")
         self.script, self.function = script, plain
         source = textwrap.dedent(inspect.getsource(plain))
-        self.lines, (tree,) = source.splitlines(), ast.parse(source).body
+        self.lines = source.splitlines()
+        (tree,) = ast.parse(source).body
         assert isinstance(tree, ast.FunctionDef)
         self.tree = tree
         self.known = {**(plain.__kwdefaults__ or {}), **keywords}
@@ -214,7 +215,8 @@ class _Function(ast.NodeTransformer):
         match definition.body:
             case [ast.Return(ast.expr() as value)] if _passes_own_names(call, definition):
                 return value
-        call.keywords, call.func = [], ast.Constant(None)
+        call.keywords = []
+        call.func = ast.Constant(None)
         self.generic_visit(call)
         call.func = self._defined(definition)
         return call
@@ -261,7 +263,7 @@ class _Function(ast.NodeTransformer):
 
 
 def _literal(value: object) -> ast.expr:
-    if isinstance(value, Operator):
+    if isinstance(value, OperatorName):
         return ast.Name(f"torch.ops.{value}")
     if isinstance(value, torch.dtype):
         return ast.Name(str(value))

@@ -14,7 +14,7 @@ from torch.fx.passes.split_utils import split_by_tags
 from workbench.backends.protocol import Backend, EngineInfo, Program, Tensors, info_of
 from workbench.backends.pytorch.exported import Decomposition, export, short_names, still_whole
 from workbench.backends.recipes.keeping_off import KeepsOff
-from workbench.backends.recipes.printer import Operator, print_recipe
+from workbench.backends.recipes.printer import OperatorName, print_recipe
 
 # Each of these mixes an image's rows, and then its columns, with fixed weights. torch decomposes few of them.
 _SEPARABLE = (
@@ -41,14 +41,14 @@ def rewrite_workarounds(backend: Backend, ops: Sequence[str]) -> list[tuple[str,
     found: list[tuple[str, str]] = [(title, KeepsOff(recipe, ops, still_whole))]
     if separable := [op for op, name in zip(ops, short_names(ops), strict=True) if name in _SEPARABLE]:
         title = f"Write {', '.join(short_names(separable))} as two matrix products"
-        found.append((title, print_recipe(_Rewrites(backend).as_products, ops=list(map(Operator, separable)))))
+        found.append((title, print_recipe(_Rewrites(backend).as_products, ops=list(map(OperatorName, separable)))))
     return found
 
 
 def split_workarounds(backend: Backend, ops: Sequence[str]) -> list[tuple[str, str]]:
     """The last resort, since an app must then compute these operators itself."""
     title = f"Cut the model at {', '.join(short_names(ops))}, and run that outside the engine"
-    return [(title, print_recipe(_Rewrites(backend).in_parts, ops=list(map(Operator, ops))))] if ops else []
+    return [(title, print_recipe(_Rewrites(backend).in_parts, ops=list(map(OperatorName, ops))))] if ops else []
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FunctionType
 
 from workbench.worker.models import Patch
-from workbench.worker.user_code.reach import file_of, is_users_module
+from workbench.worker.user_code.dependency_walk import file_of, is_users_module
 
 _IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
 

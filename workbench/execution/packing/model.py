@@ -29,17 +29,17 @@ from workbench.execution.plan.call import StageCall
 from workbench.execution.sessions.job import UNTIMED_CPU_SECONDS, Job, not_a_finding
 from workbench.graph.flat import input_structure, named_tensors
 from workbench.graph.ir import Graph, Site, Tensors
-from workbench.graph.serial import GraphJson, graph_from_json
+from workbench.graph.serialization import GraphJson, graph_from_json
 from workbench.graph.tracing.device_casts import DeviceCasts
 from workbench.numerics.formats import parse_dtype
 from workbench.numerics.layout import Layout, restride
 from workbench.results.errors import Crashed, Hung, InputError, UnavailableError
 from workbench.worker.models import held_tensors
-from workbench.worker.process import Raised, Worker
+from workbench.worker.process import RaisedInWorker, WorkerProcess
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import CaseFile, StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.reference import Reference, Traced
+from workbench.worker.reference import ReferenceCommands, Traced
 from workbench.worker.serve import Server
 
 Script = tuple[str, Mapping[str, object]]  # FILE.py:FUNC and its settings
@@ -145,9 +145,11 @@ class PackedModel:
         return Job(key, self.form(stage, sample), inputs, UNTIMED_CPU_SECONDS, lasting=False)
 
     @contextmanager
-    def on_cpu(self) -> Iterator[Worker]:
-        """A worker for the commands of `Reference`, in which torch loads no vendor's plugin."""
-        with Worker(self.clock.check, late_env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=self.libraries) as cpu:
+    def on_cpu(self) -> Iterator[WorkerProcess]:
+        """A worker for the commands of `ReferenceCommands`, in which torch loads no vendor's plugin."""
+        with WorkerProcess(
+            self.clock.check, late_env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}, libraries=self.libraries
+        ) as cpu:
             with not_a_finding("The worker for the reference does not start"):
                 path = [os.fspath(entry) for entry in sys.path]
                 cpu.ask(command(Server.start, str(self.blobs.folder), path, self.operators, self.torch_settings))
@@ -155,7 +157,7 @@ class PackedModel:
 
     def trace(
         self,
-        worker: Worker,
+        worker: WorkerProcess,
         stage: str,
         sample: int,
         inputs: Tensors,
@@ -175,8 +177,8 @@ class PackedModel:
             what += f" on sample {sample}"
         try:
             form = self.for_the_reference(self.form(stage, sample))
-            traced = worker.ask(command(Reference.trace, form, inputs, in_order), timeout=limit)
-        except Raised as error:
+            traced = worker.ask(command(ReferenceCommands.trace, form, inputs, in_order), timeout=limit)
+        except RaisedInWorker as error:
             if self.casts and not self.casts_attributes and not sample and _MIXED_DTYPES.search(str(error)):
                 self.casts_attributes = True  # It may hold a table from before the cast.
                 return self.trace(worker, stage, sample, inputs, timeout, in_order=in_order)
@@ -203,7 +205,7 @@ class PackedModel:
         return traced
 
     def returning_graph(
-        self, worker: Worker, stage: str, sample: int, inputs: Tensors, *, in_order: bool = False
+        self, worker: WorkerProcess, stage: str, sample: int, inputs: Tensors, *, in_order: bool = False
     ) -> Graph:
         """The graph of a call, with only the tensors that it returns as outputs."""
         traced = self.trace(worker, stage, sample, inputs, in_order=in_order)
@@ -215,7 +217,7 @@ class PackedModel:
         job = call.on_cpu or call.job
         assert isinstance(job.model, StageForm)
         with self.on_cpu() as worker, not_a_finding("The model does not run with the engine's results"):
-            return self.graph(worker.ask(command(Reference.trace_with_results, job.model, job.inputs, results)))
+            return self.graph(worker.ask(command(ReferenceCommands.trace_with_results, job.model, job.inputs, results)))
 
     def first_unlike_itself(self, calls: Sequence[StageCall]) -> int | None:
         """The position of the first call that, on the CPU, fails after the others or differs from itself alone."""
@@ -247,10 +249,10 @@ class PackedModel:
                 start = time.monotonic()
                 assert isinstance(job.model, StageForm)
                 limit = _CPU_LOAD_SECONDS + _TIMES_AN_EARLIER_CALL * max(slowest, call.job.cpu_seconds)
-                again = command(Reference.call, job.model, job.inputs, job.aftermath, one_thread)
+                again = command(ReferenceCommands.call, job.model, job.inputs, job.aftermath, one_thread)
                 try:
                     hashes = worker.ask(again, timeout=limit if slowest else math.inf)
-                except (Raised, Crashed, Hung):
+                except (RaisedInWorker, Crashed, Hung):
                     yield None
                     return
                 slowest = max(slowest, time.monotonic() - start)

@@ -21,8 +21,8 @@ from workbench.graph.ir import DEFINED_IN, Graph
 from workbench.worker.fingerprint import VERSIONED
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import Operators
+from workbench.worker.user_code.dependency_walk import is_users_module
 from workbench.worker.user_code.operators import define_custom_op
-from workbench.worker.user_code.reach import is_users_module
 
 _BUILT_IN = ("aten", "prim", "prims")
 _CALL = re.compile(rb"\bops\.(\w+)\.(\w+)")

@@ -36,8 +36,14 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.models import Bundle, Patch, restore_parametrized, with_patches
 from workbench.worker.protocol.blobs import Blob, Blobs
 from workbench.worker.protocol.forms import Pickled
-from workbench.worker.user_code.held_code import HeldValue, find
-from workbench.worker.user_code.reach import Definition, DependencyWalk, file_of, is_users_file, is_users_module
+from workbench.worker.user_code.dependency_walk import (
+    Definition,
+    DependencyWalk,
+    file_of,
+    is_users_file,
+    is_users_module,
+)
+from workbench.worker.user_code.module_matching import HeldValue, find
 
 # Importing these takes seconds and opens no device, so the launcher does it once.
 _LIBRARIES = ("diffusers", "transformers", "torchao", "timm")

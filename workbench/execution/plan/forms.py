@@ -13,8 +13,8 @@ from workbench.execution.sessions.target import Target
 from workbench.graph.ir import Graph
 from workbench.results.errors import Crashed, InputError, UnavailableError
 from workbench.worker.aftermath import Aftermath
-from workbench.worker.engine import Engine
-from workbench.worker.process import Raised
+from workbench.worker.engine import EngineCommands
+from workbench.worker.process import RaisedInWorker
 from workbench.worker.protocol.forms import CaseFile, StageForm
 from workbench.worker.protocol.messages import command
 
@@ -55,8 +55,8 @@ def from_case_file(call: StageCall, file: CaseFile) -> StageCall:
 def _builds_there(form: StageForm, target: Target) -> bool:
     with target.start() as worker:
         try:
-            worker.ask(command(Engine.rebuild, form))
-        except (Raised, Crashed, InputError, UnavailableError):
+            worker.ask(command(EngineCommands.rebuild, form))
+        except (RaisedInWorker, Crashed, InputError, UnavailableError):
             return False
     return True
 

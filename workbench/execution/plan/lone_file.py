@@ -28,7 +28,9 @@ from workbench.results.errors import InputError, UnavailableError
 from workbench.results.records import REFERENCE
 
 # A further sample may have so many times the elements of the largest: the first for a few tokens, else the second.
-_GROWTH_OF_SMALL, _GROWTH, _SMALL = 8, 4, 4096
+_GROWTH_OF_SMALL = 8
+_GROWTH = 4
+_SMALL = 4096
 
 
 def with_valid_inputs(case: Prebuilt, backend: Target) -> Prebuilt:
@@ -129,7 +131,8 @@ def _at_more_sizes(
             inputs = _sample_at(point, case, sizes, largest)
             floors = reference.floors(inputs, is_further=True)
             if all(floor.judged_count or not floor.expected.numel() for floor in floors):
-                sample, job = len(calls) + len(made), dataclasses.replace(largest.job, inputs=inputs)
+                sample = len(calls) + len(made)
+                job = dataclasses.replace(largest.job, inputs=inputs)
                 made.append(as_made_at(point, StageCall(largest.stage, sample, job, floors)))
                 ran[sample] = point
 

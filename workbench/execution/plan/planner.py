@@ -55,7 +55,9 @@ class Planner:
         one_size: bool = False,
     ) -> None:
         self.given, self.case = case, case
-        self.clock, self.script, self.one_size = clock, script, one_size
+        self.clock = clock
+        self.script = script
+        self.one_size = one_size
         self.torch_settings = getattr(case, "torch_settings", None) or TorchSettings()
         self._lender = reference
         self._lone_file: Path | None = None  # a quantized file that is the case, and from which the model was read
@@ -98,7 +100,8 @@ class Planner:
             self.case = with_valid_inputs(self.given, self.target([*recordings, *specs][0]))
 
     def plan(self, spec: Spec, label: str, store: Store) -> RunPlan:
-        target, notes = self.target(spec), ReportNotes()
+        target = self.target(spec)
+        notes = ReportNotes()
         setup = Setup(label=label, target=target, clock=self.clock, store=store, kept=KeptTensors(store), notes=notes)
         setup = precision.as_documented(setup)
         if spec.release and not spec.release.is_installed:
@@ -112,9 +115,12 @@ class Planner:
         return plan_of_a_recording(self.case, setup, self.reference)
 
     def _plan_with_a_model(self, given: Case, setup: Setup) -> RunPlan:
-        target, path = setup.target, setup.target.spec.get("file")
+        target = setup.target
+        path = setup.target.spec.get("file")
         files = [target.read(path)] if path else []
-        case, file_is_the_model, unread = as_the_backend_gets_it(given, setup), self._lone_file is not None, ""
+        case = as_the_backend_gets_it(given, setup)
+        file_is_the_model = self._lone_file is not None
+        unread = ""
         if files and not self._lender:
             described = described_by(files[0], case)
             if isinstance(described, Case):

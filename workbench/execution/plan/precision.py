@@ -17,7 +17,8 @@ from workbench.readers.recordings.read import Recording
 
 def as_documented(setup: Setup) -> Setup:
     target = setup.target
-    name, setting = target.spec.info.computes_in, target.spec.info.narrowed_by
+    name = target.spec.info.computes_in
+    setting = target.spec.info.narrowed_by
     if target.can(Narrowing) and not target.spec.get("computes_in"):
         name, setting = target.backend.narrows_to(target.facts)
     return _narrowed(setup, parse_narrow(name), setting)

@@ -21,7 +21,7 @@ from workbench.graph.sizes import varying_sizes
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.reference import Reference
+from workbench.worker.reference import ReferenceCommands
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("workbench.execution", "plan"), undefined=jinja2.StrictUndefined, trim_blocks=True
@@ -34,7 +34,7 @@ def capture_program(plan: RunPlan, calls: Sequence[StageCall]) -> ModelProgram:
     inputs = [call.job.inputs for call in calls]
     state = list(calls[-1].graph.state_after)
     with plan.model.on_cpu() as worker, not_a_finding("The model cannot be captured"):
-        return worker.ask(command(Reference.capture, form, inputs, state))
+        return worker.ask(command(ReferenceCommands.capture, form, inputs, state))
 
 
 def calls_of_program(

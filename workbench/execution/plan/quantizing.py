@@ -28,7 +28,7 @@ from workbench.graph.flat import named_tensors
 from workbench.graph.ir import DEFINED_IN
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.models import unpickle
-from workbench.worker.process import Raised
+from workbench.worker.process import RaisedInWorker
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import Pickled
 from workbench.worker.protocol.messages import command
@@ -95,7 +95,7 @@ def by_lines(case: Case, lines: str, target: Target) -> dict[str, nn.Module]:
     with local.start() as worker, not_a_finding("The model cannot be quantized"):
         try:
             result = worker.ask(command(Server.call, pack(work, target.blobs, modules)))
-        except Raised as error:
+        except RaisedInWorker as error:
             if "ModuleNotFoundError" in str(error):
                 raise UnavailableError(
                     f"The quantizer of {target.spec.name} needs another package ({error})."

@@ -25,7 +25,7 @@ from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.reference import Reference
+from workbench.worker.reference import ReferenceCommands
 
 _LEAST_EXAMPLE = 2  # torch.export takes a size of 0 or 1 for a constant.
 _LARGEST_EXAMPLE = 1 << 24  # elements of an input that is made at its upper bounds
@@ -113,7 +113,7 @@ def _settle(packed: PackedModel, calls: Sequence[StageCall], sizes: Sizes) -> Si
     form = packed.form(calls[0].stage, calls[0].sample)
     example = _example(calls, sizes)
     with packed.on_cpu() as worker, not_a_finding("The model does not export with its dynamic shapes"):
-        return worker.ask(command(Reference.settle, packed.for_the_reference(form), example, sizes))
+        return worker.ask(command(ReferenceCommands.settle, packed.for_the_reference(form), example, sizes))
 
 
 def _on_one_export(calls: Sequence[StageCall], sizes: Sizes, at_bounds: bool, are_ours: bool) -> list[StageCall]:

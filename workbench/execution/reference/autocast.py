@@ -20,11 +20,11 @@ from workbench.execution.sessions.target import Target
 from workbench.graph.ir import Tensors
 from workbench.graph.tracing.device_casts import DeviceCasts
 from workbench.results.errors import Crashed, Hung
-from workbench.worker.eager import Eager
-from workbench.worker.process import Raised, Worker
+from workbench.worker.eager import EagerCommands
+from workbench.worker.process import RaisedInWorker, WorkerProcess
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.user_code.reach import DependencyWalk, file_of, is_users_file, is_users_module
+from workbench.worker.user_code.dependency_walk import DependencyWalk, file_of, is_users_file, is_users_module
 
 # Libraries often turn autocast off around a few lines, which by itself casts nothing.
 _TURNS_IT_ON = re.compile(rb"autocast\((?![^)]*enabled=False)")
@@ -38,7 +38,7 @@ class CastSurvey(contextlib.ExitStack):
         super().__init__()
         info = target.spec.info
         self.packed, self.target = packed, target
-        self._worker: Worker | None = None
+        self._worker: WorkerProcess | None = None
         on_a_device = info.runs_module and (info.device or "cpu") != "cpu"
         self._is_needed = on_a_device and bool(packed.torch_settings.autocasts or mentions_autocast(packed.stages))
 
@@ -51,11 +51,11 @@ class CastSurvey(contextlib.ExitStack):
         """There are none if the call fails, which is left to the runs to judge."""
         for _ in range(_ATTEMPTS):
             try:
-                asked = command(Eager.casts, self._form(job), job.inputs)
+                asked = command(EagerCommands.casts, self._form(job), job.inputs)
                 return self._started().ask(asked, timeout=self.target.timeout(job, True))
             except Crashed:
                 self._worker = None
-            except (Raised, Hung):
+            except (RaisedInWorker, Hung):
                 self._worker = None
                 break
         return ()
@@ -66,10 +66,10 @@ class CastSurvey(contextlib.ExitStack):
             return job.model
         file = self.packed.own_file()
         if not file:
-            raise Raised("A pickle would crash another Python.")
+            raise RaisedInWorker("A pickle would crash another Python.")
         return dataclasses.replace(job.model, case=file)
 
-    def _started(self) -> Worker:
+    def _started(self) -> WorkerProcess:
         if self._worker is None:
             self.target.operators = self.packed.operators
             self._worker = self.enter_context(self.target.start())

@@ -53,7 +53,8 @@ def _untraced_call(
     steps_before: Sequence[StageCall] = ()
     # A step of decoding writes only its own place in the cache, so the floor's trials can make it again.
     if isinstance(packed.case, Decoding):
-        step, steps_before = Step(inherited=()), before
+        step = Step(inherited=())
+        steps_before = before
     job = packed.job(stage, sample, inputs)
     trace = functools.cache(functools.partial(_trace, packed, stage, sample, inputs, steps_before))
     return StageCall(stage, sample, job, trace=trace, on_cpu=job, not_checked=[_RETURNED_ONLY], step=step)
@@ -63,7 +64,8 @@ def _for_the_lender(call: StageCall, packed: PackedModel, lender: Target) -> Job
     """It gets the weights and inputs as the backend does, widened again so that it adds little error."""
     if lender.spec.get("python"):
         (call,), _ = for_another_python([call], packed, lender)
-    job, dtype = call.job, lender.spec.get("dtype")
+    job = call.job
+    dtype = lender.spec.get("dtype")
     if packed.casts and not dtype:
         dtype = "float32"
     if dtype is None or not isinstance(job.model, StageForm):

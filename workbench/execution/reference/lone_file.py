@@ -133,7 +133,8 @@ class LoneReference:
     def _exact(self, inputs: Tensors, budget: Budget | None = None) -> Tensors:
         """By the evaluators alone. Raises UnavailableError."""
         assert self.references
-        graph, budget = self.references.graph, budget or Budget(math.inf)
+        graph = self.references.graph
+        budget = budget or Budget(math.inf)
         values = Values(graph, [with_floats_as(to_array(tensor), "float64") for tensor in inputs])
         for done, node in enumerate(graph.nodes):
             self.setup.progress("computing the file exactly", done, len(graph.nodes))
@@ -144,7 +145,8 @@ class LoneReference:
         """Whether two evaluators find one of its nodes wrong. Where only one does, that node is `disputed`."""
         references, is_wrong = self.references, False
         assert references and self.plain
-        plain, values = PlainNodes(self.plain, references), Values(references.graph, list(map(to_array, inputs)))
+        plain = PlainNodes(self.plain, references)
+        values = Values(references.graph, list(map(to_array, inputs)))
         for done, node in enumerate(references.graph.nodes):
             self.setup.progress("checking the reference node by node", done, len(references.graph.nodes))
             given = values.inputs_of(node)

@@ -28,17 +28,17 @@ from workbench.execution.sessions.target import Target
 from workbench.graph.arithmetic.cost import is_large
 from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.serial import GraphJson, graph_to_json
+from workbench.graph.serialization import GraphJson, graph_to_json
 from workbench.numerics.blocks import HUGE
 from workbench.numerics.floor import Floor
 from workbench.numerics.formats import Narrow
 from workbench.numerics.layout import quick_digest
 from workbench.results.errors import InputError
-from workbench.worker.process import Worker
+from workbench.worker.process import WorkerProcess
 from workbench.worker.protocol import wire
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.reference import FloorOptions, Reference, Traced
+from workbench.worker.reference import FloorOptions, ReferenceCommands, Traced
 
 _FEW_CALLS = 4
 
@@ -94,7 +94,7 @@ class _Measurer:
     progress: Callable[[int, int], None]  # of the call that is being measured
 
     def __init__(
-        self, packed: PackedModel, worker: Worker, target: Target, narrow: Narrow | None, survey: CastSurvey
+        self, packed: PackedModel, worker: WorkerProcess, target: Target, narrow: Narrow | None, survey: CastSurvey
     ) -> None:
         self.packed = packed
         self.worker = worker
@@ -139,7 +139,7 @@ class _Measurer:
         job = own = coverage.job(packed.job(stage, sample, inputs), graph)
         if packed.case.freeze and target.can(Compiler):
             with not_a_finding("The model's sizes cannot be worked out beforehand"):
-                folded = self.worker.ask(command(Reference.fold, traced.graph, traced.effects.parameters))
+                folded = self.worker.ask(command(ReferenceCommands.fold, traced.graph, traced.effects.parameters))
             graph = packed.graph(folded)
             job = as_graph(own, graph, target)
         elif target.can(Compiler):
@@ -192,7 +192,7 @@ class _Measurer:
         """What `measure_floors` gives, through the cache."""
         packed = self.packed
         device = self.target.gpu if is_large(graph) else None
-        if device and not self.worker.ask(command(Reference.can_use, device)):
+        if device and not self.worker.ask(command(ReferenceCommands.can_use, device)):
             device = None
         options = FloorOptions(self.narrow, device, keep_trials=not is_last, is_step=is_step)
 
@@ -201,7 +201,7 @@ class _Measurer:
                 check_memory(graph)
             advice = "Judge against a backend: --reference SPEC."
             with not_a_finding("The reference cannot be computed in float64", advice):
-                asked = command(Reference.floors, form, inputs, trial_inputs, options)
+                asked = command(ReferenceCommands.floors, form, inputs, trial_inputs, options)
                 return self.worker.ask(asked, progress=self.progress)
 
         def save(folder: Path) -> None:

@@ -37,7 +37,9 @@ class PlainNodes:
     """Cuts a node out of the file, and runs it on a plain path."""
 
     def __init__(self, runner: PlainRunner, references: NodeReferences) -> None:
-        self.runner, self.title, self._references = runner, runner.title, references
+        self.runner = runner
+        self.title = runner.title
+        self._references = references
 
     def compute(self, node: FileNode, given: Mapping[str, Value], *, wide: bool = True) -> list[Value]:
         graph, part = self._references.graph, node
@@ -89,7 +91,9 @@ class NodeReferences:
 
     def __init__(self, file: ModelFile, backend: Target, narrow: torch.dtype | None, *, patient: bool) -> None:
         assert file.graph is not None
-        self.file, self.graph, self.narrow = file, file.graph, narrow
+        self.file = file
+        self.graph = file.graph
+        self.narrow = narrow
         self._backend, self._patient = backend, patient
         self._outvoted: dict[FileNode, set[Reference]] = defaultdict(set)
 

@@ -33,7 +33,8 @@ class PlainRunner:
             shared = {key: value for key, value in backend.spec.options.items() if key in ("python", "release")}
             spec = spec.changed(shared, {})
         self.target = Target(spec, backend.blobs, backend.check)
-        self._open, self._loaded = contextlib.ExitStack(), set[Path]()
+        self._open = contextlib.ExitStack()
+        self._loaded = set[Path]()
         self._session: Session | None = None
         backend.on_close.append(self.close)
 

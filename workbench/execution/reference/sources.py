@@ -163,7 +163,8 @@ class OwnReference(ReferenceSource):
     kind = "backend"
 
     def __init__(self, name: str) -> None:
-        self.name, self.remark = name, f"The reference is {name}."
+        self.name = name
+        self.remark = f"The reference is {name}."
 
 
 def reference_for(case: Case | Prebuilt | None, lender: Target | None) -> ReferenceSource:

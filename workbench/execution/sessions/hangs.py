@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from workbench.worker.process import Worker
+from workbench.worker.process import WorkerProcess
 
 _TIMES_LONGER_IF_BUSY = 5
 _TIMES_LONGER_AT_WORK = 30
@@ -44,7 +44,7 @@ class Patience:
         may_be_compiling: Nothing says yet how long the call should take.
     """
 
-    def __init__(self, worker: Worker, limit: float, *, may_be_compiling: bool) -> None:
+    def __init__(self, worker: WorkerProcess, limit: float, *, may_be_compiling: bool) -> None:
         self.worker = worker
         self.limit = limit
         self.may_be_compiling = may_be_compiling

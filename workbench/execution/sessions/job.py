@@ -14,7 +14,7 @@ import torch
 from workbench.graph.ir import Tensors
 from workbench.results.errors import Crashed, Hung, UnavailableError
 from workbench.worker.aftermath import Aftermath
-from workbench.worker.process import Raised
+from workbench.worker.process import RaisedInWorker
 from workbench.worker.protocol.forms import FileForm, ModelForm, StageForm
 
 UNTIMED_CPU_SECONDS = 2.0  # stands in for the time of a model that never ran on the CPU
@@ -107,5 +107,5 @@ def not_a_finding(what: str, advice: str = "") -> Iterator[None]:
     """A death or an exception before the model runs means that we could not test it."""
     try:
         yield
-    except (Raised, Crashed, Hung) as error:
+    except (RaisedInWorker, Crashed, Hung) as error:
         raise UnavailableError(f"{what} ({error}). {advice}".strip()) from None

@@ -16,7 +16,7 @@ from workbench.execution.sessions.target import Target
 from workbench.graph.tracing.trace import trace
 from workbench.results.control import Control
 from workbench.results.errors import Crashed, Hung, UnavailableError
-from workbench.worker.process import Raised
+from workbench.worker.process import RaisedInWorker
 
 
 def provide_release(target: Target, control: Control) -> None:
@@ -60,7 +60,7 @@ def _start_engine(target: Target, python: Path) -> None:
                 result = session.run(job)
         except UnavailableError as error:
             # A backend that says what it lacks, such as a device, would lack it with any other torch too.
-            if not isinstance(error.__context__, Raised | Crashed | Hung):
+            if not isinstance(error.__context__, RaisedInWorker | Crashed | Hung):
                 raise
             raise DoesNotStart(f"{error.__context__}.") from None
     if result.failure:

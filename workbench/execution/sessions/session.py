@@ -16,9 +16,9 @@ from workbench.execution.sessions.job import CallResult, History, Job, MayOnlyBe
 from workbench.graph.ir import Tensors
 from workbench.numerics.formats import dtype_name
 from workbench.results.errors import Crashed, Hung, UnavailableError
-from workbench.worker.engine import Engine, Inspection
+from workbench.worker.engine import EngineCommands, Inspection
 from workbench.worker.instruments import Instruments, TapListener
-from workbench.worker.process import Raised, Worker
+from workbench.worker.process import RaisedInWorker, WorkerProcess
 from workbench.worker.protocol.forms import FileForm
 from workbench.worker.protocol.messages import Command, Result, command
 
@@ -49,7 +49,7 @@ class Owner(Protocol):
 
 
 class Session:
-    def __init__(self, target: Owner, worker: Worker) -> None:
+    def __init__(self, target: Owner, worker: WorkerProcess) -> None:
         self.target, self.worker = target, worker
         self.relaunchable = False  # the engine runs in processes of its own, so the worker can serve another session
         self.dead = False
@@ -58,7 +58,7 @@ class Session:
         self._called: set[str] = set()
 
     def relaunch(self) -> None:
-        self.worker.ask(command(Engine.relaunch))
+        self.worker.ask(command(EngineCommands.relaunch))
         self.dead, self.state = False, {}
 
     def load(self, job: Job) -> None:
@@ -66,11 +66,11 @@ class Session:
             return
         if self.target.can(Compiler):
             wiring = job.model.wiring if isinstance(job.model, FileForm) else None
-            load = command(Engine.open, job.key, str(self.target.built(job)), wiring)
+            load = command(EngineCommands.open, job.key, str(self.target.built(job)), wiring)
         elif isinstance(job.model, FileForm):
             raise UnavailableError(f"{self.target.spec.name} runs no exported file.")
         else:
-            load = command(Engine.load, job.key, job.model, job.built_on)
+            load = command(EngineCommands.load, job.key, job.model, job.built_on)
         with not_a_finding(f"{self.target.spec.name} cannot load the model"):
             self.relaunchable = self.worker.ask(load, timeout=_LOAD_SECONDS)
         self._loaded.add(job.key)
@@ -91,7 +91,7 @@ class Session:
         timeout = self.target.timeout(job, job.key not in self._called)
         self._called.add(job.key)
         patience = Patience(self.worker, timeout, may_be_compiling=self._may_be_compiling(job))
-        run = command(Engine.run, job.key, self.given(job, inputs), instruments, keep, job.aftermath)
+        run = command(EngineCommands.run, job.key, self.given(job, inputs), instruments, keep, job.aftermath)
         try:
             # The worker of an engine that runs elsewhere is always busy with asking after it.
             ran = self.worker.ask(run, timeout=timeout if self.relaunchable else patience.is_over, listener=listener)
@@ -109,7 +109,7 @@ class Session:
                     "is no verdict. Try a smaller size, or add timeout=SECONDS to the SPEC to say when it is a hang."
                 ) from None
             return CallResult(failure="hang" if isinstance(error, Hung) else "crash", detail=str(error))
-        except Raised as error:
+        except RaisedInWorker as error:
             failure = self._failure(str(error), worked_before=job.key in history.succeeded and is_plain)
             self.dead = True
             return CallResult(failure=failure, detail=f"it raised {error}" if failure == "crash" else str(error))
@@ -168,18 +168,18 @@ class Session:
 
     def kept_outputs(self, count: int) -> Iterator[torch.Tensor]:
         """One at a time, after a run with keep=True."""
-        return (self.worker.ask(command(Engine.take, index)) for index in range(count))
+        return (self.worker.ask(command(EngineCommands.take, index)) for index in range(count))
 
     def inspect(self, job: Job) -> Inspection:
-        return self._ask_about(job, command(Engine.inspect, job.key))
+        return self._ask_about(job, command(EngineCommands.inspect, job.key))
 
     def overwritten(self, job: Job) -> list[str]:
         """Run once, and name the inputs, weights and earlier outputs that the call has changed."""
-        return self._ask_about(job, command(Engine.overwritten, job.key, self.given(job)))
+        return self._ask_about(job, command(EngineCommands.overwritten, job.key, self.given(job)))
 
     def kernels(self, job: Job) -> list[str]:
         """Run once, and name the operators as a watchable device gets them."""
-        return self._ask_about(job, command(Engine.kernels, job.key, self.given(job)))
+        return self._ask_about(job, command(EngineCommands.kernels, job.key, self.given(job)))
 
     def _ask_about(self, job: Job, question: Command[Result]) -> Result:
         self.load(job)

@@ -28,13 +28,13 @@ from workbench.execution.user_files.user_export import UserExport
 from workbench.formats.protocol import ModelFile
 from workbench.formats.registry import read_file
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.serial import graph_to_json
+from workbench.graph.serialization import graph_to_json
 from workbench.numerics.layout import Layout
 from workbench.results.errors import Crashed, UnavailableError
 from workbench.worker.aftermath import Aftermath
-from workbench.worker.engine import Engine, EngineSettings
+from workbench.worker.engine import EngineCommands, EngineSettings
 from workbench.worker.plugin import ask_for_it_before_torch
-from workbench.worker.process import Raised, Worker
+from workbench.worker.process import RaisedInWorker, WorkerProcess
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import FileForm, GraphForm, Operators, StageForm
 from workbench.worker.protocol.messages import command
@@ -55,14 +55,18 @@ class Target:
         libraries: Sequence[str] = (),
         torch_settings: TorchSettings | None = None,
     ) -> None:
-        self.spec, self.blobs, self.check, self.libraries = spec, blobs, check, libraries
+        self.spec = spec
+        self.blobs = blobs
+        self.check = check
+        self.libraries = libraries
         self.torch_settings = torch_settings or TorchSettings()
         self.kind, self.options = spec.backend()
         self.backend = self.kind(**self.options)
         self.family: Sequence[str] = spec.slow_imports
         self.no_telemetry: Mapping[str, str] = {}  # Variables for other engines, with which it then shares a launcher.
         self.extra_env: dict[str, str] = {}
-        self.history, self.operators = History(plugin_first=_plugin_likely_first(spec)), Operators()
+        self.history = History(plugin_first=_plugin_likely_first(spec))
+        self.operators = Operators()
         self.is_stand_in = False  # for the SPEC's own backend
         export = spec.get("export")
         self.user_export = UserExport(export, formats_of(self.backend)[0], blobs) if export else None
@@ -70,7 +74,7 @@ class Target:
         self.on_close: list[Callable[[], None]] = []  # These end processes that were started to judge this backend.
         self._facts: dict[str, str] | None = None
         self._files: set[ModelFile] = set()
-        self._builder: Worker | None = None  # kept, since an exporter's first use is by far its slowest
+        self._builder: WorkerProcess | None = None  # kept, since an exporter's first use is by far its slowest
         self._parked: Session | None = None  # one that can be relaunched
 
     def __enter__(self) -> Target:
@@ -108,14 +112,19 @@ class Target:
     def switched(self, options: Mapping[str, object], env: Mapping[str, str]) -> Target:
         """The same backend with other settings."""
         other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries, self.torch_settings)
-        other.history, other.extra_env, other.operators = self.history, self.extra_env, self.operators
+        other.history = self.history
+        other.extra_env = self.extra_env
+        other.operators = self.operators
         other.user_export = self.user_export
         return other
 
     def replaced(self, kind: type, options: Mapping[str, object]) -> Target:
         """Another backend in the same environment."""
         other = self.with_late_env({})
-        other.kind, other.options, other.backend, other._facts = kind, dict(options), kind(**options), None
+        other.kind = kind
+        other.options = dict(options)
+        other.backend = kind(**options)
+        other._facts = None
         other.is_stand_in, other.user_export = True, None
         return other
 
@@ -146,7 +155,7 @@ class Target:
 
     def _describe(self) -> dict[str, str]:
         with self.start() as worker, not_a_finding(f"{self.spec.name} does not start"):
-            facts = worker.ask(command(Engine.describe, self.spec.exports), timeout=_START_SECONDS)
+            facts = worker.ask(command(EngineCommands.describe, self.spec.exports), timeout=_START_SECONDS)
             if self.spec.get("plugin") or not self.kind.__module__.startswith("workbench."):
                 facts[PLUGIN_CODE] = worker.ask(command(Server.plugin_code, self.spec.get("plugin") or ""))
             return facts
@@ -177,23 +186,24 @@ class Target:
 
         It runs in the backend's Python environment, with no plugin, and with `env` in place of the SPEC's variables.
         """
-        python, quiet = self.spec.get("python"), self.spec.info.no_telemetry
+        python = self.spec.get("python")
+        quiet = self.spec.info.no_telemetry
         forkable = self.spec.release is not None
         with (
             self.user_export.kept.restoring() if self.user_export else nullcontext(),  # The script calls that export.
-            Worker(
+            WorkerProcess(
                 self.check, python=python, forkable=forkable, family=self.family, late_env=env, no_telemetry=quiet
             ) as worker,
         ):
             return worker.ask(command(Server.run_script, str(path)))
 
-    def start(self) -> Worker:
+    def start(self) -> WorkerProcess:
         spec = self.spec
         env, late_env = (as_set_here(each) if spec.get("via") else dict(each) for each in (spec.env, self.extra_env))
         late_env[GIVEN_VARIABLES] = " ".join({**env, **late_env})  # for a backend that passes them on
         if self.history.plugin_first:
             late_env |= ask_for_it_before_torch(spec.get("plugin"), self._import_path())
-        worker = Worker(
+        worker = WorkerProcess(
             self.check,
             python=spec.get("python"),
             forkable=spec.release is not None,
@@ -261,7 +271,7 @@ class Target:
             if self.spec.name != "cpu" and isinstance(job.model, StageForm):
                 advice += " If its shapes depend on its inputs' values, wrap it in Case(..., freeze=True)."
             with not_a_finding(f"The model does not export for {self.spec.name}", advice):
-                self._exporter().ask(command(Engine.build, job.model, job.built_on, str(folder)))
+                self._exporter().ask(command(EngineCommands.build, job.model, job.built_on, str(folder)))
         self.history.operators_built += job.size
 
     def exported(self, job: Job, names: Sequence[str]) -> ModelFile:
@@ -288,12 +298,12 @@ class Target:
         known = self.history.fingerprints
         if job.key not in known:
             try:
-                known[job.key] = self._exporter().ask(command(Engine.fingerprint, job.model, job.built_on))
-            except (Raised, Crashed):
+                known[job.key] = self._exporter().ask(command(EngineCommands.fingerprint, job.model, job.built_on))
+            except (RaisedInWorker, Crashed):
                 known[job.key] = None
         return known[job.key]
 
-    def _exporter(self) -> Worker:
+    def _exporter(self) -> WorkerProcess:
         if self._builder is None or not self._builder.usable:
             self._builder = self.start()
         return self._builder

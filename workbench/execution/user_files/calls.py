@@ -37,7 +37,9 @@ _SHOWN_OF_A_DIGEST = 16  # hexadecimal digits
 
 def digests(target: Target, lone: Path | None) -> dict[str, str]:
     """Of the user's file and export as they are now. `lone` is a file that is the case itself."""
-    found, file, export = {}, lone or target.spec.get("file"), target.spec.get("export")
+    found = {}
+    file = lone or target.spec.get("file")
+    export = target.spec.get("export")
     if file and formats_of(target.backend):
         found[DIGESTS["file"]] = target.read(file).digest()
     if export:
@@ -68,7 +70,8 @@ def check_files(target: Target, case: object, *, is_reference: bool) -> None:
 
 def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
     """With `quantize=`, the file is held against what that recipe makes of the model, so it must be made by it."""
-    name, recipe = file.path.name, f"quantize={spec.get('quantize')}"
+    name = file.path.name
+    recipe = f"quantize={spec.get('quantize')}"
     if not file.quantized_operator and not file.is_opaque:
         raise InputError(
             f"{name} is not quantized, and {recipe} does not change a file. Leave out quantize to judge the file, or "
@@ -174,7 +177,8 @@ class FileFitter:
     def _fitted(self, file: ModelFile, calls: Sequence[StageCall]) -> list[StageCall]:
         """These calls of one stage, on one loaded program. Raises InputError if the file does not fit them."""
         spec = self.setup.target.spec
-        changed, orders = list[StageCall](), set[tuple[int, ...]]()
+        changed: list[StageCall] = []
+        orders: set[tuple[int, ...]] = set()
         if plain := [port for port in file.inputs if not port.is_tensor]:
             raise InputError(
                 f"{file.path.name} takes an input that is no tensor (a {plain[0]}). Export it with tensors only, "

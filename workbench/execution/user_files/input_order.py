@@ -19,7 +19,7 @@ from workbench.formats.protocol import ModelFile
 from workbench.numerics.metrics import difference
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.protocol.forms import FileForm
-from workbench.worker.wiring import picked
+from workbench.worker.wiring import picked_tensors
 
 _MOST_LOOKED_AT, _MOST_RUN = 5040, 24  # These are all the orders of seven inputs, and of four.
 # Another order than that of `forward` is taken only if it comes this many times nearer to the reference.
@@ -86,7 +86,9 @@ def _error(file: ModelFile, call: StageCall, order: tuple[int, ...], setup: Setu
     """Of the worst output. Each order gets a fresh process, since a wrong one may crash, or leave state behind."""
     setup.progress(f"finding the order in which {file.path.name} takes its inputs")
     form = FileForm(str(file.path))
-    job = Job(content_key(repr(form)), form, picked(call.job.inputs, order), call.job.cpu_seconds, lasting=False)
+    job = Job(
+        content_key(repr(form)), form, picked_tensors(call.job.inputs, order), call.job.cpu_seconds, lasting=False
+    )
     try:
         with setup.target.session() as session:
             outputs = session.run(job).outputs

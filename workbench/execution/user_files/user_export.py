@@ -21,8 +21,8 @@ from workbench.formats.protocol import FileFormat, ModelFile
 from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.numerics.formats import dtype_name
 from workbench.results.errors import InputError, UnavailableError
-from workbench.worker.engine import Engine
-from workbench.worker.process import Worker
+from workbench.worker.engine import EngineCommands
+from workbench.worker.process import WorkerProcess
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import FileForm, GraphForm
 from workbench.worker.protocol.messages import command
@@ -52,7 +52,9 @@ class UserExport:
         self._names: dict[str, Sequence[str]] = {}  # of each whole job's inputs
         self._ignores_its_model = False
 
-    def whole(self, job: Job, names: Sequence[str], worker: Callable[[], Worker], python: str | None) -> ModelFile:
+    def whole(
+        self, job: Job, names: Sequence[str], worker: Callable[[], WorkerProcess], python: str | None
+    ) -> ModelFile:
         """The file for a stage of the user's model. Raises InputError, with their traceback, if the function fails."""
         self._names[job.key] = names
         if (job.key, python) not in self._files:
@@ -63,7 +65,7 @@ class UserExport:
             self._whole[file.digest()] = job.size
         return self._files[job.key, python]
 
-    def part(self, job: Job, worker: Callable[[], Worker], python: str | None) -> ModelFile:
+    def part(self, job: Job, worker: Callable[[], WorkerProcess], python: str | None) -> ModelFile:
         """The file for whatever a probe runs. Raises UnavailableError if the function does not give one that fits."""
         if self._ignores_its_model and job.key not in self._names:
             raise UnavailableError(_IGNORES_ITS_MODEL)
@@ -83,17 +85,17 @@ class UserExport:
         self._files[job.key, python] = file
         return file
 
-    def source(self, worker: Callable[[], Worker]) -> str:
+    def source(self, worker: Callable[[], WorkerProcess]) -> str:
         """As `function_source` prints it."""
         try:
             if isinstance(self.given, ExportFunction):
                 return function_source(self.given.function)
             with not_a_finding("it cannot be printed"):
-                return worker().ask(command(Engine.export_source, self.given))
+                return worker().ask(command(EngineCommands.export_source, self.given))
         except UnavailableError as error:
             raise UnavailableError(f"Your export cannot be written into a script: {str(error).rstrip('.')}.") from None
 
-    def _export(self, job: Job, worker: Worker, python: str | None) -> tuple[Path, ModelFile]:
+    def _export(self, job: Job, worker: WorkerProcess, python: str | None) -> tuple[Path, ModelFile]:
         """Where the function left the file, and our copy of it. Every file that it overwrote is put back."""
         with self.kept.restoring():
             try:
@@ -102,7 +104,7 @@ class UserExport:
                 if not worker.usable:  # After a stop it is still at work, and may yet write.
                     worker.close()
 
-    def _call(self, job: Job, worker: Worker, python: str | None) -> tuple[Path, ModelFile]:
+    def _call(self, job: Job, worker: WorkerProcess, python: str | None) -> tuple[Path, ModelFile]:
         assert not isinstance(job.model, FileForm)
         form = (
             PrintedFunction(self.source(lambda: worker)) if python and not isinstance(self._form, str) else self._form
@@ -111,7 +113,7 @@ class UserExport:
         copy = file_in(folder, self.format)
         names = self._names.get(job.key, ())
         with not_a_finding(f"Your export {self.name} did not finish"):
-            made = worker.ask(command(Engine.export, form, job.model, names, job.built_on, str(copy)))
+            made = worker.ask(command(EngineCommands.export, form, job.model, names, job.built_on, str(copy)))
         if made.error:
             frames = "".join(traceback.format_list([(*frame, None) for frame in made.frames]))
             raise InputError(

@@ -12,14 +12,14 @@ from workbench.formats.arrays import to_tensor
 from workbench.formats.graph import FileGraph, FileNode
 from workbench.formats.onnx import operators
 from workbench.formats.onnx.reading import with_external_data
-from workbench.graph.exported_module import Instruction, Layer, Replay, ValueOf
+from workbench.graph.exported_module import ExportedModule, Instruction, Layer, ValueOf
 from workbench.graph.flat import named_tensors
 
 _MAY_HOLD_A_RELU = ("Conv", "Gemm", "MatMul", "Add")
 _NOT_LAYERS = ("QuantizeLinear", "DequantizeLinear")
 
 
-class OnnxModel(Replay):
+class OnnxModel(ExportedModule):
     """Takes its tensors in whatever structure a case has them, and returns the file's outputs by name."""
 
     _order: tuple[int, ...]  # for each input of the file, which of those tensors it is
@@ -40,7 +40,9 @@ def ideal_model(graph: FileGraph, opset: int, order: Sequence[int]) -> OnnxModel
     known = {*operators.OPERATORS, "Constant"}
     if unknown := [node.op for node in graph.nodes if node.op not in known or node.parsed.domain]:
         raise NotImplementedError(", ".join(dict.fromkeys(unknown)))
-    model._order, model._names, model._branches = tuple(order), tuple(graph.outputs), {}
+    model._order = tuple(order)
+    model._names = tuple(graph.outputs)
+    model._branches = {}
     instructions = [Instruction(name, "placeholder", "", ((), {}), "", ()) for name in graph.inputs]
     for number, name in enumerate(graph.weights):
         model.register_buffer(f"weight_{number}", to_tensor(graph.weight(name)))

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workbench.formats.arrays import to_tensor
-from workbench.graph.ir import resolve
+from workbench.graph.ir import resolve_op
 
 if TYPE_CHECKING:
     from onnx import AttributeProto, NodeProto
@@ -46,8 +46,8 @@ def _on_grid(kind: str, x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> Te
     _require(zero.dtype in (torch.int8, torch.uint8, torch.int32), f"quantization to {zero.dtype}")
     limits = torch.iinfo(zero.dtype).min, torch.iinfo(zero.dtype).max, zero.dtype
     if scale.numel() == 1:
-        return resolve(f"quantized_decomposed.{kind}_per_tensor.default")(x, scale.item(), int(zero), *limits)
-    return resolve(f"quantized_decomposed.{kind}_per_channel.default")(x, scale, zero, axis % x.dim(), *limits)
+        return resolve_op(f"quantized_decomposed.{kind}_per_tensor.default")(x, scale.item(), int(zero), *limits)
+    return resolve_op(f"quantized_decomposed.{kind}_per_channel.default")(x, scale, zero, axis % x.dim(), *limits)
 
 
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, saturate: int = 1) -> Tensor:
@@ -76,7 +76,8 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    ones, call = [1] * (x.dim() - 2), getattr(functional, f"conv{x.dim() - 2}d")
+    ones = [1] * (x.dim() - 2)
+    call = getattr(functional, f"conv{x.dim() - 2}d")
     return call(x, weight, bias, strides or ones, _padding(x, pads, auto_pad), dilations or ones, group)
 
 
@@ -95,7 +96,8 @@ def _pool(
 ) -> Tensor:
     _require(set(_ints(dilations)) <= {1}, "dilated pooling")
     options = {"count_include_pad": bool(count_include_pad)} if kind == "avg" else {}
-    call, strides = getattr(functional, f"{kind}_pool{x.dim() - 2}d"), strides or [1] * (x.dim() - 2)
+    call = getattr(functional, f"{kind}_pool{x.dim() - 2}d")
+    strides = strides or [1] * (x.dim() - 2)
     return call(x, kernel_shape, strides, _padding(x, pads, auto_pad), ceil_mode=bool(ceil_mode), **options)
 
 

@@ -36,7 +36,8 @@ def make_file_source(
 
 
 def _made(node: FileNode, names: Mapping[str, str]) -> str:
-    proto, attributes = node.parsed, list(_attributes(node))
+    proto = node.parsed
+    attributes = list(_attributes(node))
     arguments = [repr(node.op), repr([names[n] for n in proto.input]), repr([names[n] for n in proto.output])]
     if proto.domain:
         arguments.append(f"domain={proto.domain!r}")

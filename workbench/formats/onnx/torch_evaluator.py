@@ -11,7 +11,8 @@ from workbench.formats.graph import FileGraph, FileNode, NotComputable, Value
 from workbench.formats.onnx.operators import FIRST_OPSET, OPERATORS
 
 # These have a meaning that `operators` does not give them in float64, or gives them only from FIRST_OPSET on.
-_LEFT_OUT, _CHANGED = ("QuantizeLinear", "DequantizeLinear"), ("Softmax",)
+_LEFT_OUT = ("QuantizeLinear", "DequantizeLinear")
+_CHANGED = ("Softmax",)
 _CHOOSE_THEIR_DTYPE = ("Cast", "ConstantOfShape")
 _PRODUCTS_AN_ELEMENT = 100  # that take as long as NumPy does for one element
 

@@ -12,7 +12,7 @@ import torch
 from workbench.graph import ops
 from workbench.graph.arithmetic import products
 from workbench.graph.arithmetic.contractions import contracted
-from workbench.graph.ir import Graph, Node, Tensors, leaves, named_arguments, replace, resolve
+from workbench.graph.ir import Graph, Node, Tensors, leaves, named_arguments, replace, resolve_op
 from workbench.graph.quantized import qdq
 from workbench.numerics import gpu
 from workbench.numerics.formats import Narrow, is_inexact, roundoff
@@ -142,7 +142,7 @@ class Arithmetic:
             if tuple(tensor.shape) == layouts[name].shape:
                 given[name] = restride(tensor, layouts[name].stride)
         args, kwargs = node.bind(given.__getitem__)
-        return _results(node, resolve(node.site.op)(*args, **kwargs), given)
+        return _results(node, resolve_op(node.site.op)(*args, **kwargs), given)
 
     def _call(self, node: Node, arguments: Values, work: torch.dtype, device: torch.device) -> list[torch.Tensor]:
         wide = {name: tensor.to(device) for name, tensor in arguments.items()}
@@ -151,7 +151,7 @@ class Arithmetic:
         wide.update({name: wide[name].clone() for name in node.writes})
         args, kwargs = replace(node.bind(wide.__getitem__), torch.dtype, lambda dtype: _wider(dtype, work))
         args, kwargs = self._spell_out_defaults(node, (args, kwargs), work)
-        op: Callable[..., object] = resolve(node.site.op)
+        op: Callable[..., object] = resolve_op(node.site.op)
         if device != _CPU:
             args, kwargs = replace((args, kwargs), torch.device, lambda _: device)
         elif node.site.op == products.CONV2D and work == torch.float64 and not kwargs:
@@ -190,7 +190,7 @@ class Arithmetic:
     def _spell_out_defaults(self, node: Node, arguments: _Arguments, work: torch.dtype) -> _Arguments:
         """Some defaults depend on the dtype, and must not change with it."""
         args, kwargs = arguments
-        op = resolve(node.site.op)
+        op = resolve_op(node.site.op)
         dtype = self.graph.layouts[node.outputs[0]].dtype
         if node.site.short_op == "rms_norm" and named_arguments(node).get("eps") is None:
             computes_in = torch.promote_types(dtype, torch.float32)
@@ -210,11 +210,11 @@ class Arithmetic:
             base = base.to(layout.dtype)
         if node.site.short_op not in ("as_strided", "view", "view_as", "_unsafe_view", "view_as_complex"):
             args, kwargs = node.bind(lambda name: base if name == source else values[name])
-            return list(leaves(resolve(node.site.op)(*args, **kwargs), torch.Tensor))
+            return list(leaves(resolve_op(node.site.op)(*args, **kwargs), torch.Tensor))
         if tuple(base.shape) == layout.shape:
             base = restride(base, layout.stride)
         args, kwargs = node.bind(lambda name: base if name == source else values[name])
-        return [resolve(node.site.op)(*args, **kwargs)]
+        return [resolve_op(node.site.op)(*args, **kwargs)]
 
 
 def _results(node: Node, returned: object, arguments: Values) -> list[torch.Tensor]:

@@ -46,7 +46,7 @@ _LARGE_TENSOR = 1 << 20
 _USUAL_ROUNDING = 0.42
 
 
-class Rounding(Arithmetic):
+class IdealEngine(Arithmetic):
     """An ideal engine. It rounds each result to the claimed dtype, and errs at random by what sound arithmetic may.
 
     Args:
@@ -195,7 +195,7 @@ class Rounding(Arithmetic):
         return drawn.repeat(like.numel() // _NOISE_PERIOD + 1)[: like.numel()].view(like.shape) if repeats else drawn
 
 
-class MagnifiedIdealEngine(Rounding):
+class MagnifiedIdealEngine(IdealEngine):
     """An ideal fp32 engine at the speed of a real one: it works in fp32, and errs `FACTOR` times as much as it should.
 
     Its own rounding is then lost in those errors. They are still small, so the output moves in proportion to them, and

@@ -11,7 +11,7 @@ import torch
 from workbench.graph import cut, ops
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.evaluate import Arithmetic
-from workbench.graph.arithmetic.ideal_engine import CheckedProducts, MagnifiedIdealEngine, Rounding
+from workbench.graph.arithmetic.ideal_engine import CheckedProducts, IdealEngine, MagnifiedIdealEngine
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.quantized import qdq
 from workbench.numerics.floor import Floor
@@ -57,10 +57,10 @@ def measure_floors(
 ) -> tuple[Floors, list[Tensors]]:
     """A floor for each output, and each trial's outputs, which a later stage takes as its `trial_inputs`.
 
-    `lenient`, `narrow_sums` and `gain` are passed on to `Rounding`. Without `keep_trials`, the list may be empty.
+    `lenient`, `narrow_sums` and `gain` are passed on to `IdealEngine`. Without `keep_trials`, the list may be empty.
     """
     count = max(least_trials, trials_for(graph))
-    engines = [Rounding(graph, narrow, n, lenient=lenient, narrow_sums=narrow_sums, gain=gain) for n in range(count)]
+    engines = [IdealEngine(graph, narrow, n, lenient=lenient, narrow_sums=narrow_sums, gain=gain) for n in range(count)]
     # An engine may keep some weights and inputs in fp32, so for a whole model their rounding is part of the floor.
     exact = Arithmetic(graph, narrow if lenient else None)
     if (device := cost.gpu_for(graph)) and not any(tensor.is_cuda for tensor in inputs):
@@ -93,7 +93,7 @@ def _can_be_quicker(graph: Graph) -> bool:
 def _measure_quickly(
     graph: Graph,
     narrow: Narrow | None,
-    engines: Sequence[Rounding],
+    engines: Sequence[IdealEngine],
     inputs: Tensors,
     trial_inputs: Sequence[Tensors],
     check: Callable[[], None],
@@ -137,7 +137,7 @@ def _magnified_trials(
 
 def _measure(
     exact: Arithmetic,
-    engines: Sequence[Rounding],
+    engines: Sequence[IdealEngine],
     inputs: Tensors,
     trial_inputs: Sequence[Tensors],
     check: Callable[[], None],
@@ -155,7 +155,7 @@ def _saying_how(floors: Sequence[Floor], exact: Arithmetic, how: str = "") -> Fl
 
 
 def _trials(
-    engines: Sequence[Rounding], inputs: Tensors, trial_inputs: Sequence[Tensors], check: Callable[[], None]
+    engines: Sequence[IdealEngine], inputs: Tensors, trial_inputs: Sequence[Tensors], check: Callable[[], None]
 ) -> list[Tensors]:
     trials = []
     for number, engine in enumerate(engines):
@@ -169,7 +169,7 @@ def _trials(
     return trials
 
 
-def _floors(engine: Rounding, expected: Tensors, trials: Sequence[Tensors]) -> Floors:
+def _floors(engine: IdealEngine, expected: Tensors, trials: Sequence[Tensors]) -> Floors:
     graph, floors = engine.graph, []
     for index, (name, value) in enumerate(zip(graph.outputs, expected, strict=True)):
         if is_inexact(value.dtype):

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from workbench.graph.ir import Graph, Node, Ref, identifier, resolve
+from workbench.graph.ir import Graph, Node, Ref, identifier, resolve_op
 from workbench.graph.quantized.qdq import without_detours
 
 _FUNCTIONAL_NAMES = {"log_sigmoid": "logsigmoid"}
@@ -36,7 +36,7 @@ def variable_names(graph: Graph) -> dict[str, str]:
     """Weights are named for the argument that they are, inputs x, and results for their operator."""
     roles: dict[str, str] = {}
     for node in graph.nodes:
-        for argument, value in zip(resolve(node.site.op)._schema.arguments, node.args, strict=False):
+        for argument, value in zip(resolve_op(node.site.op)._schema.arguments, node.args, strict=False):
             if isinstance(value, Ref) and argument.name not in ("self", "input", "other"):
                 roles.setdefault(value.name, argument.name)
     stems = {name: roles.get(name, "weight") for name in graph.constants}
@@ -80,7 +80,7 @@ def _arguments(node: Node, function: str, names: Mapping[str, str], device: str)
     """Options of torch.nn.functional are passed by name, and only where they are not the default."""
     arguments = []
     by_name = False  # Once one argument is passed by name, the rest must be.
-    for parameter, value in zip(resolve(node.site.op)._schema.arguments, node.args, strict=False):
+    for parameter, value in zip(resolve_op(node.site.op)._schema.arguments, node.args, strict=False):
         by_name |= parameter.has_default_value() and not isinstance(value, Ref) and function.startswith("F.")
         if not by_name:
             arguments.append(_literal(value, names, device))
@@ -90,7 +90,7 @@ def _arguments(node: Node, function: str, names: Mapping[str, str], device: str)
 
 
 def _returns_one_tensor(node: Node) -> bool:
-    returns = resolve(node.site.op)._schema.returns
+    returns = resolve_op(node.site.op)._schema.returns
     return len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
 
 

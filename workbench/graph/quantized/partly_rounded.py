@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 
 from workbench.graph import cut, ops
-from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, leaves, resolve
+from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, leaves, resolve_op
 from workbench.graph.quantized import qdq
 from workbench.graph.quantized.qdq import IntegerGrid
 from workbench.graph.quantized.roundings import Rounding, roundings_of
@@ -110,7 +110,7 @@ def _call(node: Node, values: Mapping[str, torch.Tensor]) -> Sequence[torch.Tens
     detached = ops.is_quantization(node.site)
     args, kwargs = node.bind(lambda name: values[name].detach() if detached else values[name])
     op = "aten.reshape.default" if node.site.op in ("aten.view.default", "aten._unsafe_view.default") else node.site.op
-    return list(leaves(resolve(op)(*args, **kwargs), torch.Tensor)) or [values[name] for name in node.writes]
+    return list(leaves(resolve_op(op)(*args, **kwargs), torch.Tensor)) or [values[name] for name in node.writes]
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.graph import ops
-from workbench.graph.ir import Graph, Node, Ref, named_arguments, replace, resolve
+from workbench.graph.ir import Graph, Node, Ref, named_arguments, replace, resolve_op
 
 Lookup = Callable[[str], torch.Tensor]
 
@@ -53,7 +53,7 @@ class IntegerGrid:
         def at(code: int) -> torch.Tensor:
             filled = torch.full(shape, code, dtype=codes.dtype)
             args, kwargs = dequantize.bind(lambda name: filled if name == dequantize.inputs[0] else _plain(value(name)))
-            return resolve(dequantize.site.op)(*args, **kwargs).double()
+            return resolve_op(dequantize.site.op)(*args, **kwargs).double()
 
         low, high = at(least), at(most)
         return cls(low, high, (high - low) / (most - least))

@@ -178,7 +178,7 @@ def clearest_contrast(seen: Observation, narrow: Narrow | None) -> tuple[int, ro
 
 def is_judged_by_size(graph: Graph, index: int) -> bool:
     """Whether a script compares that output's absolute values, since the signs of a matrix's factors are free."""
-    return ops.decomposes(graph.nodes[-1].site) or graph.layouts[graph.outputs[index]].dtype.is_complex
+    return ops.factorizes(graph.nodes[-1].site) or graph.layouts[graph.outputs[index]].dtype.is_complex
 
 
 def _in_levels(seen: Observation, narrow: Narrow | None, error: float) -> Judgement:

@@ -264,7 +264,9 @@ def _read_sums(trials: Sequence[Observation], varied: str, narrow: Narrow | None
 
     def term_counts(seen: Observation, without: str = "") -> torch.Tensor:
         operands = {**graph.constants, **dict(zip(graph.inputs, seen.inputs, strict=True))}
-        ones = {name: t.sign() * (name != without) if t.is_floating_point() else t for name, t in operands.items()}
+        ones = {name: t.sign() if t.is_floating_point() else t for name, t in operands.items()}
+        if without in ones and ones[without].is_floating_point():
+            ones[without] = torch.zeros_like(ones[without])
         return exact_sums.on_sizes(graph, ones)
 
     def ulps_off(seen: Observation, exact: torch.Tensor) -> torch.Tensor:

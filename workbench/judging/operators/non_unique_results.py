@@ -33,7 +33,7 @@ def is_another_right_answer(seen: Observation, exact: Tensors, narrow: Narrow | 
     """For an operator that picks among ties, or writes to one place twice."""
     node = seen.node
     try:
-        if ops.chooses(node, seen.graph):
+        if ops.returns_index(node, seen.graph):
             values = _operands(seen, narrow)["self"]
             return _is_a_mode(seen, values) if node.site.short_op == "mode" else _ties(seen, values, exact)
         return ops.may_write_twice(node) and _keeps_one_of_the_writes(seen, _operands(seen, narrow), exact[0])
@@ -43,7 +43,7 @@ def is_another_right_answer(seen: Observation, exact: Tensors, narrow: Narrow | 
 
 def broken_property(seen: Observation, narrow: Narrow | None) -> str | None:
     """For a matrix decomposition: the defining property that fails, or "" if all hold. None for other operators."""
-    if not ops.decomposes(seen.node.site):
+    if not ops.factorizes(seen.node.site):
         return None
     matrix = next(iter(_operands(seen, narrow).values()))
     if not matrix.numel() or not matrix.isfinite().all():

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.graph.arithmetic.evaluate import Arithmetic
-from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, named_arguments, resolve
+from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, named_arguments, resolve_op
 from workbench.graph.tracing.tap import Observation
 from workbench.numerics.formats import Narrow, dtype_name
 from workbench.numerics.rounding import nearest, sample
@@ -139,7 +139,7 @@ def _other_arguments(node: Node, graph: Graph) -> Iterator[tuple[list[Node], str
             [_with(node, output_size=size, scale_factors=None)],
             ("as if the output's size were given in place of `scale_factor`"),
         )
-    for argument in resolve(node.site.op)._schema.arguments:
+    for argument in resolve_op(node.site.op)._schema.arguments:
         name = argument.name
         value = given.get(name, argument.default_value)
         if name in _LEFT_ALONE:
@@ -187,7 +187,7 @@ def _other_formulas(node: Node) -> Iterator[tuple[list[Node], str]]:
 
 def _with(node: Node, **changes: object) -> Node:
     """The same call with these arguments changed or added."""
-    names = [argument.name for argument in resolve(node.site.op)._schema.arguments]
+    names = [argument.name for argument in resolve_op(node.site.op)._schema.arguments]
     args = tuple(changes.pop(name, value) for name, value in zip(names, node.args, strict=False))
     return dataclasses.replace(node, args=args, kwargs={**node.kwargs, **changes})
 

@@ -8,7 +8,7 @@ import torch
 
 from workbench.graph import ops
 from workbench.graph.arithmetic.evaluate import Arithmetic
-from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.ideal_engine import IdealEngine
 from workbench.graph.ir import Graph, Site, Tensors
 from workbench.numerics.formats import is_inexact, roundoff
 from workbench.numerics.metrics import difference, statistics
@@ -27,14 +27,16 @@ def has_jumped(result: Pair, operands: Iterable[Pair], dtype: torch.dtype) -> bo
     return _relative_gap(*result) > _JUMP * moved
 
 
-def first_crossing(graph: Graph, inputs: Tensors, trials: Sequence[Rounding], check: Callable[[], None]) -> Site | None:
+def first_crossing(
+    graph: Graph, inputs: Tensors, trials: Sequence[IdealEngine], check: Callable[[], None]
+) -> Site | None:
     """The first operator at which rounding takes one of these ideal engines to another side than the reference."""
     engines = [Arithmetic(graph), *trials]
     values = [engine.start(inputs) for engine in engines]
     exact, *rounded = values
     for node, *_ in zip(*(engine.walk(own) for engine, own in zip(engines, values, strict=True)), strict=True):
         check()
-        if not ops.jumps(node, graph) and not ops.chooses(node, graph):
+        if not ops.jumps(node, graph) and not ops.returns_index(node, graph):
             continue
         name = node.outputs[-1]
         for own in rounded:

@@ -80,7 +80,8 @@ def fresh_export(replay: Replay, *, own: bool) -> FreshExport:
         plan = dataclasses.replace(plan, target=plan.target.without_user_export())
     fresh = dataclasses.replace(replay, plan=plan, calls=calls)
     try:
-        (ours, result), (theirs, _) = _telling_call(fresh), _telling_call(replay)
+        ours, result = _telling_call(fresh)
+        theirs, _ = _telling_call(replay)
     except UnavailableError as error:
         return FreshExport(fresh, "failed", str(error))
     if replay.conditions.status == "ok":

@@ -19,7 +19,7 @@ from workbench.execution.plan.run_plan import RunPlan
 from workbench.graph import ops
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.evaluate import Arithmetic, Values
-from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.ideal_engine import IdealEngine
 from workbench.graph.arithmetic.reference import trials_for, working_dtype
 from workbench.graph.ir import Graph, Node, Site, Tensors, replace
 from workbench.graph.state import with_state_passed
@@ -115,7 +115,7 @@ class _Follower:
     def walk(self, tapped: TappedCall, own: Graph, taken: Mapping[Site, Observation]) -> None:
         graph = with_state_passed(own)
         narrow = self.plan.narrow
-        engines = [Arithmetic(graph), *(Rounding(graph, narrow, trial) for trial in range(trials_for(graph)))]
+        engines = [Arithmetic(graph), *(IdealEngine(graph, narrow, trial) for trial in range(trials_for(graph)))]
         walks = [engine.start(self._inputs(tapped.call, own, number)) for number, engine in enumerate(engines)]
         running = [engine.walk(values) for engine, values in zip(engines, walks, strict=True)]
         operands, results = _by_traced_node(graph, taken)

@@ -13,7 +13,7 @@ from workbench.execution.runs.worst_part import PART_ELEMENTS, part_of, worst_pa
 from workbench.graph.arithmetic import cost
 from workbench.graph.arithmetic.contractions import contracted
 from workbench.graph.arithmetic.evaluate import Arithmetic, Values
-from workbench.graph.arithmetic.ideal_engine import Rounding
+from workbench.graph.arithmetic.ideal_engine import IdealEngine
 from workbench.graph.ir import Graph, Node, Site
 from workbench.graph.programs.source import source_line
 from workbench.graph.tracing.tap import Observation, on_gpu_if_helping
@@ -63,7 +63,7 @@ class LayerRows:
         self.ahead = {node.site for node in contracted(graph).nodes}
         self.walks = []
         inputs = tuple(tensor.to(cost.gpu_for(graph) or "cpu") for tensor in call.job.inputs)
-        for arithmetic in (Arithmetic(graph, narrow), Rounding(graph, narrow, 0)):
+        for arithmetic in (Arithmetic(graph, narrow), IdealEngine(graph, narrow, 0)):
             values = arithmetic.start(inputs)
             self.walks.append((values, arithmetic.walk(values)))
 

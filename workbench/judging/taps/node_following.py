@@ -27,7 +27,9 @@ class NodeFollower:
     """Computes the file exactly, but takes the engine's result at each jump and each excused node."""
 
     def __init__(self, references: NodeReferences, inputs: Sequence[Value]) -> None:
-        self.references, self.graph, self.narrow = references, references.graph, references.narrow
+        self.references = references
+        self.graph = references.graph
+        self.narrow = references.narrow
         self.values = Values(self.graph, inputs)
         self.crossed = ""
         self.has_strayed = False  # The engine reached one of those nodes with other operands than ours.
@@ -66,7 +68,8 @@ class NodeFollower:
             if as_real(ours).shape != floor.expected.shape:
                 return Following(self.crossed, is_lost=True)
             found = assess(output, dataclasses.replace(floor, expected=as_real(ours).to(floor.expected.dtype)))
-            ratio, is_far = max(ratio, found.ratio), is_far or found.status not in ("ok", "elevated")
+            ratio = max(ratio, found.ratio)
+            is_far = is_far or found.status not in ("ok", "elevated")
         return Following(self.crossed, ratio, is_far)
 
     def _is_near(self, theirs: torch.Tensor, ours: torch.Tensor) -> bool:

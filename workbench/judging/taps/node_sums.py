@@ -24,7 +24,8 @@ class NodeSums:
     """Each such node is judged as the torch operator that it stands for. One experiment serves all of a kind."""
 
     def __init__(self, replay: Replay) -> None:
-        self.narrow, self.engine = replay.plan.narrow, ExperimentRunner(replay)
+        self.narrow = replay.plan.narrow
+        self.engine = ExperimentRunner(replay)
         self._outcomes: dict[Hashable, experiments.Outcome] = {}
 
     def judge(self, graph: FileGraph, node: FileNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement | None:
@@ -51,7 +52,8 @@ class NodeSums:
 class _AsModule(nn.Module):
     def __init__(self, graph: FileGraph, node: FileNode, given: Mapping[str, Value], varying: list[str]) -> None:
         super().__init__()
-        self.run, self.varying = graph.as_torch(node), varying
+        self.run = graph.as_torch(node)
+        self.varying = varying
         self.held = {name: to_tensor(given[name]) for name in node.inputs if name not in varying}
 
     def forward(self, *inputs: torch.Tensor) -> tuple[object, ...]:

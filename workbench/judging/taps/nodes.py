@@ -39,7 +39,7 @@ from workbench.numerics.metrics import difference, statistics
 from workbench.numerics.patterns import describe_error
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import FileForm
-from workbench.worker.wiring import picked
+from workbench.worker.wiring import picked_tensors
 
 _MOST_HELD = 8  # suspects whose inputs are kept for a proof
 _NARROW_ACCUMULATOR = 30  # times the floor. Only an experiment could tell such an error of a product from a fault.
@@ -70,22 +70,25 @@ def node_references_of(replay: Replay) -> NodeReferences | None:
 def file_inputs(call: StageCall) -> Tensors:
     """In the file's own order."""
     assert isinstance(call.job.model, FileForm)
-    return picked(call.job.inputs, call.job.model.wiring.inputs)
+    return picked_tensors(call.job.inputs, call.job.model.wiring.inputs)
 
 
 def judged_outputs(call: StageCall, graph: FileGraph, values: Values | Mapping[str, Value]) -> CallResult:
     """Those of the file's outputs that the call is judged by."""
     assert isinstance(call.job.model, FileForm)
     outputs = [to_tensor(values[name]) for name in graph.outputs]
-    return CallResult(picked(outputs, call.job.model.wiring.outputs))
+    return CallResult(picked_tensors(outputs, call.job.model.wiring.outputs))
 
 
 def read_node_taps(
     replay: Replay, references: NodeReferences, attempts: int | None = None, *, overflows: bool = False
 ) -> NodeTaps:
     """Tap run after run, until one shows the fault. Raises UnavailableError if the engine does not take that."""
-    tapper, graph = _Tapper(replay, references, overflows), references.graph
-    runs, status, ratio = 0, None, 0.0
+    tapper = _NodeTapper(replay, references, overflows)
+    graph = references.graph
+    runs = 0
+    status = None
+    ratio = 0.0
     for result in dataclasses.replace(replay, make_call=tapper.make_call).attempts(attempts):
         if result.failure:
             raise UnavailableError(f"a {result.failure}: {result.detail}")
@@ -123,13 +126,17 @@ def run_tapped(session: Session, call: StageCall, graph: FileGraph, names: Colle
     return judged_outputs(call, graph, dict(zip(outputs, own, strict=False)))
 
 
-class _Tapper:
+class _NodeTapper:
     def __init__(self, replay: Replay, references: NodeReferences, overflows: bool) -> None:
-        self.overflows, self.sums, self.follows = overflows, NodeSums(replay), replay.conditions.status != "ok"
+        self.overflows = overflows
+        self.sums = NodeSums(replay)
+        self.follows = replay.conditions.status != "ok"
         self.excused: dict[Site, str] = {}
         self.unsure: set[Site] = set()
         self.following: Following | None = None
-        self.plan, self.graph, self.narrow = replay.plan, references.graph, references.narrow
+        self.plan = replay.plan
+        self.graph = references.graph
+        self.narrow = references.narrow
         self.references = references
         self.unconfirmed: set[Site] = set()
         self.suspects: dict[Site, Suspect] = {}
@@ -139,7 +146,8 @@ class _Tapper:
         self.is_the_reference = True
 
     def make_call(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
-        graph, inputs = self.graph, file_inputs(call)
+        graph = self.graph
+        inputs = file_inputs(call)
         arrays = list(map(to_array, inputs))
         names = [name for node in graph.nodes if node.can_be_tapped for name in node.outputs]
         self.plan.progress("loading the file with every node tapped")
@@ -171,12 +179,11 @@ class _Tapper:
             outputs = tuple(next(taps) for _ in node.outputs)
             arrays = list(map(to_array, outputs))
             try:
-                judgement, ideal = (
-                    self._judge(node, given, outputs),
-                    self.references.compute(node, exact.inputs_of(node)),
-                )
+                judgement = self._judge(node, given, outputs)
+                ideal = self.references.compute(node, exact.inputs_of(node))
             except UnavailableError:
-                judgement, ideal = Judgement("unjudged", math.nan), arrays
+                judgement = Judgement("unjudged", math.nan)
+                ideal = arrays
                 self.unjudged.add(node.op)
             if is_suspect := judgement.status not in ("ok", "unjudged", "inherited"):
                 self.suspects.setdefault(node.site, Suspect(node.site, None, judgement, _why(judgement)))

@@ -83,8 +83,11 @@ def read_taps(
         pinned: Operators to compute on the CPU, which uncovers a fault that their garbage was hiding.
         overflows: The model's own values do, so that an operator which gets NaN or infinity is not judged.
     """
-    tapper = _Tapper(replay, deferred, follow, pinned, overflows)
-    runs, status, ratio, died = 0, None, 0.0, False
+    tapper = _OperatorTapper(replay, deferred, follow, pinned, overflows)
+    runs = 0
+    status = None
+    ratio = 0.0
+    died = False
     for result in dataclasses.replace(replay, make_call=tapper.make_call).attempts(attempts):
         if result.failure and not replay.dies:
             raise UnavailableError(f"a {result.failure} of its own: {result.detail}")
@@ -103,7 +106,9 @@ def read_steps(replay: Replay, *, overflows: bool = False) -> tuple[TapResult, i
 
     An operator may spoil the state many steps before an output shows it. Also returns the first step with a suspect.
     """
-    tapper, ratio, first_seen = _Tapper(replay, False, False, (), overflows), 0.0, dict[Site, int]()
+    tapper = _OperatorTapper(replay, False, False, (), overflows)
+    ratio = 0.0
+    first_seen: dict[Site, int] = {}
     with replay.session() as session:
         for call in (*replay.earlier, replay.call):
             if (result := tapper.make_call(session, call, True)).failure:
@@ -125,7 +130,8 @@ class ExperimentRunner:
     def __call__(self, graph: Graph, feeds: Sequence[Tensors]) -> list[Tensors]:
         try:
             self.replay.plan.progress("running some operators on inputs that tell a fault from rounding")
-            job, outputs = self.replay.job_for(graph, feeds[0]), []
+            job = self.replay.job_for(graph, feeds[0])
+            outputs = []
             with self.replay.session() as session:
                 for inputs in feeds:
                     if (result := session.run(job, inputs)).failure:
@@ -137,10 +143,13 @@ class ExperimentRunner:
         return outputs
 
 
-class _Tapper:
+class _OperatorTapper:
     def __init__(self, replay: Replay, deferred: bool, follow: bool, pinned: Collection[Site], overflows: bool) -> None:
         self.overflows, self.out_of_time = overflows, False
-        self.replay, self.plan, self.follow, self.pinned = replay, replay.plan, follow, pinned
+        self.replay = replay
+        self.plan = replay.plan
+        self.follow = follow
+        self.pinned = pinned
         self.instruments = Instruments(tap="deferred" if deferred else "now", pins=tuple(pinned))
         self.table = LayerRows(self.plan)
         self.known_rows: dict[tuple[Site, tuple[str, ...]], Row] = {}  # Most calls repeat bit for bit.
@@ -167,7 +176,10 @@ class _Tapper:
         # An earlier call can leave something behind only in the program that it ran on.
         if not is_last and (watchable or call.static_job or call.job.key != self.replay.call.job.key):
             return self.replay.plain_call(session, call)
-        self.layers, self.sites, self.operators, self.signatures = [], [], {}, []
+        self.layers = []
+        self.sites = []
+        self.operators = {}
+        self.signatures = []
         self.table.begin(call.graph)
         if self.follow and is_last:
             self.table.follow(call)
@@ -227,7 +239,8 @@ class _Tapper:
         outcomes = experiments.run_experiments(self.kinds, self.plan.narrow, engine)
         self.out_of_time = engine.out_of_time
         for site, (kind, before) in self.open.items():
-            judgement, failure = experiments.settle(before, outcomes[kind]), outcomes[kind].failure
+            judgement = experiments.settle(before, outcomes[kind])
+            failure = outcomes[kind].failure
             self._note(site, judgement)
             if judgement.status == "ok":
                 self.suspects.pop(site, None)
@@ -247,7 +260,8 @@ class _Tapper:
 
     def _with_every_value_as_an_output(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
         own = call.graph if call.step else self.replay.call.graph
-        whole, state = with_state_passed(own), state_of(call.stage, own)
+        whole = with_state_passed(own)
+        state = state_of(call.stage, own)
         given = (*call.job.inputs, *(session.state.get(name, start) for name, start in state.items()))
         graph = cut.fed_instead(whole, self.pinned)
         fed = graph.inputs[len(whole.inputs) :]
@@ -257,7 +271,8 @@ class _Tapper:
         result = session.run(self.replay.job_for(tapped, inputs), keep=True)
         if result.failure or not is_last:
             return result
-        finals, digest = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}, Digests()
+        finals = {**graph.constants, **dict(zip(graph.inputs, inputs, strict=True))}
+        digest = Digests()
         for seen in whole_graph.replay(tapped, inputs, session.kept_outputs(len(tapped.outputs))):
             self.observed(seen.node.site, tuple(map(digest, seen.inputs + seen.outputs)), seen)
             finals.update((n, t) for n, t in zip(seen.graph.outputs, seen.outputs, strict=True) if n in graph.outputs)
@@ -272,7 +287,8 @@ class _Tapper:
         if self.overflows and not all(tensor.isfinite().all() for tensor in seen.inputs):
             return Judgement("inherited", math.nan)
         if seen.overwrote:
-            judgement, why = Judgement("wrong"), f"It changed {seen.overwrote}, which it has no right to write"
+            judgement = Judgement("wrong")
+            why = f"It changed {seen.overwrote}, which it has no right to write"
         else:
             try:
                 judgement = judge_operator(seen, self.plan.narrow)

@@ -34,10 +34,10 @@ from workbench.numerics.metrics import difference
 from workbench.numerics.patterns import describe_error
 from workbench.numerics.rounding import rms_ratio
 from workbench.results.errors import UnavailableError
-from workbench.worker.eager import Eager
+from workbench.worker.eager import EagerCommands
 from workbench.worker.protocol.forms import StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.twin import Twin
+from workbench.worker.twin import TwinCommands
 
 _Key = tuple[str, int]  # a module's path, and the number of its call
 _MOST_FROM_TIES = 0.25  # of an output's elements
@@ -135,7 +135,7 @@ class _Comparison:
         calls = [*self.replay.steps_before, self.replay.call]
         asked = [(cast(StageForm, (call.on_cpu or call.job).model), call.job.inputs) for call in calls]
         with self.packed.on_cpu() as worker, not_a_finding("The twin's modules cannot be watched"):
-            graph, modules = worker.ask(command(Twin.trace, asked))
+            graph, modules = worker.ask(command(TwinCommands.trace, asked))
         self.graph = self.packed.graph(graph)
         self.index = cut.Index(self.graph)
         self.theirs = {(call.path, call.occurrence): call for call in modules}
@@ -144,7 +144,7 @@ class _Comparison:
         paths = sorted({path for path, _ in self.theirs})
         with self.replay.session() as session, not_a_finding("The model's modules cannot be watched"):
             for call in (*self.replay.earlier, self.replay.call):
-                asked = command(Eager.module_calls, cast(StageForm, call.job.model), call.job.inputs, paths)
+                asked = command(EagerCommands.module_calls, cast(StageForm, call.job.model), call.job.inputs, paths)
                 calls, self.tensors = session.worker.ask(asked, timeout=session.target.timeout(call.job, True))
         self.ours = {
             (call.path, call.occurrence): call for call in calls if (call.path, call.occurrence) in self.theirs

@@ -240,7 +240,8 @@ def _proven_excuse(m: Measurements, operators: OperatorCheck) -> Healthy | None:
 
 def _by_the_output_alone(m: Measurements) -> Decision | Need:
     """The operators could not be checked, or do not account for the error."""
-    runs, operators = m.runs, m.operators_of_every_sample or m.operators or OperatorCheck()
+    runs = m.runs
+    operators = m.operators_of_every_sample or m.operators or OperatorCheck()
     if m.decomposes and (operators.obstacle or operators.incomplete):
         return Inconclusive.POSSIBLE_OTHER_ANSWER
     if runs.dead:

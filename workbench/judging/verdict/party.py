@@ -102,7 +102,9 @@ def _by_phases(trials: Trials) -> Blame:
     while start and phases[start - 1].outcome in ("wrong", "could not run"):
         start -= 1
     end = next(index for index in range(start, len(phases)) if phases[index].outcome == "wrong")
-    before, skipped, wrong = phases[start - 1] if start else None, phases[start:end], phases[end]
+    before = phases[start - 1] if start else None
+    skipped = phases[start:end]
+    wrong = phases[end]
 
     label = " or ".join(phase.label for phase in (*skipped, wrong))
     projects = {phase.project for phase in (*skipped, wrong)}

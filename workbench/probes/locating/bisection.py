@@ -7,7 +7,7 @@ from workbench.graph import cut
 from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Node
 from workbench.judging.replay import Replay
-from workbench.probes.locating.search import first
+from workbench.probes.locating.search import first_where
 from workbench.results.errors import UnavailableError
 
 _NEARBY = 3  # An engine may refuse a graph that ends at an odd place. So many of the next places are tried instead.
@@ -16,11 +16,11 @@ _NEARBY = 3  # An engine may refuse a graph that ends at an odd place. So many o
 def bisect(replay: Replay, rows: list[dict[str, object]], start: int = 0) -> Node | None:
     """Searches from the observable node at `start`, feeding it exact values. Each step is added to `rows`."""
     plan = replay.plan
-    nodes = cut.observable(replay.call.graph)
+    nodes = cut.observable_nodes(replay.call.graph)
 
     def prefix(call: StageCall, length: int) -> StageCall:
         sites = {node.site for node in nodes[start:length]}
-        ordered = cut.observable(call.graph)
+        ordered = cut.observable_nodes(call.graph)
         end = max((index for index, node in enumerate(ordered) if node.site in sites), default=len(ordered)) + 1
         part = cut.split(call.graph, [[node for node in ordered if node.site in sites], ordered[end:]])[0]
         inputs = cut.values_at(call.graph, call.job.inputs, part.inputs)
@@ -47,4 +47,4 @@ def bisect(replay: Replay, rows: list[dict[str, object]], start: int = 0) -> Nod
 
     if start >= len(nodes) or not is_wrong(len(nodes)):
         return None
-    return nodes[first(start, len(nodes), is_wrong_near) - 1]
+    return nodes[first_where(start, len(nodes), is_wrong_near) - 1]

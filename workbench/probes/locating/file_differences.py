@@ -106,7 +106,8 @@ def baked_size(replay: Replay, runs: Sequence[Run], graph: FileGraph | None) -> 
     sound = sorted({run.sample for run in runs} - failing)
     if not sound or any(shapes[good] == shapes[bad] for good in sound for bad in failing):
         return ""
-    right, wrong = shapes[sound[0]], shapes[replay.conditions.sample]
+    right = shapes[sound[0]]
+    wrong = shapes[replay.conditions.sample]
     clause = f"it is right for the shapes {_spelled(right)} and wrong for {_spelled(wrong)}"
     sizes = {
         size for a, b in zip(right, wrong, strict=True) for size, other in zip(a, b, strict=False) if size != other
@@ -132,9 +133,12 @@ class Divergence:
     def culprit(self, plan: RunPlan, call: StageCall) -> Culprit | None:
         """The first operator of the model from which on the file computes none of its values."""
         assert call.floors
-        graph, arithmetic = call.graph, Arithmetic(call.graph)
-        tolerance, varying = _SAME_VALUE * roundoff(torch.float32), graph.varying()
-        values, nodes = arithmetic.start(call.job.inputs), list[tuple[Node, bool]]()
+        graph = call.graph
+        arithmetic = Arithmetic(call.graph)
+        tolerance = _SAME_VALUE * roundoff(torch.float32)
+        varying = graph.varying()
+        values = arithmetic.start(call.job.inputs)
+        nodes: list[tuple[Node, bool]] = []
         matched: set[FileNode] = set()
         for node in arithmetic.walk(values):
             plan.progress("comparing the file's values with the model's")

@@ -12,7 +12,7 @@ from workbench.graph.ir import Graph, Node, Ref, Site, Tensors
 from workbench.judging.replay import Replay
 from workbench.judging.taps.operators import Suspect
 from workbench.numerics.layout import restride
-from workbench.probes.locating.search import first
+from workbench.probes.locating.search import first_where
 from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import UnavailableError
 from workbench.results.words import first_few
@@ -41,7 +41,7 @@ def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgr
     if node is None:
         return None
     feeding = set(cut.needed_for(graph, node.outputs))
-    leading_up = [other for other in cut.observable(graph) if other in feeding]
+    leading_up = [other for other in cut.observable_nodes(graph) if other in feeding]
     found: dict[int, FailingSubgraph | None] = {}
 
     def fails(length: int) -> bool:
@@ -55,7 +55,7 @@ def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgr
     while clean < limit:
         length = min(limit, clean + 1 if clean < 3 else clean * 2)
         if fails(length):
-            return found[first(clean, length, fails)]
+            return found[first_where(clean, length, fails)]
         clean = length
     return None
 
@@ -63,7 +63,7 @@ def fails_with_neighbours(replay: Replay, site: Site, most: int) -> FailingSubgr
 def without_bystanders(replay: Replay, subgraph: FailingSubgraph) -> FailingSubgraph:
     """A stretch of the graph may hold side branches that only feed the pattern. Its first operator is needed."""
     sites = {node.site for node in subgraph.graph.nodes}
-    nodes = [node for node in cut.observable(replay.call.graph) if node.site in sites]
+    nodes = [node for node in cut.observable_nodes(replay.call.graph) if node.site in sites]
     for node in nodes[1:-1]:
         made = {name for other in nodes for name in other.outputs}
         if made.isdisjoint(node.inputs):
@@ -86,7 +86,7 @@ def fails_with_its_reader(replay: Replay, site: Site) -> FailingSubgraph | None:
     if node is None:
         return None
     chosen, held = [node], set(node.outputs)
-    for other in cut.observable(graph):
+    for other in cut.observable_nodes(graph):
         if not held.isdisjoint(other.inputs):
             chosen.append(other)
             held.update(other.outputs)

@@ -34,8 +34,8 @@ from workbench.judging.taps.nodes import (
 )
 from workbench.probes.base.experiment import Trial, experiment
 from workbench.probes.locating.isolation import name_pattern
-from workbench.probes.locating.search import first, smallest
-from workbench.probes.locating.subgraph import alone
+from workbench.probes.locating.search import first_where, minimal_subset
+from workbench.probes.locating.subgraph import conditions_for_subgraph
 from workbench.results.errors import UnavailableError
 from workbench.results.records import Culprit
 from workbench.results.words import count
@@ -57,7 +57,10 @@ class FailingNodes:
 
 class NodeSearch:
     def __init__(self, replay: Replay, references: NodeReferences, taps: NodeTaps | None) -> None:
-        self.replay, self.references, self.graph, self.taps = replay, references, references.graph, taps
+        self.replay = replay
+        self.references = references
+        self.graph = references.graph
+        self.taps = taps
         self.suspects: dict[FileNode, str] = {}  # and why each is
         self.alone: dict[FileNode, FailingNodes | None] = {}
         self.pinning: Trial | None = None
@@ -79,7 +82,8 @@ class NodeSearch:
             self._find_where_it_grows(taps)
 
     def prove(self) -> None:
-        nodes, held = list(self.suspects), self.taps.held if self.taps else {}
+        nodes = list(self.suspects)
+        held = self.taps.held if self.taps else {}
         if self._together:
             self.alone = dict.fromkeys(nodes, self._with_company(nodes))
         else:
@@ -113,7 +117,8 @@ class NodeSearch:
         return tuple(map(self._culprit, ranked[:_MOST_LISTED]))
 
     def _culprit(self, node: FileNode) -> Culprit:
-        failing, sentences = self.alone.get(node), [f"This is {node} of the file", self.suspects[node]]
+        failing = self.alone.get(node)
+        sentences = [f"This is {node} of the file", self.suspects[node]]
         if node in self.alone:
             company = f"with {count(len(failing.nodes) - 1, 'neighbour')}" if failing and failing.nodes[1:] else "alone"
             sentences.append(f"It fails {company}, away from the file" if failing else "It does not fail alone")
@@ -129,9 +134,13 @@ class NodeSearch:
         if self._together and failing and failing.nodes[1:]:
             is_fused = bool(self.taps and not self.taps.shown)
             pattern = name_pattern([f"file.{each.op}" for each in failing.nodes], is_fused=is_fused)
-        op, module, engine_op = node.op, node.site.module or node.name, None
+        op = node.op
+        module = node.site.module or node.name
+        engine_op = None
         if self.replay.call.fresh_job:  # Beside a torch model, it is named as far as may be in that model's terms.
-            op, module, engine_op = node.exported_from or node.op, node.site.module, node.op
+            op = node.exported_from or node.op
+            module = node.site.module
+            engine_op = node.op
         return Culprit(
             op,
             module,
@@ -158,7 +167,7 @@ class NodeSearch:
         candidates = [node for node in graph.nodes if node.can_be_tapped and not graph.varying.isdisjoint(node.outputs)]
         if not candidates or not heals(candidates):
             candidates = [node for node in graph.nodes if node.can_be_tapped]
-        for tapped in smallest(candidates, heals):
+        for tapped in minimal_subset(candidates, heals):
             why = f"The file is right once the output of {tapped} is tapped, which keeps the engine from fusing there"
             for node in (tapped, *(other for other in graph.nodes if {*tapped.outputs} & {*other.inputs})):
                 self.suspects.setdefault(node, why)
@@ -167,7 +176,8 @@ class NodeSearch:
         """Each node is right on its own scale, but one magnifies what the one before it left, as a logarithm does."""
         errors = [math.inf if row["nan_count"] else float(str(row["error"])) for row in taps.layers]
         errors = [math.inf if math.isnan(error) else error for error in errors]
-        worst, nodes = max(errors, default=0.0), [node for node in self.graph.nodes if node.can_be_tapped]
+        worst = max(errors, default=0.0)
+        nodes = [node for node in self.graph.nodes if node.can_be_tapped]
         reader = next((node for node, error in zip(nodes, errors, strict=True) if error >= _MOST_OF_IT * worst), None)
         if reader is None:
             return
@@ -181,7 +191,8 @@ class NodeSearch:
 
         def dies(length: int) -> bool:
             def make_call(session: Session, call: StageCall, _: bool) -> CallResult:
-                inputs, nodes = file_inputs(call), graph.nodes[:length]
+                inputs = file_inputs(call)
+                nodes = graph.nodes[:length]
                 read = {name for node in nodes for name in node.inputs}
                 ends = [name for node in nodes if node.can_be_tapped for name in node.outputs if name not in read]
                 if not ends:
@@ -193,7 +204,7 @@ class NodeSearch:
             return any(result.failure for result in dataclasses.replace(self.replay, make_call=make_call).attempts())
 
         if dies(len(graph.nodes)):
-            node = graph.nodes[first(0, len(graph.nodes), dies) - 1]
+            node = graph.nodes[first_where(0, len(graph.nodes), dies) - 1]
             self.suspects[node] = "The file runs up to the node before it, and fails with it"
 
     def _with_company(self, nodes: Sequence[FileNode]) -> FailingNodes | None:
@@ -236,7 +247,8 @@ class NodeSearch:
 
     def _pinned_call(self, session: Session, call: StageCall, _: bool) -> CallResult:
         """One loaded file runs again and again. Each run gives one more suspect its true inputs."""
-        graph, pinned = self.graph, [node for node in self.graph.nodes if node in self.suspects]
+        graph = self.graph
+        pinned = [node for node in self.graph.nodes if node in self.suspects]
         own = dict(zip(graph.inputs, map(to_array, file_inputs(call)), strict=True))
         made = [name for node in pinned for name in node.outputs]
         fed = Values(graph, list(own.values()), made).computed(self.references, made, self.replay.plan.clock.check)
@@ -268,5 +280,7 @@ def replay_of_nodes(
     inputs = tuple(to_tensor(value) for name, value in given.items() if name in graph.varying)
     job = file_job(graph.write_part(nodes, given, nodes[-1].outputs), inputs, whole.call.job.cpu_seconds)
     floors = None if whole.dies else references.floors(nodes, given)
-    conditions = dataclasses.replace(alone(whole.conditions, 0, False), threshold=limit_for(floors or ()))
+    conditions = dataclasses.replace(
+        conditions_for_subgraph(whole.conditions, 0, False), threshold=limit_for(floors or ())
+    )
     return dataclasses.replace(whole, conditions=conditions, calls={0: StageCall(conditions.stage, 0, job, floors)})

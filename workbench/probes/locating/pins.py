@@ -20,7 +20,7 @@ from workbench.judging.replay import Replay
 from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import restride
 from workbench.probes.base.experiment import Trial, experiment
-from workbench.probes.locating.search import smallest
+from workbench.probes.locating.search import minimal_subset
 from workbench.worker.instruments import Instruments
 
 PLACES = {"cpu": "to the CPU", "float32": "to fp32"}
@@ -53,13 +53,13 @@ class Pins:
             return []
         # It searches by type first, since a few types cover a model's many calls.
         ops = list(dict.fromkeys(site.op for site in sites))
-        ops = smallest(ops, lambda some: self._is_right_with([site for site in sites if site.op in some]))
+        ops = minimal_subset(ops, lambda some: self._is_right_with([site for site in sites if site.op in some]))
         calls = sorted((site for site in sites if site.op in ops), key=dataclasses.astuple)
         # When both halves are needed the fault is the operator's own, and finding so call by call would take long.
         halves = (calls[: len(calls) // 2], calls[len(calls) // 2 :])
         if len(calls) > _FEW_CALLS and len(ops) == 1 and not any(map(self._is_right_with, halves)):
             return calls
-        return smallest(calls, self._is_right_with)
+        return minimal_subset(calls, self._is_right_with)
 
     def _is_right_with(self, sites: Collection[Site]) -> bool:
         sites = frozenset(sites)
@@ -119,7 +119,9 @@ class Pins:
 
 
 def _parts(graph: Graph, cuts: frozenset[Site]) -> list[_Part]:
-    stretches = [list(nodes) for _, nodes in itertools.groupby(cut.observable(graph), key=lambda n: n.site in cuts)]
+    stretches = [
+        list(nodes) for _, nodes in itertools.groupby(cut.observable_nodes(graph), key=lambda n: n.site in cuts)
+    ]
     return [
         _Part(part, cuts.intersection(node.site for node in nodes))
         for part, nodes in zip(cut.split(graph, stretches), stretches, strict=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def smallest(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
+def minimal_subset(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
     """A subset, in order, that is still `enough` and from which nothing can be dropped. All of `items` must be enough.
 
     For k needed items among n it asks about 2k·log2(n) times.
@@ -28,7 +28,7 @@ def smallest(items: Sequence[T], enough: Callable[[list[T]], bool]) -> list[T]:
     return [items[index] for index in within([], list(range(len(items))))]
 
 
-def first(low: int, high: int, holds: Callable[[int], bool]) -> int:
+def first_where(low: int, high: int, holds: Callable[[int], bool]) -> int:
     """The least number in (low, high] for which `holds`, given that it does at `high` and not at `low`."""
     while high - low > 1:
         middle = (low + high) // 2

@@ -60,11 +60,11 @@ def replay_of(subgraph: FailingSubgraph, model: Replay) -> Replay:
         # This raises for a case that torch refuses too, such as an index beyond a tensor that was shrunk.
         Arithmetic(graph).run(subgraph.inputs, plan.clock.check)
     may_be_counted = subgraph.attempts != 1 and model.target.can(NeedsNoBuild)
-    conditions = alone(model.conditions, last, may_be_counted)
+    conditions = conditions_for_subgraph(model.conditions, last, may_be_counted)
     return dataclasses.replace(model, conditions=conditions, calls=calls, subtle=subgraph.subtle)
 
 
-def alone(conditions: Conditions, earlier: int, may_be_counted: bool) -> Conditions:
+def conditions_for_subgraph(conditions: Conditions, earlier: int, may_be_counted: bool) -> Conditions:
     """A model's conditions, as they carry over to a subgraph that has so many `earlier` calls."""
     conditions = dataclasses.replace(conditions, sample=earlier, earlier=tuple(range(earlier)), threshold=LIMIT)
     if conditions.attempts_per_process > 1:

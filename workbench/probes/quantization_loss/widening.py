@@ -22,7 +22,7 @@ from workbench.numerics.layout import Layout
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import GraphForm, Pickled, StageForm
 from workbench.worker.protocol.messages import command
-from workbench.worker.reference import Reference
+from workbench.worker.reference import ReferenceCommands
 
 
 class QuantizedStage:
@@ -126,5 +126,5 @@ def built_size(plan: RunPlan, job: Job) -> int:
         return sum(layout.numel * layout.dtype.itemsize for layout in layouts)
     assert isinstance(job.model, StageForm)
     with plan.model.on_cpu() as worker:
-        traced = worker.ask(command(Reference.trace, job.model, job.inputs))
+        traced = worker.ask(command(ReferenceCommands.trace, job.model, job.inputs))
     return built_size(plan, dataclasses.replace(job, model=GraphForm(traced.graph)))

@@ -89,7 +89,8 @@ def _tolerance(failing: FailingNodes) -> float:
     """Midway, by ratio, between what rounding explains and what the engine did."""
     if not (floors := failing.replay.call.floors):
         return 1e30
-    allowed, (result,) = max(floor.peak for floor in floors), failing.replay.attempts(1)
+    allowed = max(floor.peak for floor in floors)
+    (result,) = failing.replay.attempts(1)
     pairs = [(y, floor) for y, floor in zip(result.outputs, floors, strict=False) if y.shape == floor.expected.shape]
     observed = max((error_of(y, floor).abs().max().item() for y, floor in pairs if y.numel()), default=math.nan)
     if 0 < observed < math.inf:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+from ruff import find_ruff_bin
 
 from workbench.backends.executorch.remote.variables import as_set_here
 from workbench.backends.protocol import GIVEN_VARIABLES
@@ -166,6 +167,6 @@ def _tidy(code: str) -> str:
     # Without `src`, ruff would take a folder that happens to lie beside the user for a package of the script's own.
     options = ["--isolated", "--no-cache", "--quiet", f"--line-length={_LINE_LENGTH}", "--config=src=[]"]
     for command in (["check", "--select=I", "--fix-only"], ["format"]):
-        words = [sys.executable, "-m", "ruff", *command, *options, "-"]
+        words = [find_ruff_bin(), *command, *options, "-"]
         code = subprocess.run(words, input=code, capture_output=True, encoding="utf-8", check=True).stdout
     return code

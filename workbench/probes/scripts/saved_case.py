@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from workbench.graph.ir import Graph, Tensors
-from workbench.graph.serial import graph_from_json
+from workbench.graph.serialization import graph_from_json
 from workbench.numerics.layout import restride
 from workbench.results.errors import InputError
 from workbench.results.investigation import Investigation

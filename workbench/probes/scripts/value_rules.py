@@ -14,7 +14,7 @@ import torch
 
 from workbench.graph.programs.fills import LIKENESS, Fill, make_tensors, zeros_like
 from workbench.graph.programs.source import variable_names
-from workbench.probes.locating.search import first
+from workbench.probes.locating.search import first_where
 from workbench.probes.scripts.shrinking import Synthetic
 
 _MOST_INPUTS = 3
@@ -91,13 +91,13 @@ class _ValueSearch:
         top = math.floor(math.log2(abs(extreme)))
         if not self._fails_in_octave(sign, top) or self._fails_in_octave(sign, 0):
             return None
-        octave = first(0, top, lambda octave: self._fails_in_octave(sign, octave))
+        octave = first_where(0, top, lambda octave: self._fails_in_octave(sign, octave))
         start = 2.0**octave
         if self._fails_between(sign, start, start * _JUST_ABOVE):
             bound = f"2**{octave}"
         else:
             steps = 2**_REFINEMENTS
-            step = first(0, steps, lambda step: self._fails_between(sign, start, start * (1 + step / steps)))
+            step = first_where(0, steps, lambda step: self._fails_between(sign, start, start * (1 + step / steps)))
             bound = f"{start * (1 + step / steps):.3g}"
         subject = self.x
         relation = f">= {bound}" if sign > 0 else f"<= -{bound}"
@@ -119,7 +119,7 @@ class _ValueSearch:
         depth = -math.floor(math.log2(abs(extreme)))
         if not self._fails_in_octave(sign, -depth) or self._fails_in_octave(sign, 0):
             return None
-        bound = f"2**{1 - first(0, depth, lambda depth: self._fails_in_octave(sign, -depth))}"
+        bound = f"2**{1 - first_where(0, depth, lambda depth: self._fails_in_octave(sign, -depth))}"
         expression = f"0 < {self.x} < {bound}" if sign > 0 else f"-{bound} < {self.x} < 0"
         sentence = f"It fails where {expression}, roughly, and not on the larger values that were tried"
         return ValueRule(expression, sentence)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from workbench.graph.flat import ResultPart
-from workbench.graph.serial import GraphJson
+from workbench.graph.serialization import GraphJson
 from workbench.graph.sizes import Sizes
 from workbench.graph.tracing.device_casts import DeviceCasts
 from workbench.worker.protocol.blobs import Blob

@@ -13,9 +13,9 @@ Service = TypeVar("Service")
 
 @dataclass(frozen=True)
 class Command(Generic[Result]):
-    """A call of a method of the worker's `Server`, `Engine` or `Reference`. Make one with `command`."""
+    """A call of a method of the worker's `Server`, or of a class such as `EngineCommands`. Make one with `command`."""
 
-    method: str  # "Engine.run"
+    method: str  # "EngineCommands.run"
     args: tuple[object, ...]
     kwargs: dict[str, object]
 
@@ -23,7 +23,7 @@ class Command(Generic[Result]):
 def command(
     method: Callable[Concatenate[Service, Arguments], Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Command[Result]:
-    """As in `command(Engine.take, index)`. The method's own signature types the arguments and the reply."""
+    """As in `command(EngineCommands.take, index)`. The method's signature types the arguments and the reply."""
     return Command(method.__qualname__, args, kwargs)
 
 

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from workbench.worker.user_code.reach import is_users_file
+from workbench.worker.user_code.dependency_walk import is_users_file
 
 
 def imports_digest(files: Iterable[str | Path], modules: Iterable[str] = ()) -> str:

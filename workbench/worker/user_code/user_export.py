@@ -22,9 +22,9 @@ from workbench.results.errors import InputError
 from workbench.worker.models import Models, unpickle
 from workbench.worker.protocol.blobs import Blobs
 from workbench.worker.protocol.forms import ModelForm, Pickled
+from workbench.worker.user_code.dependency_walk import DependencyWalk
 from workbench.worker.user_code.file_backups import KeptFiles
 from workbench.worker.user_code.function_source import DEFINES, function_source
-from workbench.worker.user_code.reach import DependencyWalk
 
 _LONGEST_MESSAGE = 1500  # characters; exporters add pages of advice
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(torch.__file__).parents[1]), str(Path(__file__).parents[2]))

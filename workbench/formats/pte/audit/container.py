@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.formats.pte.audit.flatbuffer import Budget, FlatbufferTable, MalformedError, Region, pick
+from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedError, ReadingBudget, Region, pick
 from workbench.formats.pte.audit.schema import load_schema
 from workbench.results.errors import InputError
 
@@ -32,7 +32,7 @@ class PteContainer:
     program: FlatbufferTable
     segments: list[Region]
     inline_data: list[FlatbufferTable]
-    budget: Budget
+    budget: ReadingBudget
 
     def payload(self, delegate: FlatbufferTable) -> Region:
         """Return the bytes that a delegate's backend is given."""
@@ -49,7 +49,7 @@ class PteContainer:
 def open_pte(path: Path) -> Iterator[PteContainer]:
     """Map the file. Damage found while it is open, here or by the caller, becomes an `InputError`."""
     with _map(path) as data:
-        whole = Region(data, 0, len(data), Budget(min(BASE_ITEMS + len(data), MAX_ITEMS)))
+        whole = Region(data, 0, len(data), ReadingBudget(min(BASE_ITEMS + len(data), MAX_ITEMS)))
         _require_pte(path, whole.head(32))
         try:
             yield _read_layout(path, whole)

@@ -35,7 +35,7 @@ class MalformedError(Exception):
     """The bytes contradict their schema. The message is a clause that says how."""
 
 
-class Budget:
+class ReadingBudget:
     """Caps the work done for one file. Offsets may share a target, so a small file can describe a huge tree."""
 
     def __init__(self, items: int) -> None:
@@ -54,7 +54,7 @@ class Region:
     data: mmap
     start: int
     size: int
-    budget: Budget
+    budget: ReadingBudget
 
     def part(self, offset: int, size: int) -> "Region":
         self._check(offset, size)

@@ -41,7 +41,8 @@ def _note_on(settings: TorchSettings) -> list[str]:
 
 
 def opening(request: Request, planner: Planner, backends: Sequence[str]) -> Opened:
-    case, inputs = planner.case, first_inputs(planner.case)
+    case = planner.case
+    inputs = first_inputs(planner.case)
     opened = Opened(
         name="recording",
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from workbench.results.errors import InputError
 from workbench.worker.protocol.forms import Pickled
-from workbench.worker.user_code.reach import DependencyWalk
+from workbench.worker.user_code.dependency_walk import DependencyWalk
 
 _MISSING = object()
 _done: set[tuple[str, str, str]] = set()  # From then on, what the model does to a global is its own state.

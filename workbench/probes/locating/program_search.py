@@ -21,7 +21,7 @@ from workbench.judging.replay import Replay
 from workbench.numerics.layout import Layout
 from workbench.probes.base.experiment import experiment
 from workbench.probes.locating.isolation import name_pattern
-from workbench.probes.locating.search import smallest
+from workbench.probes.locating.search import minimal_subset
 from workbench.probes.locating.subgraph import FailingSubgraph, replay_of
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.records import Culprit
@@ -52,7 +52,7 @@ def search_own_program(replay: Replay) -> ProgramSearch:
     operations = parts.program.operations
     if not parts.fails(operations):
         return ProgramSearch("Its captured program does not show the fault either.")
-    needed = smallest(operations, parts.fails)
+    needed = minimal_subset(operations, parts.fails)
     if not parts.fails(needed):
         return ProgramSearch("Its own program shows the fault, but no small part of it does so reliably.")
 
