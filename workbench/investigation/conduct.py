@@ -15,8 +15,8 @@ from workbench.cases.load import SLOW_IMPORTS
 from workbench.environment.collect import collect
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
-from workbench.execution.plan.planner import Planner
 from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.planning.planner import Planner
 from workbench.execution.reference import hidden_state
 from workbench.execution.reference.torch_defaults import own_arithmetic
 from workbench.execution.runs.engine_notes import EngineNotes

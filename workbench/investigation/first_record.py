@@ -14,7 +14,7 @@ from workbench.cases.catalogue.stand_in import StandIn
 from workbench.cases.torch_settings import TorchSettings
 from workbench.cases.twin import name_of
 from workbench.environment.redact import without_secrets
-from workbench.execution.plan.planner import Planner
+from workbench.execution.planning.planner import Planner
 from workbench.graph.flat import named_tensors
 from workbench.investigation.identity import identity_of
 from workbench.investigation.request import Request

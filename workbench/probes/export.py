@@ -14,7 +14,7 @@ from typing import Literal
 
 from workbench.backends.files import formats_of
 from workbench.backends.protocol import Scripted
-from workbench.execution.plan.shared_program import carries_state
+from workbench.execution.planning.shared_program import carries_state
 from workbench.formats.arrays import to_array
 from workbench.formats.graph import FileGraph, NotComputable, Values
 from workbench.formats.protocol import ModelFile

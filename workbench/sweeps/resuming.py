@@ -17,7 +17,7 @@ from workbench.cases import script
 from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
-from workbench.execution.plan.planner import Planner
+from workbench.execution.planning.planner import Planner
 from workbench.execution.sessions.target import PLUGIN_CODE
 from workbench.execution.user_files.user_export import export_digest
 from workbench.formats.registry import format_of, read_file

@@ -20,7 +20,7 @@ from workbench.backends.recipes.keeping_off import ON_PLACEMENT
 from workbench.backends.spec import parse_spec
 from workbench.cases.quantize import linear_8da4w
 from workbench.environment import vulkan
-from workbench.execution.plan.quantizing import lines_of
+from workbench.execution.planning.quantizing import lines_of
 from workbench.formats.pte.audit import audit
 from workbench.graph.flat import Flat
 from workbench.results.errors import InputError

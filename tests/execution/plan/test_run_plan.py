@@ -10,7 +10,7 @@ from torch import nn
 from workbench.backends.spec import parse_spec
 from workbench.cases.case import Case
 from workbench.execution.clock import Clock
-from workbench.execution.plan.planner import Planner
+from workbench.execution.planning.planner import Planner
 from workbench.execution.reference.sources import Parts
 from workbench.results.control import Control
 from workbench.results.errors import UnavailableError

@@ -1,1 +1,1 @@
-"""What is run: the calls of a case on one backend, their order, and the form in which each reaches the engine."""
+"""What is run, as frozen values: the calls of a case on one backend, their order, and the form of each."""

@@ -11,8 +11,8 @@ from workbench.cases.calibration import calibration_warnings
 from workbench.cases.case import stages_of
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall, are_steps, by_stage
-from workbench.execution.plan.quantizing import quantizer_for
 from workbench.execution.plan.setup import Setup
+from workbench.execution.planning.quantizing import quantizer_for
 from workbench.graph import ops
 from workbench.graph.flat import named_tensors
 from workbench.graph.ir import Graph, Tensors

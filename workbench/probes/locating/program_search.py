@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.programs import capture_program
+from workbench.execution.planning.programs import capture_program
 from workbench.graph.ir import Graph, Tensors, name_sites
 from workbench.graph.programs.program import Statement
 from workbench.graph.programs.source import source_line

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from workbench.backends.protocol import NeedsNoBuild
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.programs import calls_of_program
+from workbench.execution.planning.programs import calls_of_program
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.arithmetic.reference import measure_floors
 from workbench.graph.ir import Graph, Tensors

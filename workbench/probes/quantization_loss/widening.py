@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 from workbench.backends.protocol import Compiler, Quantizer
-from workbench.execution.plan.quantizing import by_lines, lines_of
 from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.planning.quantizing import by_lines, lines_of
 from workbench.execution.reference.measured import ideal_outputs
 from workbench.execution.sessions.job import Job
 from workbench.graph import cut

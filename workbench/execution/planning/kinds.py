@@ -9,16 +9,16 @@ import torch
 
 from workbench.cases.case import Prebuilt
 from workbench.execution.packing.model import PackedModel
-from workbench.execution.plan import precision
 from workbench.execution.plan.call import StageCall, are_steps, by_stage
-from workbench.execution.plan.exports import OurExport
-from workbench.execution.plan.form_notes import note_forms
 from workbench.execution.plan.forms import for_another_python
 from workbench.execution.plan.order import OneSequence
 from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.plan.sequence import sequence_of, with_steps_named
 from workbench.execution.plan.setup import Setup
 from workbench.execution.plan.unquantized import quantized_stages
+from workbench.execution.planning import precision
+from workbench.execution.planning.exports import OurExport
+from workbench.execution.planning.form_notes import note_forms
+from workbench.execution.planning.sequence import sequence_of, with_steps_named
 from workbench.execution.reference.sources import ReferenceSource
 from workbench.execution.sessions.job import Job
 from workbench.execution.user_files.calls import declared_outputs, lone_calls, lone_file

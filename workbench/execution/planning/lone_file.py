@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from workbench.cases.case import Prebuilt
 from workbench.cases.lone_file import ask_for_inputs, with_made_inputs
 from workbench.cases.made_inputs import GUESSES, made_sample, open_sizes
-from workbench.execution.plan import precision
 from workbench.execution.plan.call import StageCall
-from workbench.execution.plan.further_sizes import Point, as_made_at, count_elements, note_sizes, points_to_try
 from workbench.execution.plan.order import SampleOrder, VaryingSizes
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.setup import Setup
+from workbench.execution.planning import precision
+from workbench.execution.planning.further_sizes import Point, as_made_at, count_elements, note_sizes, points_to_try
 from workbench.execution.reference.lone_file import LoneReference
 from workbench.execution.reference.plain_paths import plain_runners
 from workbench.execution.reference.sources import OwnReference, ReferenceSource

@@ -12,7 +12,7 @@ from workbench.cases.case import Case
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
-from workbench.execution.plan.shared_program import share_program
+from workbench.execution.planning.shared_program import share_program
 from workbench.execution.reference.measured import measured_calls
 from workbench.execution.sessions.job import not_a_finding
 from workbench.graph.ir import Tensors
@@ -24,7 +24,7 @@ from workbench.worker.protocol.messages import command
 from workbench.worker.reference import ReferenceCommands
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("workbench.execution", "plan"), undefined=jinja2.StrictUndefined, trim_blocks=True
+    loader=jinja2.PackageLoader("workbench.execution", "planning"), undefined=jinja2.StrictUndefined, trim_blocks=True
 )
 
 

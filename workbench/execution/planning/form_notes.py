@@ -11,7 +11,7 @@ from workbench.cases.dynamic import input_names
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall, by_stage
 from workbench.execution.plan.setup import Setup
-from workbench.execution.plan.shared_program import carries_state, exports_dynamic_shapes, state_beyond_export
+from workbench.execution.planning.shared_program import carries_state, exports_dynamic_shapes, state_beyond_export
 from workbench.graph.sizes import Sizes, each_size
 from workbench.results.errors import InputError
 from workbench.worker.protocol.forms import FileForm, GraphForm, StageForm

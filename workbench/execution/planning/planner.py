@@ -17,15 +17,15 @@ from workbench.cases.torch_settings import TorchSettings
 from workbench.execution.clock import Clock
 from workbench.execution.packing.model import PackedModel, Script
 from workbench.execution.packing.pickling import libraries_of
-from workbench.execution.plan import precision
-from workbench.execution.plan.adapting import as_the_backend_gets_it
-from workbench.execution.plan.exports import export_for
 from workbench.execution.plan.gathered import KeptTensors, ReportNotes
-from workbench.execution.plan.kinds import plan_of_a_file, plan_of_a_model, plan_of_a_recording
-from workbench.execution.plan.lone_file import plan_of_a_lone_file, with_valid_inputs
-from workbench.execution.plan.quantizing import quantizer_for
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.setup import Setup
+from workbench.execution.planning import precision
+from workbench.execution.planning.adapting import as_the_backend_gets_it
+from workbench.execution.planning.exports import export_for
+from workbench.execution.planning.kinds import plan_of_a_file, plan_of_a_model, plan_of_a_recording
+from workbench.execution.planning.lone_file import plan_of_a_lone_file, with_valid_inputs
+from workbench.execution.planning.quantizing import quantizer_for
 from workbench.execution.reference.sources import reference_for
 from workbench.execution.sessions.releases import provide_release
 from workbench.execution.sessions.target import Target

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall, are_steps, by_stage
-from workbench.execution.plan.exports import OurExport
-from workbench.execution.plan.further_sizes import at_more_sizes
 from workbench.execution.plan.order import SampleOrder, VaryingSizes
 from workbench.execution.plan.setup import Setup
-from workbench.execution.plan.shared_program import settled_sizes, share_program
+from workbench.execution.planning.exports import OurExport
+from workbench.execution.planning.further_sizes import at_more_sizes
+from workbench.execution.planning.shared_program import settled_sizes, share_program
 from workbench.execution.reference.sources import ReferenceSource
 from workbench.graph.sizes import Sizes
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.setup import Setup
-from workbench.execution.plan.shared_program import settled_sizes
+from workbench.execution.planning.shared_program import settled_sizes
 from workbench.execution.user_files.calls import FileFitter, digests
 from workbench.execution.user_files.sizes import Ports, ports_of, sizes_of
 from workbench.formats.protocol import ModelFile

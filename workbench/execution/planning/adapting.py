@@ -10,8 +10,8 @@ from torch import nn
 from workbench.backends.protocol import Adapting, Compiler
 from workbench.cases.case import Case, stages_of
 from workbench.cases.huggingface.experts import with_batched_experts
-from workbench.execution.plan.quantizing import quantized
 from workbench.execution.plan.setup import Setup
+from workbench.execution.planning.quantizing import quantized
 
 
 def as_the_backend_gets_it(case: Case, setup: Setup) -> Case:
