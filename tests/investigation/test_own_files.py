@@ -94,6 +94,8 @@ def test_an_onnx_file_is_matched_by_name_and_a_change_in_its_external_data_is_se
     assert inv.verdict == "healthy"
     assert engine.engine.endswith("(running my model.onnx)")
     assert "my model.onnx does not give the model's hidden." in engine.not_checked
+    again = wb.probe(inv.folder, "pattern", case=(Pooled(), sample(6)), spec=f"onnxruntime,file={path}", progress=False)
+    assert answer(again, "pattern").evidence == "There is no wrong output to look at."  # The backend has not changed.
 
     Pooled(seed=1).dense.weight.data.numpy().tofile(tmp_path / "weights.bin")
     with pytest.raises(wb.InputError, match=r"the file my model\.onnx, which has changed since"):

@@ -63,14 +63,15 @@ def check_same_case(investigation: Investigation, plan: RunPlan) -> None:
 
 def other_engine(investigation: Investigation, plan: RunPlan) -> str:
     """A sentence, if the backend now has another release or device than the one that the findings name."""
-    if not plan.executes or not (saved := select(investigation, Engine, backend=plan.label)):
+    if not (saved := select(investigation, Engine, backend=plan.label)):
         return ""
     was = {"engine": saved[0].engine, "device": saved[0].device}
-    now = {key: redact(plan.target.facts.get(key, text)) for key, text in was.items()}
+    facts = {**plan.engine_facts, **plan.notes.facts}  # The notes add which of the user's files it runs.
+    now = {key: redact(facts.get(key, text)) for key, text in was.items()}
     changes = [f"{now[key]} in place of {was[key]}" for key in was if now[key] != was[key]]
-    return (
-        f"The backend has changed since the investigation: this ran on {', and on '.join(changes)}." if changes else ""
-    )
+    if not changes:
+        return ""
+    return f"The backend has changed since the investigation: this ran on {', and on '.join(changes)}."
 
 
 def _how_the_case_differs(investigation: Investigation, plan: RunPlan) -> str:
