@@ -98,7 +98,10 @@ def test_a_notebook_s_model_is_located_and_hostile_text_stays_text(lab, planted_
 
     press(panel, "Layers")
     expect(marked(panel, "layer")).to_contain_text(MARKUP)
-    lab.page.mouse.click(*spot(panel.get_by_role("img", name="Each operator's own error"), 0, 0.1))
+    # The notebook may still be scrolling, so the place is given within the chart and not on the page.
+    chart = panel.get_by_role("img", name="Each operator's own error")
+    place = chart.evaluate("box => ({x: box.plot.valToPos(0, 'x'), y: box.plot.valToPos(0.1, 'y')})")
+    chart.locator(".u-over").click(position=place)
     expect(marked(panel, "layer")).to_contain_text("0 aten.linear.default in up")
     panel.get_by_label("Search the layers").press_sequentially("<script>", delay=120)
     expect(marked(panel, "found")).to_have_text("1 of 2 layers")
