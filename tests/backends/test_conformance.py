@@ -141,7 +141,7 @@ def test_locating_costs_at_most_three_builds_of_the_model(investigate):
     inv = investigate(model, (torch.randn(16, 8),), "onnxruntime", runs=6, probes=["locate"])
 
     assert (inv.culprit.module, inv.culprit.proven) == ("10", True)
-    for_locating = inv._live.preparer.target(inv._live.specs["onnxruntime"]).history.operators_built - len(model)
+    for_locating = inv._live.planner.target(inv._live.specs["onnxruntime"]).history.operators_built - len(model)
     assert len(model) < for_locating <= 3 * len(model)
 
 

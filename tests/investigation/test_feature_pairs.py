@@ -102,7 +102,7 @@ def call_with(features, is_faulty, folder, planted_device):
 
 
 @pytest.mark.parametrize("is_faulty", [False, True], ids=["sound", "faulty"])
-@pytest.mark.parametrize("features", itertools.combinations(FEATURES, 2), ids="+".join)
+@pytest.mark.parametrize("features", list(itertools.combinations(FEATURES, 2)), ids="+".join)
 def test_two_features_together(features, is_faulty, investigate, planted_device, tmp_path):
     case, options = call_with(features, is_faulty, tmp_path, planted_device)
 
