@@ -58,7 +58,7 @@ def spoil(monkeypatch, evaluator, op):
     monkeypatch.setattr(evaluator, "compute", doubling)
 
 
-FUSED = "(float[4, 8] x) => (float[4, 8] y) { h = Relu(x) [act] y = com.microsoft.QuickGelu(h) }"
+NO_EVALUATOR = "(float[4, 8] x) => (float[4, 4] y) { h = Relu(x) [act] y = com.microsoft.CDist(h, x) }"
 
 
 def test_dynamic_sizes_are_tried_and_a_small_file_is_computed_exactly(investigate, tmp_path):
@@ -71,7 +71,8 @@ def test_dynamic_sizes_are_tried_and_a_small_file_is_computed_exactly(investigat
 
 
 def test_the_plainest_path_stands_in_for_the_exact_file_but_cannot_clear_itself(investigate, tmp_path):
-    inv = investigate(save(tmp_path, FUSED), backend=["onnxruntime", "onnxruntime,optimization=none,threads=1"], runs=1)
+    path = save(tmp_path, NO_EVALUATOR)
+    inv = investigate(path, backend=["onnxruntime", "onnxruntime,optimization=none,threads=1"], runs=1)
 
     assert list(inv.verdicts.values()) == ["healthy", "inconclusive"]
     report = (inv.folder / "report.json").read_text()

@@ -32,6 +32,14 @@ class FileNode:
     jumps: bool = False  # Its result can jump when a float moves by a rounding, as that of Floor or ArgMax can.
     is_product: bool = False  # It is a matrix product or a convolution.
     reads_settings: bool = False  # Its short constants are scales or bounds, which a reproducer must keep.
+    gives_levels: bool = False  # It rounds its first result to integers, so a sound engine may be one level off.
+    quantizes_operand: bool = False  # It rounds its first input to a grid that it fits to those very values.
+    may_quantize_operand: bool = False  # An engine is free to round its first input to 8 bits, in a way of its own.
+    hides_jumps: bool = False  # It quantizes within a subgraph, where no tap reaches.
+
+    @property
+    def quantizes(self) -> bool:
+        return self.gives_levels or self.quantizes_operand or self.may_quantize_operand
 
     def __str__(self) -> str:
         return f"the {self.op} node {self.name or self.outputs[0]}"
@@ -56,12 +64,15 @@ class Evaluator(Computer, Protocol):
     """Computes a file's nodes in this process, with no engine."""
 
     title: str  # "ONNX's reference evaluator"
-    # Source that defines `reference(inputs, constants)`, which returns what the file of `FileGraph.script` should give.
-    # It is empty if a reproducer cannot call this evaluator.
-    script: str
 
     def cost(self, node: FileNode, given: Mapping[str, Value]) -> float:
         """Roughly how long `compute` takes, as the number of elements that NumPy adds up in that time."""
+
+    def script(self, nodes: Sequence[FileNode], given: Mapping[str, Value]) -> str:
+        """Source that defines `reference(inputs, constants)`: what the file of `FileGraph.script` should give.
+
+        It is empty if a reproducer cannot call this evaluator on these nodes, or must not trust it with them.
+        """
 
 
 class FileGraph(ABC):
@@ -127,6 +138,18 @@ class FileGraph(ABC):
         """For each input that the node uses as indices into a table, how many rows that has."""
         return {}
 
+    def in_one_order(self, node: FileNode, results: Sequence[Value]) -> Sequence[Value]:
+        """The same results, sorted if the node may give them in any order."""
+        return results
+
+    def with_fixed_noise(self) -> Path | None:
+        """A file beside ours whose random nodes give the values of `numerics.noise`. None if some cannot."""
+        return None
+
+    def quantized_weights(self) -> Iterator[Value]:
+        """Each quantized matrix or filter, unpacked. Its rows or columns may lack their scales."""
+        return iter(())
+
     def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
         """The node as a function from tensors, by name, to its results. It or its call raises NotImplementedError."""
         raise NotImplementedError(node.op)
@@ -138,12 +161,25 @@ class FileGraph(ABC):
         """
         raise NotImplementedError("a format whose quantization is not read")
 
+    def is_constant(self, node: FileNode) -> bool:
+        """Such a node is computed in the file's own dtypes, since it may be arithmetic on sizes, which rounds."""
+        return self.varying.isdisjoint(node.inputs)
+
+    def leading_to(self, names: Collection[str], known: Collection[str] = ()) -> list[FileNode]:
+        """The nodes that it takes to compute these values from those that are `known`, in their order."""
+        needed, nodes = set(names), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(name for name in node.inputs if name not in known)
+                nodes.append(node)
+        return nodes[::-1]
+
     def compute(self, node: FileNode, given: Mapping[str, Value], *, wide: bool = True) -> list[Value]:
         """By the first of its evaluators that can. Raises the last one's NotComputable."""
         failure = NotComputable("the workbench", node, NotImplementedError())
         for evaluator in self.evaluators:
             try:
-                return evaluator.compute(node, given, wide=wide)
+                return evaluator.compute(node, given, wide=wide and not self.is_constant(node))
             except NotComputable as error:
                 failure = error
         raise failure

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from workbench.formats.graph import FileGraph
+from workbench.formats.graph import FileGraph, FileNode
 
 _BLOCK = 1 << 20  # bytes hashed at a time
 
@@ -104,20 +104,24 @@ class ModelFile:
         """It writes its parts beside the file, so only our own copy of a file may be cut."""
         return self.format.graph(self)
 
-    @property
-    def first_jump(self) -> str:
-        """Names a node at which a rounded value can jump, such as a comparison. Empty if there is none."""
-        if self.graph is None:
-            return ""
-        pairs = zip(self.graph.inputs, self.inputs, strict=True)
-        rounded = {name for name, port in pairs if "float" in port.dtype}
-        for node in self.graph.nodes:
+    @functools.cached_property
+    def jumps(self) -> Sequence[FileNode]:
+        """The nodes at which a value that rounding has moved can jump: comparisons, quantizers and the like."""
+        graph = self.graph
+        if graph is None:
+            return ()
+        rounded = {name for name, port in zip(graph.inputs, self.inputs, strict=True) if "float" in port.dtype}
+        found = []
+        for node in graph.nodes:
             reads_one = not rounded.isdisjoint(node.inputs) and not node.reads_only_shapes
-            if reads_one and node.jumps:
-                return str(node)
-            if reads_one or node.is_product:
+            is_varying = not graph.varying.isdisjoint(node.outputs)
+            if (reads_one and node.jumps) or (is_varying and (node.quantizes or node.hides_jumps)):
+                found.append(node)
+            # Token ids become floats in a table.
+            reads_a_matrix = any(sum(size > 1 for size in graph.weights.get(name, ())) > 1 for name in node.inputs)
+            if reads_one or node.is_product or (is_varying and reads_a_matrix):
                 rounded.update(node.outputs)
-        return ""
+        return found
 
     def digest(self) -> str:
         """The SHA-256 of the file followed by its data files."""

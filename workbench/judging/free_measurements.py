@@ -24,6 +24,7 @@ from workbench.results.records import Run
 _MOST_SHAPES_TO_BUILD = 3
 # Activations that are quantized as they come can give a floor of this share of the output, and so can cancellation.
 _HIGH_FLOOR = 0.01
+_TIPPED_FLOOR = 1e-5  # fp32 alone gives a fifth of this.
 
 
 def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, thorough: bool) -> Measurements:
@@ -40,13 +41,18 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
     quantized = plan.quantized.get(stage)
     dtype = _working_dtype(replay)
     lone_files = plan.files if call.trace is None else ()
+    jumps = [node for file in lone_files for node in file.jumps]
+    # Trials on float inputs tip some levels too, and a fault can hide under the floor that this gives.
+    has_tipped_floor = any(node.quantizes for node in jumps) and any(
+        floor.relative > _TIPPED_FLOOR for each in calls for floor in each.floors or ()
+    )
     return Measurements(
         runs=screen.summarise(runs, call.sample, meter.disagreement[stage]),
         reference=plan.reference.kind,
         thorough=thorough,
         draws_random_numbers=any(each.random for each in calls) or bool(random_node),
         random_node=random_node,
-        file_jumps=any(file.first_jump for file in lone_files),
+        file_jumps=any(node.jumps for node in jumps),
         file_quantizes=any(file.quantized_operator for file in lone_files),
         made_inputs=plan.has_made_inputs,
         nothing_to_compare=blind[0] if all(blind) else "",
@@ -55,7 +61,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
         half_precision=dtype is not None and is_narrow(dtype),
         in_float16=_is_in_float16(replay),
-        integer_kernels=graph is not None and qdq.has_readings(graph),
+        integer_kernels=has_tipped_floor or (graph is not None and qdq.has_readings(graph)),
         high_floor=graph is not None and any(f.relative > _HIGH_FLOOR for each in calls for f in each.floors or ()),
         looks_quantized=looks_quantized(plan, stage, runs),
         defective=any((run.stage, run.process, run.call) in meter.defective for run in runs),

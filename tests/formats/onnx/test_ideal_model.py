@@ -7,7 +7,7 @@ import torch
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from workbench.formats.onnx.operators import OPERATORS
+from workbench.formats.onnx.operators.common import OPERATORS
 from workbench.formats.registry import read_file
 
 RANDOM = np.random.default_rng(0)
@@ -113,7 +113,7 @@ def test_an_operator_agrees_with_the_reference_evaluator(tmp_path, op, inputs, a
     [
         ("Cos", [X], {}, "Cos"),
         ("Conv", [X, floats(4, 4, 2, 2)], {"pads": [0, 0, 1, 1]}, "uneven padding"),
-        ("DequantizeLinear", [X.astype(np.int8), np.float32(1)], {"block_size": 2}, "block_size"),
+        ("DequantizeLinear", [X.astype(np.int8), np.float32(1)], {"block_size": 2}, "scales by block"),
     ],
 )
 def test_what_is_not_covered_is_refused_by_name(tmp_path, op, inputs, attributes, what):

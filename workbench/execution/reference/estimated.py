@@ -18,6 +18,7 @@ from workbench.numerics.layout import as_real, restride
 _USUAL_ROUNDINGS_NARROW, _USUAL_ROUNDINGS_WIDE = 4.0, 40.0
 _WORST_OVER_USUAL = 3  # a normal error stays within three standard deviations nearly always
 _TRIALS = 3  # each costs a run on the reference backend
+_BLOCK = 128  # activations that share a scale. Kernels take from 32 to this many.
 _SEED = 0x5EED_0000  # far from the seeds that people use, so that the noise does not follow their inputs
 
 
@@ -54,6 +55,15 @@ def with_ten_bits(floor: Floor) -> Floor:
         return floor
     factor = _USUAL_ROUNDINGS_NARROW * roundoff(torch.float16) / (_USUAL_ROUNDINGS_WIDE * roundoff(torch.float32))
     return Floor(floor.expected, floor.spread * factor, floor.worst * factor, floor.dtype)
+
+
+def as_if_in_8_bits(tensor: torch.Tensor, random: torch.Generator) -> torch.Tensor:
+    """With as much noise as rounding it to 8 bits gives, where each stretch of a row has a scale of its own."""
+    blocks = []
+    for block in tensor.double().split(_BLOCK, -1):
+        level = block.abs().amax(-1, keepdim=True) / 127
+        blocks.append(block + level * (torch.rand(block.shape, generator=random) - 0.5))
+    return torch.cat(blocks, -1).to(tensor.dtype)
 
 
 def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[torch.Tensor]:

@@ -14,6 +14,7 @@ from workbench.execution.plan.setup import Setup
 from workbench.execution.reference.estimated import floors_of_function
 from workbench.execution.reference.nodes import Budget, PlainNodes
 from workbench.execution.reference.plain_paths import plain_runners
+from workbench.execution.reference.stretches import borders, follow
 from workbench.formats.arrays import FLOATS, to_array, to_tensor, with_floats_as
 from workbench.formats.graph import FileNode, Values
 from workbench.formats.protocol import ModelFile
@@ -26,7 +27,7 @@ from workbench.results.errors import UnavailableError
 
 EXACT = "the file computed exactly"
 # The evaluators' cost for all samples together, which is a second or two. With no other reference it may be more.
-_BUDGET, _BUDGET_WITH_NO_PLAIN_PATH = 1 << 26, 1 << 31
+_BUDGET, _BUDGET_WITH_NO_PLAIN_PATH = 1 << 27, 1 << 31
 
 
 class LoneReference:
@@ -79,6 +80,8 @@ class LoneReference:
 
         exact = self._exact_within_budget(inputs)
         if exact is not None and not _are_near(exact, floors):
+            if self._differ_by_jumps_alone(inputs):
+                return tuple(dataclasses.replace(floor, how=EXACT) for floor in floors)
             is_wrong = self._judge_the_plain_path(inputs)
             if is_wrong and not self.disputed:
                 return self._by_evaluators(inputs)
@@ -140,6 +143,21 @@ class LoneReference:
             self.setup.progress("computing the file exactly", done, len(graph.nodes))
             values.advance(node, self.references.compute_in_float32(node, values.inputs_of(node), budget))
         return tuple(to_tensor(values[name]) for name in graph.outputs)
+
+    def _differ_by_jumps_alone(self, inputs: Tensors) -> bool:
+        """Whether the plain path gives what the evaluators do, once those take its side of each jump."""
+        references = self.references
+        assert references and self.plain
+        if not self.file.jumps:
+            return False
+        graph, arrays = references.graph, list(map(to_array, inputs))
+        names = list(dict.fromkeys([*graph.outputs, *borders(self.file)]))
+        try:
+            tapped = graph.write(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)), names)
+            seen = dict(zip(names, map(to_array, self.plain.run(tapped, inputs)), strict=True))
+            return not follow(references, arrays, seen, self.setup.clock.check).strays
+        except UnavailableError:
+            return False
 
     def _judge_the_plain_path(self, inputs: Tensors) -> bool:
         """Whether two evaluators find one of its nodes wrong. Where only one does, that node is `disputed`."""

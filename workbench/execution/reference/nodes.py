@@ -6,6 +6,7 @@ The references are the format's evaluators, which compute in float64 in this pro
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.execution.reference.estimated import floors_of_function
+from workbench.execution.reference.estimated import as_if_in_8_bits, floors_of_function
 from workbench.execution.reference.plain_paths import PlainRunner, plain_runners
 from workbench.execution.sessions.target import Target
 from workbench.formats.arrays import is_float, to_array, to_tensor, with_floats_as
@@ -30,6 +31,9 @@ from workbench.results.errors import UnavailableError
 # A node is wrong above this multiple of its estimated floor. Sound fp32 kernels reach 20 times a measured one.
 _LIMIT, _NARROW_LIMIT = 20.0, 4.0
 _FEW_ROUNDINGS = 4  # An output whose every element is this close needs no floor.
+_OPERANDS_OF_A_QUANTIZER = 3  # the values, a scale and a zero point
+# Rounding tips at most this share of a tensor, or these few of its elements, to the next level.
+_MOST_TIPPED, _FEW_ELEMENTS = 0.25, 2
 _QUICK = 1 << 25  # An evaluator's cost for one node, up to which it is asked before a plain path. That is about 1 s.
 
 
@@ -133,7 +137,7 @@ class NodeReferences:
         failure = NotComputable("the workbench", node, NotImplementedError())
         for reference in self.trusted(node, given):
             try:
-                return reference.compute(node, given, wide=wide)
+                return reference.compute(node, given, wide=wide and not self.graph.is_constant(node))
             except NotComputable as error:
                 failure = error
         raise failure
@@ -153,7 +157,7 @@ class NodeReferences:
                 evaluator = graph.evaluators[self.graph.evaluators.index(reference)]
                 cost = evaluator.cost(wide, given)
                 if budget is None or budget.allows(cost):
-                    results = evaluator.compute(wide, given)
+                    results = evaluator.compute(wide, given, wide=not graph.is_constant(wide))
                     if budget:
                         budget.left -= cost
                     return results
@@ -204,27 +208,52 @@ class NodeReferences:
         """Whether these outputs are, to within rounding, what the reference has given as `expected`."""
         if [tensor.shape for tensor in outputs] != [tensor.shape for tensor in expected]:
             return False
-        if self.are_close(outputs, expected):
+        if self.are_close(node, outputs, expected):
             return True
         floors = self.floors([node], given, reference)
         return all(assess(*pair).ratio <= limit_for(floors) for pair in zip(outputs, floors, strict=True))
 
-    def are_close(self, outputs: Tensors, expected: Tensors) -> bool:
-        return all(_is_close(got, want, self.narrow) for got, want in zip(outputs, expected, strict=True))
+    def are_close(self, node: FileNode, outputs: Tensors, expected: Tensors) -> bool:
+        """Whether they are so near that no floor is needed."""
+        outputs, expected = self.in_one_order(node, outputs), self.in_one_order(node, expected)
+        # Integer kernels scale their sums in many ways. A plain quantizer can only differ where a value is near a tie.
+        is_plain_quantizer = len(node.inputs) <= _OPERANDS_OF_A_QUANTIZER and not self.narrow
+        for output, exact in zip(outputs, expected, strict=True):
+            if node.gives_levels and not output.is_floating_point():
+                if not is_within_a_level(output, exact, mostly_equal=is_plain_quantizer):
+                    return False
+            elif not _is_close(output, exact, self.narrow):
+                return False
+        return True
+
+    def in_one_order(self, node: FileNode, results: Tensors) -> Tensors:
+        if not node.jumps:
+            return results
+        return tuple(map(to_tensor, self.graph.in_one_order(node, list(map(to_array, results)))))
 
     def floors(self, nodes: Sequence[FileNode], given: Mapping[str, Value], by: Computer | None = None) -> Floors:
         """For the last node's outputs. Only what varies is moved by an ulp, since a constant may decide a shape."""
         varying = [name for name in given if name in self.graph.varying and not isinstance(given[name], list)]
         inputs = tuple(to_tensor(given[name]) for name in varying)
 
+        random = torch.Generator().manual_seed(0)
+
         def run(tensors: Tensors, wide: bool = True) -> Tensors:
             values = {**given, **dict(zip(varying, map(to_array, tensors), strict=True))}
             for node in nodes:
-                values.update(zip(node.outputs, (by or self).compute(node, values, wide=wide), strict=True))
+                operands = values
+                if node.may_quantize_operand and tensors is not inputs:  # It is a trial.
+                    operands = values | {node.inputs[0]: in_8_bits(values[node.inputs[0]], random)}
+                values.update(zip(node.outputs, (by or self).compute(node, operands, wide=wide), strict=True))
             return tuple(to_tensor(values[name]) for name in nodes[-1].outputs)
 
         dtypes = [tensor.dtype for tensor in (*inputs, *run(inputs, wide=False)) if tensor.is_floating_point()]
-        return floors_of_function(run, inputs, max(filter(None, [*dtypes, self.narrow]), key=roundoff, default=None))[0]
+        floors, _ = floors_of_function(
+            run, inputs, max(filter(None, [*dtypes, self.narrow]), key=roundoff, default=None)
+        )
+        if any(node.may_quantize_operand for node in nodes):
+            return tuple(dataclasses.replace(floor, quantized=True) for floor in floors)
+        return floors
 
     @functools.cached_property
     def _wide_nodes(self) -> dict[FileNode, FileNode]:
@@ -232,7 +261,20 @@ class NodeReferences:
 
 
 def limit_for(floors: Floors) -> float:
-    return _NARROW_LIMIT if any(is_narrow(floor.dtype) for floor in floors) else _LIMIT
+    return _NARROW_LIMIT if any(is_narrow(floor.dtype) or floor.quantized for floor in floors) else _LIMIT
+
+
+def in_8_bits(value: Value, random: torch.Generator) -> Value:
+    if not is_float(value) or not value.ndim or not value.size:
+        return value
+    return to_array(as_if_in_8_bits(to_tensor(value), random))
+
+
+def is_within_a_level(output: torch.Tensor, exact: torch.Tensor, *, mostly_equal: bool) -> bool:
+    off = (output.long() - exact.long()).abs()
+    if mostly_equal and off.count_nonzero() > max(_FEW_ELEMENTS, _MOST_TIPPED * off.numel()):
+        return False
+    return bool((off <= 1).all())
 
 
 def _has_kernels_of_its_own(reference: Reference) -> bool:

@@ -87,6 +87,10 @@ def _check_is_quantized(file: ModelFile, spec: Spec) -> None:
 def lone_file(case: Prebuilt, setup: Setup) -> ModelFile:
     """Our copy of a file that is the case itself. Raises InputError if it does not take the case's inputs."""
     file = _to_run(case.path, setup)
+    if file.random_operator and file.graph and (fixed := file.graph.with_fixed_noise()):
+        setup.notes.facts["noise"] = "the file's random nodes give fixed values, on the engine and in the reference"
+        setup.notes.not_checked.append(f"The engine's own {file.random_operator}, which fixed noise replaced.")
+        file = setup.target.read(fixed)
     for sample, inputs in enumerate(case.inputs):
         given = [Given("", dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in inputs]
         check_inputs(file, range(len(given)), given, f"sample {sample}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.formats.onnx.graph import OnnxGraph
+from workbench.formats.onnx.noise import random_nodes
 from workbench.formats.onnx.reading import data_files, load_onnx, parts_of
 from workbench.formats.protocol import ModelFile, PlainPath, Port
 
@@ -15,8 +16,7 @@ if TYPE_CHECKING:
 
 # The first holds a provider's compiled engine, or the path of one. The second calls a Python function by name.
 _RUN_CODE = ("EPContext", "PythonOp")
-_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits")
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "Integer", "NBits", "QEmbed", "QMoE", "Bnb4")
 _TORCH_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are torch's, in upper case
 
 
@@ -50,7 +50,7 @@ class Onnx:
             computes_in=next((name for name in ("bfloat16", "float16") if name in dtypes), ""),
             stored_dtypes=frozenset(_dtype(tensor.data_type) for tensor in weights.values() if len(tensor.dims) > 1),
             quantized_operator=next((name for name in operators if any(part in name for part in _QUANTIZED)), ""),
-            random_operator=next((name for name in operators if name.startswith(_RANDOM)), ""),
+            random_operator=next((node.op_type for node in random_nodes(nodes, model)), ""),
         )
 
     def graph(self, file: ModelFile) -> OnnxGraph:

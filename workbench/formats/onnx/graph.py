@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from torch import nn
@@ -15,7 +15,8 @@ from workbench.formats.graph import FileGraph, FileNode, Value
 from workbench.formats.onnx.evaluator import OnnxEvaluator
 from workbench.formats.onnx.ideal_model import ideal_model
 from workbench.formats.onnx.nodes import nodes_of
-from workbench.formats.onnx.operators import attributes_of, run_node
+from workbench.formats.onnx.noise import with_fixed_noise
+from workbench.formats.onnx.operators.common import attributes_of, run_node
 from workbench.formats.onnx.reading import with_external_data
 from workbench.formats.onnx.script import make_file_source
 from workbench.formats.onnx.torch_evaluator import TorchEvaluator
@@ -41,7 +42,7 @@ class OnnxGraph(FileGraph):
             weights={name: tuple(tensor.dims) for name, tensor in self._tensors.items()},
         )
         self._opset = min((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
-        self.evaluators = (TorchEvaluator(self, self._opset), OnnxEvaluator(path, model))
+        self.evaluators = (TorchEvaluator(path, self._opset), OnnxEvaluator(path, model, self._opset))
 
     def weight(self, name: str) -> np.ndarray:
         from onnx import numpy_helper
@@ -67,6 +68,10 @@ class OnnxGraph(FileGraph):
         return self if wide is self.model else OnnxGraph(self.path, wide)
 
     def index_limits(self, node: FileNode) -> Mapping[str, int]:
+        if node.op in ("EmbedLayerNormalization", "QEmbedLayerNormalization"):
+            ids, segments, words, _, of_segments = node.parsed.input[:5]
+            pairs = ((ids, words), (segments, of_segments))
+            return {indices: self.weights[table][0] for indices, table in pairs if self.weights.get(table)}
         if node.op not in _LOOKUPS or len(node.parsed.input) < 2:
             return {}
         table, indices = node.parsed.input[:2]
@@ -77,10 +82,36 @@ class OnnxGraph(FileGraph):
         axis = next((each.i for each in node.parsed.attribute if each.name in ("axis", "gather_axis")), 0)
         return {indices: shape[axis]} if -len(shape) <= axis < len(shape) else {}
 
+    def in_one_order(self, node: FileNode, results: Sequence[Value]) -> Sequence[Value]:
+        if node.op != "TopK" or (attributes := attributes_of(node.parsed)).get("sorted", 1):
+            return results
+        axis = cast(int, attributes.get("axis", -1))
+        order = np.argsort(results[-1], axis)
+        return [np.take_along_axis(result, order, axis) for result in results]
+
+    def with_fixed_noise(self) -> Path | None:
+        model = with_fixed_noise(self.model, self._opset)
+        if model is None:
+            return None
+        path = self.path.with_suffix(".fixed-noise.onnx")
+        if not path.exists():
+            path.write_bytes(model.SerializeToString())
+        return path
+
+    def quantized_weights(self) -> Iterator[Value]:
+        for node in self.nodes:
+            stored = [name for name in node.inputs if len(self.weights.get(name, ())) > 1]
+            if node.op == "MatMulNBits":  # Its product with the identity is its weight.
+                identity = np.eye(cast(int, attributes_of(node.parsed)["K"]), dtype=np.float32)
+                given = {name: self.weight(name) for name in node.inputs if name in self.weights}
+                yield self.compute(node, {node.inputs[0]: identity, **given})[0]
+            elif node.op == "DequantizeLinear" and stored and self.weights.keys() >= set(node.inputs):
+                yield self.compute(node, {name: self.weight(name) for name in node.inputs})[0]
+            elif stored and node.op != "GatherBlockQuantized" and self.weight(stored[0]).itemsize == 1:
+                yield self.weight(stored[0])
+
     def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
         attributes = attributes_of(with_external_data(node.parsed, self.path))
-        if node.op == "Split":
-            attributes.setdefault("num_outputs", len(node.outputs))
         return functools.partial(run_node, node.op, list(node.parsed.input), attributes)
 
     def as_module(self, order: Sequence[int]) -> nn.Module:

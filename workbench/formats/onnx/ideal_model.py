@@ -10,7 +10,7 @@ import torch
 
 from workbench.formats.arrays import to_tensor
 from workbench.formats.graph import FileGraph, FileNode
-from workbench.formats.onnx import operators
+from workbench.formats.onnx.operators import common as operators
 from workbench.formats.onnx.reading import with_external_data
 from workbench.graph.exported_module import ExportedModule, Instruction, Layer, ValueOf
 from workbench.graph.flat import named_tensors
@@ -79,7 +79,6 @@ def _instructions(node: FileNode, path: Path, model: OnnxModel, *, with_relu: bo
     options = {"op_type": proto.op_type, "attributes": attributes}
     layer = "" if proto.op_type in _NOT_LAYERS else _layer(node, model)
     if proto.op_type == "Split":
-        attributes.setdefault("num_outputs", len(node.outputs))
         yield Instruction(f"{first} parts", "call_function", operators.run, (inputs, options), layer, ())
         for index, name in enumerate(node.outputs):
             yield Instruction(name, "call_function", operator.getitem, ((ValueOf(f"{first} parts"), index), {}), "", ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import graphlib
 import re
 from collections import Counter
@@ -27,16 +28,27 @@ _JUMPS = re.compile(
 _FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 _READ_SETTINGS = ("Resize", "Upsample", "OneHot")
+_GIVE_LEVELS = re.compile("QuantizeLinear|DynamicQuantizeLinear|QLinear.*")
+_QUANTIZE_THEIR_OPERAND = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
+_INT8_ACCURACY = 4  # MatMulNBits' accuracy_level that allows 8-bit activations
+_Y_SCALE = 7  # QGemm gives floats unless it has this input.
+# An engine cannot return strings, nor the types from 8-bit floats on, which NumPy lacks.
+_STRING, _FIRST_UNUSUAL_TYPE = 8, 17
+_KEEP_THEIR_TYPE = (*_MOVE_VALUES[1:], "Concat", "Gather", "Pad")
 
 
 def nodes_of(graph: GraphProto) -> list[FileNode]:
     """In an order in which they can be computed. Some converters add theirs at the end."""
     seen = Counter[tuple[str, str]]()
-    nodes = []
+    nodes: list[FileNode] = []
     for proto in graph.node:
         place = str(proto.op_type), _module(proto)
         nodes.append(_node(proto, Site(*place, seen[place])))
         seen[place] += 1
+    return list(_in_context(_in_order(nodes), graph))
+
+
+def _in_order(nodes: list[FileNode]) -> list[FileNode]:
     made_by = {name: index for index, node in enumerate(nodes) for name in node.outputs}
     needs = {index: [made_by[name] for name in node.inputs if name in made_by] for index, node in enumerate(nodes)}
     if all(earlier < index for index in needs for earlier in needs[index]):
@@ -45,6 +57,31 @@ def nodes_of(graph: GraphProto) -> list[FileNode]:
         return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError:
         raise UnavailableError("the file's nodes depend on each other in a circle") from None
+
+
+def _in_context(nodes: Sequence[FileNode], graph: GraphProto) -> Iterator[FileNode]:
+    """With what only the nodes before each can tell of it."""
+    unusual = {tensor.name for tensor in graph.initializer if _is_unusual(tensor.data_type)}
+    weights = {tensor.name for tensor in graph.initializer}
+    dequantized: dict[str, bool] = {}  # and whether each is a weight
+    for node in nodes:
+        inputs = [*node.parsed.input, "", "", ""]
+        if node.op == "DequantizeLinear":
+            dequantized[node.outputs[0]] = inputs[0] in weights
+        types = [each.i for each in node.parsed.attribute if each.name in ("to", "output_dtype")]
+        types += [each.t.data_type for each in node.parsed.attribute if node.op == "Constant"]
+        like = {"QuantizeLinear": inputs[2], "CastLike": inputs[1]}.get(node.op)
+        if any(map(_is_unusual, types)) or like in unusual or (node.op in _KEEP_THEIR_TYPE and inputs[0] in unusual):
+            unusual.update(node.outputs)
+            yield dataclasses.replace(node, can_be_tapped=False)
+        elif node.op == "MatMul" and dequantized.get(inputs[1]) and inputs[0] not in dequantized:
+            yield dataclasses.replace(node, may_quantize_operand=True)  # ONNX Runtime makes a MatMulNBits of the two.
+        else:
+            yield node
+
+
+def _is_unusual(dtype: int) -> bool:
+    return dtype == _STRING or dtype >= _FIRST_UNUSUAL_TYPE
 
 
 def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
@@ -70,7 +107,21 @@ def _node(proto: NodeProto, site: Site) -> FileNode:
         jumps=bool(_JUMPS.fullmatch(op)) or _casts_to_integers(proto),
         is_product=op in _PRODUCTS and not proto.domain,
         reads_settings=op in _READ_SETTINGS,
+        gives_levels=bool(_GIVE_LEVELS.fullmatch(op)) or (op == "QGemm" and any(proto.input[_Y_SCALE:])),
+        quantizes_operand=op in _QUANTIZE_THEIR_OPERAND,
+        may_quantize_operand=_may_quantize(proto),
+        hides_jumps=any(map(_quantizes_within, subgraphs_of(proto))),
     )
+
+
+def _may_quantize(node: NodeProto) -> bool:
+    level = next((each.i for each in node.attribute if each.name == "accuracy_level"), 0)
+    return level == _INT8_ACCURACY or node.op_type == "DynamicQuantizeLSTM"
+
+
+def _quantizes_within(graph: GraphProto) -> bool:
+    nodes = (_node(proto, Site("", "", 0)) for proto in graph.node)
+    return any(node.quantizes or node.hides_jumps for node in nodes)
 
 
 def _casts_to_integers(node: NodeProto) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from workbench.execution.sessions.job import CallResult
 from workbench.judging.replay import Replay, ReplayResult
+from workbench.judging.taps.node_jumps import read_across_jumps
 from workbench.judging.taps.nodes import node_references_of, read_node_taps
 from workbench.judging.taps.operators import TapResult, read_taps
 from workbench.numerics.assessment import assess, disagreement
@@ -48,6 +49,8 @@ def read_file_taps(replay: Replay, *, follow: bool, attempts: int | None, overfl
     references = node_references_of(replay)
     if references is None:
         return read_taps(as_exported(replay), follow=follow, attempts=attempts, overflows=overflows)
+    if references.file.jumps and not (replay.call.fresh_job or replay.dies or overflows):
+        return read_across_jumps(replay, references, attempts)
     taps = read_node_taps(replay, references, attempts, overflows=overflows)
     if not taps.is_the_reference and replay.conditions.status == "ok":
         raise NotCleared("computed node by node it gives other outputs, though the engine's are right")

@@ -24,11 +24,11 @@ from workbench.graph.arithmetic.reference import trials_for, working_dtype
 from workbench.graph.ir import Graph, Node, Site, Tensors, replace
 from workbench.graph.state import with_state_passed
 from workbench.graph.tracing.tap import Observation
-from workbench.judging.taps.crossings import has_jumped
 from workbench.judging.verdict.measurements import Following
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR, Floor
 from workbench.numerics.formats import dtype_like, is_inexact, is_narrow
+from workbench.numerics.jumps import has_jumped
 from workbench.results.errors import UnavailableError
 
 # Tracing and tapping see these differently, and a model may call them on one device only, without changing a value.

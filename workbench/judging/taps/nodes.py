@@ -15,12 +15,13 @@ from pathlib import Path
 import torch
 
 from workbench.execution.plan.call import StageCall
-from workbench.execution.reference.nodes import NodeReferences, Reference, limit_for
+from workbench.execution.reference.nodes import NodeReferences
 from workbench.execution.reference.plain_paths import file_job
 from workbench.execution.reference.sources import Parts
+from workbench.execution.reference.stretches import Followed, borders, follow
 from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
-from workbench.formats.arrays import is_float, to_array, to_tensor
+from workbench.formats.arrays import to_array, to_tensor
 from workbench.formats.graph import FileGraph, FileNode, Value, Values
 from workbench.formats.registry import read_file
 from workbench.graph.ir import Site, Tensors
@@ -28,23 +29,20 @@ from workbench.graph.quantized.qdq import has_readings
 from workbench.judging.operators.check import Judgement
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.taps.layers import Row
-from workbench.judging.taps.node_following import NodeFollower
+from workbench.judging.taps.node_judge import NodeJudge
 from workbench.judging.taps.node_sums import NodeSums
 from workbench.judging.taps.operators import Suspect, TapResult
 from workbench.judging.verdict.measurements import Following
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR
-from workbench.numerics.formats import dtype_name, is_narrow
+from workbench.numerics.formats import dtype_name
+from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference, statistics
-from workbench.numerics.patterns import describe_error
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import FileForm
 from workbench.worker.wiring import picked_tensors
 
 _MOST_HELD = 8  # suspects whose inputs are kept for a proof
-_NARROW_ACCUMULATOR = 30  # times the floor. Only an experiment could tell such an error of a product from a fault.
-_NEARLY_BEYOND = 65000  # fp16 ends at 65,504.
-_GARBAGE = 1e15  # No sound activation is this large.
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class NodeTaps(TapResult):
     held: Mapping[Site, Mapping[str, Value]] = field(default_factory=dict)  # the inputs that the first suspects got
     # Whether the file, computed exactly, gives what the reference does. A node with no reference is taken as it came.
     is_the_reference: bool = True
-    following: Following | None = None  # if the runs were above the floor
+    are_fused: bool = False  # The suspects are wrong only together, and right once they are tapped.
 
 
 def node_references_of(replay: Replay) -> NodeReferences | None:
@@ -81,11 +79,20 @@ def judged_outputs(call: StageCall, graph: FileGraph, values: Values | Mapping[s
 
 
 def read_node_taps(
-    replay: Replay, references: NodeReferences, attempts: int | None = None, *, overflows: bool = False
+    replay: Replay,
+    references: NodeReferences,
+    attempts: int | None = None,
+    *,
+    overflows: bool = False,
+    leading_to: Collection[str] | None = None,
 ) -> NodeTaps:
-    """Tap run after run, until one shows the fault. Raises UnavailableError if the engine does not take that."""
-    tapper = _NodeTapper(replay, references, overflows)
-    graph = references.graph
+    """Tap run after run, until one shows the fault. Raises UnavailableError if the engine does not take that.
+
+    Args:
+        overflows: The model's own values do, so that a node which gets NaN or infinity is not judged.
+        leading_to: Tap only the nodes that these values are computed from.
+    """
+    tapper = _NodeTapper(replay, references, overflows, leading_to)
     runs = 0
     status = None
     ratio = 0.0
@@ -102,43 +109,64 @@ def read_node_taps(
         ratio=ratio,
         suspects=tapper.suspects,
         layers=tapper.layers,
-        sites=[node.site for node in graph.nodes if node.can_be_tapped],
+        sites=[node.site for node in tapper.nodes if node.can_be_tapped],
         unjudged=tapper.unjudged,
         held=tapper.held,
         # The user's model is a second reference, if the file gives its outputs when it is computed by the first.
-        unconfirmed=() if replay.call.fresh_job and tapper.is_the_reference else tapper.unconfirmed,
+        unconfirmed=() if replay.call.fresh_job and tapper.is_the_reference else tapper.judge.unconfirmed,
         is_the_reference=tapper.is_the_reference,
         excused=tapper.excused,
         unsure=tapper.unsure,
-        out_of_time=tapper.sums.engine.out_of_time,
+        out_of_time=tapper.sums.out_of_time,
         following=None if tapper.suspects else tapper.following,
     )
 
 
-def run_tapped(session: Session, call: StageCall, graph: FileGraph, names: Collection[str]) -> CallResult:
-    """The file's own outputs, from a run in which these values are outputs too."""
+def run_tapped(
+    session: Session, call: StageCall, graph: FileGraph, names: Collection[str]
+) -> tuple[CallResult, dict[str, Value]]:
+    """Runs the file with these values as outputs too. Returns what its own outputs make of the call, and all values."""
     outputs = list(dict.fromkeys([*graph.outputs, *names]))
     inputs = file_inputs(call)
     path = graph.write(graph.nodes, dict(zip(graph.inputs, map(to_array, inputs), strict=True)), outputs)
     if (result := session.run(file_job(path, inputs, call.job.cpu_seconds), keep=True)).failure:
-        return result
-    own = map(to_array, session.kept_outputs(len(set(graph.outputs))))
-    return judged_outputs(call, graph, dict(zip(outputs, own, strict=False)))
+        return result, {}
+    seen = dict(zip(outputs, map(to_array, session.kept_outputs(len(outputs))), strict=True))
+    return judged_outputs(call, graph, seen), seen
+
+
+def following_of(followed: Followed, call: StageCall, graph: FileGraph, seen: Mapping[str, Value]) -> Following:
+    """The engine's outputs are also held against the followed ones, with as much room as the call's floors give."""
+    crossed = str(followed.crossed or "")
+    ratio = 0.0
+    is_far = any(stray.is_far for stray in followed.strays.values())
+    pairs = zip(*(judged_outputs(call, graph, values).outputs for values in (seen, followed.outputs)), strict=True)
+    for (output, ours), floor in zip(pairs, call.floors or (), strict=False):
+        if ours.shape != output.shape:
+            return Following(crossed, is_lost=True)
+        if as_real(ours).shape == floor.expected.shape and not followed.needed_trials:
+            found = assess(output, dataclasses.replace(floor, expected=as_real(ours).to(floor.expected.dtype)))
+            ratio = max(ratio, found.ratio)
+            is_far = is_far or found.status not in ("ok", "elevated")
+    return Following(crossed, ratio, is_far)
 
 
 class _NodeTapper:
-    def __init__(self, replay: Replay, references: NodeReferences, overflows: bool) -> None:
-        self.overflows = overflows
+    def __init__(
+        self, replay: Replay, references: NodeReferences, overflows: bool, leading_to: Collection[str] | None
+    ) -> None:
+        self.plan = replay.plan
+        self.graph = references.graph
+        self.references = references
+        self.nodes = self.graph.nodes if leading_to is None else self.graph.leading_to(leading_to)
         self.sums = NodeSums(replay)
-        self.follows = replay.conditions.status != "ok"
+        self.judge = NodeJudge(references, self.sums, overflows=overflows)
+        self.follows = replay.conditions.status != "ok" and leading_to is None
+        # Computing the whole file beside the engine doubles the work. In runs that look right, only a model needs it.
+        self.computes_the_file = self.follows or replay.call.fresh_job is not None
         self.excused: dict[Site, str] = {}
         self.unsure: set[Site] = set()
         self.following: Following | None = None
-        self.plan = replay.plan
-        self.graph = references.graph
-        self.narrow = references.narrow
-        self.references = references
-        self.unconfirmed: set[Site] = set()
         self.suspects: dict[Site, Suspect] = {}
         self.held: dict[Site, Mapping[str, Value]] = {}
         self.unjudged: set[str] = set()
@@ -149,115 +177,72 @@ class _NodeTapper:
         graph = self.graph
         inputs = file_inputs(call)
         arrays = list(map(to_array, inputs))
-        names = [name for node in graph.nodes if node.can_be_tapped for name in node.outputs]
-        self.plan.progress("loading the file with every node tapped")
-        path = graph.write(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)), names)
+        names = [name for node in self.nodes if node.can_be_tapped for name in node.outputs]
+        rest = []
+        if len(self.nodes) < len(graph.nodes):
+            rest = [name for name in graph.outputs if name not in names]
+        self.plan.progress("loading the file with its nodes tapped")
+        path = graph.write(graph.nodes, dict(zip(graph.inputs, arrays, strict=True)), [*names, *rest])
         result = session.run(file_job(path, inputs, call.job.cpu_seconds), keep=True)
         if result.failure or not is_last:
             return result
-        real, exact = Values(graph, arrays), Values(graph, arrays)
-        follower = NodeFollower(self.references, arrays) if self.follows else None
-        self._walk(real, exact, follower, session.kept_outputs(len(names)))
-        if follower:
-            theirs, ours = (judged_outputs(call, graph, values).outputs for values in (real, follower.values))
-            self.following = follower.result(theirs, ours, call.floors or ())
-        self.is_the_reference = judge_call(judged_outputs(call, graph, exact), call.floors, NEAR)[0] is None
+
+        watched = borders(self.references.file) if self.follows else []
+        real, exact = Values(graph, arrays, watched), Values(graph, arrays)
+        taps = session.kept_outputs(len(names) + len(rest))
+        seen = self._walk(real, exact if self.computes_the_file else None, taps)
+        real.held.update(zip(rest, map(to_array, taps), strict=True))
+        if self.follows and not self.suspects and not self.unjudged:
+            seen |= {name: real[name] for name in (*watched, *graph.outputs)}
+            taken = [node for node in graph.nodes if node.site in self.excused or node.site in self.unsure]
+            followed = follow(self.references, arrays, seen, self.plan.clock.check, taken)
+            self.following = following_of(followed, call, graph, seen)
+        if self.computes_the_file:
+            self.is_the_reference = judge_call(judged_outputs(call, graph, exact), call.floors, NEAR)[0] is None
         return judged_outputs(call, graph, real)
 
-    def _walk(self, real: Values, exact: Values, follower: NodeFollower | None, taps: Iterator[torch.Tensor]) -> None:
+    def _walk(self, real: Values, exact: Values | None, taps: Iterator[torch.Tensor]) -> dict[str, Value]:
+        """Returns the operands and results of the nodes that the reference must follow the engine in."""
         graph, self.layers = self.graph, []
-        for done, node in enumerate(graph.nodes):
-            self.plan.progress("checking each node", done, len(graph.nodes))
+        seen: dict[str, Value] = {}
+        for done, node in enumerate(self.nodes):
+            self.plan.progress("checking each node", done, len(self.nodes))
             given = real.inputs_of(node)
             if not node.can_be_tapped:
-                results = self.references.compute(node, given, wide=False)
-                if follower:
-                    follower.advance(node, given, results, is_excused=False)
-                real.advance(node, results)
-                exact.advance(node, self.references.compute(node, exact.inputs_of(node)))
+                real.advance(node, self.references.compute(node, given, wide=False))
+                if exact:
+                    exact.advance(node, self.references.compute(node, exact.inputs_of(node)))
                 continue
             outputs = tuple(next(taps) for _ in node.outputs)
-            arrays = list(map(to_array, outputs))
+            arrays = ideal = list(map(to_array, outputs))
             try:
-                judgement = self._judge(node, given, outputs)
-                ideal = self.references.compute(node, exact.inputs_of(node))
+                judgement = self.judge(node, given, outputs)
+                if exact:
+                    ideal = self.references.compute(node, exact.inputs_of(node))
             except UnavailableError:
                 judgement = Judgement("unjudged", math.nan)
-                ideal = arrays
-                self.unjudged.add(node.op)
             if is_suspect := judgement.status not in ("ok", "unjudged", "inherited"):
                 self.suspects.setdefault(node.site, Suspect(node.site, None, judgement, _why(judgement)))
                 if len(self.held) < _MOST_HELD:
                     self.held.setdefault(node.site, given)
-            self.layers.append(self._row(node, outputs[0], to_tensor(ideal[0]), judgement, is_suspect))
+            self.layers.append(self._row(node, outputs[0], ideal[0] if exact else None, judgement, is_suspect))
+            if judgement.status == "unjudged":
+                self.unjudged.add(node.op)
             if judgement.excuse:
                 self.excused[node.site] = judgement.excuse
             if judgement.unsure and not is_suspect:
                 self.unsure.add(node.site)
-            if follower:
-                follower.advance(node, given, arrays, is_excused=bool(judgement.excuse or judgement.unsure))
+            if self.follows and (judgement.excuse or judgement.unsure):
+                seen |= {name: x for name, x in given.items() if name in graph.varying and not isinstance(x, list)}
+                seen.update(zip(node.outputs, arrays, strict=True))
             real.advance(node, arrays)
-            exact.advance(node, ideal)
+            if exact:
+                exact.advance(node, ideal)
+        return seen
 
-    def _judge(self, node: FileNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement:
-        """Raises UnavailableError if the node has no reference."""
-        judgements: dict[Reference, Judgement] = {}
-
-        def is_right(reference: Reference, expected: Tensors) -> bool:
-            judgements[reference] = self._against(reference, expected, node, given, outputs)
-            return judgements[reference].status in ("ok", "inherited")
-
-        vote = self.references.vote(node, given, is_right)
-        if not vote.is_right and not vote.confirmed_by:
-            self.unconfirmed.add(node.site)
-        return judgements[vote.reference]
-
-    def _against(
-        self, reference: Reference, exact: Tensors, node: FileNode, given: Mapping[str, Value], outputs: Tensors
-    ) -> Judgement:
-        if [tensor.shape for tensor in exact] != [tensor.shape for tensor in outputs]:
-            return Judgement("wrong", pattern="its output has the wrong shape")
-        outputs = tuple(map(self._within_range, outputs, exact))
-        error = max(difference(got, want).error for got, want in zip(outputs, exact, strict=True))
-        if self.references.are_close(outputs, exact):
-            return Judgement("ok", 1.0 if error else 0.0, error)
-        if self._owes_nothing_to(given):
-            return Judgement("inherited", math.nan)
-        if in_half_precision := self.sums.judge(self.graph, node, given, outputs):
-            return in_half_precision
-        floors = self.references.floors([node], given, reference)
-        judged = [(assess(output, floor), output, floor) for output, floor in zip(outputs, floors, strict=True)]
-        worst, output, floor = max(judged, key=lambda each: each[0].ratio)
-        if worst.ratio <= limit_for(floors):
-            return Judgement("ok", worst.ratio, error)
-        if node.is_product and is_narrow(floor.dtype) and worst.ratio <= _NARROW_ACCUMULATOR:
-            return Judgement("ok", worst.ratio, error, unsure=True)
-        status = "wrong" if worst.status == "elevated" else worst.status
-        return Judgement(status, worst.ratio, error, pattern=describe_error(output, floor) or "")
-
-    def _within_range(self, output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
-        """A result that is too large for fp16 may become infinite or saturate. It is taken to be right then."""
-        if not output.is_floating_point() or torch.float16 not in (output.dtype, self.narrow):
-            return output
-        is_beyond = (exact.abs() >= _NEARLY_BEYOND) & (output.double() * exact.sign() >= _NEARLY_BEYOND)
-        if not is_beyond.any():
-            return output
-        self.overflows = True
-        return torch.where(is_beyond, exact.double(), output.double())
-
-    def _owes_nothing_to(self, given: Mapping[str, Value]) -> bool:
-        """Whether these inputs are spoiled already, by an earlier node or by the model's own overflow."""
-        varying = [to_tensor(value) for name, value in given.items() if name in self.graph.varying and is_float(value)]
-        if self.suspects and not all((tensor.double() < _GARBAGE).all() for tensor in varying):
-            return True
-        if not self.overflows:
-            return False
-        floats = [to_tensor(value) for value in given.values() if is_float(value)]
-        largest = torch.finfo(torch.float16).max if self.narrow == torch.float16 else math.inf
-        return not all((tensor.abs() < largest).all() for tensor in floats)
-
-    def _row(self, node: FileNode, output: torch.Tensor, ideal: torch.Tensor, judged: Judgement, suspect: bool) -> Row:
+    def _row(self, node: FileNode, output: torch.Tensor, ideal: Value, judged: Judgement, suspect: bool) -> Row:
         figures = statistics(output)
+        is_comparable = ideal is not None and ideal.shape == output.shape
         return {
             "index": len(self.layers),
             "op": node.site.op,
@@ -268,7 +253,7 @@ class _NodeTapper:
             **{key: getattr(figures, key) for key in ("min", "max", "mean", "std", "absmax", "nan_count")},
             "own_error": judged.error,
             "own_ratio": judged.ratio,
-            "error": difference(output, ideal).error if output.shape == ideal.shape else math.nan,
+            "error": difference(output, to_tensor(ideal)).error if is_comparable else math.nan,
             "floor": math.nan,
             "suspect": suspect,
             "tensor": "",

@@ -66,6 +66,7 @@ class Following:
     far: bool = False  # That is more than sound operators add up to.
     same_calls: bool = True  # The engine ran the very operators that the reference has.
     is_lost: bool = False  # After the jump the model takes a path that the reference could not follow.
+    by_stretches: bool = False  # A file was judged from one jump to the next, and not node by node.
 
     @property
     def explains(self) -> bool:

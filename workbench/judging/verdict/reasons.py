@@ -16,7 +16,6 @@ from workbench.numerics.floor import NEAR
 from workbench.numerics.tasks import percent
 from workbench.results.words import count
 
-_EACH_IS_RIGHT = "Each operator is right given its inputs; the output is above the floor because"
 _ONLY_A_FILE = "its sound operators do not show that the file is this model"
 _MOST_LAYERS = 3  # in one sentence
 
@@ -26,25 +25,27 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
     following = (m.operators_of_every_sample or m.operators or OperatorCheck()).following or Following()
     crossed = following.crossed or ((m.operators or OperatorCheck()).following or following).crossed
     then = "the two agree" if following.ratio <= NEAR else f"only {following.ratio:.2g} times the floor is left"
+    part = "stretch from one step to the next" if following.by_stretches else "operator"
+    each_is_right = f"Each {part} is right given its inputs; the output is above the floor because"
     operators = m.operators or OperatorCheck()
     hindrance = (m.operators_of_every_sample or operators).hindrance
     dead = next((status for status in ("non-finite", "all-zero") if status in m.runs.statuses), "")
     reasons: dict[Healthy | Inconclusive, str] = {
         Healthy.WITHIN_ROUNDING: "",
         Healthy.ROUNDING_DECIDES: (
-            "Rounding alone decides this output, on any engine; each operator is right given its inputs."
+            f"Rounding alone decides this output, on any engine; each {part} is right given its inputs."
         ),
         Healthy.DOCUMENTED_SETTING: (
             f"It keeps fewer bits than fp32 by a documented setting; {m.setting} restores them."
         ),
         Healthy.EXCUSED_OPERATOR: (
-            f"{_EACH_IS_RIGHT} the engine {operators.excuse}. Once the reference takes its results there, {then}."
+            f"{each_is_right} the engine {operators.excuse}. Once the reference takes its results there, {then}."
         ),
         Healthy.JUMP_WAS_CROSSED: (
-            f"{_EACH_IS_RIGHT} rounding tipped a value over a step in {crossed}. Once the reference takes the "
+            f"{each_is_right} rounding tipped a value over a step in {crossed}. Once the reference takes the "
             f"same side of each step, {then}."
         ),
-        Healthy.ROUNDING_ADDS_UP: f"{_EACH_IS_RIGHT} their rounding adds up, to {m.runs.ratio:.2g} times the floor.",
+        Healthy.ROUNDING_ADDS_UP: f"{each_is_right} their rounding adds up, to {m.runs.ratio:.2g} times the floor.",
         Healthy.JUMP_WITHIN_REACH: (
             f"Rounding can tip a value over a step in {m.jump_within_reach}, and ideal engines that it tips end as far "
             "from the reference."

@@ -20,6 +20,7 @@ import numpy as np
 from workbench.execution.plan.call import StageCall
 from workbench.execution.reference.nodes import NodeReferences, limit_for
 from workbench.execution.reference.plain_paths import file_job
+from workbench.execution.reference.stretches import borders, follow
 from workbench.execution.sessions.job import CallResult
 from workbench.execution.sessions.session import Session
 from workbench.formats.arrays import to_array, to_tensor
@@ -65,6 +66,7 @@ class NodeSearch:
         self.alone: dict[FileNode, FailingNodes | None] = {}
         self.pinning: Trial | None = None
         self._together = False  # The suspects are wrong only together.
+        self._borders = [] if replay.call.fresh_job else borders(references.file)
 
     def find(self) -> None:
         if self.replay.dies:
@@ -74,6 +76,7 @@ class NodeSearch:
         for node in self.graph.nodes:
             if suspect := taps.suspects.get(node.site):
                 self.suspects[node] = ": ".join(filter(None, [suspect.why, suspect.judgement.pattern]))
+        self._together = taps.are_fused
         if self.suspects or self.replay.conditions.status == "ok":
             return
         if not taps.shown:
@@ -132,7 +135,7 @@ class NodeSearch:
         given = [failing.given[name] for name in node.inputs if name in failing.given] if failing else []
         pattern = ""
         if self._together and failing and failing.nodes[1:]:
-            is_fused = bool(self.taps and not self.taps.shown)
+            is_fused = bool(self.taps and (self.taps.are_fused or not self.taps.shown))
             pattern = name_pattern([f"file.{each.op}" for each in failing.nodes], is_fused=is_fused)
         op = node.op
         module = node.site.module or node.name
@@ -152,9 +155,21 @@ class NodeSearch:
         )
 
     def _with_taps(self, names: Sequence[str]) -> Replay:
-        return dataclasses.replace(
-            self.replay, make_call=lambda session, call, _: run_tapped(session, call, self.graph, names)
-        )
+        def make_call(session: Session, call: StageCall, _: bool) -> CallResult:
+            result, seen = run_tapped(session, call, self.graph, [*names, *self._borders])
+            return result if result.failure else self._without_jumps(call, seen)
+
+        return dataclasses.replace(self.replay, make_call=make_call)
+
+    def _without_jumps(self, call: StageCall, seen: Mapping[str, Value]) -> CallResult:
+        """A run that differs from the reference only by the side that it took of some jumps counts as right."""
+        graph = self.graph
+        if self._borders and call.floors:
+            watched = {name: seen[name] for name in (*self._borders, *graph.outputs)}
+            arrays = list(map(to_array, file_inputs(call)))
+            if not follow(self.references, arrays, watched, self.replay.plan.clock.check).strays:
+                return CallResult(tuple(floor.expected for floor in call.floors))
+        return judged_outputs(call, graph, seen)
 
     def _find_what_is_fused(self) -> None:
         def heals(some: list[FileNode]) -> bool:
@@ -253,7 +268,7 @@ class NodeSearch:
         made = [name for node in pinned for name in node.outputs]
         fed = Values(graph, list(own.values()), made).computed(self.references, made, self.replay.plan.clock.check)
         rest = [node for node in graph.nodes if node not in self.suspects]
-        wanted = {*graph.outputs, *(name for node in pinned for name in node.inputs)}
+        wanted = {*graph.outputs, *self._borders, *(name for node in pinned for name in node.inputs)}
         tapped = [name for node in rest for name in node.outputs if name in wanted]
         path = graph.write(rest, own | fed, tapped) if tapped else None
         for _run in range(len(pinned) + 1):
@@ -269,7 +284,7 @@ class NodeSearch:
                 fed |= {name: value.astype(before[name].dtype) for name, value in exact}
             if all(fed[name].tobytes() == before[name].tobytes() for name in made):
                 break
-        return judged_outputs(call, graph, seen | fed)
+        return self._without_jumps(call, seen | fed)
 
 
 def replay_of_nodes(

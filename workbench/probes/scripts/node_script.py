@@ -36,9 +36,8 @@ def node_scripts(failing: FailingNodes) -> list[str]:
         if not path.runner.is_the_backend and references.trusts(path, failing.nodes):
             recipe = print_recipe(path.runner.target.backend.open_file, "load_reference")
             sources.append(recipe + _ON_A_PLAIN_PATH.format(title=path.title))
-    sources += [
-        each.script for each in references.graph.evaluators if each.script and references.trusts(each, failing.nodes)
-    ]
+    evaluators = [each for each in references.graph.evaluators if references.trusts(each, failing.nodes)]
+    sources += filter(None, (each.script(failing.nodes, failing.given) for each in evaluators))
     if not sources:
         raise UnavailableError("These nodes have no reference that a script could call.")
     tolerance = _tolerance(failing)

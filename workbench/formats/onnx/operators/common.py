@@ -1,7 +1,4 @@
-"""ONNX's operators from opset 13 on, in torch. Each takes a node's inputs in order, and its attributes by keyword.
-
-They cover convolutional networks and transformers. A form that one does not cover raises NotImplementedError.
-"""
+"""The operators of convolutional networks and transformers, from opset 13 on, in forms that export again."""
 
 from __future__ import annotations
 
@@ -23,44 +20,48 @@ if TYPE_CHECKING:
 FIRST_OPSET = 13  # It brought scales by channel, and changed Softmax.
 Ints = Sequence[int] | Tensor | None  # Later opsets moved many lists from attributes to inputs.
 # By ONNX's number for each.
-_DTYPES = {
+DTYPES = {
     1: torch.float32, 2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32, 7: torch.int64, 9: torch.bool,
-    10: torch.float16, 11: torch.float64,
+    10: torch.float16, 11: torch.float64, 4: torch.uint16,
 }  # fmt: skip
 
 
-def _ints(given: Ints) -> list[int]:
+def ints(given: Ints) -> list[int]:
     if isinstance(given, Tensor):
         return given.flatten().tolist()
     return list(given or ())
 
 
-def _require(holds: object, what: str) -> None:
+def require(holds: object, what: str) -> None:
     if not holds:
         raise NotImplementedError(what)
 
 
 def _on_grid(kind: str, x: Tensor, scale: Tensor, zero: Tensor, axis: int) -> Tensor:
     """The calls that convert_pt2e writes, so that the rest of the workbench knows them."""
-    _require(scale.dim() <= 1 and scale.dtype == torch.float32, "scales by block, or in half precision")
-    _require(zero.dtype in (torch.int8, torch.uint8, torch.int32), f"quantization to {zero.dtype}")
+    require(scale.dtype == torch.float32, "scales in half precision")
+    require(zero.dtype in (torch.int8, torch.uint8, torch.int32), f"quantization to {zero.dtype}")
     limits = torch.iinfo(zero.dtype).min, torch.iinfo(zero.dtype).max, zero.dtype
     if scale.numel() == 1:
         return resolve_op(f"quantized_decomposed.{kind}_per_tensor.default")(x, scale.item(), int(zero), *limits)
     return resolve_op(f"quantized_decomposed.{kind}_per_channel.default")(x, scale, zero, axis % x.dim(), *limits)
 
 
-def quantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, saturate: int = 1) -> Tensor:
+def quantize(
+    x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, saturate: int = 1, block_size: int = 0
+) -> Tensor:
+    require(not block_size, "scales by block")
     return _on_grid("quantize", x, scale, torch.zeros(scale.shape, dtype=torch.uint8) if zero is None else zero, axis)
 
 
-def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1) -> Tensor:
+def dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, *, axis: int = 1, block_size: int = 0) -> Tensor:
+    require(not block_size, "scales by block")
     return _on_grid("dequantize", x, scale, torch.zeros(scale.shape, dtype=x.dtype) if zero is None else zero, axis)
 
 
-def _padding(x: Tensor, pads: Ints, auto_pad: str) -> list[int]:
-    sides, rank = _ints(pads), x.dim() - 2
-    _require(auto_pad in ("NOTSET", "VALID") and sides[:rank] == sides[rank:], "uneven padding")
+def even_padding(x: Tensor, pads: Ints, auto_pad: str) -> list[int]:
+    sides, rank = ints(pads), x.dim() - 2
+    require(auto_pad in ("NOTSET", "VALID") and sides[:rank] == sides[rank:], "uneven padding")
     return sides[:rank] or [0] * rank
 
 
@@ -78,7 +79,7 @@ def conv(
 ) -> Tensor:
     ones = [1] * (x.dim() - 2)
     call = getattr(functional, f"conv{x.dim() - 2}d")
-    return call(x, weight, bias, strides or ones, _padding(x, pads, auto_pad), dilations or ones, group)
+    return call(x, weight, bias, strides or ones, even_padding(x, pads, auto_pad), dilations or ones, group)
 
 
 def _pool(
@@ -94,11 +95,11 @@ def _pool(
     storage_order: int = 0,
     strides: Ints = None,
 ) -> Tensor:
-    _require(set(_ints(dilations)) <= {1}, "dilated pooling")
+    require(set(ints(dilations)) <= {1}, "dilated pooling")
     options = {"count_include_pad": bool(count_include_pad)} if kind == "avg" else {}
     call = getattr(functional, f"{kind}_pool{x.dim() - 2}d")
     strides = strides or [1] * (x.dim() - 2)
-    return call(x, kernel_shape, strides, _padding(x, pads, auto_pad), ceil_mode=bool(ceil_mode), **options)
+    return call(x, kernel_shape, strides, even_padding(x, pads, auto_pad), ceil_mode=bool(ceil_mode), **options)
 
 
 def gemm(
@@ -111,13 +112,13 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    _require(alpha == beta == 1 and not transA, "a Gemm that scales, or transposes its first operand")
+    require(alpha == beta == 1 and not transA, "a Gemm that scales, or transposes its first operand")
     return functional.linear(a, b if transB else b.t(), c)
 
 
 def _reduce(how: str, x: Tensor, axes: Ints = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    dims = _ints(axes) or list(range(x.dim()))
-    return x if noop_with_empty_axes and not _ints(axes) else getattr(x, how)(dims, bool(keepdims)).to(x.dtype)
+    dims = ints(axes) or list(range(x.dim()))
+    return x if noop_with_empty_axes and not ints(axes) else getattr(x, how)(dims, bool(keepdims)).to(x.dtype)
 
 
 def _layer_norm(
@@ -127,8 +128,18 @@ def _layer_norm(
 
 
 def _batch_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, epsilon: float = 1e-5, momentum: float = 0.9
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
 ) -> Tensor:
+    require(spatial and not training_mode, "a batch norm that trains")
     return functional.batch_norm(x, mean, var, scale, bias, eps=epsilon)
 
 
@@ -137,18 +148,18 @@ def _clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> T
 
 
 def _reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    return x.reshape([size if size or allowzero else x.shape[dim] for dim, size in enumerate(_ints(shape))])
+    return x.reshape([size if size or allowzero else x.shape[dim] for dim, size in enumerate(ints(shape))])
 
 
 def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
-    rank = x.dim() + len(_ints(axes))
-    return functools.reduce(torch.unsqueeze, sorted(axis % rank for axis in _ints(axes)), x)
+    rank = x.dim() + len(ints(axes))
+    return functools.reduce(torch.unsqueeze, sorted(axis % rank for axis in ints(axes)), x)
 
 
 def _slice(x: Tensor, starts: Tensor, ends: Tensor, axes: Ints = None, steps: Ints = None) -> Tensor:
-    _require(all(step > 0 for step in _ints(steps)), "a slice that runs backwards")
-    count = len(_ints(starts))
-    for each in zip(_ints(axes) or range(count), _ints(starts), _ints(ends), _ints(steps) or [1] * count, strict=True):
+    require(all(step > 0 for step in ints(steps)), "a slice that runs backwards")
+    count = len(ints(starts))
+    for each in zip(ints(axes) or range(count), ints(starts), ints(ends), ints(steps) or [1] * count, strict=True):
         x = torch.ops.aten.slice.Tensor(x, *each)
     return x
 
@@ -160,18 +171,18 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    _require(not batch_dims, "a GatherND by batch")
+    require(not batch_dims, "a GatherND by batch")
     return x[indices.unbind(-1)]
 
 
 def _split(x: Tensor, split: Ints = None, *, axis: int = 0, num_outputs: int = 0) -> Sequence[Tensor]:
-    _require(_ints(split) or num_outputs, "a split with no sizes")
-    return x.split(_ints(split) or math.ceil(x.shape[axis] / num_outputs), axis)
+    require(ints(split) or num_outputs, "a split with no sizes")
+    return x.split(ints(split) or math.ceil(x.shape[axis] / num_outputs), axis)
 
 
 def _cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
-    _require(to in _DTYPES, "a cast to an unusual type")
-    return x.to(_DTYPES[to])
+    require(to in DTYPES, "a cast to an unusual type")
+    return x.to(DTYPES[to])
 
 
 OPERATORS: dict[str, Callable[..., object]] = {
@@ -224,9 +235,9 @@ OPERATORS: dict[str, Callable[..., object]] = {
     "Reshape": _reshape,
     "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Transpose": lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.dim())))),
-    "Squeeze": lambda x, axes=None: x.squeeze(_ints(axes)) if _ints(axes) else x.squeeze(),
+    "Squeeze": lambda x, axes=None: x.squeeze(ints(axes)) if ints(axes) else x.squeeze(),
     "Unsqueeze": _unsqueeze,
-    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, ints(shape))),
     "Concat": lambda *xs, axis: torch.cat(xs, axis),
     "Slice": _slice,
     "Gather": _gather,
@@ -235,9 +246,7 @@ OPERATORS: dict[str, Callable[..., object]] = {
     "Split": _split,
     "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Range": lambda start, limit, delta: torch.arange(start.item(), limit.item(), delta.item(), dtype=start.dtype),
-    "ConstantOfShape": lambda shape, *, value=None: (torch.zeros(1) if value is None else value)[0].expand(
-        _ints(shape)
-    ),
+    "ConstantOfShape": lambda shape, *, value=None: (torch.zeros(1) if value is None else value)[0].expand(ints(shape)),
 }
 
 
@@ -257,7 +266,10 @@ def run_node(
 
 
 def attributes_of(node: NodeProto) -> dict[str, object]:
-    return {each.name: _attribute(each) for each in node.attribute}
+    attributes = {each.name: _attribute(each) for each in node.attribute}
+    if node.op_type == "Split":
+        attributes.setdefault("num_outputs", len(node.output))
+    return attributes
 
 
 def _attribute(attribute: AttributeProto) -> object:
