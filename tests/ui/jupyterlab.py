@@ -71,7 +71,7 @@ def running_lab(root: Path, folder: Path, **browser_options):
         server = subprocess.Popen(command, env=env, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
     try:
         with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            browser = playwright.chromium.launch(executable_path=shutil.which(os.environ.get("CHROMIUM", "chromium")))
             options = {"viewport": {"width": 1280, "height": 1400}, **browser_options}
             context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
             context.set_default_timeout(PATIENCE)

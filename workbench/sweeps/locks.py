@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from workbench.backends.spec import Spec
+from workbench.environment.host import require_posix
 from workbench.results.errors import InputError, UnavailableError
 
 
@@ -55,6 +56,7 @@ def device_of(spec: Spec) -> str | None:
 @contextmanager
 def _lock(name: str, busy: Callable[[], None]) -> Iterator[None]:
     """Calls `busy` for as long as another holds the lock. The system frees a lock whose process was killed."""
+    require_posix()
     folder = Path(tempfile.gettempdir()) / f"workbench-locks-{os.getuid()}"
     lock = FileLock(folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:16], timeout=0.05, mode=0o600)
     while not lock.is_locked:

@@ -113,4 +113,4 @@ def test_a_phones_library_path_reaches_its_runner_and_not_this_machine(monkeypat
         monkeypatch.setenv(name, value)
 
     assert "LD_LIBRARY_PATH" not in here
-    assert given_variables() == wanted
+    assert given_variables() == {**wanted, "ADSP_LIBRARY_PATH": "/data/local/tmp/lib"}

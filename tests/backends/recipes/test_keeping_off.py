@@ -176,7 +176,8 @@ def test_compile_options_and_texture_limits_reach_the_file(tmp_path):
         ({"compile_options": {"skip_bool_tensors": 1}}, "True or False"),
         ({"compile_options": {"texture_limits": 2048}}, "three positive"),
         ({"compile_options": {"force_fp16": True}}, "Pass force_fp16="),
-        ({"compile_options": {"skip_bools": True}}, "no Vulkan compile option skip_bools.*skip_bool_tensors"),
+        ({"compile_options": {"skip_bools": True}}, "no Vulkan compile option skip_bools.*skip_bool_tensors.*warmup"),
+        ({"compile_options": {"external_constants_max_data_bytes": 4096}}, r"\.ptd files"),
         ({"blocklist": "gleu"}, "Did you mean .*elu"),
     ],
 )

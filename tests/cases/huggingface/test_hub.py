@@ -136,16 +136,13 @@ def test_a_model_with_only_the_fp16_variant_is_loaded(tmp_path, run, shard_size)
     assert torch.equal(staged.model["decoder"].decoder.conv_out.weight, vae.decoder.conv_out.weight)
 
 
-def test_a_quantized_checkpoint_is_refused_with_advice(tmp_path):
-    from torchao.quantization import Int8WeightOnlyConfig
-
-    language_model(tmp_path / "float")
-    config = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
-    quantized = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "float", quantization_config=config)
-    quantized.save_pretrained(tmp_path / "int8")
+@pytest.mark.parametrize("method", ["torchao", "fp8", "mxfp4"])
+def test_a_quantized_checkpoint_is_refused_before_its_weights_are_looked_for(tmp_path, method):
+    config = transformers.LlamaConfig(architectures=["LlamaForCausalLM"], quantization_config={"quant_method": method})
+    config.save_pretrained(tmp_path)
 
     with pytest.raises(InputError, match=r"is a quantized checkpoint.*FILE\.py:FUNC"):
-        load_case(str(tmp_path / "int8"))
+        load_case(str(tmp_path))
 
 
 @pytest.mark.parametrize("failure", ["no such model", "no weights", "unplugged"])

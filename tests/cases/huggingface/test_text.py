@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from workbench.cases.huggingface.pretrained import load_transformer
 from workbench.cases.load import load_case, parameters
 from workbench.readers.audio import sample_speech
 from workbench.results.errors import InputError
@@ -124,3 +125,13 @@ def test_a_kernel_that_the_configuration_names_is_not_fetched(tmp_path, key):
     config.write_text(json.dumps({**json.loads(config.read_text()), key: "someone/kernel"}))
 
     assert load_case(str(tmp_path)).model["model"].model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("key", ["experts_implementation", "_experts_implementation"])
+def test_a_kernel_for_experts_that_the_configuration_names_is_not_fetched(tmp_path, key):
+    sizes = dict(hidden_size=16, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2)
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=32, **sizes)).save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), key: "sonicmoe"}))
+
+    assert load_transformer(str(tmp_path), None).config._experts_implementation in ("auto", "grouped_mm")

@@ -69,3 +69,17 @@ def test_ignores_uvs_settings_in_the_working_folder(index, tmp_path, monkeypatch
     (tmp_path / "uv.toml").write_text("no-index = true\n")
 
     assert newest("toy", go_on) == Version("1.2.1")
+
+
+@pytest.mark.parametrize(("uvs", "found"), [('link-mode = "copy"', "1.5.0"), ('[pip]\nindex-url = "{}"', "1.2.1")])
+def test_pips_relative_folder_is_used_unless_uvs_file_names_an_index(index, tmp_path, monkeypatch, uvs, found):
+    monkeypatch.delenv("UV_DEFAULT_INDEX")
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "uv.toml").write_text(uvs.format(index.url))
+    for name, value in {"UV_CONFIG_FILE": "uv.toml", "PIP_FIND_LINKS": "wheels", "PIP_INDEX_URL": index.url}.items():
+        monkeypatch.setenv(name, value)
+    index.publish("toy", "1.5.0", "2026-06-01")
+    index.files.pop()  # in the folder only
+
+    assert newest("toy", go_on) == Version(found)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import os
 import re
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
+from unittest import mock
 
 from torch.export import ExportedProgram
 from torch.fx.passes.operator_support import OperatorSupportBase
@@ -75,6 +78,7 @@ class ExecuTorchQnn(VendorDelegate):
 
     def to_edge(self, program: ExportedProgram, *, verify: bool) -> EdgeProgramManager:
         """Qualcomm's lowering never verifies."""
+        import onnxruntime_qnn
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
         from executorch.backends.qualcomm.utils.utils import (
             generate_htp_compiler_spec,
@@ -86,7 +90,12 @@ class ExecuTorchQnn(VendorDelegate):
         is_quantized = any("quantize_per_tensor" in str(node.target) for node in program.graph.nodes)
         npu = generate_htp_compiler_spec(use_fp16=not is_quantized)
         specs = generate_qnn_executorch_compiler_spec(getattr(QcomChipset, self._chip), npu)
-        return to_edge_transform_and_lower_to_qnn(program, None, specs)
+        # ExecuTorch reads QNN's version from an SDK, and with none it lowers as for the oldest. So the wheel's
+        # libraries are laid out as one.
+        with tempfile.TemporaryDirectory() as sdk, mock.patch.dict(os.environ, QNN_SDK_ROOT=sdk):
+            os.mkdir(f"{sdk}/lib")
+            os.symlink(onnxruntime_qnn.LIB_DIR_FULL_PATH, f"{sdk}/lib/x86_64-linux-clang")
+            return to_edge_transform_and_lower_to_qnn(program, None, specs)
 
     def partitioner_classes(self) -> tuple[type[Partitioner], type[OperatorSupportBase]]:
         from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport, QnnPartitioner

@@ -36,6 +36,7 @@ _FIRST_TO_CHOOSE = (1, 4)  # Earlier runtimes take the first device, and have no
 _DOWNCASTS = {"int64": "int32", "float64": "float32"}  # by the option downcast_64_bit, which is on by default
 # The longest side of a texture: what the export assumes, and the least that ExecuTorch expects of a GPU.
 _USUAL_SIDE, _SMALL_SIDE = 16384, 2048
+_READ_BY_THE_RUNTIME = ("require_dynamic_shapes", "warmup_execute_after_compile")  # Python only passes them on.
 _OWN_OPTIONS = {"force_fp16": "force_fp16", "storage_type_override": "storage", "memory_layout_override": "layout"}
 
 
@@ -194,6 +195,11 @@ def _check_compile_option(key: str, value: object) -> None:
     """The partitioner drops a value of another type than it expects, and says nothing."""
     if key in _OWN_OPTIONS:
         raise InputError(f"Pass {_OWN_OPTIONS[key]}= in place of {key} in compile_options.")
+    if key == "external_constants_max_data_bytes":
+        raise InputError(
+            f"{key} only moves the weights into .ptd files, and changes no result. Leave it out, or export the model "
+            "yourself and pass file=, with its .ptd files beside it."
+        )
     if key == "texture_limits":
         wanted = "three positive whole numbers"
         fits = isinstance(value, list | tuple) and len(value) == 3 and all(type(x) is int and x > 0 for x in value)
@@ -211,7 +217,12 @@ def _check_known_here(options: Mapping[str, object]) -> None:
     """It ignores an unknown option too. No release lists its options, so the installed source is asked."""
     modules = (_PARTITIONER, "executorch.backends.vulkan.vulkan_preprocess") if options else ()
     source = "".join(inspect.getsource(import_module(name)) for name in modules)
-    known = {"small_texture_limits", "texture_limits", *re.findall(r'options\.get\(\s*"(\w+)"', source)}
+    known = {
+        "small_texture_limits",
+        "texture_limits",
+        *_READ_BY_THE_RUNTIME,
+        *re.findall(r'options\.get\(\s*"(\w+)"', source),
+    }
     known -= {*_OWN_OPTIONS, "texture_limits_x", "texture_limits_y", "texture_limits_z"}
     if unknown := sorted(map(str, options.keys() - known)):
         raise InputError(

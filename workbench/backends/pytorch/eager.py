@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import platform
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -242,6 +244,9 @@ def device_name(device: str) -> str:
 
 
 def processor_name() -> str:
+    if sys.platform == "darwin":
+        name = subprocess.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True)
+        return f"CPU ({name.stdout.strip() or platform.machine()})"
     info = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
     return f"CPU ({model[1] if model else platform.processor() or platform.machine()})"

@@ -95,6 +95,19 @@ def read_config(source: str) -> tuple[dict[str, Any], str]:
     return read_json(path), "vae/" if path.parent.name == "vae" and path.parent != folder else ""
 
 
+def check_not_quantized(source: str) -> None:
+    """By its configuration, since loading such a checkpoint may download kernels, or quietly change its weights."""
+    pending = [read_config(source)[0]]
+    while pending:
+        config = pending.pop()
+        if config.get("quantization_config"):
+            raise InputError(
+                f"{source} is a quantized checkpoint, which has no float32 form. Give the model that it was made from, "
+                "or load it yourself in FILE.py:FUNC."
+            )
+        pending += [part for part in config.values() if isinstance(part, dict)]
+
+
 def weight_files(source: str, stem: str = "model", containing: str = "") -> WeightFiles:
     """Fetch the safetensors files: of a sharded model, those with a weight whose name has `containing` in it."""
     endings = ("safetensors", "safetensors.index.json", "fp16.safetensors", "safetensors.index.fp16.json")

@@ -60,15 +60,18 @@ def load_transformer(source: str, attention: str | None, pick: Callable[[Any], A
     """The part that `pick` chooses, in float32 and eval mode."""
     if attention is not None:
         one_of("attention", attention, ATTENTIONS)
-    declared, weights = model_class(source), hub.weight_files(source)
+    declared = model_class(source)
+    hub.check_not_quantized(source)
+    weights = hub.weight_files(source)
     transformers = require("transformers", source)
     folder = weights.paths[0].parent
     if declared.can_generate():
         hub.find_optional_file(source, "generation_config.json")
     with hub.loading(source), quietly():
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # A configuration may name a kernel to download and run. With none, each part takes sdpa or else eager.
+        # A configuration may name a kernel to download and run. With none, each part takes one of torch's own.
         config._attn_implementation = None
+        config._experts_implementation = None
         model, info = declared.from_pretrained(
             folder,
             config=config,
@@ -84,11 +87,6 @@ def load_transformer(source: str, attention: str | None, pick: Callable[[Any], A
     lacking = (key for key in info["missing_keys"] if key.startswith(prefix) and not _UNUSED.search(key))
     if missing := sorted(lacking):
         raise InputError(f"{source} lacks {len(missing)} weights, such as {missing[0]}. Save or download it again.")
-    if getattr(part, "is_quantized", False):
-        raise InputError(
-            f"{source} is a quantized checkpoint, which has no float32 form. Give the model that it was made from, or "
-            "load it yourself in FILE.py:FUNC."
-        )
     return part.float().eval()
 
 

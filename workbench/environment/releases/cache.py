@@ -22,6 +22,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from workbench.environment.host import require_posix
 from workbench.environment.releases.resolving import Release
 from workbench.results.errors import UnavailableError
 
@@ -53,6 +54,7 @@ class CachedEnvironment:
     @classmethod
     def of(cls, release: Release) -> CachedEnvironment:
         """Where that release's environment is, or will be."""
+        require_posix()
         # A virtual environment works only as long as the interpreter that it links to.
         identity = json.dumps([release.requirements, os.path.realpath(sys.executable), sys.version])
         return cls(root() / f"{release.package}-{release.version}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}")

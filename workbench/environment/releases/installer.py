@@ -9,18 +9,19 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import platformdirs
 from uv import find_uv_bin
 
 from workbench.results.errors import UnavailableError
 
 _POLL_SECONDS = 0.1
-_UV_INDEX_VARIABLES = (
-    "UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS", "UV_CONFIG_FILE",
-)  # fmt: skip
+_TRUE = ("1", "true", "yes", "on")
+_UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
+_UV_INDEX_KEYS = ("index", "index-url", "extra-index-url", "find-links", "no-index")
 
 
 class InstallerFailed(UnavailableError):
@@ -43,7 +44,7 @@ def run_uv(
             process = subprocess.Popen(
                 [find_uv_bin(), *arguments, *flags, "--color=never", "--no-python-downloads"],
                 cwd=Path(folder).anchor,
-                env={**os.environ, **variables},
+                env=_with_absolute_paths({**os.environ, **variables}),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
@@ -83,12 +84,11 @@ def _complaint(log: str) -> str:
 
 
 def _from_pip() -> tuple[list[str], dict[str, str]]:
-    """pip's index settings as uv's flags and variables, unless uv has settings of its own. uv reads none of pip's.
+    """pip's index settings as uv's flags and variables, unless uv has an index of its own. uv reads none of pip's.
 
     Addresses go in variables, since they may hold a password and anyone can read a command line.
     """
-    uv_files = [Path(folder, "uv", "uv.toml") for folder in [Path("/etc"), *_config_folders()]]
-    if any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(file.is_file() for file in uv_files):
+    if any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(map(_names_an_index, _uv_files())):
         return [], {}
     pip = _pip_settings()
     variables = {
@@ -100,9 +100,41 @@ def _from_pip() -> tuple[list[str], dict[str, str]]:
     }
     # pip takes the best version from all of its indexes, where uv would stop at the first that knows the name.
     flags = ["--index-strategy=unsafe-best-match"]
-    if pip.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+    if pip.get("no-index", "").lower() in _TRUE:
         flags.append("--no-index")
     return flags, {name: value for name, value in variables.items() if value}
+
+
+def _uv_files() -> list[Path]:
+    if named := os.environ.get("UV_CONFIG_FILE"):
+        return [Path(named)]
+    if os.environ.get("UV_NO_CONFIG", "").lower() in _TRUE:
+        return []
+    return [folder / "uv" / "uv.toml" for folder in [Path("/etc"), *_config_folders()]]
+
+
+def _names_an_index(uv_file: Path) -> bool:
+    try:
+        settings = msgspec.toml.decode(uv_file.read_bytes())
+    except (OSError, msgspec.DecodeError):  # If it is there and damaged, uv says so.
+        return False
+    return any(key in table for table in (settings, settings.get("pip", {})) for key in _UV_INDEX_KEYS)
+
+
+def _with_absolute_paths(variables: Mapping[str, str]) -> dict[str, str]:
+    """uv runs in another folder than the user's."""
+    changed = dict(variables)
+    for name in ("SSL_CERT_FILE", "UV_CONFIG_FILE"):
+        if changed.get(name):
+            changed[name] = _absolute(changed[name])
+    if changed.get("UV_FIND_LINKS"):
+        changed["UV_FIND_LINKS"] = ",".join(map(_absolute, changed["UV_FIND_LINKS"].split(",")))
+    return changed
+
+
+def _absolute(place: str) -> str:
+    is_url = "://" in place or place.startswith("file:")
+    return place if is_url else os.path.abspath(os.path.expanduser(place))
 
 
 def _pip_settings() -> dict[str, str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from dataclasses import dataclass
 
 from workbench.results.errors import Crashed, Refused, UnavailableError, WorkbenchError
@@ -15,9 +14,14 @@ BUILD_GUIDE = "https://docs.pytorch.org/executorch/stable/using-executorch-build
 _PREFIX = re.compile(r"^[DIEF] [\d:.]+ executorch:\S+\] |^[VDIWEF]/.*?\(\s*\d+\): ")
 _ROUTINE = re.compile(r"^[DI] [\d:.]+ executorch:|^[VDI]/ExecuTorch|^[A-Z| ]*LAYER:|XDG_RUNTIME_DIR")
 _SILENT = "It logged nothing; a build with EXECUTORCH_ENABLE_LOGGING=ON would say why."
+_QNN_LIBRARIES = (
+    "On a phone, QNN needs libQnnHtp.so, libQnnSystem.so, and the chip's libQnnHtpV*Stub.so and libQnnHtpV*Skel.so. "
+    "Put them in one folder there, and pass env.LD_LIBRARY_PATH=THAT_FOLDER."
+)
 _SIGNALLED, _LAST_SIGNAL = 128, 64  # a shell reports a killed process as 128 plus the signal
-_LOST_CONNECTION = (_SIGNALLED + signal.SIGHUP, _SIGNALLED + signal.SIGPIPE)
-_OUT_OF_MEMORY = _SIGNALLED + signal.SIGKILL
+_SIGHUP, _SIGKILL, _SIGPIPE = 1, 9, 13  # on every system that a runner runs on
+_LOST_CONNECTION = (_SIGNALLED + _SIGHUP, _SIGNALLED + _SIGPIPE)
+_OUT_OF_MEMORY = _SIGNALLED + _SIGKILL
 _NO_MEMORY = re.compile(r"bad_alloc|VK_ERROR_OUT_OF_(HOST|DEVICE)_MEMORY")
 _LONGEST_REFUSAL = 600  # characters
 _LAST_LINES, _LONGEST_LINE = 4, 300  # of the runner's own log, for a message
@@ -65,7 +69,9 @@ def load_failure(end: Exit, log: str) -> UnavailableError:
         return UnavailableError(
             f"The runner has {missing[1]}, but finds no device for it. Install the device's driver."
         )
-    return _lack(end, log) or UnavailableError(f"The runner could not load the model: it {end}. {_excerpt(log)}")
+    advice = f" {_QNN_LIBRARIES}" if "Qnn" in log else ""
+    failure = UnavailableError(f"The runner could not load the model: it {end}. {_excerpt(log)}{advice}")
+    return _lack(end, log) or failure
 
 
 def call_failure(end: Exit, log: str) -> WorkbenchError:

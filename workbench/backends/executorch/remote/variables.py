@@ -13,6 +13,9 @@ _OF_THE_LOADER = ("LD_", "DYLD_")
 
 def as_set_here(variables: Mapping[str, str]) -> dict[str, str]:
     """The dynamic loader's get another name here, since a phone's libraries would break this machine's programs."""
+    if libraries := variables.get("LD_LIBRARY_PATH"):
+        # Qualcomm's NPU loads its own half of QNN, from a path that has semicolons.
+        variables = {"ADSP_LIBRARY_PATH": libraries.replace(":", ";"), **variables}
     return {
         FOR_THE_RUNNER + name if name.startswith(_OF_THE_LOADER) else name: value for name, value in variables.items()
     }
