@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import workbench as wb
 from workbench.backends.ncnn.cpu import Ncnn
-from workbench.backends.openvino import OpenVino
+from workbench.backends.openvino.runtime import OpenVino
 from workbench.backends.recipes.as_backend import Script
 from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
 from workbench.backends.spec import parse_spec

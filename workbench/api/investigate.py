@@ -11,6 +11,7 @@ from workbench.api.progress import watched
 from workbench.api.recent import remember
 from workbench.backends.spec import parse_spec
 from workbench.cases.torch_settings import TorchSettings
+from workbench.formats.registry import format_of
 from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import BUDGET, Request
 from workbench.report.files import write_reports
@@ -67,14 +68,15 @@ def investigate(
     texts = backend if isinstance(backend, list | tuple) else [backend]
     if isinstance(probes, str):
         probes = [probes]
+    exports = not (isinstance(earlier.model, str | os.PathLike) and format_of(os.fspath(earlier.model)))
     request = Request(
         earlier.model,
-        [parse_spec(str(text), options) for text in texts],
+        [parse_spec(str(text), options, exports=exports) for text in texts],
         inputs,
         dict(settings or {}),
         runs,
         out,
-        parse_spec(reference) if reference else None,
+        parse_spec(reference, exports=exports) if reference else None,
         None if probes is None else tuple(probes),
         budget,
         earlier.conditions,

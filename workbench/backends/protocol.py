@@ -79,6 +79,10 @@ class EngineInfo:
     # The setting that causes `computes_in`, to follow the word "by": "its default use_fp16_storage=True". If that can
     # be turned off, also offer a `Switch` about "precision", which is then run to test the explanation.
     narrowed_by: str = "its own documentation"
+    # Those of `packages` that only converting a model needs. A file runs without them, and without `own_environment`.
+    exporter: tuple[str, ...] = ()
+    # It runs a user's file at any size that the file leaves open, even if its own export has no `dynamic_shapes`.
+    dynamic_files: bool = False
 
 
 def check_switch(option: str, value: object) -> None:

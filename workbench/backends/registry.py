@@ -6,6 +6,7 @@ import difflib
 import functools
 import re
 import sys
+from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 
 from workbench.backends.protocol import EngineInfo, info_of
@@ -24,10 +25,10 @@ _BUILT_IN = {
     "executorch-qnn": "executorch.qnn:ExecuTorchQnn",
     "executorch-openvino": "executorch.openvino:ExecuTorchOpenVino",
     "onnxruntime": "onnxruntime.runtime:OnnxRuntime",
-    "openvino": "openvino:OpenVino",
+    "openvino": "openvino.runtime:OpenVino",
     "ncnn": "ncnn.cpu:Ncnn",
     "ncnn-vulkan": "ncnn.vulkan:NcnnVulkan",
-    "litert": "litert:LiteRt",
+    "litert": "litert.runtime:LiteRt",
     "recorded": "recorded:Recorded",
 }
 # ONNX Runtime's providers that come as plugins, and so have a class of their own.
@@ -38,10 +39,10 @@ def backend_names() -> list[str]:
     return [*DEVICES, *_engines()]
 
 
-def backend_class(name: str, *, vendor: bool, provider: object = None) -> tuple[type, dict[str, object]]:
+def backend_class(name: str, *, vendor: bool, options: Mapping[str, object] = {}) -> tuple[type, dict[str, object]]:
     """The class, and the arguments that the name fixes. With `vendor`, any name may be a plugin's device."""
     engines = _engines()
-    if name == "onnxruntime" and (home := _PROVIDERS.get(str(provider).lower().removesuffix("executionprovider"))):
+    if home := _variant(name, options):
         engines = {name: EntryPoint(name, f"workbench.backends.{home}", GROUP)}
     if name in engines:
         try:
@@ -66,6 +67,17 @@ def default_info(name: str) -> EngineInfo:
         return info_of(kind(**fixed))
     except (WorkbenchError, TypeError):
         return EngineInfo()
+
+
+def _variant(name: str, options: Mapping[str, object]) -> str | None:
+    """Where an option chooses another class of the same engine."""
+    if name == "onnxruntime":
+        return _PROVIDERS.get(str(options.get("provider")).lower().removesuffix("executionprovider"))
+    if name == "litert" and str(options.get("device", "cpu")).lower() != "cpu":
+        return "litert.gpu:LiteRtGpu"
+    if name == "openvino" and options.get("kernels") == "reference":
+        return "openvino.reference:OpenVinoReference"
+    return None
 
 
 def _engines() -> dict[str, EntryPoint]:

@@ -61,10 +61,15 @@ class Spec:
         version = self.options.get("release") or (not self.options.get("python") and default_release(self.info))
         return release_of(self.info, version) if version else None
 
+    @property
+    def needs_exporter(self) -> bool:
+        """Beside `file=`, an exporter serves only a fresh export to compare with, which can be done without."""
+        return self.exports and not (self.options.get("file") and not self.options.get("export"))
+
     def backend(self) -> tuple[type, dict[str, object]]:
         """The class and its keyword arguments."""
         is_vendors = bool(self.get("plugin") or self.options.get("python"))
-        kind, fixed = backend_class(self.name, vendor=is_vendors, provider=self.options.get("provider"))
+        kind, fixed = backend_class(self.name, vendor=is_vendors, options=self.options)
         parameters = inspect.signature(kind).parameters
         # The worker sets its own threads. A class that starts other processes asks for the number too.
         common = set(COMMON) - ({"threads"} & parameters.keys())
@@ -81,6 +86,9 @@ class Spec:
         """What the engine declares of itself, with these options."""
         kind, arguments = self.backend()
         info = info_of(kind(**arguments))
+        if info.exporter and not self.needs_exporter:
+            packages = tuple(package for package in info.packages if package not in info.exporter)
+            info = dataclasses.replace(info, packages=packages, own_environment={})
         given = self.options.get("computes_in")
         return dataclasses.replace(info, computes_in=given, narrowed_by=f"computes_in={given}") if given else info
 
@@ -90,7 +98,9 @@ class Spec:
         return tuple(getattr(self.backend()[0], "build_imports", ())) if self.exports else ()
 
     def changed(self, options: Mapping[str, object], env: Mapping[str, str]) -> Spec:
-        return dataclasses.replace(self, options={**self.options, **options}, env={**self.env, **env})
+        """An option that is None goes back to its default."""
+        merged = {key: value for key, value in {**self.options, **options}.items() if value is not None}
+        return dataclasses.replace(self, options=merged, env={**self.env, **env})
 
     def _text(self, options: Mapping[str, object], env: Mapping[str, str]) -> str:
         def spell(value: object) -> str:
@@ -105,7 +115,7 @@ def split_spec(text: str) -> list[str]:
     return [part.strip() for part in re.split(r",(?=\s*[\w.]+\s*=)", text)]
 
 
-def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
+def parse_spec(text: str, extra: Mapping[str, Any] | None = None, *, exports: bool = True) -> Spec:
     """`extra` holds the same keys as Python keyword arguments, with `env` as a dict."""
     name, *pairs = split_spec(str(text))
     if "," in name or not name:
@@ -121,7 +131,7 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None) -> Spec:
     env = {key.removeprefix("env."): str(value) for key, value in given.items() if key.startswith("env.")}
     options = {key: _checked(key, value) for key, value in given.items() if not key.startswith("env.")}
     release = options.pop("release", None)
-    spec = Spec(name, {key: value for key, value in options.items() if value is not None}, env)
+    spec = Spec(name, {key: value for key, value in options.items() if value is not None}, env, exports)
     kind, arguments = spec.backend()
     check_file_options(kind(**arguments), name, spec.options)
     for key in nones:
@@ -137,7 +147,7 @@ def _with_none(spec: Spec, key: str) -> Spec:
     kind, arguments = spec.backend()
     parameter = inspect.signature(kind).parameters.get(key)
     if parameter is None and key not in COMMON:
-        spec.changed({key: None}, {}).backend()  # raises if there is no such option
+        dataclasses.replace(spec, options={**spec.options, key: None}).backend()  # raises if there is no such option
     if parameter is None or not (parameter.default is True or isinstance(parameter.default, str)):
         return spec
     value = False if parameter.default is True else "none"

@@ -71,6 +71,15 @@ def routes(wanted: str | None = None) -> list[Route]:
     )
 
 
+def device_facts(device: Device, *, is_asked_for: bool, why: str = "No GPU is in use.") -> dict[str, str]:
+    """For a report. A software driver that nobody asked for comes with `why` it was taken."""
+    name = f"{device.name}, a software driver on the CPU" if device.software else device.name
+    facts = {"device": name, **device.facts()}
+    if device.software and not is_asked_for:
+        facts["Software driver"] = f"{why} A verdict here says nothing of a GPU's driver. {gpu_advice()}".strip()
+    return facts
+
+
 def advice() -> str:
     """What to do when no route works."""
     if variable := _named_driver():

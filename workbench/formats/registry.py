@@ -9,14 +9,20 @@ import shutil
 import weakref
 from pathlib import Path
 
+from workbench.formats.ncnn.format import NCNN
 from workbench.formats.onnx.format import ONNX
+from workbench.formats.openvino.format import IR
 from workbench.formats.protocol import FileFormat, ModelFile
 from workbench.formats.pte.format import PTE
+from workbench.formats.tflite.format import TFLITE
 from workbench.results.errors import InputError
 
 FORMATS: tuple[FileFormat, ...] = (
     PTE,
     ONNX,
+    TFLITE,
+    IR,
+    NCNN,
 )
 
 _Stamp = list[tuple[int, int, int]]

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, ClassVar
 from torch.export import ExportedProgram
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from workbench.backends import openvino
 from workbench.backends.executorch.vendor import VendorDelegate
-from workbench.backends.openvino import OpenVino
+from workbench.backends.openvino.runtime import HINT, NO_TELEMETRY, PROJECT, OpenVino
 from workbench.backends.protocol import EngineInfo, LoweringPhase, Switch
 from workbench.backends.pytorch.exported import installed_version
 
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from executorch.exir.backend.partitioner import Partitioner
 
 _PARTITIONER = "executorch.backends.openvino.partitioner"
-_NO_TELEMETRY = {**openvino.NO_TELEMETRY, "NNCF_CI": "1"}  # The delegate imports NNCF, which has telemetry of its own.
+_NO_TELEMETRY = {**NO_TELEMETRY, "NNCF_CI": "1"}  # The delegate imports NNCF, which has telemetry of its own.
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,16 @@ class ExecuTorchOpenVino(VendorDelegate):
     def describe(self) -> Mapping[str, str]:
         for package in self.engine_info.packages:
             installed_version(package, self.name, self.name)
-        plugin = self._alone.describe()
         own = super().describe()
+        if self.via:
+            # This machine's OpenVINO knows nothing of the other's. A GPU and an NPU document f16 as their default.
+            plugin = {"device": own["device"], HINT: self._alone.precision or "f16"}
+        else:
+            plugin = dict(self._alone.describe())
+        if self.runner:
+            plugin["engine"] = f"the runner's own OpenVINO, {self._device} plugin"
         engine = own["engine"].replace(self.kernels, plugin["engine"], 1)
-        return {**plugin, **own, "engine": engine, "device": (own if self.via else plugin)["device"]}
+        return {**plugin, **own, "engine": engine, "device": plugin["device"]}
 
     def narrows_to(self, facts: Mapping[str, str]) -> tuple[str | None, str]:
         name, setting = self._alone.narrows_to(facts)
@@ -81,7 +86,7 @@ class ExecuTorchOpenVino(VendorDelegate):
         """A fault that OpenVINO has by itself is not the delegate's."""
         *earlier, last = super().phases()
         options = {**vars(self._alone), "static": True}  # The delegate tells the converter the sizes.
-        return [*earlier, LoweringPhase("OpenVINO by itself", openvino.PROJECT, OpenVino, options), last]
+        return [*earlier, LoweringPhase("OpenVINO by itself", PROJECT, OpenVino, options), last]
 
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         code = 'specs.append(CompileSpec("inference_precision", b"f32"))'

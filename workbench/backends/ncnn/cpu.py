@@ -7,8 +7,10 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +19,16 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import nn
 
-from workbench.backends.converted import ConvertedProgram
+from workbench.backends.converted import ArrayProgram, ConvertedProgram, Placement, on_tensors, without_converter
+from workbench.backends.ncnn.files import file_caller, with_shapes_checked
 from workbench.backends.protocol import ONE_THREAD, EngineInfo, LoweringPhase, Program, Switch, Tensors, check_switch
 from workbench.backends.pytorch.eager import processor_name
-from workbench.backends.pytorch.exported import installed_version
+from workbench.backends.pytorch.exported import installed, installed_version
 from workbench.backends.recipes.printer import print_recipe
 from workbench.backends.recipes.rewrites import rewrite_workarounds, split_workarounds
+from workbench.formats.ncnn.format import NCNN
+from workbench.formats.protocol import ModelFile
+from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.results.issue_forms import FORMS
 
 if TYPE_CHECKING:
@@ -34,6 +40,8 @@ _NOT_OPERATORS = ("Input", "Split", "MemoryData", "Noop")
 _CARRY_INDICES = ("Embed", "Split", "Reshape", "Flatten", "Crop", "ExpandDims", "Squeeze", "Permute")
 _WARNING = re.compile(r"^.*(?:unsupported|not supported).*$", re.MULTILINE | re.IGNORECASE)
 _MOST_WARNINGS = 4
+_NO_FP16 = "net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False"
+_PLAIN = "net.opt.use_packing_layout = net.opt.use_winograd_convolution = net.opt.use_sgemm_convolution = False"
 
 Shapes = list[list[int]]
 
@@ -45,6 +53,7 @@ class Ncnn:
 
     name: ClassVar = "ncnn"
     on_vulkan: ClassVar = False
+    file_formats: ClassVar = (NCNN,)
     build_imports: ClassVar[Sequence[str]] = ()  # Tracing needs nothing slow, and pnnx is a program of its own.
 
     def __post_init__(self) -> None:
@@ -56,6 +65,7 @@ class Ncnn:
         return EngineInfo(
             FORMS["ncnn"],
             packages=("ncnn", "pnnx"),
+            exporter=("pnnx",),
             variables=("NCNN_*",),
             device="cpu",
             computes_in="float16" if self.fp16 else None,
@@ -69,15 +79,23 @@ class Ncnn:
         return {"fp16": self.fp16}
 
     def describe(self) -> Mapping[str, str]:
-        runtime, converter = (installed_version(package, self.name, extra=self.name) for package in ("ncnn", "pnnx"))
-        return {"engine": f"ncnn {runtime}, through pnnx {converter}", "device": processor_name()}
+        engine = f"ncnn {installed_version('ncnn', self.name, extra=self.name)}"
+        if converter := installed("pnnx"):
+            engine += f", through pnnx {converter}"
+        return {"engine": engine, "device": processor_name()}
+
+    def describe_file(self, facts: Mapping[str, str], delegates: Sequence[str]) -> Mapping[str, str]:
+        return without_converter(facts)
+
+    def check_exporter(self) -> None:
+        installed_version("pnnx", self.name, extra=self.name)
 
     def load(self, model: nn.Module, inputs: Tensors) -> Program:
         """`build` and `open` in one, as a script does it."""
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             shapes, _ = self._convert(model, inputs, folder)
-            net = self._load_net(folder)
+            net = self._load_converted(folder)
             return _caller(net, folder, shapes)
 
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
@@ -86,6 +104,8 @@ class Ncnn:
         (folder / "notes.json").write_text(json.dumps([shapes, warnings]))
         for unused in ("model.pt", "model.pnnx.onnx"):
             (folder / unused).unlink(missing_ok=True)
+        for suffix in (".param", ".bin"):
+            shutil.move(folder / f"model.ncnn{suffix}", file_in(folder, NCNN).with_suffix(suffix))
 
     def _convert(self, model: nn.Module, inputs: Tensors, folder: Path) -> tuple[Shapes, str]:
         import pnnx
@@ -102,18 +122,46 @@ class Ncnn:
             raise RuntimeError(f"pnnx ended with status {done.returncode}: {' '.join(done.stderr[-300:].split())}")
         return [list(y.shape) for y in outputs], done.stderr
 
+    def adopt(self, path: Path, folder: Path) -> None:
+        copy_file(read_file(path, NCNN), file_in(folder, NCNN), link=True)
+
     def open(self, folder: Path) -> Program:
-        shapes, warnings = json.loads((folder / "notes.json").read_text())
-        net = self._load_net(folder, threads=torch.get_num_threads())
+        param, threads = file_in(folder, NCNN), torch.get_num_threads()
+        if (folder / "notes.json").exists():
+            shapes, warnings = json.loads((folder / "notes.json").read_text())
+            _check_converted(param)
+            net = self._load_net(param, threads=threads)
+            facts = {"pnnx warned": "; ".join(warnings)} if warnings else {}
+            return ConvertedProgram(_caller(net, folder, shapes), lambda: self._placement(net), facts)
+        file = read_file(param)
+        net = self._load_adopted(file, threads)
+        run = file_caller(net)
+        if not (self.fp16 or self.optimized or self.on_vulkan):  # The plainest path shows which inputs are valid.
+            run = with_shapes_checked(run, file, lambda: self._load_net(param, threads=threads))
+        return ConvertedProgram(on_tensors(run), lambda: self._placement(net))
+
+    def load_file(self, param: Path) -> Program:
+        run = self.open_file(param)
+        return on_tensors(run)
+
+    def open_file(self, param: Path) -> ArrayProgram:
+        net = self._load_net(param)
+        return file_caller(net)
+
+    def _load_adopted(self, file: ModelFile, threads: int) -> Net:
+        return self._load_net(file.path, threads=threads)
+
+    def _placement(self, net: Net) -> Placement:
         layers = [layer for layer in net.layers() if layer.type not in _NOT_OPERATORS]
-        fell_back = [layer.type for layer in layers if self.on_vulkan and not layer.support_vulkan]
-        on_engine = [layer.type for layer in layers if not self.on_vulkan or layer.support_vulkan]
-        facts = {"pnnx warned": "; ".join(warnings)} if warnings else {}
-        return ConvertedProgram(_caller(net, folder, shapes), on_engine, fell_back, facts)
+        fell_back = Counter(layer.type for layer in layers if self.on_vulkan and not layer.support_vulkan)
+        return Counter(layer.type for layer in layers) - fell_back, fell_back
 
-    def _load_net(self, folder: Path, *, threads: int = 0) -> Net:
-        import ncnn
+    def _load_converted(self, folder: Path) -> Net:
+        param = folder / "model.ncnn.param"
+        _check_converted(param)
+        return self._load_net(param)
 
+    def _load_net(self, param: Path, *, threads: int = 0) -> Net:
         net = self._make_net()
         if threads:
             net.opt.num_threads = threads
@@ -121,12 +169,9 @@ class Ncnn:
             net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
         if not self.optimized:
             net.opt.use_packing_layout = net.opt.use_winograd_convolution = net.opt.use_sgemm_convolution = False
-        # pnnx leaves an operator that it cannot convert in the file, and still reports success.
-        kinds = [line.split()[0] for line in (folder / "model.ncnn.param").read_text().splitlines()[2:]]
-        if missing := sorted({kind for kind in kinds if ncnn.layer_to_index(kind) < 0}):
-            raise RuntimeError(f"ncnn has no layer for {', '.join(missing)}")
-        if net.load_param(str(folder / "model.ncnn.param")) or net.load_model(str(folder / "model.ncnn.bin")):
-            raise RuntimeError("ncnn does not load what pnnx wrote")
+        weights = os.path.splitext(param)[0] + ".bin"
+        if net.load_param(str(param)) or net.load_model(weights if os.path.exists(weights) else os.devnull):
+            raise RuntimeError("ncnn does not load these files")
         if self.on_vulkan:  # noqa: SIM102 (a recipe for the CPU leaves these lines out)
             if not net.opt.use_vulkan_compute:
                 raise RuntimeError("ncnn could not open a Vulkan device, and would take the CPU")
@@ -165,9 +210,17 @@ class Ncnn:
     def switches(self, facts: Mapping[str, str]) -> Sequence[Switch]:
         found = [dataclasses.replace(ONE_THREAD, code="net.opt.num_threads = 1")]
         if self.fp16:
-            code = "# Convert with pnnx's fp16=0. Then, before load_param:\n"
-            code += "net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False"
+            code = f"# Convert with pnnx's fp16=0. Then, before load_param:\n{_NO_FP16}"
             found.append(Switch("precision", "turning fp16 off", {"fp16": False}, code=code))
+        return found
+
+    def node_switches(self, names: Sequence[str]) -> Sequence[Switch]:
+        found = []
+        if self.fp16:
+            found.append(Switch("precision", "turning fp16 off", {"fp16": False}, code=f"{_NO_FP16}  # before loading"))
+        if self.optimized:
+            title = "turning off packed layouts and fast convolutions"
+            found.append(Switch("optimizer", title, {"optimized": False}, code=f"{_PLAIN}  # before loading"))
         return found
 
     @property
@@ -192,6 +245,15 @@ class PnnxGraph(Ncnn):
         os.chdir(folder)  # That module reads its weights from the working folder.
         model = runpy.run_path("model_pnnx.py")["Model"]().eval()
         return lambda *inputs: torch.utils._pytree.tree_leaves(model(*inputs))
+
+
+def _check_converted(param: Path) -> None:
+    import ncnn
+
+    # pnnx leaves an operator that it cannot convert in the file, and still reports success.
+    kinds = [line.split()[0] for line in param.read_text().splitlines()[2:]]
+    if missing := sorted({kind for kind in kinds if ncnn.layer_to_index(kind) < 0}):
+        raise RuntimeError(f"ncnn has no layer for {', '.join(missing)}")
 
 
 def _caller(net: Net, folder: Path, shapes: Shapes) -> Program:

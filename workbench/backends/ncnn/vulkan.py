@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from workbench.backends.ncnn.cpu import PROJECT, Ncnn
-from workbench.backends.protocol import EngineInfo, LoweringPhase, Program
+from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Switch
 from workbench.environment import software_vulkan
 from workbench.environment.vulkan import Device
-from workbench.environment.vulkan_routes import Route, advice, gpu_advice, routes
+from workbench.environment.vulkan_routes import Route, advice, device_facts, routes
+from workbench.formats.ncnn.graph import ON_THE_CPU, with_layers_on_the_cpu
+from workbench.formats.protocol import ModelFile
 from workbench.results.errors import UnavailableError
+from workbench.results.words import count
 
 if TYPE_CHECKING:
     from ncnn import Net
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class NcnnVulkan(Ncnn):
     device: str | int | None = None  # as for `vulkan`
+    cpu_layers: str | Sequence[str] = ()  # those of a user's file to keep off the GPU, by name
 
     name: ClassVar = "ncnn-vulkan"
     on_vulkan: ClassVar = True
@@ -32,16 +37,8 @@ class NcnnVulkan(Ncnn):
 
     def describe(self) -> Mapping[str, str]:
         engine = super().describe()["engine"]
-        device = self._open_device()
-        facts = {
-            "engine": f"{engine}, on Vulkan",
-            "device": f"{device.name}, a software driver on the CPU" if device.software else device.name,
-            **device.facts(),
-        }
-        if device.software and self.device is None:
-            why = "No GPU is in use. A verdict here says nothing of a GPU's driver."
-            facts["Software driver"] = f"{why} {gpu_advice()}".strip()
-        return facts
+        facts = device_facts(self._open_device(), is_asked_for=self.device is not None)
+        return {"engine": f"{engine}, on Vulkan", **facts}
 
     def open(self, folder: Path) -> Program:
         self._open_device()
@@ -58,6 +55,20 @@ class NcnnVulkan(Ncnn):
     def workarounds(self, ops: Sequence[str]) -> Sequence[tuple[str, str]]:
         return [*super().workarounds(ops), ("Run the model on the CPU", Ncnn(self.fp16, self.optimized).recipe())]
 
+    def node_switches(self, names: Sequence[str]) -> Sequence[Switch]:
+        found = list(super().node_switches(names))
+        if names:
+            title = f"running {count(len(names), 'layer')} on the CPU"
+            code = f"Add 31={ON_THE_CPU} to the line of each of these layers in the .param:\n" + "\n".join(names)
+            code = "\n".join(f"# {line}" for line in code.splitlines())
+            found.append(Switch("optimizer", title, {"cpu_layers": tuple(names)}, code=code))
+        return found
+
+    def _load_adopted(self, file: ModelFile, threads: int) -> Net:
+        with tempfile.TemporaryDirectory() as folder:
+            param = with_layers_on_the_cpu(file, self._cpu_layers, Path(folder)) if self.cpu_layers else file.path
+            return self._load_net(param, threads=threads)
+
     def phases(self) -> Sequence[LoweringPhase]:
         phases = list(Ncnn(fp16=False, optimized=self.optimized).phases())
         where, project = "this Vulkan driver", PROJECT
@@ -71,6 +82,10 @@ class NcnnVulkan(Ncnn):
         if self.fp16:
             phases.append(LoweringPhase(f"ncnn's fp16 shaders on {where}", project, NcnnVulkan, vars(self)))
         return phases
+
+    @property
+    def _cpu_layers(self) -> Sequence[str]:
+        return self.cpu_layers if isinstance(self.cpu_layers, list | tuple) else str(self.cpu_layers).split("+")
 
     @property
     def _route(self) -> Route:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from workbench.backends.logs import captured_stderr
 from workbench.backends.onnxruntime.placement import RECORD_PLACEMENT, still_on_provider
 from workbench.backends.onnxruntime.runtime import OnnxRuntime, caller, convert
 from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Switch, Tensors
@@ -26,7 +27,7 @@ from workbench.backends.recipes.keeping_off import KeepsOff
 from workbench.backends.recipes.printer import print_recipe
 from workbench.environment import software_vulkan
 from workbench.environment.vulkan import Device
-from workbench.environment.vulkan_routes import Route, advice, gpu_advice, routes
+from workbench.environment.vulkan_routes import Route, advice, device_facts, routes
 from workbench.results.errors import UnavailableError
 from workbench.results.words import count
 
@@ -62,16 +63,9 @@ class Vulkan(OnnxRuntime):
         version = self.version()
         plugin = installed_version("onnxruntime-ep-webgpu", "vulkan")
         adapter = self._adapter()
-        device = adapter.device
-        facts = {
-            "engine": f"ONNX Runtime {version}, WebGPU plugin {plugin}, on Vulkan",
-            "device": f"{device.name}, a software driver on the CPU" if device.software else device.name,
-            **device.facts(),
-        }
-        if device.software and self.wanted is None:
-            why = f"The plugin refused the GPU ({adapter.refusal})." if adapter.refusal else "No GPU is in use."
-            facts["Software driver"] = f"{why} A verdict here says nothing of a GPU's driver. {gpu_advice()}".strip()
-        return facts
+        why = f"The plugin refused the GPU ({adapter.refusal})." if adapter.refusal else "No GPU is in use."
+        facts = device_facts(adapter.device, is_asked_for=self.wanted is not None, why=why)
+        return {"engine": f"ONNX Runtime {version}, WebGPU plugin {plugin}, on Vulkan", **facts}
 
     def start(self, onnx_model: Path | bytes, options: SessionOptions) -> InferenceSession:
         settings = self._plugin.settings
@@ -253,17 +247,11 @@ def _start(plugin: _Plugin, refusal: str) -> _Adapter:
 @contextlib.contextmanager
 def _loader_log() -> Iterator[list[str]]:
     """Yields a list that afterwards holds what the loader and the plugin wrote to stderr."""
-    log: list[str] = []
-    asked, stderr = os.environ.get("VK_LOADER_DEBUG"), os.dup(2)
+    asked = os.environ.get("VK_LOADER_DEBUG")
     os.environ["VK_LOADER_DEBUG"] = "error,layer"
-    with tempfile.TemporaryFile() as file:
-        os.dup2(file.fileno(), 2)
-        try:
+    try:
+        with captured_stderr() as log:
             yield log
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            del os.environ["VK_LOADER_DEBUG"]
-            os.environ.update({"VK_LOADER_DEBUG": asked} if asked else {})
-            file.seek(0)
-            log.append(file.read().decode(errors="replace"))
+    finally:
+        del os.environ["VK_LOADER_DEBUG"]
+        os.environ.update({"VK_LOADER_DEBUG": asked} if asked else {})

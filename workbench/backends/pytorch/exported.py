@@ -124,6 +124,14 @@ def short_names(ops: Sequence[str]) -> list[str]:
     return [op.split(".")[1] for op in ops]
 
 
+def installed(package: str) -> str:
+    """The version of a package that may be missing. It is empty then."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return ""
+
+
 def installed_version(package: str, backend: str, extra: str = "") -> str:
     """The package's version. `extra` is the one of ours that brings all that the backend needs."""
     try:

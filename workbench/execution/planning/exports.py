@@ -59,7 +59,8 @@ class ExportedByUser(OurExport):
         if len(self.packed.stages) == 1:
             fitted, _ = self.fitted(calls)
             ports = ports_of(fitted[0])
-        if not (ports and self.setup.target.spec.info.dynamic_shapes):
+        info = self.setup.target.spec.info
+        if not (ports and (info.dynamic_shapes or info.dynamic_files)):
             if declared or any(port and port.is_dynamic for port in ports):
                 not_checked.append("Sizes other than those of the samples, which cannot be tried on this file.")
             return DynamicSizes()

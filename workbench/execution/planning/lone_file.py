@@ -114,7 +114,8 @@ def _at_more_sizes(
     """A size that the reference refuses is left out, so no engine is blamed for one."""
     sizes = open_sizes(file)
     largest = max(calls, key=lambda call: count_elements(call.job.inputs))
-    if not any(sizes) or not setup.target.spec.info.dynamic_shapes or not count_elements(largest.job.inputs):
+    info = setup.target.spec.info
+    if not any(sizes) or not (info.dynamic_shapes or info.dynamic_files) or not count_elements(largest.job.inputs):
         if any(sizes) or any(port.bounded for port in file.inputs):
             setup.notes.not_checked.append("Sizes other than those of the samples, which cannot be tried on this file.")
         return []

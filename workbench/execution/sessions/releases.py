@@ -53,9 +53,12 @@ def _start_engine(target: Target, python: Path) -> None:
     # Without bytecode, every later worker would compile torch's source again.
     spec = Spec(target.spec.name, options, {**target.spec.env, "PYTHONDONTWRITEBYTECODE": ""})
     inputs = (torch.ones(2, 4),)
-    with Target(spec, target.blobs, target.check) as trial:
+    has_exporter = target.spec.needs_exporter or not target.spec.info.exporter
+    with Target(dataclasses.replace(spec, exports=has_exporter), target.blobs, target.check) as trial:
         job = dataclasses.replace(trial.graph_job(trace(_Trial(), inputs)[0], inputs), lasting=False)
         try:
+            if not has_exporter and trial.facts:
+                return
             with trial.session() as session:
                 result = session.run(job)
         except UnavailableError as error:

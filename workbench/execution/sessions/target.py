@@ -155,7 +155,7 @@ class Target:
 
     def _describe(self) -> dict[str, str]:
         with self.start() as worker, not_a_finding(f"{self.spec.name} does not start"):
-            facts = worker.ask(command(EngineCommands.describe, self.spec.exports), timeout=_START_SECONDS)
+            facts = worker.ask(command(EngineCommands.describe, self.spec.needs_exporter), timeout=_START_SECONDS)
             if self.spec.get("plugin") or not self.kind.__module__.startswith("workbench."):
                 facts[PLUGIN_CODE] = worker.ask(command(Server.plugin_code, self.spec.get("plugin") or ""))
             return facts
