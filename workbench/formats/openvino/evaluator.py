@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ _PRODUCTS_AN_ELEMENT = 100  # that take as long as NumPy does for one element
 
 class IrEvaluator:
     title = "the same operator in torch"
-    script = ""
 
     def __init__(self, model: IrModel) -> None:
         self._model = model
@@ -48,6 +47,9 @@ class IrEvaluator:
         first = given[node.inputs[0]]
         terms = first.shape[-1] if node.op == "MatMul" else first.shape[1]
         return sum(sizes) + sizes[0] // terms * max(sizes[1:], default=sizes[0]) / _PRODUCTS_AN_ELEMENT
+
+    def script(self, nodes: Sequence[FileNode], given: Mapping[str, Value]) -> str:
+        return ""
 
     def _operand(self, name: str, value: Value) -> Tensor:
         constant = self._model.constants.get(name)
