@@ -1,13 +1,15 @@
-"""The user's side of the launchers: one for each set of preloaded modules and variables."""
+"""The user's side of the launchers: a trunk for each interpreter and set of variables, and its branches."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
 import os
 import re
 import select
+import signal
 import site
 import socket
 import subprocess
@@ -16,9 +18,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from workbench.results.errors import UnavailableError
-from workbench.worker.launcher import StartRequest
+from workbench.worker.launcher import BranchRequest, StartRequest
 
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}  # each engine declares its own switches
 # Libraries read these as they load, so a launcher that started with other values cannot serve.
@@ -26,8 +29,9 @@ _READ_AT_LOAD = re.compile(
     r"(LD|GLIBC|OMP|MKL|KMP|GOMP|OPENBLAS|ATEN|ONEDNN|DNNL|NVIDIA|HF)_|PYTHON|TORCH|PYTORCH|CUDA|CUBLAS|CUDNN|TRITON"
 )
 _SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # dynamo sets it on import and reads it at each use, so it does not count
-_MOST_SPARE = 2  # idle launchers with variables of their own; each holds a torch in memory
-_launchers: dict[tuple[object, ...], Launcher] = {}
+_MOST_SPARE = 2  # idle trunks with other variables than ours; each holds a torch in memory
+_trunks: dict[_Setting, _Trunk] = {}  # the one that was used last comes last
+_killed_trunks: list[_Trunk] = []  # Their launchers may live on, and would take a closed connection for our end.
 _lock = threading.Lock()
 
 
@@ -49,22 +53,95 @@ def _inherited(python: str) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in left_out}
 
 
-class Launcher:
-    def __init__(self, env: Mapping[str, str], no_telemetry: Mapping[str, str], python: str) -> None:
-        self._no_telemetry = {**_NO_TELEMETRY, **no_telemetry}
-        self._link, theirs = socket.socketpair()
+class _Setting(NamedTuple):
+    """All that an imported torch depends on. Workers that differ in any of it cannot come from one trunk."""
+
+    owner: int  # our process id, since a fork of this process must not use our connections
+    python: str
+    given: tuple[tuple[str, str], ...]  # the backend's own variables
+    at_load: tuple[object, ...] | None  # None where the trunk imports nothing
+
+
+def _read_at_load() -> tuple[object, ...]:
+    names = sorted(name for name in os.environ if _READ_AT_LOAD.match(name) and name != _SET_BY_TORCH)
+    # Installing a package changes its folder, and a launcher still has the release that it imported before.
+    installed = [os.stat(folder).st_mtime_ns for folder in site.getsitepackages() if os.path.isdir(folder)]
+    return *((name, os.environ[name]) for name in names), *installed
+
+
+def _send(link: socket.socket, request: Mapping[str, object], descriptors: list[int]) -> None:
+    line = json.dumps(request).encode() + b"\n"
+    link.sendall(line[socket.send_fds(link, [line], descriptors) :])
+
+
+def _is_open(link: socket.socket) -> bool:
+    """Whether the process at the other end lives."""
+    try:
+        return bool(link.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+
+
+class _Trunk:
+    """A process that imports torch once, and forks a launcher for each family of engines."""
+
+    def __init__(self, python: str, env: Mapping[str, str]) -> None:
+        self.launchers: dict[tuple[object, ...], Launcher] = {}
+        self.link, theirs = socket.socketpair()
         with theirs:
             script = Path(__file__).with_name("launcher.py")
-            is_spare = bool(env) or python != sys.executable  # it may be ended early, so it must not clean up
             self._process = subprocess.Popen(
-                [python, script, "launch", str(theirs.fileno()), "" if is_spare else scratch_root()],
+                [python, script, "launch", str(theirs.fileno()), scratch_root()],
                 pass_fds=[theirs.fileno()],
-                env={**_inherited(python), **env, **self._no_telemetry, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                env={**_inherited(python), **env, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the user's process, which then stops its workers in order
             )
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(launcher.workers for launcher in self.launchers.values())
+
+    def branch(self, shared: Sequence[str], no_telemetry: Mapping[str, str]) -> Launcher:
+        """This does not wait for the fork. What is asked of the launcher meanwhile waits in its connection."""
+        ours, theirs = socket.socketpair()
+        with (
+            theirs,
+            contextlib.suppress(OSError),
+        ):  # If the trunk has just been killed, the launcher's first use says so.
+            _send(self.link, BranchRequest(preload=list(shared), branch_env=dict(no_telemetry)), [theirs.fileno()])
+        return Launcher(ours, no_telemetry)
+
+    def end(self) -> None:
+        """Kills it and its launchers. Closing their connections first would make them remove our temporary files."""
+        with contextlib.suppress(OSError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        for link in (self.link, *(launcher.link for launcher in self.launchers.values())):
+            link.close()
+
+
+def _trunk_for(setting: _Setting) -> _Trunk:
+    trunk = _trunks.pop(setting, None)
+    if trunk and not _is_open(trunk.link):
+        _killed_trunks.append(trunk)
+        trunk = None
+    trunk = trunk or _Trunk(setting.python, dict(setting.given))
+    # A search can try dozens of settings, so end the oldest idle trunks that were made for one.
+    usual = [_Setting(setting.owner, sys.executable, (), at_load) for at_load in (_read_at_load(), None)]
+    spare = [old for old, other in _trunks.items() if old.owner == setting.owner and other.is_idle and old not in usual]
+    for old in spare[:-_MOST_SPARE]:
+        _trunks.pop(old).end()
+    _trunks[setting] = trunk
+    return trunk
+
+
+class Launcher:
+    def __init__(self, link: socket.socket, no_telemetry: Mapping[str, str]) -> None:
+        self.link = link
+        self._no_telemetry = {**_NO_TELEMETRY, **no_telemetry}
         self.workers = 0
         self._ids = itertools.count()
         self._turn = threading.Lock()
@@ -73,40 +150,39 @@ class Launcher:
 
     @classmethod
     def take(
-        cls, family: Sequence[str], env: Mapping[str, str], no_telemetry: Mapping[str, str], python: str | None = None
+        cls,
+        shared: Sequence[str],
+        family: Sequence[str],
+        env: Mapping[str, str],
+        no_telemetry: Mapping[str, str],
+        python: str | None = None,
     ) -> Launcher:
-        """A launcher that started with `env`, which a library may read as it loads. Call `release` when done."""
+        """A launcher that started with `env`, which a library may read as it loads. Call `release` when done.
+
+        Args:
+            shared: Modules that change no engine, and so may be imported once for all families.
+            family: The modules that tell this launcher from others.
+        """
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")
-        names = sorted(name for name in os.environ if _READ_AT_LOAD.match(name) and name != _SET_BY_TORCH)
-        # Installing a package changes its folder, and a launcher still has the release that it imported before.
-        installed = [os.stat(folder).st_mtime_ns for folder in site.getsitepackages() if os.path.isdir(folder)]
-        settings = (*((name, os.environ[name]) for name in names), *installed)
-        unusual = (*sorted(env.items()), *filter(None, [python]))
-        key = (os.getpid(), tuple(family), tuple(no_telemetry), settings if family else (), unusual)
+        at_load = _read_at_load() if shared else None
+        setting = _Setting(os.getpid(), python or sys.executable, tuple(sorted(env.items())), at_load)
+        key = (tuple(family), tuple(no_telemetry))
         with _lock:
-            launcher = _launchers.pop(key, None)
+            trunk = _trunk_for(setting)
+            launcher = trunk.launchers.get(key)
             if launcher is None or not launcher.is_alive:
-                launcher = cls(env, no_telemetry, python or sys.executable)
+                launcher = trunk.launchers[key] = trunk.branch(shared, no_telemetry)
             launcher.workers += 1
-            # A search can try dozens of settings, so end the oldest idle launchers that were made for one.
-            for old in [k for k, other in _launchers.items() if k[-1] and not other.workers][:-_MOST_SPARE]:
-                _launchers.pop(old)._end()
-            _launchers[key] = launcher
             return launcher
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return _is_open(self.link)
 
     def release(self) -> None:
         with _lock:
             self.workers -= 1
-
-    def _end(self) -> None:
-        self._link.close()
-        self._process.kill()
-        self._process.wait()
 
     def start(
         self,
@@ -136,8 +212,7 @@ class Launcher:
             check()
         try:
             number = next(self._ids)
-            line = json.dumps({**request, "id": number}).encode() + b"\n"
-            self._link.sendall(line[socket.send_fds(self._link, [line], descriptors) :])
+            _send(self.link, {**request, "id": number}, descriptors)
             while True:  # replies to requests that were cancelled come first
                 answered, reply = self._next_reply(check)
                 if answered == number:
@@ -150,8 +225,8 @@ class Launcher:
     def _next_reply(self, check: Callable[[], None]) -> tuple[int, int | None]:
         while b"\n" not in self._unread:
             check()
-            if select.select([self._link], [], [], 0.1)[0]:
-                if not (more := self._link.recv(4096)):
+            if select.select([self.link], [], [], 0.1)[0]:
+                if not (more := self.link.recv(4096)):
                     raise EOFError
                 self._unread += more
         line, self._unread = self._unread.split(b"\n", 1)

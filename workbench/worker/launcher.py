@@ -2,6 +2,9 @@
 
 Importing torch takes seconds and an investigation needs many processes, so the launcher imports it once and forks.
 It runs no model and opens no device: each fork meets the driver for the first time, like a newly started program.
+
+The process that the user's starts is a trunk, which imports only what all workers need. It forks a launcher for each
+family of engines, which imports the rest and forks the workers.
 """
 
 from __future__ import annotations
@@ -31,6 +34,11 @@ class StartRequest(TypedDict):
     env: dict[str, str]
 
 
+class BranchRequest(TypedDict):
+    preload: list[str]  # the modules that the trunk imports first
+    branch_env: dict[str, str]  # variables that the new launcher sets before it imports anything more
+
+
 def _import_workbench() -> None:
     """By path, so that nothing else from the user's environment leaks into a vendor's."""
     package = Path(__file__).resolve().parents[1]
@@ -55,33 +63,51 @@ def _serve(descriptor: int, threads: int = 0) -> NoReturn:
 
 
 class _Launcher:
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, scratch: str) -> None:
         self.link = link
+        self.scratch = scratch  # the user's process's temporary folder
+        self.user = os.getppid()
         self.children: set[int] = set()
         self.threads = 0
 
-    def run(self, scratch: str) -> None:
-        parent = os.getppid()
+    def run(self) -> None:
         try:
-            while os.getppid() == parent:
-                if not select.select([self.link], [], [], 1.0)[0]:
-                    continue
-                line, descriptors, _, _ = socket.recv_fds(self.link, 1 << 16, 1)
-                while line and not line.endswith(b"\n") and (more := self.link.recv(1 << 16)):
-                    line += more
-                if not line.endswith(b"\n"):
-                    break
-                request = json.loads(line)
-                reply = self._start(request, descriptors[0]) if descriptors else self._status(request["pid"])
-                self.link.sendall(json.dumps([request["id"], reply]).encode() + b"\n")
+            while request := self._next_request():
+                self._answer(*request)
         except OSError:
             pass
         finally:
             for pid in self.children:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
-            if scratch:
-                shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _next_request(self) -> tuple[Any, list[int]] | None:
+        """The request and the file descriptors that came with it. None, or an OSError, once the user's process ends."""
+        while not select.select([self.link], [], [], 1.0)[0]:
+            os.kill(self.user, 0)  # Its own forks may hold the connection open after it has ended.
+        line, descriptors, _, _ = socket.recv_fds(self.link, 1 << 16, 1)
+        while line and not line.endswith(b"\n") and (more := self.link.recv(1 << 16)):
+            line += more
+        return (json.loads(line), descriptors) if line.endswith(b"\n") else None
+
+    def _answer(self, request: Any, descriptors: list[int]) -> None:
+        if "branch_env" in request:
+            self._branch(request, descriptors[0])
+            return
+        reply = self._start(request, descriptors[0]) if descriptors else self._status(request["pid"])
+        self.link.sendall(json.dumps([request["id"], reply]).encode() + b"\n")
+
+    def _branch(self, request: BranchRequest, descriptor: int) -> None:
+        """Forks a launcher, which goes on with the same loop but listens on the new connection."""
+        if request["preload"]:
+            self._preload(request["preload"])
+        if os.fork():
+            os.close(descriptor)
+            return
+        self.link.close()
+        self.link = socket.socket(fileno=descriptor)
+        os.environ.update(request["branch_env"])
 
     def _start(self, request: StartRequest, descriptor: int) -> int:
         forkable = bool(request["preload"]) and self._preload(request["preload"])
@@ -154,5 +180,5 @@ if __name__ == "__main__":
         os.set_inheritable(int(sys.argv[2]), False)
         importlib.import_module("workbench.worker.plugin").import_before_torch()
         _serve(int(sys.argv[2]))
-    _Launcher(socket.socket(fileno=int(sys.argv[2]))).run(sys.argv[3])
+    _Launcher(socket.socket(fileno=int(sys.argv[2])), sys.argv[3]).run()
     os._exit(0)

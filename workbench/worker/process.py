@@ -75,14 +75,18 @@ class WorkerProcess:
         self._busy = self._closed = False
         self._status: int | None = None
         forked = self._forked = (python is None or forkable) and not fresh and sys.platform == "linux"
-        preload = ["workbench.worker.serve", *family] if forked else []
-        its_env, its_python = (env or {}, python) if forked else ({}, None)
-        self._launcher = Launcher.take(preload, its_env, no_telemetry or {}, its_python)
+        if forked:
+            shared = ["workbench.worker.serve"]
+            if family or libraries:
+                shared.append("torch._dynamo")  # They all import it, and it must see torch as it is.
+            preload = [*shared, *family, *libraries]
+            self._launcher = Launcher.take(shared, family, env or {}, no_telemetry or {}, python)
+        else:
+            preload = []
+            self._launcher = Launcher.take((), (), {}, no_telemetry or {})
         self._link, theirs = socket.socketpair()
         self._link.settimeout(_POLL_SECONDS)
         try:
-            if forked and libraries:  # they all import dynamo, and it must see torch as it is
-                preload += ["torch._dynamo", *libraries]
             variables = {**(env or {}), **(late_env or {})}
             self.pid = self._launcher.start(theirs, python or sys.executable, variables, preload, self._log, check)
         except BaseException:
