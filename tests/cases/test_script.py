@@ -134,7 +134,7 @@ print(parameters("qwen3.5-vision")["attention"], parameters("sd-vae")["size"])
             r"Did you mean sd-vae\? Use one of sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, soft-mask;",
         ),
         ("", "is not a case"),
-        ("missing.py:build", "No such file"),
+        ("missing.py:build", "There is no file"),
         ("missing.pt2", "There is no file"),
     ],
 )

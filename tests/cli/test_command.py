@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -35,6 +36,32 @@ def test_help_and_import_load_no_torch():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, "investigate" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "words", [["typo.py:build"], ["typo.onnx"], ["./models/typo.pte"], ["sd-vae", "--input=typo.png"]]
+)
+def test_a_wrong_path_is_refused_before_torch_is_imported(words, tmp_path):
+    code = (
+        "import sys; from workbench.cli.main import main\n"
+        f"assert main(['investigate', *{words}, '--backend=cpu']) == 2 and 'torch' not in sys.modules"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0
+    assert "typo" in result.stderr
+
+
+def test_a_spent_budget_ends_with_the_command_that_goes_on(case, planted_device, capsys, monkeypatch):
+    monkeypatch.setattr("workbench.report.files.drawings", lambda *_, **__: [])
+    backend = planted_device(dict(effect="scale", op="tanh"))
+    Path("case.py").write_text(CASE.replace(" if x.sum() > -1e9 else x", ""))
+    assert main(["investigate", case, "--backend", backend, "--runs=3", "--probes=locate,pattern", "--budget=0"]) == 1
+
+    _, offer = capsys.readouterr().out.split(
+        "The budget of 0 s ended the probes. There is no suspect yet. This goes on:"
+    )
+    assert main(shlex.split(offer.strip().splitlines()[0])[1:]) == 1
+    assert "Culprit: aten.tanh.default" in capsys.readouterr().out
 
 
 def test_the_main_job_writes_the_three_reports_and_exits_0(tmp_path, capsys):

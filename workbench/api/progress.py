@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from workbench.report.text import printable
 from workbench.results.control import Control, Pace
 from workbench.results.records import Conclusion, Opened, Progress
 
-_LOG_SECONDS, _LINE_SECONDS = 15.0, 0.2  # between the counts of one step
+_LONGEST_SILENCE = 4.0  # seconds
+_LINE_SECONDS = 0.2  # between the counts of one step, on a line that is replaced in place
 _WORTH_TELLING = 5.0  # seconds that are left
 
 
@@ -26,27 +28,53 @@ def watched(show: bool | Control) -> Iterator[Control]:
     elif not show:
         yield Control()
     elif "ipykernel" in sys.modules:
-        with _notebook_line() as control:
-            yield control
+        with _notebook_line() as teller, teller:
+            yield Control(teller)
     elif sys.stderr.isatty():
-        with tqdm(leave=False, bar_format="{desc}", dynamic_ncols=True) as line:
-            yield Control(_Teller(line.set_description_str, lambda text: line.write(text, sys.stderr)))
+        line = tqdm(leave=False, bar_format="{desc}", dynamic_ncols=True)
+        with line, _Teller(line.set_description_str, lambda text: line.write(text, sys.stderr)) as teller:
+            yield Control(teller)
     else:
-        yield Control(_Log())
+        with _Log() as teller:
+            yield Control(teller)
 
 
 class _Teller:
-    """Words each step for `show`. It words a fault for `announce` as soon as that is known, while probes go on."""
+    """Words each step for `show`. It words a fault for `announce` as soon as that is known, while probes go on.
+
+    As a context manager, it also repeats a step that takes long, so that nobody takes the wait for a hang.
+    """
 
     def __init__(self, show: Callable[[str], object], announce: Callable[[str], object]) -> None:
         self.show, self.announce = show, announce
-        self.pace, self.shown = Pace(), 0.0
+        self.pace = Pace()
+        self.latest = Progress("starting")
+        self.heard = self.shown = time.monotonic()
+        self._ended = threading.Event()
+        self._reminder = threading.Thread(target=self._remind, daemon=True)
+
+    def __enter__(self) -> _Teller:
+        self._reminder.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._reminder.join()
+
+    def _remind(self) -> None:
+        while not self._ended.wait(self.shown + _LONGEST_SILENCE - time.monotonic()):
+            now = time.monotonic()
+            if now - self.shown >= _LONGEST_SILENCE:
+                self.shown = now
+                waited = f" ({now - self.heard:.0f} s so far)" if now - self.heard >= _LONGEST_SILENCE else ""
+                self.show(self.text(self.latest) + waited)
 
     def __call__(self, event: object) -> None:
         if isinstance(event, Conclusion) and event.verdict == "faulty":
             self.announce(printable(f"FAULTY on {event.backend}: {event.reason}"))
         elif isinstance(event, Progress):
             self.pace.note(event)
+            self.latest, self.heard = event, time.monotonic()
             if self.is_due(event):
                 self.shown = time.monotonic()
                 self.show(self.text(event))
@@ -63,7 +91,7 @@ class _Teller:
 
 
 @contextmanager
-def _notebook_line() -> Iterator[Control]:
+def _notebook_line() -> Iterator[_Teller]:
     """Plain text that is replaced in place, so that a saved notebook holds no dead widget."""
     from IPython.display import display
 
@@ -75,14 +103,14 @@ def _notebook_line() -> Iterator[Control]:
             handle.update({"text/plain": "\n".join([*verdicts, text])}, raw=True)
 
     try:
-        yield Control(_Teller(show, verdicts.append))
+        yield _Teller(show, verdicts.append)
     finally:
         if handle:
             handle.update({}, raw=True)
 
 
 class _Log(_Teller):
-    """A line for each kind of step, and one now and then while a step goes on."""
+    """A line for each kind of step."""
 
     def __init__(self) -> None:
         super().__init__(self._print, self._print)
@@ -97,7 +125,7 @@ class _Log(_Teller):
     def is_due(self, event: Progress) -> bool:
         before = self.step
         self.step = re.sub(r"\d+", "", event.message)[:48]
-        return self.step != before or time.monotonic() - self.shown > _LOG_SECONDS
+        return self.step != before
 
     def _print(self, text: str) -> None:
         print(f"[{time.monotonic() - self.began:4.0f} s] {text}", file=sys.stderr, flush=True)

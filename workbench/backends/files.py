@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.backends.protocol import OpensFiles
-from workbench.cases.script import split_source
+from workbench.cases.paths import split_source
 from workbench.formats.protocol import FileFormat
 from workbench.formats.registry import FORMATS, any_suffix, format_of
 from workbench.results.errors import InputError

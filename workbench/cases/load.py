@@ -23,6 +23,7 @@ from workbench.cases.huggingface.kinds import loader_for
 from workbench.cases.huggingface.vision import smolvlm_vision
 from workbench.cases.inputs import with_inputs
 from workbench.cases.lone_file import lone_file
+from workbench.cases.paths import check_paths, is_script
 from workbench.cases.quantize import linear_8da4w
 from workbench.formats.registry import any_suffix, format_of
 from workbench.results.errors import InputError
@@ -69,14 +70,12 @@ def load_case(
     """
     settings = settings or {}
     paths = [Path(path).expanduser() for path in input_paths]
-    for path in paths:
-        if not path.is_file():
-            raise InputError(f"The input {path} is not a file. Give the path of an image, audio or tensor file.")
+    check_paths("" if callable(source) else os.fspath(source), paths)
 
     if callable(source):
         return with_inputs(script.call_factory(source, settings, getattr(source, "__name__", "the factory")), paths)
     source = os.fspath(source)
-    if _is_script(source):
+    if is_script(source):
         case = script.call_file(source, settings)
         _carry_by_value()
         return with_inputs(case, paths)
@@ -98,11 +97,7 @@ def factory_of(source: Source) -> Callable[..., object]:
     if callable(source):
         return source
     source = os.fspath(source)
-    return script.import_function(source) if _is_script(source) else _loader(source)
-
-
-def _is_script(source: str) -> bool:
-    return re.search(r"\.py(:[^/\\]*)?\Z", source) is not None
+    return script.import_function(source) if is_script(source) else _loader(source)
 
 
 def _loader(source: str) -> Callable[..., Case | Prebuilt]:

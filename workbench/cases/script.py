@@ -23,6 +23,7 @@ from types import ModuleType
 import torch
 
 from workbench.cases.case import Case
+from workbench.cases.paths import split_source
 from workbench.cases.torch_settings import TorchSettings
 from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, WorkbenchError
@@ -55,11 +56,6 @@ def call_factory(factory: Callable[..., object], settings: Mapping[str, object],
     if not isinstance(made, Case):
         raise InputError(f"{name} returned a {type(made).__name__}. Return (module, inputs) or a workbench.Case.")
     return dataclasses.replace(made, name=made.name or name, torch_settings=made.torch_settings or torch_settings)
-
-
-def split_source(source: str) -> tuple[Path, str]:
-    file, _, function = (f"{source}:" if source.endswith(".py") else source).rpartition(":")
-    return Path(file).expanduser().absolute(), function
 
 
 def import_file(path: Path) -> ModuleType:

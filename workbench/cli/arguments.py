@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from workbench.results.control import Control
 from workbench.results.errors import InputError
 
 EXIT_STATUS = {"healthy": 0, "faulty": 1, "inconclusive": 3}
@@ -15,6 +18,17 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     add("--input", action="extend", nargs="+", default=[], metavar="PATH", help="inputs in place of the case's own")
     add("--reference", metavar="SPEC", help="judge against this backend, and not float64 on the CPU")
     add("--against", metavar="FILE.py:FUNC", help="the plain twin of a model with fused or GPU-only kernels")
+
+
+@contextmanager
+def getting_ready() -> Iterator[Control]:
+    """For a command that runs models, around its imports too, which take seconds. The workers' begin at once."""
+    from workbench.api.progress import watched
+    from workbench.worker.launch import import_torch_ahead
+
+    import_torch_ahead()
+    with watched(True) as control:
+        yield control
 
 
 def pairs(flag: str, texts: list[str]) -> dict[str, str]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import textwrap
 
+from workbench.worker.launch import import_torch_ahead
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -20,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    import_torch_ahead()
+
     from workbench.api.progress import watched
     from workbench.environment import software_vulkan
     from workbench.execution.sessions.survey import install, survey

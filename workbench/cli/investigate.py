@@ -10,14 +10,9 @@
 from __future__ import annotations
 
 import argparse
-import shlex
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from workbench.cli.arguments import EXIT_STATUS, add_case_options, pairs
-
-if TYPE_CHECKING:
-    from workbench.results.investigation import Investigation
+from workbench.cases.paths import check_paths
+from workbench.cli.arguments import EXIT_STATUS, add_case_options, getting_ready, pairs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,55 +33,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench.cli.summary import summary
-
     settings = pairs("--set", args.set)
+    check_paths(args.case or "", args.input)
+    probes = None
+    if args.probes is not None:
+        probes = [name for name in args.probes.split(",") if name not in ("", "none")]
 
-    from workbench.api.investigate import investigate
-    from workbench.backends.spec import parse_literal
-    from workbench.report.text import printable
+    with getting_ready() as control:
+        from workbench.backends.spec import parse_literal, parse_spec
 
-    found = investigate(
-        args.case,
-        args.input or None,
-        args.backend,
-        runs=args.runs,
-        out=args.out,
-        settings={name: parse_literal(text) for name, text in settings.items()},
-        reference=args.reference,
-        against=args.against,
-        probes=None if args.probes is None else [name for name in args.probes.split(",") if name not in ("", "none")],
-        budget=args.budget,
-    )
-    print(summary(found))
+        for text in args.backend:
+            parse_spec(text)  # A wrong SPEC need not wait for the imports below.
+
+        from workbench.api.investigate import investigate
+
+        found = investigate(
+            args.case,
+            args.input or None,
+            args.backend,
+            runs=args.runs,
+            out=args.out,
+            settings={name: parse_literal(text) for name, text in settings.items()},
+            reference=args.reference,
+            against=args.against,
+            probes=probes,
+            budget=args.budget,
+            progress=control,
+        )
+
+    from workbench.cli.next_steps import next_steps
+    from workbench.cli.summary import summary
     from workbench.investigation.by_step import TOKENS
+    from workbench.report.text import printable
+    from workbench.results.investigation import opened
 
+    print(summary(found))
     for asked in found.hypotheses:
         if asked.probe == "releases" and asked.answer in ("undecided", "not tested"):
             print(printable(f"\n{asked.question} {asked.answer.capitalize()}. {asked.evidence}"))
         elif asked.question == TOKENS.text:
             place = f"{asked.backend}: " if len(found.verdicts) > 1 else ""
             print(printable(f"\n{place}{asked.question} {asked.evidence}"))
-    for line in _offers(found, args.case, args.backend):
+    typed_specs = dict(zip(opened(found).backends, args.backend, strict=True))
+    for line in next_steps(found, args.case, typed_specs, args.budget):
         print(line)
     return EXIT_STATUS[found.verdict]
-
-
-def _offers(found: Investigation, case: str | None, typed_specs: list[str]) -> Iterator[str]:
-    """The commands that try each fault on the newest release."""
-    from workbench.backends.spec import is_harmless
-    from workbench.results.investigation import opened, untried_on_newest
-
-    specs = dict(zip(opened(found).backends, typed_specs, strict=True))  # The saved ones are redacted.
-    for number, finding in enumerate(untried_on_newest(found)):
-        if not number:
-            yield "\nDoes it still happen on the newest release? This downloads it and tries:"
-        words = ["workbench", "probe", str(found.folder), "releases"]
-        spec = specs[finding.backend]
-        if case:
-            words += ["--case", case]
-        if len(specs) > 1:
-            words += ["--backend", finding.backend]
-        if not is_harmless(spec):
-            words += ["--spec", spec]
-        yield f"  {shlex.join(words)}"

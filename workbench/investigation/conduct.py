@@ -48,6 +48,7 @@ from workbench.results.investigation import Investigation, judged_runs, select, 
 from workbench.results.records import FAILED, SUSPICIOUS, Closed, Environment, Record, Run
 from workbench.results.store import Store, check_unused
 from workbench.worker.process import warm_up_launcher
+from workbench.worker.protocol.forms import FileForm
 
 
 def conduct(request: Request, control: Control) -> Investigation:
@@ -235,7 +236,8 @@ class Investigator:
             return ""
         if hasattr(plan.target.backend, "build"):
             for call in plan.calls:
-                plan.progress(f"exporting {call.stage}")
+                is_ready = isinstance(call.job.model, FileForm)
+                plan.progress("preparing the file" if is_ready else f"exporting {call.stage}")
                 plan.target.built(call.job)
         try:
             self._record_all(repeat(plan, meter, self.request.runs, notes.inspect))

@@ -18,7 +18,7 @@ from workbench.probes.base.experiment import FaultGone, confirm_it_shows
 from workbench.probes.base.fault import Diagnosis, Fault, Pending, Probe, ProbeResults, Question
 from workbench.probes.registry import PROBES
 from workbench.results.errors import UnavailableError
-from workbench.results.investigation import select
+from workbench.results.investigation import OUT_OF_TIME, select
 from workbench.results.records import FAILED, Culprit, Finding, Hypothesis
 
 R = TypeVar("R")
@@ -114,7 +114,7 @@ class FollowUp:
             yield
         except (OutOfTime, UnavailableError) as error:
             if not self._is_answered(probe.question):  # An answer is not replaced by the news that time ran out.
-                why = str(error) or f"The time budget ran out. Go on with wb.probe(investigation, {probe.name!r})."
+                why = str(error) or f"{OUT_OF_TIME} Go on with wb.probe(investigation, {probe.name!r})."
                 self.record(self.fault.answer(probe.question, "not tested", why))
             if isinstance(error, UnavailableError):  # Trying again would meet the same obstacle.
                 self.done.add(probe.name)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
 
 R = TypeVar("R")
+OUT_OF_TIME = "The time budget ran out."  # in the evidence of a probe that it ended
 
 # Of two records that agree on these fields, the later one replaces the earlier one.
 _IDENTITY: dict[type, tuple[str, ...]] = {
@@ -203,6 +204,11 @@ def not_checked(investigation: Investigation) -> list[str]:
     return [f"{engine.backend}: {text}" if several else text for engine in engines for text in engine.not_checked]
 
 
+def cut_short(investigation: Investigation) -> list[Hypothesis]:
+    """The questions that probes left open when the time budget ran out."""
+    return [asked for asked in select(investigation, Hypothesis) if OUT_OF_TIME in asked.evidence]
+
+
 def untried_on_newest(investigation: Investigation) -> list[Finding]:
     """For each faulty backend, its worst finding, unless that was tried on the newest release. Views offer to."""
     worst = {finding.backend: finding for finding in reversed(investigation.findings) if not finding.note}
@@ -210,7 +216,8 @@ def untried_on_newest(investigation: Investigation) -> list[Finding]:
     # Asking again cannot help a fault that could not be carried to another release.
     tried |= {asked.backend for asked in select(investigation, Hypothesis, probe="releases", answer="undecided")}
     tried |= {origin.backend for origin in select(investigation, records.Origin, culprit="") if origin.is_the_users}
-    return [worst[name] for name in opened(investigation).backends if name in worst and name not in tried]
+    engines = [name for name in opened(investigation).backends if name.partition(",")[0] != "recorded"]
+    return [worst[name] for name in engines if name in worst and name not in tried]
 
 
 def ruled_runs(investigation: Investigation) -> list[Run]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from workbench.backends.files import ExportFunction
 from workbench.backends.spec import split_spec
 from workbench.cases import script
+from workbench.cases.paths import split_source
 from workbench.cases.torch_settings import TorchSettings
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
@@ -62,7 +63,7 @@ def request_hashes(request: SweepRequest) -> dict[str, str]:
         parts["twin"] = _of_the_case(dataclasses.replace(request, source=request.against))
     for value in others:  # An export or a quantizer of the user's may be among them.
         if isinstance(value, str) and ".py:" in value:
-            files.append(imports_digest([script.split_source(value)[0]]))
+            files.append(imports_digest([split_source(value)[0]]))
         elif callable(value):
             reach = DependencyWalk()
             held += [reach.describe(value), reach.digest()]
@@ -138,7 +139,7 @@ def _of_the_case(request: SweepRequest) -> tuple[list[str], list[str]]:
     reach = DependencyWalk()
     files = []
     if isinstance(source, str) and ".py:" in source:
-        files = [script.split_source(source)[0]]
+        files = [split_source(source)[0]]
         source = script.import_function(source)
     given = [source, *request.settings.values(), *(v for v in request.params.values() if not isinstance(v, range))]
     described = reach.describe(given)

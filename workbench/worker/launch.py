@@ -23,6 +23,7 @@ from typing import NamedTuple
 from workbench.results.errors import UnavailableError
 from workbench.worker.launcher import BranchRequest, StartRequest
 
+SERVE = "workbench.worker.serve"  # what every worker runs; it imports torch
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}  # each engine declares its own switches
 # Libraries read these as they load, so a launcher that started with other values cannot serve.
 _READ_AT_LOAD = re.compile(
@@ -85,13 +86,15 @@ def _is_open(link: socket.socket) -> bool:
 class _Trunk:
     """A process that imports torch once, and forks a launcher for each family of engines."""
 
-    def __init__(self, python: str, env: Mapping[str, str]) -> None:
+    def __init__(self, setting: _Setting) -> None:
+        python, env = setting.python, dict(setting.given)
+        preload = [] if setting.at_load is None else [SERVE]
         self.launchers: dict[tuple[object, ...], Launcher] = {}
         self.link, theirs = socket.socketpair()
         with theirs:
             script = Path(__file__).with_name("launcher.py")
             self._process = subprocess.Popen(
-                [python, script, "launch", str(theirs.fileno()), scratch_root()],
+                [python, script, "launch", str(theirs.fileno()), scratch_root(), *preload],
                 pass_fds=[theirs.fileno()],
                 env={**_inherited(python), **env, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
                 stdin=subprocess.DEVNULL,
@@ -128,7 +131,7 @@ def _trunk_for(setting: _Setting) -> _Trunk:
     if trunk and not _is_open(trunk.link):
         _killed_trunks.append(trunk)
         trunk = None
-    trunk = trunk or _Trunk(setting.python, dict(setting.given))
+    trunk = trunk or _Trunk(setting)
     # A search can try dozens of settings, so end the oldest idle trunks that were made for one.
     usual = [_Setting(setting.owner, sys.executable, (), at_load) for at_load in (_read_at_load(), None)]
     spare = [old for old, other in _trunks.items() if old.owner == setting.owner and other.is_idle and old not in usual]
@@ -231,3 +234,10 @@ class Launcher:
                 self._unread += more
         line, self._unread = self._unread.split(b"\n", 1)
         return json.loads(line)
+
+
+def import_torch_ahead() -> None:
+    """Has the trunk import torch on another core, while the caller does the same."""
+    if sys.platform == "linux":
+        with _lock:
+            _trunk_for(_Setting(os.getpid(), sys.executable, (), _read_at_load()))

@@ -70,8 +70,10 @@ class _Launcher:
         self.children: set[int] = set()
         self.threads = 0
 
-    def run(self) -> None:
+    def run(self, preload: list[str]) -> None:
         try:
+            if preload:
+                self._preload(preload)
             while request := self._next_request():
                 self._answer(*request)
         except OSError:
@@ -180,5 +182,5 @@ if __name__ == "__main__":
         os.set_inheritable(int(sys.argv[2]), False)
         importlib.import_module("workbench.worker.plugin").import_before_torch()
         _serve(int(sys.argv[2]))
-    _Launcher(socket.socket(fileno=int(sys.argv[2])), sys.argv[3]).run()
+    _Launcher(socket.socket(fileno=int(sys.argv[2])), sys.argv[3]).run(sys.argv[4:])
     os._exit(0)

@@ -18,7 +18,7 @@ from typing import cast
 
 from workbench.results.errors import Crashed, Hung, InputError, UnavailableError, WorkbenchError
 from workbench.worker.instruments import HeldTensors, TapListener, TapNotice
-from workbench.worker.launch import Launcher, scratch_root
+from workbench.worker.launch import SERVE, Launcher, scratch_root
 from workbench.worker.protocol import wire
 from workbench.worker.protocol.messages import Command, Count, Reply, Result
 
@@ -76,7 +76,7 @@ class WorkerProcess:
         self._status: int | None = None
         forked = self._forked = (python is None or forkable) and not fresh and sys.platform == "linux"
         if forked:
-            shared = ["workbench.worker.serve"]
+            shared = [SERVE]
             if family or libraries:
                 shared.append("torch._dynamo")  # They all import it, and it must see torch as it is.
             preload = [*shared, *family, *libraries]

@@ -14,7 +14,7 @@ from pathlib import Path
 import cloudpickle
 
 from workbench.backends.files import ExportFunction
-from workbench.cases.script import split_source
+from workbench.cases.paths import split_source
 from workbench.execution.packing.pickling import pack
 from workbench.execution.sessions.job import Job, not_a_finding
 from workbench.formats.protocol import FileFormat, ModelFile
