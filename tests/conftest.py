@@ -1,3 +1,5 @@
+import gc
+import importlib
 import itertools
 import os
 import subprocess
@@ -22,6 +24,14 @@ def pytest_collection_modifyitems(items):
             group = "audit" if item.path.parent.name == "audit" else f"{item.path.parent.name}-{item.path.stem}"
             item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=lambda item: top_folder(item) in QUICK_FOLDERS)
+
+
+def pytest_collection_finish(session):
+    """Tests that export models themselves get the workers' savings, and nothing searches the imports for garbage."""
+    if any(top_folder(item) not in QUICK_FOLDERS for item in session.items):
+        for name in ("decompositions", "onnx"):
+            importlib.import_module(f"workbench.backends.warm_up.{name}")
+    gc.freeze()
 
 
 def top_folder(item):

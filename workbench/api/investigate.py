@@ -15,6 +15,7 @@ from workbench.formats.registry import format_of
 from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import BUDGET, Request
 from workbench.report.files import write_reports
+from workbench.results.control import Control
 from workbench.results.investigation import Investigation
 from workbench.results.records import Conditions
 
@@ -40,7 +41,7 @@ def investigate(
     against: Any = None,
     probes: Sequence[str] | None = None,
     budget: float = BUDGET,
-    progress: bool = True,
+    progress: bool | Control = True,
     **options: Any,
 ) -> Investigation:
     """Run a model on a backend, judge it, and follow up a fault as far as a reproducer. Nothing of yours is changed.

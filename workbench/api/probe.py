@@ -35,7 +35,7 @@ def probe(
     case: Any = None,
     spec: str | None = None,
     budget: float = BUDGET,
-    progress: bool = True,
+    progress: bool | Control = True,
     **options: Any,
 ) -> Investigation:
     """Run one probe, add what it finds to the investigation, and write its reports again.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -53,4 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def script() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is finished gets its reports
-    return main()
+    # Imports make a million lasting objects, and Python's usual search for garbage takes a fifth of their time.
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()  # The interpreter would search them all once more as it exits.

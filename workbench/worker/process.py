@@ -32,7 +32,7 @@ _DYING_SECONDS = 5.0  # between a worker's closing its connection and its exit
 # A process raises these by its own doing. Any other signal was sent to it.
 _CRASHES = {"SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT", "SIGTRAP", "SIGSYS"}
 # Libraries import much of themselves on first use. The launcher does that ahead for later workers.
-_SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "workbench.")
+_SAFE_TO_PRELOAD = ("torch.", "torchao.", "sympy", "onnx.", "workbench.")
 
 
 class RaisedInWorker(WorkbenchError):

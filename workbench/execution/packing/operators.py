@@ -82,11 +82,12 @@ def calls_only_known_operators(graph: Graph) -> bool:
 
 def _library_definitions() -> Iterator[tuple[str, ModuleType]]:
     """Each operator that a module's own `torch.library.Library` defines. A notebook cannot be run again."""
+    library = torch.library.Library
     for name, module in list(sys.modules.items()):
         if name == "__main__" or not isinstance(module, ModuleType):
             continue
         for value in list(vars(module).values()):
-            if type(value) is torch.library.Library:
+            if type(value) is library:
                 yield from ((operator.partition(".")[0], module) for operator in value._op_defs)
 
 
