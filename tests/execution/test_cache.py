@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from workbench.execution.cache import cached
+from workbench.execution.cache import cached, content_key
 from workbench.execution.sessions.target import Target
 from workbench.results.errors import UnavailableError
 
@@ -95,3 +95,13 @@ def test_a_full_disk_names_the_cache(tmp_path, monkeypatch, error):
     with pytest.raises(UnavailableError, match=f"cache in {tmp_path}: No space.*WORKBENCH_CACHE"):
         cached("key", make)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_cache_stays_near_its_limit_and_keeps_the_newest_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr("workbench.execution.cache.MAX_BYTES", 64_000)
+    for number in range(200):
+        newest = cached(content_key(number), lambda folder: (folder / "data").write_bytes(bytes(1000)))
+        assert sum(file.stat().st_size for file in tmp_path.glob("*/*")) < 64_000 * 1.1
+    assert (newest / "data").exists()
+    assert len(list(tmp_path.iterdir())) > 50

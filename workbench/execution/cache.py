@@ -23,6 +23,8 @@ MAX_BYTES = 8 << 30  # room for a few exports of the catalogue's largest models
 _CHECKSUMS = "checksums.json"  # of an entry's other files
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _NEARLY_FULL = 1 << 20  # bytes free; some exporters report a failed write in words of their own
+_TRIMS_TO_FILL = 16  # Trimming looks at every entry, so it waits until this part of the room has been added.
+_added_since_trim: dict[Path, int] = {}  # bytes, by the cache's folder
 _known_checksums: dict[tuple[int, int, int], int] = {}  # so that a file that has not changed is read only once
 
 
@@ -43,7 +45,7 @@ def cached(key: str, make: Callable[[Path], object], elsewhere: Path | None = No
             (partial / _CHECKSUMS).write_text(json.dumps(checksums))
             _move_into_place(partial, folder)
             if not elsewhere:
-                _trim(root, keep=folder)
+                _make_room(root, folder)
         os.utime(folder)
     except (OSError, UnavailableError) as error:
         problem = next((words for words in _NO_ROOM if words in str(error)), None)
@@ -97,13 +99,26 @@ def cache_root() -> Path:
     return root if os.access(root, os.W_OK) else scratch_root()
 
 
+def _make_room(root: Path, new: Path) -> None:
+    """A process trims at its first new entry, since others may have filled the cache."""
+    added = _added_since_trim.get(root, MAX_BYTES) + _size(new)
+    if added * _TRIMS_TO_FILL >= MAX_BYTES:
+        _trim(root, keep=new)
+        added = 0
+    _added_since_trim[root] = added
+
+
+def _size(entry: Path) -> int:
+    return sum(file.stat().st_size for file in entry.iterdir())
+
+
 def _trim(root: Path, keep: Path) -> None:
     """Drop the entries that were used longest ago. The folder may be the user's own, so touch only what is ours."""
     with contextlib.suppress(OSError):
         total = 0
         ours = [*root.glob("[0-9a-f]" * 32), *root.glob("partial-" + "?" * 8)]
         for entry in sorted(ours, key=lambda path: -path.stat().st_mtime):
-            total += sum(file.stat().st_size for file in entry.iterdir())
+            total += _size(entry)
             if total > MAX_BYTES and entry != keep:
                 shutil.rmtree(entry, ignore_errors=True)
 

@@ -27,6 +27,7 @@ _MOST_PROCESSES = 6
 _LEAST_PASSES = 2
 _MOST_PASSES = 5
 _SECONDS_A_PROCESS, _SECONDS_IN_ALL = 5.0, 20.0
+_MANY_CALLS = 100  # of one stage in a run. Six such runs make as many calls as thirty runs of twenty samples.
 _MOST_PROCESSES_WITH_STATE = 12  # Each makes one run.
 _MOST_HANGS = 2  # each costs a whole timeout
 
@@ -78,6 +79,8 @@ def _schedule(plan: RunPlan, runs: int | None) -> tuple[int, int]:
         return min(runs, max(_LEAST_PROCESSES, min(_MOST_PROCESSES_FOR_GIVEN_RUNS, runs // _RUNS_A_PROCESS))), runs
     if any(floor.expected.numel() > HUGE for call in plan.calls for floor in call.floors or ()):
         return _LEAST_PROCESSES, _LEAST_PASSES  # Fetching such an output takes longer than the run.
+    if len(plan.of_stage(plan.stages[0])) >= _MANY_CALLS:
+        return _LEAST_PROCESSES, _LEAST_PASSES
     return _MOST_PROCESSES, _MOST_PASSES
 
 
