@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -81,6 +81,8 @@ class Prebuilt:
     inputs: list[tuple[torch.Tensor, ...]]
     notes: Sequence[str] = ()
     made_with: Guess | None = None  # set if we made the inputs
+    decode: int = 0  # steps that follow the first sample. The planner makes their inputs, since that takes an engine.
+    spell: Callable[[Sequence[int]], str] | None = None  # token ids as text
 
     @property
     def path(self) -> Path:

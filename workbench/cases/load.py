@@ -19,6 +19,7 @@ from workbench.cases.catalogue.autoencoder import sd_vae
 from workbench.cases.catalogue.qwen import qwen_vision
 from workbench.cases.catalogue.soft_mask import soft_mask
 from workbench.cases.exported import exported_program
+from workbench.cases.huggingface.exported_file import file_on_the_hub, is_on_the_hub
 from workbench.cases.huggingface.kinds import loader_for
 from workbench.cases.huggingface.vision import smolvlm_vision
 from workbench.cases.inputs import with_inputs
@@ -104,6 +105,8 @@ def _loader(source: str) -> Callable[..., Case | Prebuilt]:
     if source in _BUILT_IN:
         return _BUILT_IN[source][0]
     path = Path(source).expanduser()
+    if format_of(source) and is_on_the_hub(source):
+        return functools.partial(file_on_the_hub, source)
     if source.lower().endswith(".pt2") or format_of(source):
         if not os.path.isfile(path):
             raise InputError(f"There is no file {path}. Check the path.")

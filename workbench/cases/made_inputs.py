@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.formats.graph import FileGraph
 from workbench.formats.protocol import ModelFile, Port
 from workbench.graph.ir import Tensors
 from workbench.graph.sizes import Size, Sizes, each_size
@@ -77,9 +76,7 @@ def made_sample(file: ModelFile, values: Mapping[str, int], guess: Guess) -> Ten
         tensor = torch.empty_permuted(
             shape, port.dim_order or list(range(len(shape))), dtype=getattr(torch, port.dtype)
         )
-        limit = None
-        if file.graph and "int" in port.dtype:
-            limit = _index_limit(file.graph, file.graph.inputs[index])
+        limit = index_limit(file, index)
         sample.append(tensor.copy_(_values(port, tensor, limit, length, guess, random)))
     return tuple(sample)
 
@@ -108,9 +105,19 @@ def _values(
     return torch.randint(2, shape, generator=random)
 
 
-def _index_limit(graph: FileGraph, name: str) -> int | None:
+def tokens_index(file: ModelFile) -> int | None:
+    """The position of the input that takes token ids."""
+    found = [index for index, port in enumerate(file.inputs) if _holds_tokens(port)]
+    named = [index for index in found if re.search("input_ids|tokens", file.inputs[index].name)]
+    return next(iter(named or found), None)
+
+
+def index_limit(file: ModelFile, index: int) -> int | None:
     """The size of the smallest table in which this input's values are looked up."""
-    holders, limits = {name}, []
+    graph = file.graph
+    if graph is None or "int" not in file.inputs[index].dtype:
+        return None
+    holders, limits = {graph.inputs[index]}, []
     for node in graph.nodes:
         if holders.isdisjoint(node.inputs):
             continue
@@ -122,7 +129,7 @@ def _index_limit(graph: FileGraph, name: str) -> int | None:
 
 def _settled_shapes(file: ModelFile) -> list[list[int | str]]:
     """The inputs' shapes, with a number for each open size that can have only one value."""
-    has_cache = any(map(_is_cache, file.inputs))
+    has_cache = any(map(is_cache, file.inputs))
     tokens = next((port.shape for port in file.inputs if _holds_tokens(port)), None)
     shapes = []
     for port in file.inputs:
@@ -131,7 +138,7 @@ def _settled_shapes(file: ModelFile) -> list[list[int | str]]:
         for dim, declared in enumerate(shape):
             if isinstance(declared, int):
                 continue
-            if _is_cache(port) and dim > 0 and "batch" not in declared.lower():
+            if is_cache(port) and dim > 0 and "batch" not in declared.lower():
                 shape[dim] = 0
             elif has_cache and tokens and is_mask and re.search("past|total", declared):
                 shape[dim] = tokens[1]  # A mask covers the new tokens and the cache, which is empty.
@@ -165,7 +172,7 @@ def _size(dim: int, declared: str) -> Size:
     )
 
 
-def _is_cache(port: Port) -> bool:
+def is_cache(port: Port) -> bool:
     return bool(_CACHE.search(port.name)) and len(port.shape or ()) >= 3
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from workbench.formats.protocol import MissingData
 from workbench.results.errors import InputError
 
 COPY_AGAIN = "Copy or export it again, and compare checksums."
@@ -55,7 +56,8 @@ def weights_beside(path: Path, *, needed: bool) -> dict[str, Path]:
     if file.parent not in (path.parent.resolve(), path.resolve().parent):
         raise InputError(f"{named.name} is a link that leads out of its folder. It was not read. Put the file there.")
     if not file.is_file():
-        raise InputError(f"{path.name} keeps its weights in {named.name}, which is not beside it. Copy that file too.")
+        message = f"{path.name} keeps its weights in {named.name}, which is not beside it. Copy that file too."
+        raise MissingData(message, named.name)
     read_start(named)
     return {named.name: file}
 

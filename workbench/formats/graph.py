@@ -35,6 +35,7 @@ class FileNode:
     gives_levels: bool = False  # It rounds its first result to integers, so a sound engine may be one level off.
     quantizes_operand: bool = False  # It rounds its first input to a grid that it fits to those very values.
     may_quantize_operand: bool = False  # An engine is free to round its first input to 8 bits, in a way of its own.
+    cancels_ones: bool = False  # A small result is the difference of values near 1, as in a log softmax or a GRU.
     hides_jumps: bool = False  # It quantizes within a subgraph, where no tap reaches.
 
     @property

@@ -13,8 +13,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from workbench.formats.graph import FileGraph, FileNode
+from workbench.results.errors import InputError
 
 _BLOCK = 1 << 20  # bytes hashed at a time
+
+
+class MissingData(InputError):
+    """A file of the model's weights is not there. Its `name` is relative to the model's folder, and within it."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 class FileFormat(Protocol):

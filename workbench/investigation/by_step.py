@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from workbench.cases.decoding import Decoding
+from workbench.cases.decoding import Decoding, Spell, as_numbers
+from workbench.cases.file_decoding import CacheLoop
 from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.numerics.floor import NEAR
@@ -20,7 +21,7 @@ Row = dict[str, object]
 def by_step(plan: RunPlan, stage: str, runs: Sequence[Run]) -> Iterator[Record]:
     """`runs` are the stage's, after any ruling. Each step is told by its worst run of the first output."""
     calls = plan.of_stage(stage)
-    if len(calls) < 2 or not calls[-1].step:
+    if len(calls) < 2 or not (calls[-1].step or plan.decoder):
         return
     first = [run for run in runs if run.output == runs[0].output or not run.hash]
     worst = {run.sample: run for run in sorted(first, key=_badness)}
@@ -36,12 +37,23 @@ def by_step(plan: RunPlan, stage: str, runs: Sequence[Run]) -> Iterator[Record]:
         for call in calls
         if call.floors and (run := worst.get(call.sample))
     ]
-    case = plan.model.case
-    if isinstance(case, Decoding):
+    spell = _spelling(plan)
+    if spell and all(calls[step].floors for step in worst):
         picks = [_Pick(plan, calls[step], worst[step]) for step in sorted(worst)]
-        rows = [row | pick.cells(case) for row, pick in zip(rows, picks, strict=True)]
-        yield TOKENS.answered(plan.label, stage, *_texts(case, picks))
+        rows = [row | pick.cells(spell) for row, pick in zip(rows, picks, strict=True)]
+        yield TOKENS.answered(plan.label, stage, *_texts(spell, picks))
     yield Table("by-step", plan.label, stage, tuple(rows))
+
+
+def _spelling(plan: RunPlan) -> Spell | None:
+    """None unless the first output is a language model's logits."""
+    if plan.decoder is None:
+        case = plan.model.case
+        return case.spell if isinstance(case, Decoding) else None
+    floors = plan.calls[0].floors
+    if CacheLoop.of(plan.decoder.file).logits != 0 or not floors or floors[0].expected.dim() != 3:
+        return None
+    return plan.decoder.spell or as_numbers
 
 
 class _Pick:
@@ -62,14 +74,14 @@ class _Pick:
             self.rounding = math.sqrt(2) * NEAR * floor.noise  # Each of the two logits may be off.
         self.differs = self.token not in (None, self.expected)
 
-    def cells(self, case: Decoding) -> Row:
-        own = "" if self.token is None else case.spell([self.token])
-        return {"reference_picks": case.spell([self.expected]), "backend_picks": own, "differs": self.differs}
+    def cells(self, spell: Spell) -> Row:
+        own = "" if self.token is None else spell([self.token])
+        return {"reference_picks": spell([self.expected]), "backend_picks": own, "differs": self.differs}
 
 
-def _texts(case: Decoding, picks: Sequence[_Pick]) -> tuple[Answer, str]:
-    reference = case.spell([pick.expected for pick in picks])
-    own = case.spell([pick.token for pick in picks if pick.token is not None])
+def _texts(spell: Spell, picks: Sequence[_Pick]) -> tuple[Answer, str]:
+    reference = spell([pick.expected for pick in picks])
+    own = spell([pick.token for pick in picks if pick.token is not None])
     both = f"The reference writes {reference!r}. Fed the reference's tokens, the backend picks {own!r}."
     differing = [pick for pick in picks if pick.differs]
     if not differing and all(pick.token is not None for pick in picks):
@@ -77,8 +89,8 @@ def _texts(case: Decoding, picks: Sequence[_Pick]) -> tuple[Answer, str]:
     if not differing:
         return "undecided", f"Some steps gave no logits to pick from. {both}"
     first = differing[0]
-    theirs = case.spell([first.token or 0])
-    ours = case.spell([first.expected])
+    theirs = spell([first.token or 0])
+    ours = spell([first.expected])
     tie = "a near tie, which rounding can tip" if first.margin <= first.rounding else "more than rounding explains"
     return "confirmed", (
         f"Yes, at {len(differing)} of {count(len(picks), 'step')}, first at step {first.step}: {theirs!r} in place of "

@@ -9,7 +9,7 @@ import torch
 
 Distribution = Literal["normal", "uniform"]
 LENGTH = 16381  # It is a prime, so that the rows of a tensor that is longer than this still differ.
-_SEED = 0x0015_E000
+_SEED = 0x0015_E001
 
 
 @functools.cache

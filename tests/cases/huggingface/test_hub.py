@@ -6,11 +6,13 @@ import threading
 
 import diffusers
 import huggingface_hub
+import onnx
 import pytest
 import torch
 import transformers
 from huggingface_hub import constants
 
+from tests.formats.planted import write_onnx
 from workbench.cases.catalogue.stand_in import StandIn
 from workbench.cases.huggingface.vision import SMOLVLM
 from workbench.cases.load import load_case
@@ -163,3 +165,22 @@ def test_a_default_checkpoint_that_cannot_be_had_gives_way_and_a_named_one_does_
 def test_the_small_preset_does_not_replace_a_checkpoint_that_was_named():
     with pytest.raises(InputError, match="cannot take a checkpoint"):
         load_case("sd-vae", {"preset": "small", "checkpoint": "stabilityai/sd-vae-ft-mse"})
+
+
+def test_a_file_in_a_repository_is_a_case_and_brings_its_weights(hub, tmp_path, monkeypatch):
+    (folder := hub.root / "me/net" / OLD / "onnx").mkdir(parents=True)
+    model = onnx.load(write_onnx(tmp_path))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="m.onnx_data", size_threshold=0)
+
+    case = load_case("me/net/onnx/m.onnx")
+    assert list(case.file.data) == ["m.onnx_data"]
+    assert case.notes[0] == f"The file is onnx/m.onnx of me/net at commit {OLD}."
+    assert load_case(f"https://huggingface.co/me/net/blob/{OLD}/onnx/m.onnx").path == case.path
+    with pytest.raises(InputError, match="here or on the Hugging Face Hub"):
+        load_case("me/net/onnx/other.onnx")
+
+    monkeypatch.chdir(hub.root)
+    requests = hub.requests
+    with pytest.raises(InputError, match="There is no file"):
+        load_case("me/net/mistyped.onnx")
+    assert hub.requests == requests

@@ -199,3 +199,25 @@ def test_any_figures_survive_a_log(tmp_path_factory, values, separator):
     path.write_text(separator.join(f"{name}={value}" for name, value in wanted.items()))
     (run,) = read_recording(path, expected=None).runs
     assert str(run.statistics) == str(wanted)
+
+
+def by_run():
+    return [{"run": run, **{stage: values for own, stage, values in WANTED if own == run}} for run in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "objects", "prefix"),
+    [
+        ("stats.jsonl", FRAME.to_dict("records"), ""),
+        ("app.log", [{**values, "name": stage} for _, stage, values in WANTED], ""),
+        ("app.log", FRAME.to_dict("records"), "03-01 12:00:00.123  4242  4243 I App: "),
+        ("stats.jsonl", by_run(), ""),
+        ("app.log", [{"runs": by_run()}], ""),
+    ],
+)
+def test_indented_json_in_a_log_is_read(read, name, objects, prefix):
+    lines = [line for each in objects for line in json.dumps(each, indent=2, sort_keys=name == "app.log").splitlines()]
+    noise = "03-01 12:00:00.124  77  78 D Other: tick\n" if prefix else ""
+    found = summary(read("".join(f"{prefix}{line}\n{noise}" for line in lines), name=name))
+
+    assert sorted(found, key=lambda run: run[:2]) == sorted(WANTED, key=lambda run: run[:2])

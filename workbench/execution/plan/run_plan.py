@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from workbench.cases.case import Prebuilt
 from workbench.cases.task import task_of
 from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import StageCall
@@ -40,6 +41,7 @@ class RunPlan(Setup):
         files: The user's own, which run in place of our export.
         file_is_the_model: The model was read from the quantized file that runs.
         unread_quantization: A clause on why that could not be done.
+        decoder: The case, if it is a file whose samples are the steps of decoding.
         has_made_inputs: We made the inputs, so only a reference shows that they are valid.
         doubt: Why clean runs would not clear the backend, since it runs another form than the user's.
         gpu: The device that does our own arithmetic on large tensors.
@@ -57,6 +59,7 @@ class RunPlan(Setup):
     files: Sequence[ModelFile] = ()
     file_is_the_model: bool = False
     unread_quantization: str = ""
+    decoder: Prebuilt | None = None
     has_made_inputs: bool = False
     doubt: str = ""
     gpu: str | None = None

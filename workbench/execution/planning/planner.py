@@ -23,6 +23,7 @@ from workbench.execution.plan.setup import Setup
 from workbench.execution.planning import precision
 from workbench.execution.planning.adapting import as_the_backend_gets_it
 from workbench.execution.planning.exports import export_for
+from workbench.execution.planning.file_decoding import with_decoding_steps
 from workbench.execution.planning.kinds import plan_of_a_file, plan_of_a_model, plan_of_a_recording
 from workbench.execution.planning.lone_file import plan_of_a_lone_file, with_valid_inputs
 from workbench.execution.planning.quantizing import quantizer_for
@@ -61,8 +62,10 @@ class Planner:
         self.torch_settings = getattr(case, "torch_settings", None) or TorchSettings()
         self._lender = reference
         self._lone_file: Path | None = None  # a quantized file that is the case, and from which the model was read
-        if isinstance(case, Prebuilt) and not reference and isinstance(read := described_by(case.file, case), Case):
-            self._lone_file, self.case = case.path, read
+        if isinstance(case, Prebuilt) and not reference and not case.decode:
+            read = described_by(case.file, case)
+            if isinstance(read, Case):
+                self._lone_file, self.case = case.path, read
         self.libraries: list[str] = []
         if isinstance(self.case, Case):
             declared_sizes(self.case)  # This raises at once for a sample that is out of bounds.
@@ -96,8 +99,12 @@ class Planner:
     def settle_inputs(self, specs: Sequence[Spec]) -> None:
         """Raises InputError if inputs must be made for a file, and no valid ones can be. It follows `check`."""
         recordings = [spec for spec in specs if not self.target(spec).executes]
-        if isinstance(self.given, Prebuilt) and (recordings or self.case is self.given):
-            self.case = with_valid_inputs(self.given, self.target([*recordings, *specs][0]))
+        given = self.given
+        if isinstance(given, Prebuilt) and (recordings or self.case is given):
+            target = self.target([*recordings, *specs][0])
+            self.case = with_valid_inputs(given, target)
+            if given.decode:
+                self.case = with_decoding_steps(self.case, given.decode, target)
 
     def plan(self, spec: Spec, label: str, store: Store) -> RunPlan:
         target = self.target(spec)
@@ -109,7 +116,8 @@ class Planner:
         if isinstance(self.case, Case):
             return self._plan_with_a_model(self.case, setup)
         if self.case and target.executes and not self._lender:
-            return plan_of_a_lone_file(self.case, setup, one_size=self.one_size)
+            plan = plan_of_a_lone_file(self.case, setup, one_size=self.one_size or bool(self.case.decode))
+            return dataclasses.replace(plan, decoder=self.case if self.case.decode else None)
         if self.case and target.executes:
             return plan_of_a_file(self.case, setup, self.reference)
         return plan_of_a_recording(self.case, setup, self.reference)

@@ -75,4 +75,8 @@ def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[t
             continue
         ulp = 2 * max(roundoff(tensor.dtype), roundoff(dtype or tensor.dtype))
         noise = torch.rand(tensor.shape, generator=random, dtype=torch.float64) * 2 - 1
-        yield restride((tensor.double() * (1 + ulp * noise)).to(tensor.dtype), tensor.stride())
+        moved = tensor.double() * (1 + ulp * noise)
+        if tensor.dtype == torch.float16:  # Below its normal range, an ulp is a larger share of a value.
+            least = torch.finfo(torch.float16).tiny
+            moved += (tensor.abs() < least) * tensor.sign().double() * least * ulp * noise.abs()
+        yield restride(moved.to(tensor.dtype), tensor.stride())

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from workbench.execution.reference.estimated import as_if_in_8_bits, floors_of_function
@@ -208,10 +209,29 @@ class NodeReferences:
         """Whether these outputs are, to within rounding, what the reference has given as `expected`."""
         if [tensor.shape for tensor in outputs] != [tensor.shape for tensor in expected]:
             return False
+        outputs = self.less_what_is_open(node, given, outputs, expected)
         if self.are_close(node, outputs, expected):
             return True
         floors = self.floors([node], given, reference)
         return all(assess(*pair).ratio <= limit_for(floors) for pair in zip(outputs, floors, strict=True))
+
+    def less_what_is_open(
+        self, node: FileNode, given: Mapping[str, Value], outputs: Tensors, expected: Tensors
+    ) -> Tensors:
+        """These outputs, with the expected value wherever a sound engine can give theirs though no floor covers it."""
+        # An engine may hand the node a wider value than its tap shows, where that has left the range of fp16.
+        halves = [x for name, x in given.items() if name in self.graph.varying and is_float(x) and x.dtype == "float16"]
+        may_have_got_more = any((x == 0).any() or np.isinf(x).any() for x in halves)
+        settled = []
+        for output, exact in zip(outputs, expected, strict=True):
+            is_open = torch.zeros((), dtype=torch.bool)
+            if may_have_got_more and output.is_floating_point():
+                is_open = is_open | (output.isfinite() & ~exact.isfinite())
+            if node.cancels_ones and output.is_floating_point():
+                most = _FEW_ROUNDINGS * min(roundoff(output.dtype), roundoff(torch.float32))
+                is_open = is_open | ((output.double() - exact.double()).abs() <= most)
+            settled.append(torch.where(is_open, exact.to(output.dtype), output) if is_open.any() else output)
+        return tuple(settled)
 
     def are_close(self, node: FileNode, outputs: Tensors, expected: Tensors) -> bool:
         """Whether they are so near that no floor is needed."""

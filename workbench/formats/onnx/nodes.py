@@ -28,6 +28,7 @@ _JUMPS = re.compile(
 _FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
 _READ_SETTINGS = ("Resize", "Upsample", "OneHot")
+_CANCEL_ONES = re.compile("LogSoftmax|SoftmaxCrossEntropyLoss|GRU|LSTM|RNN|(Hann|Hamming|Blackman)Window")
 _GIVE_LEVELS = re.compile("QuantizeLinear|DynamicQuantizeLinear|QLinear.*")
 _QUANTIZE_THEIR_OPERAND = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 _INT8_ACCURACY = 4  # MatMulNBits' accuracy_level that allows 8-bit activations
@@ -110,6 +111,7 @@ def _node(proto: NodeProto, site: Site) -> FileNode:
         gives_levels=bool(_GIVE_LEVELS.fullmatch(op)) or (op == "QGemm" and any(proto.input[_Y_SCALE:])),
         quantizes_operand=op in _QUANTIZE_THEIR_OPERAND,
         may_quantize_operand=_may_quantize(proto),
+        cancels_ones=bool(_CANCEL_ONES.fullmatch(op)),
         hides_jumps=any(map(_quantizes_within, subgraphs_of(proto))),
     )
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING, TypeVar
 
+from workbench.formats.protocol import MissingData
 from workbench.readers.checks import require
 from workbench.results.errors import InputError
 
@@ -111,7 +112,8 @@ def _data_file(tensor: TensorProto, path: Path) -> tuple[str, Path]:
     if not file.is_relative_to(path.parent.resolve()) and file.parent != path.resolve().parent:
         raise outside
     if not os.path.isfile(file):
-        raise InputError(f"{path.name} keeps weights in {location!r}, which is not beside it. Copy that file too.")
+        message = f"{path.name} keeps weights in {location!r}, which is not beside it. Copy that file too."
+        raise MissingData(message, str(PurePosixPath(location)))
     if (needed := sum(_span(tensor, path))) > (size := file.stat().st_size):
         raise InputError(f"{location!r} holds {size:,} bytes, but {path.name} needs at least {needed:,}. {_ADVICE}")
     return str(PurePosixPath(location)), file

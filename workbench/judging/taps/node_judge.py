@@ -67,6 +67,7 @@ class NodeJudge:
             return Judgement("wrong", pattern="its output has the wrong shape")
         outputs = tuple(map(self._within_range, outputs, exact))
         error = max(difference(got, want).error for got, want in zip(outputs, exact, strict=True))
+        outputs = self.references.less_what_is_open(node, given, outputs, exact)
         if self.references.are_close(node, outputs, exact):
             if node.jumps and not outputs[-1].is_floating_point() and not torch.equal(outputs[-1], exact[-1]):
                 return Judgement("ok", 0.0, 0.0, excuse=OTHER_ANSWER)

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from workbench.readers.recordings.entries import MAIN_STATS, RUN_KEYS, STAGE_KEYS, STAT_HINT, STAT_NAMES, LogEntry
+from workbench.readers.recordings.json_objects import with_objects_joined
 from workbench.readers.recordings.logcat import messages
 from workbench.readers.tensors.parsing import NON_FINITE, Lines
 
@@ -48,7 +49,7 @@ def parse_log(path: Path, lines: Lines) -> list[LogEntry]:
     # Other programs' lines may come between an app's, so lines are counted by tag.
     counts = Counter[str]()
     last_lines: dict[str, int] = {}
-    for place, tag, process, message in messages(lines):
+    for place, tag, process, message in with_objects_joined(messages(lines)):
         counts[tag] += 1
         if any(pair["value"] for pair in _PAIR.finditer(message, _MAX_LINE - 100)):
             problem = f"{path.name}, line {place} is over {_MAX_LINE:,} characters. Log one tensor a line."

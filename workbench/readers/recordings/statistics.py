@@ -45,7 +45,7 @@ def find_entries(path: Path) -> list[LogEntry]:
     entries = parse_table(path, lines) if len(pairs) < 2 else []
     # A log is mostly words. The letter e is left out, because numbers such as 1e-3 hold it too.
     wordy = [(place, line) for place, line in lines if re.search(r"[a-df-zA-DF-Z]{2}", line)]
-    if not entries and (2 * len(wordy) > len(lines) or path.suffix.lower() in (".log", ".logcat")):
+    if not entries and (2 * len(wordy) > len(lines) or path.suffix.lower() in (".log", ".logcat", ".jsonl")):
         entries = parse_log(path, lines)
     if entries and entries[-1].line == lines[-1][0]:
         entries[-1].is_cut = _is_cut(entries[-1], entries[:-1], lines[-1][1], text.endswith(("\n", "\r")))
