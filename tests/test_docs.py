@@ -23,3 +23,10 @@ def test_every_link_of_the_manual_leads_somewhere():
     ]
     assert len(links) > 50
     assert broken == []
+
+
+def test_every_path_that_the_architecture_names_exists():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    assert len(paths) > 50
+    assert [path for path in paths if not (ROOT / "workbench" / path).exists() and not (ROOT / path).exists()] == []

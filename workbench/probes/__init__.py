@@ -1,1 +1,1 @@
-"""One public probe a file, under its public name. `registry` lists them, and `tools` holds what they share."""
+"""One public probe a file, under its public name. `registry` lists them, and the packages hold what they share."""
