@@ -28,6 +28,7 @@ from workbench.environment.vulkan import Device
 from workbench.environment.vulkan_routes import Route, advice, device_facts, routes
 from workbench.formats.protocol import ModelFile
 from workbench.formats.registry import copy_file
+from workbench.formats.tflite.graph import TfliteGraph
 from workbench.formats.tflite.reading import DEFAULT_SIGNATURE, in_natural_order
 from workbench.results.errors import InputError, UnavailableError
 from workbench.results.words import count
@@ -103,10 +104,10 @@ class LiteRtGpu(LiteRt):
         """
         with tempfile.TemporaryDirectory() as folder:
             graph = copy_file(file, Path(folder, file.path.name), link=True).graph
-            if graph is None:
+            if not isinstance(graph, TfliteGraph):
                 return Counter(), file.parsed.operator_counts()
             made = [name for node in graph.nodes for name in node.outputs]
-            compiled = self._compile(graph.write(graph.nodes, dict.fromkeys(graph.inputs), made).read_bytes())
+            compiled = self._compile(graph.with_every_value().read_bytes())
         needs = {name: compiled.get_input_buffer_requirements(index) for index, name in enumerate(graph.inputs)}
         needs |= {name: compiled.get_output_buffer_requirements(index) for index, name in enumerate(made)}
         on_gpu = {name for name, need in needs.items() if _IN_HOST_MEMORY not in need["supported_types"]}

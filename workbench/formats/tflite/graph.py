@@ -67,7 +67,12 @@ class TfliteGraph(FileGraph):
         return np.frombuffer(data, dtype_of(tensor), int(np.prod(shape))).reshape(shape)
 
     def write(self, nodes: Sequence[FileNode], fed: Mapping[str, Value], outputs: Sequence[str]) -> Path:
-        return self._write(nodes, fed, {}, outputs)
+        return self._write(nodes, fed, {}, outputs, copies_taps=True)
+
+    def with_every_value(self) -> Path:
+        """The same operators and no others, with the results of each as outputs."""
+        made = [name for node in self.nodes for name in node.outputs]
+        return self._write(self.nodes, dict.fromkeys(self.inputs), {}, made)
 
     def write_part(self, nodes: Sequence[FileNode], given: Mapping[str, Value], outputs: Sequence[str]) -> Path:
         fed = {name: value for name, value in given.items() if name in self.varying}
@@ -88,8 +93,18 @@ class TfliteGraph(FileGraph):
     def _tensor(self, name: str) -> Tensor:
         return self._parsed.tensors[int(name)]
 
+    def _has_a_fixed_shape(self, name: str) -> bool:
+        tensors = [self._tensor(each) for each in (name, *self.inputs)]
+        return bool(indices(tensors[0].shape)) and not any(-1 in indices(each.shapeSignature) for each in tensors)
+
     def _write(
-        self, nodes: Sequence[FileNode], fed: Mapping[str, Value], held: Mapping[str, Value], outputs: Sequence[str]
+        self,
+        nodes: Sequence[FileNode],
+        fed: Mapping[str, Value],
+        held: Mapping[str, Value],
+        outputs: Sequence[str],
+        *,
+        copies_taps: bool = False,
     ) -> Path:
         """With no signature, so that the engine takes its inputs and outputs in their order.
 
@@ -128,8 +143,22 @@ class TfliteGraph(FileGraph):
         for operator in operators:
             for field in ("inputs", "outputs", "intermediates"):
                 setattr(operator, field, [places.get(index, -1) for index in indices(getattr(operator, field))])
-        ends = ([places[int(name)] for name in names] for names in (fed, outputs))
-        subgraphs = [schema.SubGraphT(tensors, *ends, operators)]
+        starts, ends = ([places[int(name)] for name in names] for names in (fed, outputs))
+        codes = list(source.operatorCodes or [])
+        if copies_taps:
+            # The GPU accelerator fuses across an output that one more operator reads, and then never writes it.
+            read = {index for operator in operators for index in operator.inputs}
+            reshape = schema.BuiltinOperator.RESHAPE
+            codes.append(schema.OperatorCodeT(reshape, builtinCode=reshape))
+            for position, (name, index) in enumerate(zip(outputs, ends, strict=True)):
+                if index in read and name not in self.outputs and self._has_a_fixed_shape(name):
+                    shape = np.array(indices(tensors[index].shape), np.int32)
+                    sizes = schema.TensorT([len(shape)], schema.TensorType.INT32)
+                    tensors += [with_its_buffer(sizes, shape.view(np.uint8)), copy.copy(tensors[index])]
+                    tensors[-2].name, tensors[-1].name = f"shape of {name}", f"copy of {name}"
+                    ends[position] = len(tensors) - 1
+                    operators.append(schema.OperatorT(len(codes) - 1, [index, len(tensors) - 2], [len(tensors) - 1]))
+        subgraphs = [schema.SubGraphT(tensors, starts, ends, operators)]
 
         # Control flow and composite operators call other subgraphs by their index.
         called = self._called_subgraphs(operators)
@@ -139,7 +168,7 @@ class TfliteGraph(FileGraph):
             subgraphs.append(subgraph)
         if 0 in called or sum(len(each.data) for each in buffers[1:]) > _MOST_BYTES:
             raise UnavailableError("the file is too large or too tangled to be written again")
-        return save_beside(self.path, _packed(schema.ModelT(3, source.operatorCodes, subgraphs, buffers=buffers)))
+        return save_beside(self.path, _packed(schema.ModelT(3, codes, subgraphs, buffers=buffers)))
 
     def _called_subgraphs(self, operators: Sequence[object]) -> set[int]:
         subgraphs, called = self._parsed.model.subgraphs, set[int]()
