@@ -34,6 +34,10 @@ def pytest_collection_finish(session):
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports each object that is left at exit.
+
+
 def top_folder(item):
     return item.path.relative_to(Path(__file__).parent).parts[0]
 

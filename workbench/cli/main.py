@@ -56,7 +56,4 @@ def script() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is finished gets its reports
     # Imports make a million lasting objects, and Python's usual search for garbage takes a fifth of their time.
     gc.set_threshold(100_000)
-    try:
-        return main()
-    finally:
-        gc.freeze()  # The interpreter would search them all once more as it exits.
+    return main()
