@@ -116,6 +116,9 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
     exact = arithmetic.run(seen.inputs)
     if [tensor.shape for tensor in exact] != [tensor.shape for tensor in seen.outputs]:
         return Judgement("wrong", pattern="its output has the wrong shape")
+    # Copies, lookups and dequantized weights are the largest tensors of a language model, and are exactly right.
+    if all(map(_is_exact, seen.outputs, exact)):
+        return Judgement("ok", 0.0, 0.0)
     error = max(difference(got, want).error for got, want in zip(seen.outputs, exact, strict=True))
     if integer_kernels.is_kernel(seen.graph):
         return _in_levels(seen, narrow, error)
@@ -163,6 +166,11 @@ def _judge(seen: Observation, narrow: Narrow | None) -> Judgement:
     return judgement
 
 
+def _is_exact(got: torch.Tensor, want: torch.Tensor) -> bool:
+    is_held_whole = got.dtype == want.dtype or (want.dtype == torch.float64 and got.is_floating_point())
+    return is_held_whole and torch.equal(got.to(want.device, want.dtype), want)
+
+
 def clearest_contrast(seen: Observation, narrow: Narrow | None) -> tuple[int, rounding.Contrast]:
     """Which output shows a subtle fault best to a script that compares it with float64, and by what measure."""
     arithmetic = Arithmetic(seen.graph, narrow)
@@ -188,7 +196,7 @@ def _in_levels(seen: Observation, narrow: Narrow | None, error: float) -> Judgem
     found = integer_kernels.level_error(seen, narrow)
     ratio = found.worst / integer_kernels.MOST_LEVELS * LIMIT
     if not found.is_wrong:
-        return Judgement("ok", min(ratio, LIMIT), error, excuse=_UNQUANTIZED * found.unrounded)
+        return Judgement("ok", min(ratio, LIMIT), error, excuse=_UNQUANTIZED if found.unrounded else "")
     pattern = "" if found.relative else describe_error(seen.outputs[0], _floors_in(seen, None)[0]) or ""
     return Judgement(
         "wrong", max(ratio, LIMIT), error, pattern=pattern, relative=found.relative, subtle=True, levels=found.worst
