@@ -95,7 +95,8 @@ def test_a_file_that_is_no_pt2_is_an_input_error(tmp_path):
 def test_a_pte_gets_inputs_in_its_declared_order(tmp_path, monkeypatch, dim_order, strides, notes):
     (tmp_path / "m.pte").touch()
     port = Port("", "float32", (1, 3, 2, 4), dim_order=dim_order)
-    monkeypatch.setattr(PTE, "read", lambda path: ModelFile(PTE, path, (port,), ()))
+    monkeypatch.setattr(PTE, "read_with", lambda path, choices: ModelFile(PTE, path, (port,), ()))
+    monkeypatch.setattr(PTE, "graph", lambda file: None)
     x = torch.arange(24.0).view(1, 3, 2, 4)
     torch.save(x, tmp_path / "x.pt")
     torch.save(x.permute(0, 2, 3, 1), tmp_path / "nhwc.pt")

@@ -163,6 +163,17 @@ ncnn.Net = Net
 """
 
 
+def write_pte(folder):
+    import torch
+    from executorch.exir import to_edge_transform_and_lower
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Flatten(0), torch.nn.Linear(16, 4))
+    program = to_edge_transform_and_lower(torch.export.export(model, (torch.randn(2, 8),))).to_executorch()
+    (folder / "m.pte").write_bytes(program.buffer)
+    return folder / "m.pte"
+
+
 PLANTED = {
     "tflite": Planted("litert", write_tflite, TFLITE_PLUGIN, "TANH", frozenset({"ai_edge_litert"})),
     "openvino": Planted("openvino", write_ir, IR_PLUGIN, "Tanh", frozenset({"openvino"})),

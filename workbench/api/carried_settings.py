@@ -26,6 +26,8 @@ def carried_settings(
     carried = {}
     if "dtype" in was and named.isdisjoint(("dtype", "quantize")):
         carried["dtype"] = was["dtype"]
+    if "method" in was and was.keys().isdisjoint(_OWN_FILE) and "method" not in named:  # The case is that method.
+        carried["method"] = was["method"]
     if not named.isdisjoint(("quantize", *_OWN_FILE)):
         return carried
 

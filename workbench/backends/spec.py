@@ -29,9 +29,9 @@ COMMON = (
     "computes_in", "file", "export",
 )  # fmt: skip
 _HARMLESS = ("dtype", "timeout", "threads", "quantize", "group_size", "scale_dtype", "computes_in")
-_PATHS = ("plugin", "python", "runner", "path", "identity", "file", "export")
+_PATHS = ("plugin", "python", "runner", "path", "identity", "file", "data", "export")
 # Their values stay as they are typed, where others are read as Python literals.
-TEXT_OPTIONS = (*_PATHS, "switches", "serial", "host", "folder", "config", "stage", "release")
+TEXT_OPTIONS = (*_PATHS, "switches", "serial", "host", "folder", "config", "stage", "release", "method")
 _WORDS = {"true": True, "false": False, "none": None}
 
 

@@ -9,6 +9,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+from workbench.formats.choices import NO_CHOICES, Choices, OffersChoices, chosen
 from workbench.formats.ncnn.format import NCNN
 from workbench.formats.onnx.format import ONNX
 from workbench.formats.openvino.format import IR
@@ -27,7 +28,7 @@ FORMATS: tuple[FileFormat, ...] = (
 
 _Stamp = list[tuple[int, int, int]]
 # A parsed file can take gigabytes, so it is remembered only while something else holds it.
-_known: weakref.WeakValueDictionary[tuple[Path, str], ModelFile] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[tuple[Path, str, Choices], ModelFile] = weakref.WeakValueDictionary()
 # How a user's file stood on disk when it was parsed. Our own copies never change, and have no entry.
 _stamps: weakref.WeakKeyDictionary[ModelFile, _Stamp] = weakref.WeakKeyDictionary()
 
@@ -43,17 +44,19 @@ def any_suffix() -> str:
     return f"{', '.join(others)} or {last}"
 
 
-def read_file(path: Path, file_format: FileFormat | None = None) -> ModelFile:
+def read_file(path: Path, file_format: FileFormat | None = None, choices: Choices | None = None) -> ModelFile:
     """By default its suffix tells the format. A file that is still held, and has not changed, is not parsed again."""
     file_format = file_format or format_of(path)
     if file_format is None:
         raise InputError(f"{path.name} has no suffix that tells its format. Name it {any_suffix()}.")
-    key = path, file_format.suffix
+    choices = (choices or chosen()) if isinstance(file_format, OffersChoices) else NO_CHOICES
+    key = path, file_format.suffix, choices
     known = _known.get(key)
     if known and _is_unchanged(known):
         return known
     before = _stamp_of(path)
-    file = _known[key] = file_format.read(path)
+    file = file_format.read_with(path, choices) if isinstance(file_format, OffersChoices) else file_format.read(path)
+    _known[key] = file
     _stamps[file] = [before, *map(_stamp_of, file.data.values())]
     return file
 
@@ -72,7 +75,8 @@ def copy_file(file: ModelFile, path: Path, *, link: bool = False) -> ModelFile:
     if not _is_unchanged(file):  # What was checked must be what runs.
         raise InputError(f"{file.path.name} changed while it was being read. Try again once it has been written.")
     copy = dataclasses.replace(file, path=path, data={name: path.parent / name for name in data})
-    return _known.setdefault((path, file.format.suffix), copy)
+    # Whoever reads the copy gets it with the choices that were made for the original.
+    return _known.setdefault((path, file.format.suffix, NO_CHOICES), copy)
 
 
 def file_in(folder: Path, file_format: FileFormat) -> Path:

@@ -23,6 +23,8 @@ from workbench.cases.load import load_case
 from workbench.cases.torch_settings import TorchSettings
 from workbench.cases.twin import load_twin, with_twin
 from workbench.environment.redact import redact, remember_secrets
+from workbench.formats.choices import NO_CHOICES, Choices, choosing
+from workbench.formats.registry import format_of
 from workbench.investigation.identity import check_identity
 from workbench.probes.registry import probe_named
 from workbench.results.errors import InputError
@@ -131,7 +133,8 @@ class Request:
 
     def _case(self) -> Case | Prebuilt | None:
         if not self.is_loaded:
-            return load_case(self.model, self.settings, self.input_paths)
+            with choosing(self._choices()):
+                return load_case(self.model, self.settings, self.input_paths)
         if self.settings:
             raise InputError("settings are for a case given by name or as a function; this model is already built.")
         if self.model is None or isinstance(self.model, Case):
@@ -143,6 +146,16 @@ class Request:
         return Case(
             self.model, self.inputs, name=type(self.model).__name__ if isinstance(self.model, nn.Module) else "model"
         )
+
+    def _choices(self) -> Choices:
+        """For a case that is a file."""
+        if not format_of(self.source or ""):
+            return NO_CHOICES
+        specs = [spec for spec in (*self.specs, self.reference) if spec and spec.name != "recorded"]
+        given = {Choices.of(spec.options, is_alone=True) for spec in specs}
+        if len(given) > 1:
+            raise InputError("A case is one method of a file. Give every backend the same method= and data=.")
+        return next(iter(given), NO_CHOICES)
 
     def command(self) -> str:
         if self.source is None and self.model is not None:

@@ -216,6 +216,8 @@ def untried_on_newest(investigation: Investigation) -> list[Finding]:
     # Asking again cannot help a fault that could not be carried to another release.
     tried |= {asked.backend for asked in select(investigation, Hypothesis, probe="releases", answer="undecided")}
     tried |= {origin.backend for origin in select(investigation, records.Origin, culprit="") if origin.is_the_users}
+    # A runner is the user's own build, which no download replaces.
+    tried |= {name for name in worst if ",runner=" in opened(investigation).spec_of(name)}
     engines = [name for name in opened(investigation).backends if name.partition(",")[0] != "recorded"]
     return [worst[name] for name in engines if name in worst and name not in tried]
 

@@ -19,10 +19,14 @@ _NEED_THEIR_BACKEND = {
 def check_delegates(file: ModelFile, own: str | None) -> None:
     """Raises if the file is not for the backend whose delegate is `own`. The plain one takes any that it can name."""
     needed = file.delegates
-    fitting = next((_NEED_THEIR_BACKEND[name] for name in needed if name in _NEED_THEIR_BACKEND), None)
-    if own not in needed and (fitting or (own and needed)):
-        fitting = fitting or ("executorch-xnnpack" if XNNPACK in needed else "executorch")
-        raise InputError(f"{file.path.name} is lowered to {' and '.join(sorted(needed))}. Run it on {fitting}.")
+    if own not in needed and (_NEED_THEIR_BACKEND.keys() & needed or (own and needed)):
+        lowered = " and ".join(sorted(needed))
+        raise InputError(f"{file.path.name} is lowered to {lowered}. Run it on {backend_for(needed)}.")
+
+
+def backend_for(delegates: Sequence[str]) -> str:
+    plain = "executorch-xnnpack" if XNNPACK in delegates else "executorch"
+    return next((_NEED_THEIR_BACKEND[name] for name in delegates if name in _NEED_THEIR_BACKEND), plain)
 
 
 def check_registered(delegates: Sequence[str]) -> None:

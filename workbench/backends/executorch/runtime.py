@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 from torch.export import ExportedProgram
@@ -39,8 +41,10 @@ from workbench.backends.recipes.keeping_off import ON_PLACEMENT
 from workbench.backends.recipes.printer import print_recipe
 from workbench.formats.protocol import ModelFile
 from workbench.formats.pte.audit import read_signature
-from workbench.formats.pte.audit.api import first_method, pick_signature
+from workbench.formats.pte.audit.api import first_method
 from workbench.formats.pte.audit.declared import CPU
+from workbench.formats.pte.data_files import SUFFIX as DATA_SUFFIX
+from workbench.formats.pte.data_files import merge
 from workbench.formats.pte.format import PTE
 from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.numerics.formats import parse_dtype
@@ -58,11 +62,13 @@ _TRANSPORT = ("serial", "host", "port", "identity", "config", "folder")
 # From Python, and from a runner. The codes left out are those of runtime/core/error.h for what is not supported or
 # not implemented, for a missing operator, and for memory or resources that could not be had.
 _REFUSALS = r"(execute\(\) failed with error|Execution of method \S+ failed with status) 0x(?!(10|11|14|21|25|31)\b)"
+_CHOICES = "choices.json"  # beside a user's .pte: what its `ChosenMethod` says
 _REMARK = "remark.txt"  # a sentence on the placement, beside the .pte
 # In ExecuTorch 1.6.0, checking the edge dialect fixes a dynamic size at an operator that gives a list of tensors.
 _GIVE_LISTS = ("chunk", "split", "unbind")
 _UNVERIFIED = "unverified"  # a file that marks a build
 _WHY_UNVERIFIED = "not checked (_check_ir_validity=False), since that check can make the dynamic sizes static"
+_RUNNERS_RELEASE = "not known, since a runner does not tell it. The one that is named is installed here, and exports."
 _UNTIMED = 86400  # seconds for a runner's call: the process that asked for it keeps the time
 
 
@@ -77,6 +83,8 @@ class ExecuTorch:
     config: str | None = None
     folder: str | None = None
     threads: int | None = dataclasses.field(default=None, kw_only=True)
+    method: str | None = dataclasses.field(default=None, kw_only=True)  # of the user's file
+    data: str | None = dataclasses.field(default=None, kw_only=True)  # its .ptd
 
     name: ClassVar = "executorch"
     kernels: ClassVar = "CPU kernels"  # as reports name what computes
@@ -99,7 +107,7 @@ class ExecuTorch:
             device=f"{self.via}:{self.host or self.serial or 0}" if self.via else "cpu",
             device_variables=("ANDROID_SERIAL",) if self.via == "adb" else (),
             refusals=_REFUSALS,
-            safe_options=(),
+            safe_options=("method",),
             returns_changed_inputs=True,
             dynamic_shapes=not self.runner,  # A runner reads and writes files with no shapes, at the upper bounds.
             keeps_state=True,
@@ -108,7 +116,8 @@ class ExecuTorch:
 
     @property
     def build_settings(self) -> Mapping[str, object]:
-        return {key: value for key, value in vars(self).items() if key not in ("runner", "via", "threads", *_TRANSPORT)}
+        of_a_run = ("runner", "via", "threads", "method", "data", *_TRANSPORT)
+        return {key: value for key, value in vars(self).items() if key not in of_a_run}
 
     def before_lowering(self, program: ExportedProgram) -> ExportedProgram:
         return program
@@ -119,7 +128,8 @@ class ExecuTorch:
     def describe(self) -> Mapping[str, str]:
         engine = f"ExecuTorch {installed_version('executorch', self.name)}, {self.kernels}"
         if self.runner:
-            return {"engine": f"{engine}, through {Path(self.runner).name}", **self._runner.describe()}
+            engine += f", through {Path(self.runner).name}"
+            return {"engine": engine, "runner's release": _RUNNERS_RELEASE, **self._runner.describe()}
         from executorch.runtime import Runtime
 
         if self.delegate and not Runtime.get().backend_registry.is_available(self.delegate):
@@ -179,7 +189,12 @@ class ExecuTorch:
     def adopt(self, path: Path, folder: Path) -> None:
         file = read_file(path, PTE)
         check_delegates(file, self.delegate)
-        copy_file(file, file_in(folder, PTE), link=True)
+        copy = copy_file(file, file_in(folder, PTE), link=True)
+        if len(copy.data) > 1:
+            merge(file.data.values(), copy.path.with_suffix(".merged"))
+            copy.path.with_suffix(".merged").replace(copy.path.with_suffix(DATA_SUFFIX))
+        chosen = file.parsed
+        (folder / _CHOICES).write_text(json.dumps([chosen.method.name, chosen.keeps_state, chosen.left_out]))
         self._note_placement(file, folder)
 
     def describe_file(self, facts: Mapping[str, str], delegates: Sequence[str]) -> Mapping[str, str]:
@@ -189,10 +204,16 @@ class ExecuTorch:
         from executorch.exir._serialize._program import deserialize_pte_binary
 
         pte = Path(file).read_bytes() if isinstance(file, str | Path) else bytes(file)
+        plans = deserialize_pte_binary(pte).program.execution_plan
+        plan = next((each for each in plans if each.name == self._method), None)
+        plan = plan or max(plans, key=lambda each: len(each.inputs))
         if not self.runner:
-            return _load_in_python(pte)
-        plan = deserialize_pte_binary(pte).program.execution_plan[0]
+            return _load_method(pte, plan.name)
         return self._load_in_runner(pte, plan)
+
+    def open_file(self, file: Path | bytes) -> Callable[..., list[np.ndarray]]:
+        run = self.load_file(file)
+        return lambda *arrays: [output.numpy() for output in run(*map(torch.from_numpy, arrays))]
 
     def _load_in_runner(self, pte: bytes, plan: ExecutionPlan) -> Program:
         from executorch.exir.tensor import get_scalar_type
@@ -202,12 +223,16 @@ class ExecuTorch:
             [(t.sizes, get_scalar_type(t.scalar_type), t.dim_order) if hasattr(t, "sizes") else None for t in side]
             for side in sides
         ]
-        return self._runner.standalone.load(pte, takes, gives)
+        return self._runner.standalone.load(pte, plan.name, takes, gives)
 
     def open(self, folder: Path) -> Program:
         path = file_in(folder, PTE)
         placement = json.loads((folder / "placement.json").read_text())
-        signature = read_signature(path)
+        method, keeps_state, left_out = None, True, []
+        if (folder / _CHOICES).exists():
+            method, keeps_state, left_out = json.loads((folder / _CHOICES).read_text())
+        signature = read_signature(path, method=method)
+        data = path.with_suffix(DATA_SUFFIX) if path.with_suffix(DATA_SUFFIX).exists() else None
         inputs, outputs = (
             [(spec.shape, parse_dtype(spec.dtype), spec.dim_order) if spec.is_tensor else None for spec in side]
             for side in (signature.inputs, signature.outputs)
@@ -218,21 +243,24 @@ class ExecuTorch:
         facts = {ON_PLACEMENT: (folder / _REMARK).read_text()} if (folder / _REMARK).exists() else {}
         if (folder / _UNVERIFIED).exists():
             facts["edge dialect"] = _WHY_UNVERIFIED
+        about = _About(layouts, placement, facts, left_out)
         if self.runner:
             if scalars := {spec.dtype for spec in signature.inputs if not spec.is_tensor} - {"null"}:
                 raise InputError(f"The .pte takes an input of type {min(scalars)}. For a runner, export tensors only.")
             method = signature.method
             is_first = signature.method == first_method(path)
             program = self._runner.open(
-                path, inputs, outputs, timeout=_UNTIMED, method=method, is_first_method=is_first
+                path, inputs, outputs, timeout=_UNTIMED, method=method, is_first_method=is_first, data=data
             )
-            return _InRunner(program, layouts, placement, facts)
+            return _InRunner(program, about, keeps_state=keeps_state)
         from executorch.extension.pybindings import portable_lib
 
         check_registered(signature.backends)
         if torch.get_num_threads() == 1:
             portable_lib._unsafe_reset_threadpool(1)
-        return _PteProgram(_load_in_python(path, method=signature.method), layouts, placement, facts)
+        load = functools.partial(_load_in_python, path, method=signature.method, data=data)
+        run = load()
+        return _PteProgram(run if keeps_state else lambda *inputs: load()(*inputs), about)
 
     def recipe(self) -> str:
         return print_recipe(self.load)
@@ -260,6 +288,10 @@ class ExecuTorch:
         return [] if self.threads == 1 else [dataclasses.replace(ONE_THREAD, code=code)]
 
     @property
+    def _method(self) -> str:
+        return self.method or "forward"
+
+    @property
     def _runner(self) -> Runner:
         assert self.runner
         options = {key: getattr(self, key) for key in _TRANSPORT if getattr(self, key) is not None}
@@ -268,11 +300,10 @@ class ExecuTorch:
 
     def _note_placement(self, file: ModelFile, folder: Path, delegated: Sequence[str] = ()) -> None:
         """`delegated` names the operators in vendors' compiled blobs, which the file itself does not show."""
-        signature = pick_signature([method.signature for method in file.parsed], file.path)
         # With no delegate of its own, the engine is whichever the file has, or else the CPU kernels.
-        engine = [self.delegate] if self.delegate else signature.backends or [CPU]
+        engine = [self.delegate] if self.delegate else file.delegates or [CPU]
         on_engine, fell_back = Counter[str](), Counter[str]()
-        for part in next(m for m in file.parsed if m.name == signature.method).partitions:
+        for part in file.parsed.method.partitions:
             names = [part.backend] if part.operators is None else [operator.name for operator in part.operators]
             (on_engine if part.backend in engine else fell_back).update(names)
         if delegated and self.delegate in on_engine:
@@ -280,13 +311,21 @@ class ExecuTorch:
         (folder / "placement.json").write_text(json.dumps([on_engine, fell_back]))
 
 
+@dataclass(frozen=True)
+class _About:
+    layouts: InputLayouts
+    placement: object
+    facts: Mapping[str, str]
+    left_out: Sequence[str]
+
+
 class _PteProgram:
-    def __init__(self, run: Program, layouts: InputLayouts, placement: object, facts: Mapping[str, str]) -> None:
+    def __init__(self, run: Program, about: _About) -> None:
         self._run = run
-        self._layouts = layouts
-        self.facts = lambda: facts
-        self.placement = lambda: placement
-        self.not_checked = layouts.not_checked
+        self._layouts = about.layouts
+        self.facts = lambda: about.facts
+        self.placement = lambda: about.placement
+        self.not_checked = lambda: [*about.left_out, *about.layouts.not_checked()]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         # The runtime accepts another layout than was exported, and misreads it: pytorch/executorch#21837.
@@ -294,12 +333,16 @@ class _PteProgram:
 
 
 class _InRunner(_PteProgram):
-    def __init__(self, run: RunnerProgram, layouts: InputLayouts, placement: object, facts: Mapping[str, str]) -> None:
-        super().__init__(run, layouts, placement, facts)
+    def __init__(self, run: RunnerProgram, about: _About, *, keeps_state: bool) -> None:
+        def anew(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            run.relaunch()
+            return run(*inputs)
+
+        super().__init__(run if keeps_state else anew, about)
         self.starts_anew = run.starts_anew
         self.relaunch = run.relaunch
         self.close = run.close
-        self.facts = lambda: {**facts, **run.facts()}
+        self.facts = lambda: {**about.facts, **run.facts()}
 
 
 def _delegated(lowered: ExecutorchProgramManager) -> list[str]:
@@ -310,14 +353,27 @@ def _delegated(lowered: ExecutorchProgramManager) -> list[str]:
     return [node.target.__name__ for node in nodes if hasattr(node.target, "_schema")]
 
 
-def _load_in_python(pte: Path | bytes, *, method: str = "forward") -> Program:
+def _load_in_python(pte: Path | bytes, *, method: str = "forward", data: Path | None = None) -> Program:
     from executorch.runtime import Runtime
 
     # These kernels register with the runtime, so they are imported after it.
     import_module("executorch.kernels.quantized")
-    loaded = Runtime.get().load_program(pte)
+    if data:  # noqa: SIM108 (A recipe holds only the branch that is taken.)
+        loaded = Runtime.get().load_program(pte, data_path=data)
+    else:
+        loaded = Runtime.get().load_program(pte)
     loaded.load_method(method)  # a model that does not load must fail here, and not in a call
     return lambda *inputs: loaded.load_method(method).execute([_dense(x) for x in inputs])
+
+
+def _load_method(pte: bytes, name: str) -> Program:
+    """A recipe can pass on only keywords whose values are known beforehand."""
+    from executorch.runtime import Runtime
+
+    import_module("executorch.kernels.quantized")
+    loaded = Runtime.get().load_program(pte)
+    loaded.load_method(name)
+    return lambda *inputs: loaded.load_method(name).execute([_dense(x) for x in inputs])
 
 
 def _dense(x: torch.Tensor) -> torch.Tensor:

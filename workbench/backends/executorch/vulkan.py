@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -23,11 +24,14 @@ from workbench.backends.protocol import EngineInfo, Program, Switch, Tensors, ch
 from workbench.backends.pytorch.exported import installed_version, name_list
 from workbench.backends.quantizers import VulkanInt8
 from workbench.backends.recipes.keeping_off import KeepsOff
-from workbench.environment import software_vulkan, vulkan
+from workbench.environment import vulkan
+from workbench.environment.software_vulkan import FOLDER_IN_CACHE
+from workbench.environment.vulkan_routes import Route, routes
 from workbench.results.errors import InputError, UnavailableError
 
 if TYPE_CHECKING:
     from executorch.exir.backend.partitioner import Partitioner
+    from executorch.exir.schema import ExecutionPlan
 
 _PARTITIONER = "executorch.backends.vulkan.partitioner.vulkan_partitioner"
 _CHOICES = {"storage": ("buffer", "texture_3d", "texture_2d"), "layout": ("width", "height", "channels")}
@@ -96,20 +100,33 @@ class ExecuTorchVulkan(ExecuTorch):
             if self.via == "ssh" and "Vulkan device" in facts:
                 facts["device"] = f"{facts['Vulkan device']}, over ssh"
             return facts
-        devices = _devices_here()
         facts = dict(super().describe())
-        if not devices:
-            raise UnavailableError(
-                "There is no Vulkan device here. Install your GPU's driver, or Mesa's software one: "
-                "workbench backends --install-software-vulkan"
-            )
-        chosen = _chosen_by_the_runtime(devices, installed_version("executorch", self.name))
+        chosen = _chosen_by_the_runtime(_route().devices, installed_version("executorch", self.name))
         return {**facts, **chosen.facts(), "device": chosen.facts()["Vulkan device"]}
 
     def open(self, folder: Path) -> Program:
-        if not self.via:
-            _devices_here()
+        self._find_vulkan()
         return super().open(folder)
+
+    _load_in_any_runner = ExecuTorch._load_in_runner  # A recipe cannot hold a call of super().
+
+    def _load_in_runner(self, pte: bytes, plan: ExecutionPlan) -> Program:
+        self._find_vulkan()
+        return self._load_in_any_runner(pte, plan)
+
+    def _find_vulkan(self) -> None:
+        if self._needs_our_loader:
+            _use_our_vulkan(with_driver=self._needs_our_driver)
+
+    @property
+    def _needs_our_loader(self) -> bool:
+        with contextlib.suppress(UnavailableError):  # `describe` says so, and a recipe needs no device.
+            return not self.via and _route().own_loader
+        return False
+
+    @property
+    def _needs_our_driver(self) -> bool:
+        return _route().own_driver
 
     def build(self, model: nn.Module, inputs: Tensors, folder: Path) -> None:
         _cache_patterns()
@@ -239,15 +256,19 @@ def _chosen_by_the_runtime(devices: Sequence[vulkan.Device], release: str) -> vu
     return min(devices, key=lambda d: next(i for i, kind in enumerate(_PREFERENCE) if d.type.startswith(kind)))
 
 
-def _devices_here() -> Sequence[vulkan.Device]:
-    """Falls back on the software driver that the workbench installed, by setting this process's variables."""
-    devices, software = vulkan.devices(), software_vulkan.installed()
-    if devices or software is None or {"VK_DRIVER_FILES", "VK_ICD_FILENAMES"} & os.environ.keys():
-        return devices
-    os.environ["VK_DRIVER_FILES"] = str(software.manifest)
-    libraries = [os.environ.get("LD_LIBRARY_PATH"), str(software.loader.parent)]
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
-    return software.survey().devices
+def _use_our_vulkan(*, with_driver: bool) -> None:
+    """For the runner, which inherits this process's variables."""
+    # A Vulkan loader and Mesa's lavapipe from conda-forge. Without them, the system's are used.
+    mesa = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache") + "/" + FOLDER_IN_CACHE
+    if os.path.isdir(mesa):
+        os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), mesa + "/lib"]))
+        if with_driver:
+            os.environ["VK_DRIVER_FILES"] = mesa + "/lavapipe.json"
+
+
+@functools.cache
+def _route() -> Route:
+    return routes()[0]
 
 
 @functools.cache

@@ -12,11 +12,15 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 import platformdirs
 from uv import find_uv_bin
 
 from workbench.results.errors import UnavailableError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _POLL_SECONDS = 0.1
 _TRUE = ("1", "true", "yes", "on")
@@ -115,8 +119,8 @@ def _uv_files() -> list[Path]:
 
 def _names_an_index(uv_file: Path) -> bool:
     try:
-        settings = msgspec.toml.decode(uv_file.read_bytes())
-    except (OSError, msgspec.DecodeError):  # If it is there and damaged, uv says so.
+        settings = tomllib.loads(uv_file.read_text(encoding="utf-8"))
+    except (OSError, ValueError):  # If it is there and damaged, uv says so.
         return False
     return any(key in table for table in (settings, settings.get("pip", {})) for key in _UV_INDEX_KEYS)
 

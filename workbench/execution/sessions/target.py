@@ -25,6 +25,7 @@ from workbench.execution.packing.operators import calls_only_known_operators
 from workbench.execution.sessions.job import History, Job, not_a_finding
 from workbench.execution.sessions.session import Session
 from workbench.execution.user_files.user_export import UserExport
+from workbench.formats.choices import Choices
 from workbench.formats.protocol import ModelFile
 from workbench.formats.registry import read_file
 from workbench.graph.ir import Graph, Tensors
@@ -68,8 +69,9 @@ class Target:
         self.history = History(plugin_first=_plugin_likely_first(spec))
         self.operators = Operators()
         self.is_stand_in = False  # for the SPEC's own backend
+        self.choices = Choices.of(spec.options, is_alone=not spec.exports)
         export = spec.get("export")
-        self.user_export = UserExport(export, formats_of(self.backend)[0], blobs) if export else None
+        self.user_export = UserExport(export, formats_of(self.backend)[0], blobs, self.choices) if export else None
         self._without_user_export: Target | None = None
         self.on_close: list[Callable[[], None]] = []  # These end processes that were started to judge this backend.
         self._facts: dict[str, str] | None = None
@@ -98,7 +100,7 @@ class Target:
 
     def read(self, path: str | Path) -> ModelFile:
         """Raises InputError unless it is a file that this backend runs. It stays parsed while the target lasts."""
-        file = read_file(Path(path), format_for(self.backend, self.spec.name, path))
+        file = read_file(Path(path), format_for(self.backend, self.spec.name, path), self.choices)
         self._files.add(file)
         return file
 

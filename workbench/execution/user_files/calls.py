@@ -60,6 +60,10 @@ def check_files(target: Target, case: object, *, is_reference: bool) -> None:
         if given:
             raise InputError(f"The case is a file already, so {given}= has no use. Pass the model as the case.")
         path = case.path
+    if target.choices.data and not path:
+        raise InputError("data= names the weights of a file. Pass that as file= too, or as the case.")
+    if target.choices.method and not (path or given):
+        raise InputError("method= is for a .pte of your own. Pass that as file= too, or as the case.")
     if given and is_reference:
         raise InputError(f"The reference takes no {given}=. Pass it as a second backend, to see the two together.")
     if path:
@@ -249,7 +253,7 @@ def own_copy(path: Path, target: Target) -> tuple[ModelFile, str]:
     name, digest = path.name, file.digest()
     if path.suffix.lower() != file.format.suffix:  # Engines tell the format by the suffix.
         name += file.format.suffix
-    folder = target.blobs.folder / f"file-{content_key(digest, name)}"
+    folder = target.blobs.folder / f"file-{content_key(digest, name, target.choices.method)}"
     try:
         return copy_file(file, folder / name), digest
     except OSError as error:

@@ -17,6 +17,7 @@ from workbench.backends.files import ExportFunction
 from workbench.cases.paths import split_source
 from workbench.execution.packing.pickling import pack
 from workbench.execution.sessions.job import Job, not_a_finding
+from workbench.formats.choices import Choices
 from workbench.formats.protocol import FileFormat, ModelFile
 from workbench.formats.registry import copy_file, file_in, read_file
 from workbench.numerics.formats import dtype_name
@@ -39,8 +40,9 @@ class UserExport:
     A target shares it with its variants.
     """
 
-    def __init__(self, given: str | ExportFunction, file_format: FileFormat, blobs: Blobs) -> None:
+    def __init__(self, given: str | ExportFunction, file_format: FileFormat, blobs: Blobs, choices: Choices) -> None:
         self.given = given
+        self.choices = Choices(choices.method)  # The weights of what it makes are those beside it.
         self.format = file_format
         self.blobs = blobs
         self.name = Path(given).name if isinstance(given, str) else f"{given}()"
@@ -120,8 +122,8 @@ class UserExport:
                 f"Your export {self.name} failed.\nTraceback (most recent call last):\n{frames}{made.error}"
             )
         try:
-            file = read_file(Path(made.path), self.format)
-            return file.path, file if file.path == copy else copy_file(file, copy)
+            file = read_file(Path(made.path), self.format, self.choices)
+            return file.path, copy_file(file, copy)
         except InputError as error:
             raise InputError(f"Your export {self.name} returned no usable {self.format.suffix} file. {error}") from None
 

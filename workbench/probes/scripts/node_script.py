@@ -60,9 +60,12 @@ def _script(failing: FailingNodes, reference: str, tolerance: float) -> str:
         else:
             constants[names[name]] = _literal(value) if is_short else _random(value)
     recipe = _without_torch(print_recipe(replay.target.backend.open_file))
-    # The reference may be another path of the same engine, which is imported already.
+    # The reference may be another path of the same engine, whose imports and helpers are there already.
     parts = split_source(recipe)
     imported = {*parts.standard_imports.splitlines(), *parts.head.splitlines()} - {""}
+    for definition in parts.definitions.split("\n\n\n"):
+        if definition.strip().startswith("def "):
+            reference = reference.replace(definition.strip(), "")
     reference = "\n".join(line for line in _without_torch(reference).splitlines() if line not in imported)
     return render_script(
         "file_nodes.py.j2",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _LEAST_SIZE = 2  # A dimension of 1 has no layout, and engines treat it apart.
 # Every dimension is first cut to these at once: a tiny size, and one more than the usual vector widths and tiles.
 _BOLD_SIZES = (4, 9, 33)
 _CLEAR_RATIO = 8  # A fault that is fewer floors off than this makes a poor reproducer.
+_GARBAGE_RATIO = 1e4  # In fp16, that is at least ten times the result itself.
 _CLEAR_CONTRAST = 2.5  # The same for a subtle fault, in correct roundings. Rounding twice gives 1.4.
 _FEWEST_TO_CLEAR = 512  # In fewer elements a subtle fault can go unseen, so a clean run says nothing of it.
 _HIGHEST_FLOOR = 0.05  # as a share of the signal; above it, random values have made the subgraph ill-conditioned
@@ -105,7 +107,17 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
         trials += 1
         result = run_synthetic(replay, subgraph, case)
         clear = _CLEAR_CONTRAST if subgraph.subtle else _CLEAR_RATIO
-        return result is not None and result.failure == subgraph.status and result.ratio > clear
+        if result is None or not result.ratio > clear:
+            return False
+        return result.failure == subgraph.status or (result.failure == "non-finite" and may_overflow())
+
+    @functools.cache
+    def may_overflow() -> bool:
+        """Results that are wrong by orders of magnitude leave fp16's range or stay in it by chance."""
+        layouts = [subgraph.graph.layouts[name] for name in subgraph.graph.outputs]
+        if subgraph.status != "wrong" or all(layout.dtype != torch.float16 for layout in layouts):
+            return False
+        return replay_of(subgraph, replay).run().ratio > _GARBAGE_RATIO
 
     for original in _ever_closer(replay, subgraph):
         replay.plan.progress(f"replacing the tensors with random ones ({original.likeness})")

@@ -135,7 +135,7 @@ def test_threads_reach_the_runner_and_its_reproducer(runner_path, make_pte):
 
     with opened(runner, make_pte()) as program:
         assert program(X)[1][2] == 3
-    assert scope["load"](make_pte().read_bytes(), [], [TRACE])()[0][2] == 3
+    assert scope["load"](make_pte().read_bytes(), "forward", [], [TRACE])()[0][2] == 3
 
 
 def test_values_that_are_no_tensors_keep_their_numbers(runner_path, make_pte):
@@ -145,7 +145,7 @@ def test_values_that_are_no_tensors_keep_their_numbers(runner_path, make_pte):
         assert [list(output.shape) for output in program(X)] == [[4], [3]]
 
     exec(print_recipe(Runner(runner_path).standalone.load), scope := {})
-    assert scope["load"](make_pte(nones=[0]).read_bytes(), layouts, [*layouts, TRACE])(X)[0].equal(X)
+    assert scope["load"](make_pte(nones=[0]).read_bytes(), "forward", layouts, [*layouts, TRACE])(X)[0].equal(X)
 
 
 def test_an_old_runner_does_not_run_another_method_in_silence(runner_path, make_pte):
@@ -205,7 +205,7 @@ def test_the_recipe_runs_a_model_without_the_workbench(route, runner_path, make_
         "import sys",
         "os.environ.update(STAND_IN_NUMBER='7', WORKBENCH_GIVEN_VARIABLES='STAND_IN_NUMBER')",
         "x = torch.arange(24.0).reshape(1, 2, 3, 4).bfloat16()",
-        f"run = load({make_pte(do='crash', at=3).read_bytes()!r}, [{image}], [{image}, {TRACE}])",
+        f"run = load({make_pte(do='crash', at=3).read_bytes()!r}, 'forward', [{image}], [{image}, {TRACE}])",
         "for _ in range(3):",
         "    y, trace = run(x)",
         "    print(y.equal(x), trace[1:].tolist(), 'workbench' in sys.modules, flush=True)",

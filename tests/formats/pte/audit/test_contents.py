@@ -114,7 +114,7 @@ def test_signature_of_the_only_method_marks_scalars_and_dynamic_shapes(ptes):
 
 
 def test_several_methods_without_forward_must_be_chosen_from(ptes):
-    with pytest.raises(InputError, match=r"no method named forward; it has .*fp32_scales"):
+    with pytest.raises(InputError, match=r"has the methods .*fp32_scales.*none named forward.*method="):
         read_signature(ptes["linears"])
     assert read_signature(ptes["linears"], method="fp32_scales").inputs[0].dtype == "float16"
 

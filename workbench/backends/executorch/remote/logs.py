@@ -12,12 +12,19 @@ CALL_DONE = "SERVER MODE DONE"
 BUILD_GUIDE = "https://docs.pytorch.org/executorch/stable/using-executorch-building-from-source.html"
 
 _PREFIX = re.compile(r"^[DIEF] [\d:.]+ executorch:\S+\] |^[VDIWEF]/.*?\(\s*\d+\): ")
-_ROUTINE = re.compile(r"^[DI] [\d:.]+ executorch:|^[VDI]/ExecuTorch|^[A-Z| ]*LAYER:|XDG_RUNTIME_DIR")
-_SILENT = "It logged nothing; a build with EXECUTORCH_ENABLE_LOGGING=ON would say why."
-_QNN_LIBRARIES = (
-    "On a phone, QNN needs libQnnHtp.so, libQnnSystem.so, and the chip's libQnnHtpV*Stub.so and libQnnHtpV*Skel.so. "
-    "Put them in one folder there, and pass env.LD_LIBRARY_PATH=THAT_FOLDER."
+_ROUTINE = re.compile(
+    r"^[DI] [\d:.]+ executorch:|^[VDI]/ExecuTorch|^[A-Z| ]*LAYER:|^\[Vulkan Loader\] (?!ERROR)|XDG_RUNTIME_DIR"
 )
+_SILENT = "It logged nothing; a build with EXECUTORCH_ENABLE_LOGGING=ON would say why."
+_ADVICE = {
+    "Missing operator": (
+        "The runner may be older than the ExecuTorch that exported the model, or be built with only some kernels."
+    ),
+    "Qnn": (
+        "On a phone, QNN needs libQnnHtp.so, libQnnSystem.so, and the chip's libQnnHtpV*Stub.so and "
+        "libQnnHtpV*Skel.so. Put them in one folder there, and pass env.LD_LIBRARY_PATH=THAT_FOLDER."
+    ),
+}
 _SIGNALLED, _LAST_SIGNAL = 128, 64  # a shell reports a killed process as 128 plus the signal
 _SIGHUP, _SIGKILL, _SIGPIPE = 1, 9, 13  # on every system that a runner runs on
 _LOST_CONNECTION = (_SIGNALLED + _SIGHUP, _SIGNALLED + _SIGPIPE)
@@ -69,7 +76,7 @@ def load_failure(end: Exit, log: str) -> UnavailableError:
         return UnavailableError(
             f"The runner has {missing[1]}, but finds no device for it. Install the device's driver."
         )
-    advice = f" {_QNN_LIBRARIES}" if "Qnn" in log else ""
+    advice = next((f". {advice}" for sign, advice in _ADVICE.items() if sign in log), "")
     failure = UnavailableError(f"The runner could not load the model: it {end}. {_excerpt(log)}{advice}")
     return _lack(end, log) or failure
 

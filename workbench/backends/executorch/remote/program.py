@@ -62,13 +62,16 @@ class RunnerProgram:
         self._facts: dict[str, str] = {}
         self._lines: list[str] = []
 
-    def load(self, pte: Path, method: str, threads: int | None) -> None:
+    def load(self, pte: Path, method: str, threads: int | None, data: Path | None) -> None:
         """Copy the model, and load it once without executing: a failure to load must never pass for a crash."""
         self._shell.write("model.pte", pte)
         for index in set(range(self._input_count)) - self._inputs.keys():
             self._shell.write(f"in-{index}.bin", b"")
         optional = {"print_output": "none", "method_name": method}
         self._flags = ["--model_path=../model.pte"]
+        if data:
+            self._shell.write("model.ptd", data)
+            self._flags.append("--data_path=../model.ptd")
         if threads:
             self._flags.append(f"--cpu_threads={threads}")
         self._flags += [f"--{name}={value}" for name, value in optional.items() if name in self._runner_flags]

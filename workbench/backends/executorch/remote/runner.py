@@ -76,6 +76,7 @@ class Runner:
         timeout: float,
         method: str = "forward",
         is_first_method: bool = True,
+        data: Path | None = None,
     ) -> RunnerProgram:
         """Copy everything once and check that the model loads. `timeout` is in seconds, for each call."""
         if not any(outputs):
@@ -89,11 +90,15 @@ class Runner:
                     f"{self._path} has no --method_name, so it would run the file's first method in place of {method}. "
                     "Build it from ExecuTorch 1.3 or later, or export that method alone."
                 )
+            if data and "data_path" not in flags:
+                raise UnavailableError(
+                    f"{self._path} has no --data_path, for a .ptd. Build it from a newer ExecuTorch."
+                )
             if self._threads and "cpu_threads" not in flags:
                 raise UnavailableError(f"{self._path} has no --cpu_threads flag. Leave out threads=.")
             program = RunnerProgram(shell, executable, flags, self._env, inputs, outputs, timeout)
             on_failure.callback(program.close)
-            program.load(pte, method, self._threads)
+            program.load(pte, method, self._threads, data)
             on_failure.pop_all()
         return program
 

@@ -31,11 +31,13 @@ class Standalone:
     copied: bool  # from this machine to the other
     threads: int | None = None
 
-    def load(self, pte: bytes, takes: Sequence[Layout | None], gives: Sequence[Layout | None]) -> Program:
+    def load(self, pte: bytes, method: str, takes: Sequence[Layout | None], gives: Sequence[Layout | None]) -> Program:
         folder = self._make_folder()
         self._put(pte, f"{folder}/model.pte")
         runner = self._install(folder)
-        self._execute(runner, folder, ["--num_executions=0"])
+        # A runner from before 1.3 has no such flag.
+        chosen = [] if method == "forward" else [f"--method_name={method}"]
+        self._execute(runner, folder, [*chosen, "--num_executions=0"])
         calls = itertools.count(1)
 
         def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -44,7 +46,9 @@ class Standalone:
                 self._put(to_bytes(next(tensors), layout[2]) if layout else b"", f"{folder}/in-{i}.bin")
             names = ",".join(f"in-{i}.bin" for i in range(len(takes)))
             # The runner keeps only its last outputs, so call k is a process that executes k times.
-            self._execute(runner, folder, [f"--inputs={names}", "--output_file=out", f"--num_executions={next(calls)}"])
+            self._execute(
+                runner, folder, [*chosen, f"--inputs={names}", "--output_file=out", f"--num_executions={next(calls)}"]
+            )
             return [from_bytes(self._get(f"{folder}/out-{i}.bin"), *layout) for i, layout in enumerate(gives) if layout]
 
         return run

@@ -44,13 +44,16 @@ def read_signature(path: str | Path, *, method: str | None = None) -> Signature:
 
 def pick_signature(declared: Sequence[Signature], path: Path, method: str | None = None) -> Signature:
     signatures = {signature.method: signature for signature in declared}
-    if method is None:
-        method = next(iter(signatures)) if len(signatures) == 1 else "forward"
-    if method not in signatures:
+    names = [name for name, signature in signatures.items() if signature.computes] or list(signatures)
+    if method is None and "forward" not in signatures and len(names) > 1:
         raise InputError(
-            f"{path.name} has no method named {method}; it has {', '.join(signatures)}. "
-            "Name one of those, or export the one you mean as forward."
+            f"{path.name} has the methods {', '.join(names)}, and none named forward. Name one, as in "
+            f"executorch,method={names[0]}."
         )
+    if method is None:
+        method = "forward" if "forward" in signatures else names[0]
+    if method not in signatures:
+        raise InputError(f"{path.name} has no method named {method}. Pass method= one of: {', '.join(names)}.")
     return signatures[method]
 
 

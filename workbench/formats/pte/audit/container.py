@@ -14,6 +14,9 @@ from workbench.results.errors import InputError
 # A file may describe one item (a field, a list element) for each of its bytes, plus the first figure, up to the second.
 BASE_ITEMS, MAX_ITEMS = 200_000, 2_000_000
 
+PROGRAM_SCHEMA = ("schema/program.fbs", "schema/scalar_type.fbs")
+WEIGHTS_SCHEMA = ("extension/flat_tensor/serialize/flat_tensor.fbs", "schema/scalar_type.fbs")
+
 _EXPORT = "Pass the file written from `to_edge_transform_and_lower(...).to_executorch().buffer`."
 _FOREIGN = (
     (0, b"PK\x03\x04", f"a zip archive, such as a .pt2 or a torch checkpoint. {_EXPORT}"),
@@ -47,12 +50,17 @@ class PteContainer:
 
 @contextmanager
 def open_pte(path: Path) -> Iterator[PteContainer]:
-    """Map the file. Damage found while it is open, here or by the caller, becomes an `InputError`."""
-    with _map(path) as data:
-        whole = Region(data, 0, len(data), ReadingBudget(min(BASE_ITEMS + len(data), MAX_ITEMS)))
+    with map_file(path) as whole:
         _require_pte(path, whole.head(32))
+        yield _read_layout(path, whole)
+
+
+@contextmanager
+def map_file(path: Path) -> Iterator[Region]:
+    """Damage found while it is open becomes an `InputError`."""
+    with _map(path) as data:
         try:
-            yield _read_layout(path, whole)
+            yield Region(data, 0, len(data), ReadingBudget(min(BASE_ITEMS + len(data), MAX_ITEMS)))
         except MalformedError as error:
             raise InputError(
                 f"{path.name} is damaged or cut short: {error}. Copy or export it again, and compare checksums."
@@ -71,7 +79,7 @@ def _map(path: Path) -> mmap.mmap:
         status = path.stat()
         # Opening a pipe would wait for ever.
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is not a regular file. Pass the path of a .pte file.")
+            raise InputError(f"{path} is not a regular file. Pass the path of a {path.suffix or '.pte'} file.")
         if status.st_size == 0:
             raise InputError(f"{path.name} is empty. Copy or export it again.")
         with path.open("rb") as file:
@@ -93,7 +101,7 @@ def _read_layout(path: Path, whole: Region) -> PteContainer:
     # Only a file with segments has the extended header.
     program_size, base = whole.unpack("QQ", 16) if whole.head(12)[8:] == b"eh00" else (whole.size, 0)
     _require_size(path, whole, program_size)
-    program = whole.part(0, program_size).root(load_schema("schema/program.fbs", "schema/scalar_type.fbs"), "Program")
+    program = whole.part(0, program_size).root(load_schema(*PROGRAM_SCHEMA), "Program")
     spans = [(base + segment["offset"], segment["size"]) for segment in program["segments"]]
     # An empty segment may be placed past the end of the file.
     spans = [(offset if size else 0, size) for offset, size in spans]

@@ -48,6 +48,11 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     backends: tuple[str, ...]  # Ids that the runtime must have registered, such as `VulkanBackend`; each once.
 
+    @property
+    def computes(self) -> bool:
+        """A language model also has methods that only give a setting, such as get_max_seq_len."""
+        return bool(self.inputs) and any(spec.is_tensor for spec in self.outputs)
+
 
 @dataclass(frozen=True)
 class Operand:

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 MAX_TEXT = 1024
 
-_SCALARS = {
+SCALARS = {
     "bool": "?",
     "byte": "b",
     "ubyte": "B",
@@ -22,6 +22,7 @@ _SCALARS = {
     "uint": "I",
     "long": "q",
     "ulong": "Q",
+    "uint8": "B",
     "int32": "i",
     "uint32": "I",
     "int64": "q",
@@ -98,8 +99,8 @@ class FlatbufferTable:
         self._region.budget.spend(1)
         field = self.fields[name]
         at = self._locate(field.slot)
-        if field.type in _SCALARS:
-            return self._region.unpack(_SCALARS[field.type], at)[0] if at else int(field.default or 0)
+        if field.type in SCALARS:
+            return self._region.unpack(SCALARS[field.type], at)[0] if at else int(field.default or 0)
         if field.type in self._schema.enums:
             return self._enum(field, at)
         if field.type.startswith("["):
@@ -122,7 +123,7 @@ class FlatbufferTable:
         enum = self._schema.enums[field.type]
         if not at and field.default:
             return field.default
-        value = self._region.unpack(_SCALARS[enum.scalar], at)[0] if at else 0
+        value = self._region.unpack(SCALARS[enum.scalar], at)[0] if at else 0
         return enum.names.get(value, f"unknown_{value}")
 
     def _member(self, field: Field, at: int) -> "FlatbufferTable | None":
@@ -148,10 +149,10 @@ class FlatbufferTable:
     def _vector(self, element: str, at: int) -> Any:
         if element == "ubyte":
             return self._region.part(*self._elements(at, 1))
-        code = _SCALARS.get(element, "I")
+        code = SCALARS.get(element, "I")
         start, count = self._elements(at, struct.calcsize(f"<{code}"))
         self._region.budget.spend(count)
-        if element in _SCALARS:
+        if element in SCALARS:
             return list(self._region.unpack(f"{count}{code}", start))
         positions = (self._region.follow(start + 4 * i) for i in range(count))
         return [FlatbufferTable(self._region, self._schema, element, position) for position in positions]

@@ -20,6 +20,7 @@ from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedErr
 from workbench.formats.pte.audit.shapes import MAX_RANK, checked_shape
 
 _DELEGATE_READERS = {VULKAN: vulkan.read_operators, XNNPACK: xnnpack.read_operators}
+_WEIGHT_READERS = {VULKAN: vulkan.named_weights, XNNPACK: xnnpack.named_weights}
 
 # The schema's other names are torch's, in upper case.
 _DTYPES = {
@@ -35,15 +36,34 @@ _DTYPES = {
 
 
 def read_signatures(pte: PteContainer) -> tuple[Signature, ...]:
-    return tuple(_Plan(pte, table).signature() for table in _plans(pte))
+    return tuple(_Plan(pte, table).signature() for table in plans_of(pte))
 
 
 def read_methods(pte: PteContainer) -> tuple[Method, ...]:
-    plans = (_Plan(pte, table) for table in _plans(pte))
+    plans = (_Plan(pte, table) for table in plans_of(pte))
     return tuple(Method(plan.signature(), tuple(plan.partitions())) for plan in plans)
 
 
-def _plans(pte: PteContainer) -> list[FlatbufferTable]:
+def external_weights(pte: PteContainer, plan: FlatbufferTable) -> set[str]:
+    """The keys of those that one method looks for in a .ptd. A vendor's delegate does not show its own."""
+    tensors = (value["val"] for value in plan["values"])
+    keys = {external_key(tensor) for tensor in tensors if tensor and tensor.kind == "Tensor"}
+    for delegate in plan["delegates"]:
+        if reader := _WEIGHT_READERS.get(delegate["id"]):
+            keys.update(reader(pte.payload(delegate)))
+    return keys - {"", *(entry["key"] for entry in pte.program["named_data"])}
+
+
+def external_key(tensor: FlatbufferTable) -> str:
+    info = tensor["extra_tensor_info"]
+    return info["fully_qualified_name"] if info and info["location"] == "EXTERNAL" else ""
+
+
+def scalar_type_of(dtype: str) -> str:
+    return next((name for name, own in _DTYPES.items() if own == dtype), dtype.upper())
+
+
+def plans_of(pte: PteContainer) -> list[FlatbufferTable]:
     plans: list[FlatbufferTable] = pte.program["execution_plan"]
     if not plans:
         raise MalformedError("it holds no method")
@@ -62,8 +82,8 @@ class _Plan:
     def signature(self) -> Signature:
         return Signature(
             method=self._table["name"],
-            inputs=tuple(_spec(self._value(index)) for index in self._table["inputs"]),
-            outputs=tuple(_spec(self._value(index)) for index in self._table["outputs"]),
+            inputs=tuple(spec_of(self._value(index)) for index in self._table["inputs"]),
+            outputs=tuple(spec_of(self._value(index)) for index in self._table["outputs"]),
             backends=tuple(dict.fromkeys(delegate["id"] for delegate in self._delegates)),
         )
 
@@ -102,10 +122,10 @@ class _Plan:
         values = [value]
         if value and value.kind in ("TensorList", "OptionalTensorList"):
             values = [self._value(item) for item in value["items"] if item != -1]  # -1 stands for None.
-        return [_spec(value) for value in values if value and value.kind == "Tensor"]
+        return [spec_of(value) for value in values if value and value.kind == "Tensor"]
 
 
-def _spec(value: FlatbufferTable | None) -> TensorSpec:
+def spec_of(value: FlatbufferTable | None) -> TensorSpec:
     if value is None or value.kind != "Tensor":
         return TensorSpec((), value.kind.lower() if value else "unknown", (), is_tensor=False)
     shape = checked_shape(value["sizes"])

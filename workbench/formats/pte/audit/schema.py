@@ -14,7 +14,7 @@ from pathlib import Path
 from workbench.results.errors import UnavailableError
 
 _DECLARATION = re.compile(r"\b(table|enum|union)\s+(\w+)\s*(?::\s*(\w+))?\s*\{(.*?)\}", re.DOTALL)
-_FIELD = re.compile(r"(\w+)\s*:\s*(\[?\w+\]?)\s*(?:=\s*([-\w.]+))?[^;]*;")
+_FIELD = re.compile(r"(\w+)\s*:\s*(?:\w+\.)?(\[?\w+\]?)\s*(?:=\s*([-\w.]+))?[^;]*;")
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,16 @@ class Schema:
 @cache
 def load_schema(*files: str) -> Schema:
     """Parse `files`, given relative to the executorch package, as one schema."""
-    return _parse("\n".join(_locate(file).read_text(encoding="utf-8") for file in files))
+    return _parse("\n".join(package_file(file).read_text(encoding="utf-8") for file in files))
 
 
-def _locate(file: str) -> Path:
+def package_file(file: str) -> Path:
     spec = importlib.util.find_spec("executorch")
     for folder in (spec and spec.submodule_search_locations) or ():
         if (path := Path(folder, file)).is_file():
             return path
     raise UnavailableError(
-        f"Reading a .pte needs the schema {file} from the executorch package, which is not installed. "
+        f"Reading a .pte needs {file} from the executorch package, which is not installed. "
         "Run: pip install 'numerics-workbench[executorch]'"
     )
 

@@ -21,6 +21,13 @@ def read_operators(payload: Region) -> tuple[Operator, ...] | None:
     return tuple(_operator(call, values) for call in graph["chain"])
 
 
+def named_weights(payload: Region) -> list[str]:
+    """The keys of those that lie outside the graph."""
+    region = delegate_graph(payload, b"VH00", (b"VK00",))
+    constants = region.root(load_schema(_SCHEMA), "VkGraph")["constants"] if region else []
+    return [constant["named_key"] for constant in constants]
+
+
 def name_options(options: Mapping[str, str]) -> dict[str, str]:
     """Replace the numbers of storage types and layouts by their names."""
     named = dict(options)
