@@ -147,11 +147,12 @@ def test_a_backend_from_outside_gets_a_culprit_a_reproducer_and_its_own_issue(in
         assert fact in report.fields["Setup"]
 
 
-def test_a_lone_pte_is_never_healthy_but_can_be_with_a_reference(investigate, tmp_path):
+def test_a_lone_pte_with_a_delegate_is_never_healthy_but_can_be_with_a_reference(investigate, tmp_path):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
     x = torch.randn(2, 3)
-    lowered = to_edge_transform_and_lower(torch.export.export(nn.Tanh(), (x,)))
+    lowered = to_edge_transform_and_lower(torch.export.export(nn.Sigmoid(), (x,)), partitioner=[XnnpackPartitioner()])
     (tmp_path / "m.pte").write_bytes(lowered.to_executorch().buffer)
     np.save(tmp_path / "x.npy", x.numpy())
     arguments = (tmp_path / "m.pte", [tmp_path / "x.npy"])
