@@ -165,11 +165,13 @@ ncnn.Net = Net
 
 def write_pte(folder):
     import torch
-    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Flatten(0), torch.nn.Linear(16, 4))
-    program = to_edge_transform_and_lower(torch.export.export(model, (torch.randn(2, 8),))).to_executorch()
+    lowered = to_edge_transform_and_lower(torch.export.export(model, (torch.randn(2, 8),)))
+    program = lowered.to_executorch(ExecutorchBackendConfig(external_constants=True))
+    program.write_tensor_data_to_file(folder)
     (folder / "m.pte").write_bytes(program.buffer)
     return folder / "m.pte"
 

@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
+from tests.formats.planted import PLANTED, write_pte
 from tests.plots import builders
 from tests.report.test_html import spot
 from tests.ui.jupyterlab import running_lab
@@ -17,6 +18,7 @@ from workbench.cli.main import main
 
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
 NOTE = "``` | `a` | </textarea><img src=x onerror=alert(3)> ' \" \\"
+WRITERS = {name: (each.backend, each.write) for name, each in PLANTED.items()} | {"pte": ("executorch", write_pte)}
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +136,37 @@ def test_an_upload_over_jupyter_s_limit_of_10_mib_arrives_whole(lab, tmp_path):
     field = panel.get_by_label("Folder of outputs")
     expect(field).to_have_value(re.compile(r"run1\.bin$"))
     assert (lab.folder / field.input_value()).read_bytes() == content
+
+
+def drop(lab, panel, files):
+    """Through the browser's own input, as when files are dragged from the desktop."""
+    panel.scroll_into_view_if_needed()
+    box = panel.bounding_box()
+    data = {"items": [], "files": list(map(str, files)), "dragOperationsMask": 1}
+    browser = lab.page.context.new_cdp_session(lab.page)
+    for step in ("dragEnter", "dragOver", "drop"):
+        place = {"x": box["x"] + 8, "y": max(box["y"], 0) + min(box["height"] / 2, 300)}
+        browser.send("Input.dispatchDragEvent", {"type": step, "data": data, **place})
+
+
+def test_a_dropped_file_of_each_format_becomes_the_case_on_its_own_engine(lab, tmp_path):
+    panel = lab.panel("import workbench as wb\nwb.Workbench()")
+    for name, (backend, write) in WRITERS.items():
+        (folder := tmp_path / name).mkdir()
+        model = write(folder)
+        drop(lab, panel, folder.iterdir())
+
+        path = panel.get_by_label("Path", exact=True)
+        expect(path).to_have_value(re.compile(f"{model.name}$"))
+        expect(panel.locator("[data-test=backend] :checked")).to_have_attribute("aria-label", backend)
+        arrived = (lab.folder / path.input_value()).parent
+        assert {each.name: each.read_bytes() for each in arrived.iterdir()} == {
+            each.name: each.read_bytes() for each in folder.iterdir()
+        }
+
+    panel.get_by_label("Runs", exact=True).fill("1")
+    press(panel, re.compile("^Run$"))
+    expect(marked(panel, "verdict")).to_contain_text("healthy")
 
 
 def test_lab_copies_the_starter_notebook_and_never_overwrites_an_edited_one(tmp_path, monkeypatch):

@@ -279,3 +279,20 @@ def test_an_uploaded_log_is_judged_with_no_model(use):
 
     assert user.texts("verdict") == ["✕ faulty"]
     assert list(user.panel.result.runs.status) == ["unjudged"] * 3 + ["all-zero"]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["m.bin"], "None of these files are models."),
+        (["a.onnx", "b.pte"], "2 of these files are models."),
+        (["m.pte"], "m.pte is not an ExecuTorch program"),
+    ],
+)
+def test_dropped_files_that_are_not_one_model_get_plain_words(use, names, message):
+    user = use()
+    for name in names:
+        upload(user, name, b"no model at all", last=name == names[-1], field="file")
+    user.settle()
+
+    assert user.texts("problem")[0].startswith(message)

@@ -26,7 +26,7 @@ SHARED_KEYS = ("dtype", "release", "file", "export", "quantize", "computes_in")
 
 def call(state: PanelState) -> PythonCall[Investigation | Sweep]:
     source = state.text("source")
-    for field in ("files", "dumps"):
+    for field in ("file", "files", "dumps"):
         if state.text(f"uploading.{field}"):
             raise InputError("An upload is still under way. Wait for it, or type a path in its field.")
     specs = _specs(state)

@@ -13,6 +13,7 @@ from workbench.report.render import VIEW_SCRIPTS, VIEW_SHEETS, assets
 from workbench.results.errors import InputError
 from workbench.ui import screen
 from workbench.ui.availability import BACKEND_CHECK
+from workbench.ui.dropped import take_as_the_case
 from workbench.ui.painter import Painter
 from workbench.ui.state import PanelState, Problem
 from workbench.ui.uploads import Upload
@@ -101,6 +102,8 @@ class PanelWidget(anywidget.AnyWidget):
         files = self._uploads.pop(batch).files
         if field == "files":
             self.state.values[field] = "\n".join(map(str, files))
+        elif field == "file":
+            take_as_the_case(self.state, files)
         elif field == "dumps":
             alone = len(files) == 1 and "," not in files[0].name  # a comma may end the path within a SPEC
             self.state.values[field] = str(files[0] if alone else upload.folder)

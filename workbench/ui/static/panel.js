@@ -111,10 +111,9 @@ function render({ model, el }) {
     return [`change:${name}`, paint];
   });
 
-  async function upload(input) {
-    const files = [...input.files], batch = `${view}${nextStamp()}`, field = input.dataset.upload;
+  async function upload(files, field) {
+    const batch = `${view}${nextStamp()}`;
     const total = files.reduce((sum, file) => sum + file.size, 0) || 1;
-    input.value = "";
     if (files.length) send({ set: { [`uploading.${field}`]: "on" } }); // before a click on Run can overtake it
     let sent = 0;
     for (const file of files) {
@@ -138,7 +137,24 @@ function render({ model, el }) {
     if (target.matches("textarea, [type=text], [type=search]")) timer = setTimeout(send, TYPING_MS);
     else send();
   });
-  root.addEventListener("change", ({ target }) => target.dataset.upload && upload(target));
+  root.addEventListener("change", ({ target }) => {
+    if (!target.dataset.upload) return;
+    upload([...target.files], target.dataset.upload);
+    target.value = "";
+  });
+  for (const name of ["dragenter", "dragover", "dragleave", "drop"]) {
+    root.addEventListener(name, (event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault(); // or the browser would leave the notebook to show the file
+      event.stopPropagation();
+      event.dataTransfer.dropEffect = "copy";
+      root.classList.toggle("wbp-dropping", name === "dragover");
+      if (name !== "drop") return;
+      // The line of a field that takes uploads gets them. Anywhere else, they are the model.
+      const field = event.target.closest(".wbp-line")?.querySelector("[data-upload]")?.dataset.upload ?? "file";
+      upload([...event.dataTransfer.files], field);
+    });
+  }
   root.addEventListener("click", (event) => {
     const target = event.target.closest("[data-do], [data-set], [data-copy]");
     if (!target) return;
