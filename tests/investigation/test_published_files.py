@@ -1,11 +1,13 @@
 """ONNX files as they are published: quantized, with a cache, or with random nodes. The fault is planted by a plugin."""
 
 import numpy as np
+import pytest
+import torch
 
 from tests.formats.planted import onnx_plugin
 from tests.investigation.test_lone_files import save, with_plugin
 from workbench.results.investigation import select
-from workbench.results.records import Engine
+from workbench.results.records import Engine, Quantization
 
 DECODER = """(int64[1, n] input_ids, float[1, past, 32] past_key)
 => (float[1, n, 20] logits, float[1, all, 32] present_key) {
@@ -53,3 +55,21 @@ def test_a_random_node_gets_fixed_noise_and_a_cancellation_within_a_node_is_no_f
 
     assert inv.verdict == "healthy"
     assert "The engine's own RandomNormalLike, which fixed noise replaced." in select(inv, Engine)[0].not_checked
+
+
+def test_a_dynamic_int8_file_beside_its_model_is_healthy_with_its_loss_apart_unless_it_is_stale(investigate, tmp_path):
+    nodes = "y = com.microsoft.DynamicQuantizeMatMul(x, levels, scale)"
+    random = torch.Generator().manual_seed(0)
+    model, x = torch.nn.Linear(32, 16, bias=False).requires_grad_(False), torch.randn(8, 32, generator=random)
+    model.weight.copy_(torch.randn(16, 32, generator=random))
+    backends = []
+    for name, weight in {"own": model.weight.T, "stale": model.weight.T.roll(1, 0)}.items():
+        (tmp_path / name).mkdir()
+        weights = {"levels": (weight / 0.2).round().to(torch.int8).numpy(), "scale": np.float32(0.2)}
+        path = save(tmp_path / name, f"(float[8, 32] x) => (float[8, 16] y) {{ {nodes} }}", **weights)
+        backends.append(f"onnxruntime,file={path}")
+    inv = investigate(model, (x,), backends, runs=1, probes=[])
+
+    assert list(inv.verdicts.values()) == ["healthy", "faulty"]
+    assert select(inv, Quantization)[0].error == pytest.approx(0.2 / 12**0.5, rel=0.2)
+    assert "no quantization of this model explains it" in inv.findings[0].summary

@@ -147,9 +147,9 @@ class FileGraph(ABC):
         """A file beside ours whose random nodes give the values of `numerics.noise`. None if some cannot."""
         return None
 
-    def quantized_weights(self) -> Iterator[Value]:
-        """Each quantized matrix or filter, unpacked. Its rows or columns may lack their scales."""
-        return iter(())
+    def quantized_weights(self) -> Mapping[str, int]:
+        """For each weight that holds levels, by its name, a mask of the lowest bit of every level in a byte."""
+        return {}
 
     def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
         """The node as a function from tensors, by name, to its results. It or its call raises NotImplementedError."""

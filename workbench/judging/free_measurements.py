@@ -57,7 +57,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         made_inputs=plan.has_made_inputs,
         nothing_to_compare=blind[0] if all(blind) else "",
         runs_a_file=call.fresh_job is not None and not plan.file_is_the_model,
-        file_is_its_reference=plan.file_is_the_model and bool(quantized and quantized.plain),
+        file_is_its_reference=bool(plan.float_outputs or (plan.file_is_the_model and quantized and quantized.plain)),
         dtype=dtype_name(call.floors[0].dtype) if call.floors else "",
         half_precision=dtype is not None and is_narrow(dtype),
         in_float16=_is_in_float16(replay),

@@ -34,6 +34,9 @@ NO_FLOAT_MODEL = (
 def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: bool) -> Iterator[Record]:
     """For a stage that is not quantized, nothing, unless it is blamed for outputs that look so."""
     quantized = plan.quantized.get(stage)
+    if plan.float_outputs:
+        yield from _loss_of_a_file(plan, stage)
+        return
     if quantized is None:
         if is_faulty and (sign := looks_quantized(plan, stage, runs)):
             summary = (
@@ -68,6 +71,31 @@ def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: boo
     if plan.file_is_the_model and (foreign := foreign_weights(calls[0].graph, plain.graphs[0])):
         loss = dataclasses.replace(loss, warnings=(*warnings, foreign))
     yield dataclasses.replace(loss, summary=f"{summary} {effect.summary}", error=own, effect=effect)
+    yield from _as_an_answer(plan, stage, own)
+
+
+def _loss_of_a_file(plan: RunPlan, stage: str) -> Iterator[Record]:
+    """For one that is its own reference. The verdict has said how far the backend is from that."""
+    ideal, floats = beside_the_float_model(plan)
+    own = relative_error(ideal, floats)
+    effect = effect_of(plan, stage, ideal, floats)
+    summary = "The file is quantized, so the backend is judged by what the file's own nodes should give."
+    if not math.isnan(own):
+        summary += f" That is {percent(own)} from the float model, on any backend."
+    yield Quantization(plan.label, stage, f"{summary} {effect.summary}", error=own, effect=effect)
+    yield from _as_an_answer(plan, stage, own)
+
+
+def beside_the_float_model(plan: RunPlan) -> tuple[list[Tensors], list[Tensors]]:
+    """For each of the user's samples, the file's reference and the float model's, in the outputs that both have."""
+    ideal = []
+    for call, floats in zip(plan.calls, plan.float_outputs, strict=False):
+        assert call.floors
+        ideal.append(tuple(call.floors[at].expected for at in floats))
+    return ideal, [tuple(floats.values()) for floats in plan.float_outputs]
+
+
+def _as_an_answer(plan: RunPlan, stage: str, own: float) -> Iterator[Hypothesis]:
     if not math.isnan(own):
         evidence = f"By {own:.2%} of its RMS (SQNR {decibels(1.0, own):.1f} dB). The backend is not judged on that."
         yield Hypothesis(plan.label, stage, "precision", _QUESTION, "confirmed" if own else "ruled out", evidence)

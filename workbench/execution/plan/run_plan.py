@@ -41,6 +41,8 @@ class RunPlan(Setup):
         files: The user's own, which run in place of our export.
         file_is_the_model: The model was read from the quantized file that runs.
         unread_quantization: A clause on why that could not be done.
+        float_outputs: Where such a file is judged as if it had no model, what its float model gives: for each of the
+            user's samples, by the position of the file's output.
         decoder: The case, if it is a file whose samples are the steps of decoding.
         has_made_inputs: We made the inputs, so only a reference shows that they are valid.
         doubt: Why clean runs would not clear the backend, since it runs another form than the user's.
@@ -59,6 +61,7 @@ class RunPlan(Setup):
     files: Sequence[ModelFile] = ()
     file_is_the_model: bool = False
     unread_quantization: str = ""
+    float_outputs: Sequence[Mapping[int, torch.Tensor]] = ()
     decoder: Prebuilt | None = None
     has_made_inputs: bool = False
     doubt: str = ""

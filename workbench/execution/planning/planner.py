@@ -26,6 +26,7 @@ from workbench.execution.planning.exports import export_for
 from workbench.execution.planning.file_decoding import with_decoding_steps
 from workbench.execution.planning.kinds import plan_of_a_file, plan_of_a_model, plan_of_a_recording
 from workbench.execution.planning.lone_file import plan_of_a_lone_file, with_valid_inputs
+from workbench.execution.planning.quantized_file import as_its_own_reference
 from workbench.execution.planning.quantizing import quantizer_for
 from workbench.execution.reference.sources import reference_for
 from workbench.execution.sessions.releases import provide_release
@@ -144,11 +145,15 @@ class Planner:
         packed = self._pack(case, target.spec.get("dtype"))
         setup = precision.as_files_declare(setup, files, packed)
         export = export_for(packed, setup, self._lone_file)
+        if unread:
+            plan = plan_of_a_model(packed, setup, self.reference, export, one_size=True)
+            plan = dataclasses.replace(plan, unread_quantization=unread)
+            return as_its_own_reference(plan, files[0], setup, one_size=self.one_size)
         plan = plan_of_a_model(packed, setup, self.reference, export, one_size=self.one_size)
         # What the user's export computes in is known only once it has run.
         if (narrower := precision.as_files_declare(setup, plan.files, packed)) is not setup:
             plan = plan_of_a_model(packed, narrower, self.reference, export, one_size=self.one_size)
-        return dataclasses.replace(plan, file_is_the_model=file_is_the_model, unread_quantization=unread)
+        return dataclasses.replace(plan, file_is_the_model=file_is_the_model)
 
     def _pack(self, case: Case, dtype: str | None) -> PackedModel:
         if (case, dtype) not in self._packed:

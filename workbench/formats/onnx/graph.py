@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
 _LEAST_IR_VERSION = 4  # Before it, every weight had to be an input too.
+_UINT8, _LEVELS = 2, (2, 3, 21, 22)  # ONNX's numbers for it, and for the integers of 8 and 4 bits
+_PACK_LEVELS = ("MatMulNBits", "GatherBlockQuantized")
 _LOOKUPS = ("Gather", "GatherElements", "GatherBlockQuantized")  # Each takes a table, and then indices.
 
 
@@ -98,17 +101,19 @@ class OnnxGraph(FileGraph):
             path.write_bytes(model.SerializeToString())
         return path
 
-    def quantized_weights(self) -> Iterator[Value]:
+    def quantized_weights(self) -> Mapping[str, int]:
+        masks = {}
         for node in self.nodes:
             stored = [name for name in node.inputs if len(self.weights.get(name, ())) > 1]
-            if node.op == "MatMulNBits":  # Its product with the identity is its weight.
-                identity = np.eye(cast(int, attributes_of(node.parsed)["K"]), dtype=np.float32)
-                given = {name: self.weight(name) for name in node.inputs if name in self.weights}
-                yield self.compute(node, {node.inputs[0]: identity, **given})[0]
-            elif node.op == "DequantizeLinear" and stored and self.weights.keys() >= set(node.inputs):
-                yield self.compute(node, {name: self.weight(name) for name in node.inputs})[0]
-            elif stored and node.op != "GatherBlockQuantized" and self.weight(stored[0]).itemsize == 1:
-                yield self.weight(stored[0])
+            levels = [name for name in stored if self._tensors[name].data_type in _LEVELS]
+            if not levels:
+                continue
+            name = max(levels, key=lambda name: math.prod(self.weights[name]))  # The others are zero points.
+            bits = 8
+            if node.op in _PACK_LEVELS and self._tensors[name].data_type == _UINT8:
+                bits = next((each.i for each in node.parsed.attribute if each.name == "bits"), 4)
+            masks[name] = sum(1 << shift for shift in range(0, 8, max(1, bits)))
+        return masks
 
     def as_torch(self, node: FileNode) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
         attributes = attributes_of(with_external_data(node.parsed, self.path))

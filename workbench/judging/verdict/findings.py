@@ -94,10 +94,14 @@ def overflow(runs: Sequence[Run], found: Overflow, narrowed_by: str) -> Finding:
 
 
 def another_model(runs: Sequence[Run], found: FileAsModel) -> Finding:
+    file, causes = "The file", "rounding its weights and activations gives"
+    if found.is_unrounded:
+        file = "With its activations left unrounded, the file"
+        causes = "rounding its weights and clipping to its ranges give"
     text = (
-        "The engine runs the file rightly, but no quantization of this model explains it. With its activations left "
-        f"unrounded, the file is off by {_share(found.error)} the float model's RMS, where rounding its weights and "
-        f"clipping to its ranges give {_share(found.explained)} it. Quantize this model again."
+        f"The engine runs the file rightly, but no quantization of this model explains it. {file} is off by "
+        f"{_share(found.error)} the float model's RMS, where {causes} {_share(found.explained)} it. Quantize this "
+        "model again."
     )
     return Finding("wrong", runs[0].backend, runs[0].stage, text)
 

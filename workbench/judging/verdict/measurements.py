@@ -155,6 +155,7 @@ class FileAsModel:
     error: float = math.nan  # as a share of the output's RMS
     explained: float = math.nan  # the share that rounding its weights and clipping its activations can give
     far: bool = False  # The error is far beyond that.
+    is_unrounded: bool = True  # False where the file's activations could not be left so.
     doubt: str = ""  # why it may be another model, though the error does not show it
 
 

@@ -1,0 +1,36 @@
+"""The plan of a quantized file beside its float model, where the file cannot be read into torch as a whole."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from workbench.cases.case import Prebuilt
+from workbench.execution.plan.call import are_steps
+from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.plan.setup import Setup
+from workbench.execution.planning.lone_file import plan_of_a_lone_file
+from workbench.formats.protocol import ModelFile
+from workbench.worker.protocol.forms import FileForm
+from workbench.worker.wiring import picked_tensors
+
+
+def as_its_own_reference(beside: RunPlan, file: ModelFile, setup: Setup, *, one_size: bool) -> RunPlan:
+    """The file is judged as if it had no model, on the model's inputs. The model then only tells what it has lost.
+
+    Args:
+        beside: The plan that holds the file against the float model. It is kept if the file has no reference.
+    """
+    if are_steps(beside.calls) or file.random_operator:
+        return beside
+    samples, float_outputs = [], []
+    for call in beside.calls:
+        assert isinstance(call.job.model, FileForm) and call.floors
+        wiring = call.job.model.wiring
+        samples.append(picked_tensors(call.job.inputs, wiring.inputs))
+        positions = wiring.outputs or range(len(call.floors))
+        float_outputs.append({at: floor.expected for at, floor in zip(positions, call.floors, strict=False)})
+    plan = plan_of_a_lone_file(Prebuilt(file, samples), setup, one_size=one_size)
+    if plan.reference.kind is None:
+        return beside
+    calls = tuple(dataclasses.replace(call, stage=beside.stages[0]) for call in plan.calls)
+    return dataclasses.replace(plan, calls=calls, float_outputs=float_outputs)
