@@ -29,7 +29,9 @@ def checked_file(value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"file= got a {type(value).__name__}. Pass the path of a model file: {any_suffix()}.")
     if not os.path.isfile(path := os.path.expanduser(value)):
-        raise InputError(f"file={value} is not a file. Pass the path of a model file: {any_suffix()}.")
+        # A SPEC ends a value at a comma that is followed by "key=".
+        hint = ' If it holds a comma, quote it within the SPEC: file="PATH".' if "=" in path else ""
+        raise InputError(f"file={value} is not a file. Pass the path of a model file: {any_suffix()}.{hint}")
     return os.path.abspath(path)
 
 

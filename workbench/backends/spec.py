@@ -32,6 +32,8 @@ _HARMLESS = ("dtype", "timeout", "threads", "quantize", "group_size", "scale_dty
 _PATHS = ("plugin", "python", "runner", "path", "identity", "file", "data", "export")
 # Their values stay as they are typed, where others are read as Python literals.
 TEXT_OPTIONS = (*_PATHS, "switches", "serial", "host", "folder", "config", "stage", "release", "method")
+_COMMA = re.compile(r",(?=\s*[\w.]+\s*=)")
+_QUOTED_PAIR = re.compile(rf"""\s*[\w.]+\s*=\s*(["']).*?\1\s*(?={_COMMA.pattern}|\Z)""", re.DOTALL)
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -104,15 +106,38 @@ class Spec:
 
     def _text(self, options: Mapping[str, object], env: Mapping[str, str]) -> str:
         def spell(value: object) -> str:
-            return "+".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            if isinstance(value, list | tuple):
+                return "+".join(map(str, value))
+            return quoted(value) if isinstance(value, str) else str(value)
 
         pairs = [*options.items(), *((f"env.{name}", value) for name, value in env.items())]
         return ",".join([self.name, *(f"{key}={spell(value)}" for key, value in pairs)])
 
 
 def split_spec(text: str) -> list[str]:
-    """The name, and each key=value. A comma splits only before "key=", so that paths and shapes may hold commas."""
-    return [part.strip() for part in re.split(r",(?=\s*[\w.]+\s*=)", text)]
+    """The name, and each key=value. A comma splits only before "key=", and never within a value that is in quotes."""
+    parts, start = [], 0
+    while True:
+        in_quotes = _QUOTED_PAIR.match(text, start)
+        comma = _COMMA.search(text, in_quotes.end() if in_quotes else start)
+        if comma is None:
+            return [*parts, text[start:].strip()]
+        parts.append(text[start : comma.start()].strip())
+        start = comma.end()
+
+
+def quoted(value: str) -> str:
+    """As a SPEC must spell this text."""
+    if not _COMMA.search(value) and _unquoted(value.strip()) == value:
+        return value
+    quote = "'" if '"' in value else '"'
+    return f"{quote}{value}{quote}"
+
+
+def _unquoted(value: str) -> str:
+    """A backslash escapes nothing, since paths on Windows have them."""
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    return value[1:-1] if is_quoted else value
 
 
 def parse_spec(text: str, extra: Mapping[str, Any] | None = None, *, exports: bool = True) -> Spec:
@@ -123,7 +148,7 @@ def parse_spec(text: str, extra: Mapping[str, Any] | None = None, *, exports: bo
     given: dict[str, object] = {}
     for pair in pairs:
         key, value = (side.strip() for side in pair.split("=", 1))
-        given[key] = value if key in TEXT_OPTIONS or key.startswith("env.") else parse_literal(value)
+        given[key] = _unquoted(value) if key in TEXT_OPTIONS or key.startswith("env.") else parse_literal(value)
     nones = [key for key, value in given.items() if value is None]
     for key, value in (extra or {}).items():
         given.update({f"env.{k}": v for k, v in value.items()} if key == "env" else {key: value})
