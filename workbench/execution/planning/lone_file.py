@@ -31,6 +31,8 @@ from workbench.results.records import REFERENCE
 _GROWTH_OF_SMALL = 8
 _GROWTH = 4
 _SMALL = 4096
+# Beyond so many weights, each sample takes seconds to judge, and only the first two further sizes are tried.
+_MANY_WEIGHTS, _EXTREMES = 1 << 26, 2
 
 
 def with_valid_inputs(case: Prebuilt, backend: Target) -> Prebuilt:
@@ -124,6 +126,9 @@ def _at_more_sizes(
     own = known[largest.sample]
     top = _affordable(own, largest.job.inputs)
     points = points_to_try(sizes, top, known)
+    if _count_weights(file) > _MANY_WEIGHTS and points[_EXTREMES:]:
+        points = points[:_EXTREMES]
+        setup.notes.not_checked.append("Sizes between the least and the largest, since the file is large.")
     made: list[StageCall] = []
     ran: dict[int, Point] = {}
 
@@ -145,6 +150,10 @@ def _at_more_sizes(
     how = "made like sample 0" if case.made_with else f"made by cutting or repeating sample {largest.sample}"
     note_sizes(setup.notes, sizes, points, [*known, *ran.values()], ran, how)
     return made
+
+
+def _count_weights(file: ModelFile) -> int:
+    return sum(map(math.prod, file.graph.weights.values())) if file.graph else 0
 
 
 def _sample_at(point: Point, case: Prebuilt, sizes: Sizes, largest: StageCall) -> Tensors:

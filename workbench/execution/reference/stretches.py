@@ -23,6 +23,7 @@ from workbench.numerics.formats import is_narrow, parse_dtype, roundoff
 from workbench.numerics.jumps import has_jumped
 from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import rms
+from workbench.numerics.noise import LENGTH
 
 # A stretch needs no further test if it is within so many roundings, RMS. Its worst element may be ten times that.
 _ROUNDINGS, _NARROW_ROUNDINGS, _WORST_OVER_RMS = 200, 8, 10
@@ -189,12 +190,14 @@ class _Follower:
 
     def _moved(self, name: str, value: Value, random: torch.Generator) -> Value:
         """Whole numbers are counts or masks, and stay."""
-        if name not in self.graph.varying or not is_float(value) or np.array_equal(value, np.round(value)):
+        if name not in self.graph.varying or not is_float(value) or _is_whole(value):
             return value
         dtype = self._dtype(torch.float32)
         most = roundoff(dtype) * (_NARROW_SHAKE if is_narrow(dtype) else _SHAKE)
-        noise = torch.rand(value.shape, generator=random).double().mul_(2 * most).add_(1 - most)
-        return np.asarray(value.astype(np.float64) * noise.numpy())
+        # Drawing a number for each element of a large tensor would take longer than computing it.
+        noise = torch.rand(min(value.size, LENGTH), generator=random).double().mul_(2 * most).add_(1 - most)
+        factors = np.resize(noise.numpy(), value.shape)
+        return np.asarray(np.multiply(factors, value.astype(np.float64, copy=False), out=factors))
 
     def _is_in_another_order(self, node: FileNode, results: Sequence[Value]) -> bool:
         if not node.jumps or any(name not in self.seen for name in node.outputs):
@@ -218,6 +221,11 @@ class _Follower:
             if has_jumped((got, want), operands, dtype):
                 return True
         return False
+
+
+def _is_whole(value: Value) -> bool:
+    """Its first elements nearly always tell."""
+    return all(np.array_equal(part, np.round(part)) for part in (value.flat[:LENGTH], value))
 
 
 def _excess(gap: _Gap, allowed: _Gap) -> float:

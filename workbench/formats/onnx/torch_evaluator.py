@@ -84,4 +84,5 @@ def _as_operand(node: FileNode, value: Value) -> torch.Tensor:
         return torch.from_numpy(value.astype("int8"))
     if not is_float(value) or (node.op in _READ_FEW_ROWS and value.dtype.kind == "f" and value.ndim > 1):
         return to_tensor(value)
-    return torch.from_numpy(value.astype("float64", order="C"))
+    is_usable = value.flags.writeable  # No operator here changes its operands, but torch warns of such an array.
+    return torch.from_numpy(value.astype("float64", order="C", copy=not is_usable))
