@@ -62,14 +62,17 @@ class Port:
     bounded: bool = False  # The sizes are upper bounds.
     is_tensor: bool = True  # False for a plain number or the like
     dim_order: tuple[int, ...] | None = None  # from outermost to innermost in memory, if the file fixes that
+    is_guess: bool = False  # The file does not bind it to this shape, but for the first size. Inputs are made by it.
 
     @property
     def is_dynamic(self) -> bool:
-        return self.bounded or self.shape is None or any(isinstance(size, str) for size in self.shape)
+        return self.bounded or self.is_guess or self.shape is None or any(isinstance(size, str) for size in self.shape)
 
     def takes(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
+        if self.is_guess:
+            return shape[:1] == self.shape[:1]
         return len(shape) == len(self.shape) and all(
             isinstance(own, str) or size == own or (self.bounded and size < own)
             for size, own in zip(shape, self.shape, strict=True)
@@ -99,6 +102,7 @@ class ModelFile:
 
     is_opaque: bool = False  # It holds a vendor's compiled part, of which the fields below know nothing.
     computes_in: str = ""  # float16 or bfloat16, if some of its own operators work in that
+    weights_in: str = ""  # the same, if its converter usually rounds weights to that, whatever they are computed in
     stored_dtypes: frozenset[str] = frozenset()  # of its large tensors, by torch's names, or such as "int4"
     quantized_operator: str = ""  # one that works on quantized tensors, or such a tensor's type
     random_operator: str = ""  # one that draws random numbers

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
 from workbench.backends.files import formats_of
 from workbench.backends.protocol import Scripted
 from workbench.execution.planning.shared_program import carries_state
+from workbench.execution.reference.nodes import NodeReferences
 from workbench.formats.arrays import to_array
-from workbench.formats.graph import FileGraph, NotComputable, Values
+from workbench.formats.graph import FileGraph, FileNode, NotComputable, Value, Values
 from workbench.formats.protocol import ModelFile
 from workbench.formats.registry import file_in, read_file
 from workbench.judging.replay import Replay, judge_call
@@ -48,6 +50,24 @@ class _Exact:
     culprit: Culprit | None = None
 
 
+class _WithoutTheBackend:
+    """Computes a node by the format's evaluators or, failing those, on a plain path with kernels of its own."""
+
+    def __init__(self, references: NodeReferences) -> None:
+        self.references = references
+        self.how = "exactly, with no engine"
+
+    def compute(self, node: FileNode, given: Mapping[str, Value], *, wide: bool = True) -> list[Value]:
+        try:
+            return self.references.graph.compute(node, given, wide=wide)
+        except NotComputable as error:
+            path = next((path for path in self.references.paths if not path.runner.shares_kernels), None)
+            if error.is_invalid or path is None:
+                raise
+            self.how = f"node by node, with {path.title}"
+            return path.compute(node, given, wide=wide)
+
+
 def export(fault: Fault) -> ProbeResults:
     replay = fault.replay
     if not _applies(fault):
@@ -73,7 +93,7 @@ def export(fault: Fault) -> ProbeResults:
     # The file is held against the export that it should have come from, and that export against the workbench's.
     fresh = theirs if is_file and theirs and theirs.outcome == "right" else ours
     graph = _graph_of(replay)
-    exact = _computed_exactly(fault, graph) if graph and graph.evaluators else _Exact()
+    exact = _computed_exactly(fault, graph) if graph else _Exact()
     is_blamed = exact.outcome == "wrong" or (exact.outcome == "unknown" and fresh.outcome == "right")
     subject = "A fresh export" if is_file else "The workbench's own export"
     if fresh is theirs:
@@ -157,15 +177,18 @@ def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
         return _Exact()
     values = Values(graph, list(map(to_array, file_inputs(call))))
     divergence = file_differences.Divergence()
+    references = node_references_of(replay)
+    assert references
+    computer = _WithoutTheBackend(references)
     try:
-        for done, (node, results) in enumerate(values.compute(graph)):
+        for done, (node, results) in enumerate(values.compute(computer)):
             fault.plan.progress("computing the file exactly", done, len(graph.nodes))
             if not graph.varying.isdisjoint(node.outputs):
                 divergence.add(node, results)
         exact = judged_outputs(call, graph, values)
     except NotComputable as error:
         if not (error.is_invalid and replay.dies):
-            return _Exact(sentence=f"{error}.")
+            return _Exact(sentence=f"{str(error)[0].upper()}{str(error)[1:]}.")
         node = error.node
         evidence = f"{error.by} refuses {node} on these inputs too ({error.reason})."
         return _Exact(
@@ -175,13 +198,15 @@ def _computed_exactly(fault: Fault, graph: FileGraph) -> _Exact:
         return _Exact()
     threshold = min(floor.far for floor in call.floors or ()) if replay.dies else replay.conditions.threshold
     if judge_call(exact, call.floors, threshold)[0] is None:
-        return _Exact("right", "Computed exactly, with no engine, the file is right.")
+        return _Exact("right", f"Computed {computer.how}, the file is right.")
     # The evaluator has faults of its own. It convicts the file only where the engine bears it out.
     got = failing_outputs(fault.plan, fault.runs, call.sample)
     if len(got) != len(exact.outputs) or not all(map(are_alike, got, exact.outputs, call.floors or ())):
-        return _Exact(sentence="Computed exactly, the file agrees with neither the model nor the engine.")
-    culprit = divergence.culprit(fault.plan, call) if fault.plan.reference.graph_of(call) else None
-    return _Exact("wrong", "Computed exactly, with no engine, the file is just as wrong.", culprit)
+        return _Exact(sentence=f"Computed {computer.how}, the file agrees with neither the model nor the engine.")
+    culprit = None
+    if fault.plan.reference.graph_of(call) and not references.file.weights_in:  # Rounded weights change every value.
+        culprit = divergence.culprit(fault.plan, call)
+    return _Exact("wrong", f"Computed {computer.how}, the file is just as wrong.", culprit)
 
 
 def _differences(fault: Fault, graph: FileGraph | None, fresh: FreshExport) -> tuple[list[str], bool]:

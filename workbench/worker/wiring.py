@@ -14,6 +14,29 @@ class Wiring:
 
     inputs: tuple[int, ...] | None = None  # for each input of the file, which of the case's it gets
     outputs: tuple[int, ...] | None = None  # for each output that is judged, which of the file's it is
+    # These are positions among the file's own inputs and outputs.
+    channels_last_inputs: tuple[int, ...] = ()
+    channels_last_outputs: tuple[int, ...] = ()
+    int32_inputs: tuple[int, ...] = ()
+    # The position and the model's shape of each output from which the file may have dropped dimensions of size 1.
+    squeezed_outputs: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    def to_file(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        tensors = list(picked_tensors(inputs, self.inputs))
+        for position in self.channels_last_inputs:
+            tensors[position] = tensors[position].movedim(1, -1).contiguous()
+        for position in self.int32_inputs:
+            tensors[position] = tensors[position].int()
+        return tuple(tensors)
+
+    def from_file(self, outputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        tensors = list(outputs)
+        for position in self.channels_last_outputs:
+            tensors[position] = tensors[position].movedim(-1, 1).contiguous()
+        for position, shape in self.squeezed_outputs:
+            if list(tensors[position].squeeze().shape) == [size for size in shape if size != 1]:
+                tensors[position] = tensors[position].reshape(shape)
+        return picked_tensors(tensors, self.outputs)
 
 
 class Wired:
@@ -23,7 +46,7 @@ class Wired:
         self._program, self._wiring = program, wiring
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        return picked_tensors(self._program(*picked_tensors(inputs, self._wiring.inputs)), self._wiring.outputs)
+        return self._wiring.from_file(self._program(*self._wiring.to_file(inputs)))
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._program, name)

@@ -21,6 +21,7 @@ from workbench.backends.openvino.runtime import NO_TELEMETRY, OpenVino, operator
 from workbench.backends.protocol import EngineInfo, LoweringPhase, Program, Switch
 from workbench.backends.pytorch.eager import processor_name
 from workbench.backends.pytorch.exported import installed_version
+from workbench.formats.openvino.evaluator import ZERO_LEVEL
 from workbench.results.errors import InputError
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ def _evaluate(model: Model, arrays: Sequence[np.ndarray], on_the_plugin: list[st
 
     model = model.clone()
     model.reshape({index: list(x.shape) for index, x in enumerate(arrays)})
+    _widen_weights(model)
     values = {port: openvino.Tensor(np.array(x, order="C")) for port, x in zip(model.inputs, arrays, strict=True)}
     on_the_plugin.clear()
     for node in model.get_ordered_ops():
@@ -91,6 +93,26 @@ def _evaluate(model: Model, arrays: Sequence[np.ndarray], on_the_plugin: list[st
             results = _compute(node, [values[port] for port in node.input_values()], on_the_plugin)
             values.update(zip(node.outputs(), results, strict=True))
     return [values[port].data.copy() for port in model.outputs]
+
+
+def _widen_weights(model: Model) -> None:
+    """A file may dequantize its weights in fp16, and then compute in fp32. Plugins do both in fp32."""
+    import openvino
+
+    half = [node for node in model.get_ordered_ops() if node.get_output_element_type(0) == openvino.Type.f16]
+    varying = set(model.inputs)
+    for node in model.get_ordered_ops():
+        if not varying.isdisjoint(node.input_values()):
+            varying.update(node.outputs())
+    if varying.isdisjoint(node.output(0) for node in half):
+        for node in half:
+            if node.get_type_name() in ("Constant", "Convert"):
+                source = node.input_value(0) if node.get_input_size() else node.output(0)
+                readers = node.output(0).get_target_inputs()
+                wide = openvino.opset13.convert(source, openvino.Type.f32).output(0)
+                for reader in readers:
+                    reader.replace_source_output(wide)
+        model.validate_nodes_and_infer_types()
 
 
 def _compute(node: Node, given: list[Tensor], on_the_plugin: list[str]) -> list[Tensor]:
@@ -111,6 +133,9 @@ def _compute(node: Node, given: list[Tensor], on_the_plugin: list[str]) -> list[
     if is_sized:
         results = openvino.TensorVector([openvino.Tensor(port.element_type, port.shape) for port in node.outputs()])
         if node.evaluate(results, openvino.TensorVector(given)):
+            if kind == "FakeQuantize":  # Its bounds are rounded, which leaves the level that stands for 0 a little off.
+                y = results[0].data
+                y[np.abs(y) < ZERO_LEVEL * np.abs(given[4].data - given[3].data)] = 0
             return list(results)
     on_the_plugin.append(kind)
     node.set_arguments([openvino.op.Constant(tensor).output(0) for tensor in given])

@@ -27,11 +27,15 @@ def as_documented(setup: Setup) -> Setup:
 def as_files_declare(setup: Setup, files: Sequence[ModelFile], packed: PackedModel | None = None) -> Setup:
     """The same setup, unless a file computes in less than the model and the SPEC have said."""
     declared = next((file.computes_in for file in files if file.computes_in), None)
+    setting = "the file's own tensors"
+    if declared is None and packed:  # Rounded weights part a file from its model, but not from itself.
+        declared = next((file.weights_in for file in files if file.weights_in), None)
+        setting = "the file's rounded weights"
     if declared is None or isinstance(setup.narrow, torch.dtype) or setup.target.spec.get("computes_in"):
         return setup
     if packed and _has_half_precision(packed):
         return setup
-    return _narrowed(setup, parse_narrow(declared), "the file's own tensors")
+    return _narrowed(setup, parse_narrow(declared), setting)
 
 
 def recorded_in(recording: Recording) -> torch.dtype | None:

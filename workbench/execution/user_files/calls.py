@@ -19,6 +19,7 @@ from workbench.execution.plan.forms import as_graph
 from workbench.execution.plan.setup import Setup
 from workbench.execution.sessions.job import UNTIMED_CPU_SECONDS, Job
 from workbench.execution.sessions.target import Target
+from workbench.execution.user_files import conversions
 from workbench.execution.user_files.input_order import InputOrders
 from workbench.execution.user_files.ports import Given, check_inputs, check_outputs, match_inputs, match_outputs
 from workbench.execution.user_files.user_export import export_digest
@@ -28,7 +29,6 @@ from workbench.graph.flat import named_tensors
 from workbench.numerics.formats import dtype_name, parse_dtype
 from workbench.results.errors import InputError
 from workbench.worker.protocol.forms import FileForm
-from workbench.worker.wiring import Wiring
 
 # The facts by which a saved investigation knows that the file or the export has changed.
 DIGESTS = {"file": "file SHA-256", "export": "export SHA-256"}
@@ -196,7 +196,13 @@ class FileFitter:
         for call in calls:
             given = self._inputs(call)
             order = arrangement or match_inputs(file, given, _unused(call))
-            check_inputs(file, order, given, f"sample {call.sample}" if len(calls) > 1 else "the case")
+            wiring = conversions.input_wiring(file, order, call.job.inputs, spec.info.dtype_changes)
+            check_inputs(
+                conversions.as_wired(file, wiring),
+                order,
+                given,
+                f"sample {call.sample}" if len(calls) > 1 else "the case",
+            )
             if len(orders := orders | {order}) > 1:
                 raise InputError(
                     f"Sample {call.sample} has its tensors in another order than the first. Use one order."
@@ -207,7 +213,13 @@ class FileFitter:
             outputs = _outputs(call)[: call.job.aftermath.own_outputs]
             pairs = match_outputs(own, outputs)
             in_order = len(own.outputs) == len(outputs) and all(at == index for index, at in pairs.items())
-            form = FileForm(str(file.path), Wiring(order, None if in_order else tuple(pairs.values())))
+            if not ahead:
+                wiring = conversions.with_outputs(wiring, file, pairs, outputs)
+                own = conversions.as_wired(file, wiring)
+            if converted := conversions.describe(file, wiring):
+                self.setup.notes.facts["converted for the file"] = converted
+            wiring = dataclasses.replace(wiring, outputs=None if in_order else tuple(pairs.values()))
+            form = FileForm(str(file.path), wiring)
             fresh = call if len(pairs) == len(outputs) else _with_outputs(call, list(pairs), self.setup.target)
             job = dataclasses.replace(fresh.job, key=content_key(repr(form)), model=form, lasting=False, example=None)
             # The user's function decides by itself which sizes are dynamic.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.execution.plan.call import StageCall
+from workbench.execution.user_files.conversions import as_wired
 from workbench.formats.protocol import Port
 from workbench.formats.registry import read_file
 from workbench.graph.ir import Tensors
@@ -21,7 +22,7 @@ def ports_of(call: StageCall) -> Ports:
     """Empty unless the call runs a file."""
     if not isinstance(form := call.job.model, FileForm):
         return ()
-    file = read_file(Path(form.path))
+    file = as_wired(read_file(Path(form.path)), form.wiring)
     ports = dict(zip(form.wiring.inputs or range(len(file.inputs)), file.inputs, strict=True))
     return [ports.get(index) for index in range(len(call.job.inputs))]
 

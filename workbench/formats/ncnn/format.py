@@ -29,10 +29,11 @@ class NcnnFiles:
             self,
             path,
             inputs=tuple(_input(model, layer, name) for layer, name in inputs),
-            outputs=tuple(Port(name, "float32", None) for name in model.outputs),
+            outputs=tuple(Port(name, "float32", None, is_guess=True) for name in model.outputs),
             parsed=model,
             data=data,
             data_shares_stem=True,
+            weights_in="float16" if "float16" in stored else "",
             stored_dtypes=stored,
             quantized_operator=next((f"int8 {layer.kind}" for layer in model.layers if layer.is_quantized), ""),
         )
@@ -52,15 +53,16 @@ NCNN = NcnnFiles()
 
 
 def _input(model: NcnnModel, layer: Layer, name: str) -> Port:
-    """Most files declare no shape. The first layers then tell what they can of it."""
+    """Most files declare no shape. The first layers then tell what they can of it. The batch is 1, and in front."""
     if any(each.kind == "Embed" for each in _readers(model, name, ("Split", *MOVES_VALUES))):
-        return Port(name, "int32", ("batch", *(declared_shape(layer) or ("?",))))
+        return Port(name, "int32", (1, *(declared_shape(layer) or ("?",))), is_guess=True)
     if declared := declared_shape(layer):
-        return Port(name, "float32", ("batch", *declared))
+        return Port(name, "float32", (1, *declared), is_guess=True)
     for reader in _readers(model, name, _KEEP_CHANNELS):
         if wanted := shape_wanted(reader):
-            return Port(name, "float32", ("batch", *("?" if size is None else size for size in wanted)))
-    return Port(name, "float32", None)
+            shape = 1, *("?" if size is None else size for size in wanted)
+            return Port(name, "float32", shape, is_guess=not reader.is_convolution)
+    return Port(name, "float32", (1, 3, "?", "?"), is_guess=True)
 
 
 def _readers(model: NcnnModel, name: str, through: Sequence[str]) -> list[Layer]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,7 @@ from workbench.formats.protocol import ModelFile
 MOVES_VALUES = ("Reshape", "Flatten", "Crop", "ExpandDims", "Squeeze", "Permute", "Noop")
 _KINDS = OperatorKinds(
     moves_values=MOVES_VALUES,
-    jumps=("ArgMax", "Threshold", "Shrink", "Quantize", "Requantize", "Proposal", "DetectionOutput",
+    jumps=("ArgMax", "Threshold", "Shrink", "Proposal", "DetectionOutput",
            "YoloDetectionOutput", "Yolov3DetectionOutput"),
     is_product=(
         "InnerProduct", "Gemm", "MatMul",
@@ -65,7 +66,12 @@ class NcnnGraph(FileGraph):
                 operations.append(Operation(layer.kind, layer.name, "", (*inputs, *own), layer.outputs, layer))
         outputs = [same.get(name, name) for name in model.outputs]
         weights = {name: (span.count,) for name, span in self._spans.items()}
-        super().__init__(path, nodes_of(operations, weights, outputs, _KINDS), model.inputs, outputs, weights)
+        # An int8 layer quantizes its input, which fp16 may have rounded first.
+        nodes = [
+            dataclasses.replace(node, may_quantize_operand=node.parsed[-1].parsed.is_quantized and node.op != "Embed")
+            for node in nodes_of(operations, weights, outputs, _KINDS)
+        ]
+        super().__init__(path, nodes, model.inputs, outputs, weights)
 
     def weight(self, name: str) -> np.ndarray:
         span = self._spans[name]

@@ -14,6 +14,7 @@ from workbench.formats.graph import FileNode, NotComputable, Value
 from workbench.formats.openvino.reading import IrModel, dtype_named, numbers, settings_of
 
 Settings = Mapping[str, str]
+ZERO_LEVEL = 1e-6  # of a FakeQuantize's range. Its rounded bounds leave the level that stands for 0 a little off.
 _PRODUCTS_AN_ELEMENT = 100  # that take as long as NumPy does for one element
 
 
@@ -73,7 +74,8 @@ def _is_on(settings: Settings, name: str) -> bool:
 
 def _convert(settings: Settings, x: Tensor) -> Tensor:
     dtype = getattr(torch, dtype_named(settings["destination_type"]))
-    if dtype.is_floating_point and dtype.itemsize >= 4:
+    is_a_weights_code = not x.is_floating_point() and x.itemsize == 1
+    if dtype.is_floating_point and (dtype.itemsize >= 4 or is_a_weights_code):
         return x.double()
     if dtype.is_floating_point or (x.is_floating_point() and dtype != torch.bool):
         raise NotImplementedError("a cast that a plugin may round or saturate in its own way")
@@ -116,6 +118,28 @@ def _average_pool(settings: Settings, x: Tensor) -> Tensor:
     window = numbers(settings["kernel"]), numbers(settings["strides"])
     means = pool(_padded(settings, x), *window)
     return means / pool(_padded(settings, torch.ones_like(x)), *window) if _is_on(settings, "exclude-pad") else means
+
+
+def _max_pool(settings: Settings, x: Tensor) -> Tensor:
+    if settings.get("rounding_type", "floor") != "floor":
+        raise NotImplementedError("a window that may overhang")
+    pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[x.ndim - 3]
+    gaps = numbers(settings.get("dilations", "")) or 1
+    return pool(_padded(settings, x, -math.inf), numbers(settings["kernel"]), numbers(settings["strides"]), 0, gaps)
+
+
+def _fake_quantize(settings: Settings, x: Tensor, low: Tensor, high: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    steps = int(settings["levels"]) - 1
+    inside = ((x - low) / (high - low) * steps).round() / steps
+    share = torch.where(x <= low.minimum(high), 0.0, torch.where(x > low.maximum(high), 1.0, inside))
+    y = first + share * (last - first)
+    return y.masked_fill(y.abs() < ZERO_LEVEL * (last - first).abs(), 0.0)
+
+
+def _gather(settings: Settings, x: Tensor, chosen: Tensor, axis: Tensor) -> Tensor:
+    if int(settings.get("batch_dims", 0)):
+        raise NotImplementedError("batch_dims")
+    return x[(*[slice(None)] * (int(axis.item()) % x.ndim), chosen.long())]
 
 
 def _matmul(settings: Settings, a: Tensor, b: Tensor) -> Tensor:
@@ -204,6 +228,9 @@ _WITH_SETTINGS: dict[str, Callable[..., Tensor]] = {
     "ConvolutionBackpropData": _transposed_convolution,
     "GroupConvolutionBackpropData": _transposed_convolution,
     "AvgPool": _average_pool,
+    "MaxPool": _max_pool,
+    "FakeQuantize": _fake_quantize,
+    "Gather": _gather,
     "MatMul": _matmul,
     "Reshape": _reshape,
     "ReduceMean": _reduction(torch.mean),

@@ -8,13 +8,12 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from workbench.formats.openvino.graph import IrGraph
-from workbench.formats.openvino.reading import IrModel, dtype_named, load_ir, settings_of
+from workbench.formats.openvino.reading import IrModel, dtype_named, is_quantized, load_ir, settings_of
 from workbench.formats.protocol import ModelFile, PlainPath, Port
 
 _RANDOM = ("RandomUniform", "Multinomial")
 _KEEP_STATE = ("ReadValue", "Assign")
 _HALF = ("bfloat16", "float16")
-_QUANTIZED = re.compile(r"u?int[1-8]|nf4|f[48]e\w+")  # types of weights
 
 
 class OpenVinoIr:
@@ -28,7 +27,7 @@ class OpenVinoIr:
         stored = frozenset(dtype_named(each["element_type"]) for each in constants if "," in each["shape"])
         inputs = tuple(_input(layer, model.ports[name]) for name, layer in model.parameters.items())
         computed = {port.dtype for port in inputs} | _dtypes_that_vary(model)
-        quantized = [kind for kind in kinds if kind.startswith("Fake")] + sorted(filter(_QUANTIZED.fullmatch, stored))
+        quantized = [kind for kind in kinds if kind.startswith("Fake")] + sorted(filter(is_quantized, stored))
         return ModelFile(
             self,
             path,
@@ -38,6 +37,7 @@ class OpenVinoIr:
             data=data,
             data_shares_stem=True,
             computes_in=next((name for name in _HALF if name in computed), ""),
+            weights_in=next((name for name in _HALF if name in stored), ""),
             stored_dtypes=stored,
             quantized_operator=next(iter(quantized), ""),
             random_operator=next((kind for kind in kinds if kind in _RANDOM), ""),

@@ -14,7 +14,7 @@ import numpy as np
 from workbench.formats.arrays import is_float
 from workbench.formats.graph import FileGraph, FileNode, Value
 from workbench.formats.openvino.evaluator import IrEvaluator
-from workbench.formats.openvino.reading import IrModel, dtype_named, numbers, settings_of
+from workbench.formats.openvino.reading import IrModel, dtype_named, is_quantized, numbers, settings_of
 from workbench.formats.openvino.script import make_file_source
 from workbench.formats.operations import OperatorKinds, nodes_of, operations_of, save_beside
 
@@ -22,14 +22,14 @@ _KINDS = OperatorKinds(
     reads_only_shapes=("ShapeOf",),
     moves_values=("Convert", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Slice", "StridedSlice", "Broadcast"),
     jumps=(
-        "Floor", "Ceiling", "Round", "Sign", "Mod", "FloorMod", "TopK", "NonZero", "FakeQuantize", "FakeConvert",
+        "Floor", "Ceiling", "Round", "Sign", "Mod", "FloorMod", "TopK", "NonZero", "FakeConvert",
         "Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual",
         "NonMaxSuppression", "MulticlassNms", "MatrixNms", "DetectionOutput", "Proposal",
     ),
     is_product=(
         "Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData", "MatMul",
     ),
-    reads_settings=("Interpolate", "OneHot"),
+    reads_settings=("Interpolate", "OneHot", "FakeQuantize"),
 )  # fmt: skip
 _ALIGNMENT = 16
 
@@ -39,7 +39,7 @@ class IrGraph(FileGraph):
         self._model = model
         weights = {name: tuple(numbers(settings_of(layer)["shape"])) for name, layer in model.constants.items()}
         outputs = [name for name, _ in model.results]
-        nodes = [self._named(node) for node in nodes_of(model.operations, weights, outputs, _KINDS)]
+        nodes = [self._completed(node) for node in nodes_of(model.operations, weights, outputs, _KINDS)]
         super().__init__(path, nodes, list(model.parameters), outputs, weights)
         self.evaluators = (IrEvaluator(model),)
 
@@ -103,12 +103,20 @@ class IrGraph(FileGraph):
             return {}
         return {inputs[1]: int(shape[axis])}
 
-    def _named(self, node: FileNode) -> FileNode:
-        """The converter of traces notes the torch operator in a layer's name."""
+    def _completed(self, node: FileNode) -> FileNode:
+        # The converter of traces notes the torch operator in a layer's name.
         operator = node.name.partition("/aten::")[2].partition("/")[0]
         is_cast = node.op == "Convert" and "float" not in self._dtype(node.outputs[0])
         exported_from = f"aten.{operator}" if operator.isidentifier() else ""
-        return dataclasses.replace(node, exported_from=exported_from, jumps=node.jumps or is_cast)
+        # A plugin quantizes the floats that meet a compressed weight, and rounds before or after a FakeQuantize.
+        stored = (settings_of(self._model.constants[name]) for name in node.inputs if name in self._model.constants)
+        is_compressed = node.op == "MatMul" and any(is_quantized(each["element_type"]) for each in stored)
+        return dataclasses.replace(
+            node,
+            exported_from=exported_from,
+            jumps=node.jumps or is_cast,
+            may_quantize_operand=is_compressed or node.op == "FakeQuantize",
+        )
 
     def _dtype(self, name: str) -> str:
         return dtype_named(self._model.ports[name].get("precision", ""))

@@ -71,6 +71,11 @@ def dtype_named(name: str) -> str:
     return "bool" if name == "boolean" else name
 
 
+def is_quantized(element_type: str) -> bool:
+    """Whether a weight of this type is."""
+    return bool(re.fullmatch(r"u?int[1-8]|nf4|f[48]e\w+", dtype_named(element_type)))
+
+
 def _parse(path: Path) -> Element:
     content = read_whole(path, _MOST_BYTES)
     try:

@@ -32,6 +32,7 @@ class Tflite:
             outputs=tuple(_port(name, tensors[index]) for name, index in parsed.outputs.items()),
             parsed=parsed,
             computes_in=next((name for name in ("bfloat16", "float16") if name in computed), ""),
+            weights_in=next((name for name in ("bfloat16", "float16") if name in stored), ""),
             stored_dtypes=stored,
             quantized_operator=next((dtype_of(each) for each in tensors if is_quantized(each)), ""),
             random_operator=next((name for name in parsed.operator_names if name in _RANDOM), ""),

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from workbench.formats.graph import FileGraph, FileNode, Value
 from workbench.formats.operations import Operation, OperatorKinds, nodes_of, operations_of, save_beside
-from workbench.formats.tflite.reading import Tensor, TfliteModel, dtype_of, indices, item_size, text_of
+from workbench.formats.tflite.reading import Tensor, TfliteModel, dtype_of, indices, is_quantized, item_size, text_of
 from workbench.formats.tflite.script import make_file_source, options_of
 from workbench.results.errors import UnavailableError
 
@@ -54,7 +55,8 @@ class TfliteGraph(FileGraph):
             op = parsed.operator_names[operator.opcodeIndex]
             operations.append(Operation(op, f"#{number}", module, inputs, tuple(map(str, outputs)), operator))
         inputs, outputs = ([str(index) for index in ports.values()] for ports in (parsed.inputs, parsed.outputs))
-        super().__init__(path, nodes_of(operations, weights, outputs, KINDS), inputs, outputs, weights)
+        nodes = [self._with_its_roundings(node, weights) for node in nodes_of(operations, weights, outputs, KINDS)]
+        super().__init__(path, nodes, inputs, outputs, weights)
 
     def weight(self, name: str) -> np.ndarray:
         """One that is sparse, or of a type that NumPy lacks, comes as its bytes."""
@@ -89,6 +91,20 @@ class TfliteGraph(FileGraph):
         shape = indices(self._tensor(table).shape) if table and table not in self.varying else []
         axis = getattr(operation.parsed.builtinOptions, "axis", 0)
         return {chosen: shape[axis]} if -len(shape) <= axis < len(shape) else {}
+
+    def _with_its_roundings(self, node: FileNode, weights: Collection[str]) -> FileNode:
+        if not node.outputs or not node.inputs:
+            return node
+        result = self._tensor(node.outputs[0])
+        if is_quantized(result):
+            return dataclasses.replace(node, gives_levels=not node.moves_values)
+        if node.op == "CAST":
+            return dataclasses.replace(node, jumps="float" not in dtype_of(result))
+        # Each set of kernels quantizes the floats that meet a quantized weight in a way of its own, or not at all.
+        if node.is_product and any(name in weights and is_quantized(self._tensor(name)) for name in node.inputs):
+            inputs = sorted(node.inputs, key=lambda name: name in weights or "int" in dtype_of(self._tensor(name)))
+            return dataclasses.replace(node, inputs=tuple(inputs), may_quantize_operand=True)
+        return node
 
     def _tensor(self, name: str) -> Tensor:
         return self._parsed.tensors[int(name)]

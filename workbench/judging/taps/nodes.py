@@ -40,7 +40,6 @@ from workbench.numerics.layout import as_real
 from workbench.numerics.metrics import difference, statistics
 from workbench.results.errors import UnavailableError
 from workbench.worker.protocol.forms import FileForm
-from workbench.worker.wiring import picked_tensors
 
 _MOST_HELD = 8  # suspects whose inputs are kept for a proof
 
@@ -68,14 +67,14 @@ def node_references_of(replay: Replay) -> NodeReferences | None:
 def file_inputs(call: StageCall) -> Tensors:
     """In the file's own order."""
     assert isinstance(call.job.model, FileForm)
-    return picked_tensors(call.job.inputs, call.job.model.wiring.inputs)
+    return call.job.model.wiring.to_file(call.job.inputs)
 
 
 def judged_outputs(call: StageCall, graph: FileGraph, values: Values | Mapping[str, Value]) -> CallResult:
     """Those of the file's outputs that the call is judged by."""
     assert isinstance(call.job.model, FileForm)
     outputs = [to_tensor(values[name]) for name in graph.outputs]
-    return CallResult(picked_tensors(outputs, call.job.model.wiring.outputs))
+    return CallResult(call.job.model.wiring.from_file(outputs))
 
 
 def read_node_taps(
@@ -140,7 +139,10 @@ def following_of(followed: Followed, call: StageCall, graph: FileGraph, seen: Ma
     crossed = str(followed.crossed or "")
     ratio = 0.0
     is_far = any(stray.is_far for stray in followed.strays.values())
-    pairs = zip(*(judged_outputs(call, graph, values).outputs for values in (seen, followed.outputs)), strict=True)
+    # An output in levels may be one off, and has been judged as such.
+    in_levels = {node.outputs[0] for node in graph.nodes if node.gives_levels} - followed.strays.keys()
+    expected = {name: seen[name] if name in in_levels else value for name, value in followed.outputs.items()}
+    pairs = zip(*(judged_outputs(call, graph, values).outputs for values in (seen, expected)), strict=True)
     for (output, ours), floor in zip(pairs, call.floors or (), strict=False):
         if ours.shape != output.shape:
             return Following(crossed, is_lost=True)

@@ -96,8 +96,8 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
         ),
         Inconclusive.LOOKS_QUANTIZED: (
             f"What ran looks quantized, since {m.looks_quantized}. It is {percent(m.runs.error)} from the float model, "
-            "which quantization alone can cause on any backend. To judge the backend, pass the quantized model as the "
-            "case, or add quantize=FILE.py:FUNC with your own recipe."
+            "which quantization alone can cause on any backend. To judge the backend, pass the quantized file or model "
+            "as the case, or add quantize=FILE.py:FUNC with your own recipe."
         ),
         Inconclusive.ROUNDING_DECIDES: (
             "Rounding alone decides this output, so it tells nothing of the engine, and "

@@ -45,9 +45,11 @@ def other_weights(plan: RunPlan, stage: str, file: ModelFile, fresh: ModelFile |
         held, missing = 0, []
         for name, tensor in _weights(plan, stage):
             plan.progress("looking for the model's weights in the file")
-            if _holds(ours, tensor):
+            rounded = [tensor.to(parse_dtype(each.weights_in)) for each in (file, fresh) if each.weights_in]
+            forms = [tensor, *rounded]
+            if all(form.nbytes >= _SHORTEST for form in forms) and any(_holds(ours, form) for form in forms):
                 held += 1
-                if not _holds(theirs, tensor):
+                if not any(_holds(theirs, form) for form in forms):
                     missing.append(name)
     if not missing:
         return ""
