@@ -163,9 +163,11 @@ def _origin(probe: Probe, fault: Fault) -> ProbeResults:
     elif known.nodes:
         # These nodes were judged by the file's own meaning, so what comes before the engine has no part in it.
         phases = [phase for phase in origin.phases_of(target) if phase.party != "exporter"]
-        yield from origin.find_party(
-            fault, phases, known.nodes.replay, Trials(fails_alone=True, unconfirmed=not known.is_confirmed)
-        )
+        trials = Trials(fails_alone=True, unconfirmed=not known.is_confirmed)
+        if phases:
+            yield from origin.find_party(fault, phases, known.nodes.replay, trials)
+        else:  # The backend is a reference that stands for its converter, which had no part in this.
+            yield from origin.conclude(fault, Trials())
     elif known.ours:
         yield from probe.run(dataclasses.replace(fault, replay=known.ours.under(fault.conditions)))
     elif fault.shows_in_output:
@@ -185,7 +187,12 @@ def _workaround(probe: Probe, fault: Fault) -> ProbeResults:
     tried, target = [], fault.replay.target
     if fault.shows_in_output and target.can(AvoidsNodes):
         for switch in target.backend.node_switches(_known(fault).suspects):
-            if (trial := try_switch(fault, switch)).healed:
+            try:
+                trial = try_switch(fault, switch)
+            except UnavailableError:
+                tried.append(f"After {switch.title}, the engine does not take the file.")
+                continue
+            if trial.healed:
                 yield fault.answer(workaround.QUESTION, "confirmed", f"After {switch.title}, the file is {trial}.")
                 yield as_workaround(fault, switch)
                 return

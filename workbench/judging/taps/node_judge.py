@@ -12,6 +12,8 @@ from workbench.formats.arrays import is_float, to_tensor
 from workbench.formats.graph import FileNode, Value
 from workbench.graph.ir import Site, Tensors
 from workbench.judging.operators.check import OTHER_ANSWER, Judgement
+from workbench.judging.operators.experiments import NARROW_ACCUMULATOR
+from workbench.judging.taps.node_accumulators import has_narrow_accumulator
 from workbench.judging.taps.node_sums import NodeSums
 from workbench.judging.verdict.measurements import MOST_FROM_QUANTIZATION
 from workbench.numerics.assessment import assess
@@ -22,6 +24,7 @@ from workbench.numerics.patterns import describe_error
 EIGHT_BITS = "rounds activations to 8 bits, as it may before quantized weights"
 
 _NARROW_ACCUMULATOR = 30  # times the floor. Only an experiment could tell such an error of a product from a fault.
+_WORTH_A_TEST = 2  # times the floor, which rounding once stays under
 _NEARLY_BEYOND = 65000  # fp16 ends at 65,504.
 _GARBAGE = 1e15  # No sound activation is this large.
 
@@ -40,6 +43,7 @@ class NodeJudge:
         self.narrow = references.narrow
         self.unconfirmed: set[Site] = set()  # wrong by one reference, with no second to confirm it
         self._has_suspects = False
+        self._accumulators: dict[tuple[str, object], bool] = {}  # by operator and shapes: whether it is narrow
 
     def __call__(self, node: FileNode, given: Mapping[str, Value], outputs: Tensors) -> Judgement:
         """Raises UnavailableError if the node has no reference."""
@@ -79,12 +83,36 @@ class NodeJudge:
         floors = self.references.floors([node], given, reference)
         judged = [(assess(output, floor), output, floor) for output, floor in zip(outputs, floors, strict=True)]
         worst, output, floor = max(judged, key=lambda each: each[0].ratio)
-        if worst.ratio <= limit_for(floors):
+        could_be_its_sums = node.is_product and is_narrow(floor.dtype) and worst.ratio <= _NARROW_ACCUMULATOR
+        is_allowed = worst.ratio <= limit_for(floors)
+        if (
+            could_be_its_sums
+            and worst.ratio > _WORTH_A_TEST
+            and self._adds_narrowly(node, given, reference, floor.dtype, is_allowed)
+        ):
+            return Judgement("ok", worst.ratio, error, excuse=NARROW_ACCUMULATOR)
+        if is_allowed:
             return Judgement("ok", worst.ratio, error, excuse=EIGHT_BITS if node.may_quantize_operand else "")
-        if node.is_product and is_narrow(floor.dtype) and worst.ratio <= _NARROW_ACCUMULATOR:
+        if could_be_its_sums:
             return Judgement("ok", worst.ratio, error, unsure=True)
         status = "wrong" if worst.status == "elevated" else worst.status
         return Judgement(status, worst.ratio, error, pattern=describe_error(output, floor) or "")
+
+    def _adds_narrowly(
+        self, node: FileNode, given: Mapping[str, Value], reference: Reference, dtype: torch.dtype, is_allowed: bool
+    ) -> bool:
+        """An error that `is_allowed` needs a cause only if the output is off, and one test then serves its operator."""
+        if self.sums is None or (is_allowed and self.sums.replay.conditions.status == "ok"):
+            return False
+        if is_allowed and any(is_so for (op, _), is_so in self._accumulators.items() if op == node.op):
+            return True
+        kind = node.op, tuple(given[name].shape for name in node.inputs)
+        if kind not in self._accumulators:
+            self.sums.replay.plan.progress("running some nodes on inputs that tell a fault from rounding")
+            self._accumulators[kind] = has_narrow_accumulator(
+                self.sums.replay, self.graph, node, given, reference, dtype
+            )
+        return self._accumulators[kind]
 
     def _within_range(self, output: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
         """A result that is too large for fp16 may become infinite or saturate. It is taken to be right then."""
