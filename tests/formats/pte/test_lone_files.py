@@ -1,10 +1,12 @@
 """Methods, weights in .ptd files and state, for a .pte with no model. The real bug is ExecuTorch 1.6.0's."""
 
+import copy
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from torch import nn
@@ -33,7 +35,7 @@ class Encoder(nn.Module):
 
 class OffsetNorm(nn.Module):
     def forward(self, x):
-        return nn.functional.group_norm(x + 1000, 2).relu()
+        return nn.functional.group_norm(x + 1000, 2).sigmoid()
 
 
 class Total(nn.Module):
@@ -59,7 +61,10 @@ def exported(tmp_path_factory, encoder):
         "norm": torch.export.export(OffsetNorm(), (torch.ones(1, 4, 16, 16),)),
         "total": torch.export.export(Total(), (torch.ones(4),)),
     }
-    lowered = to_edge_transform_and_lower(methods, constant_methods={"get_width": 4})
+    methods["delegated"] = copy.deepcopy(methods["norm"])
+    lowered = to_edge_transform_and_lower(
+        methods, partitioner={"delegated": [XnnpackPartitioner()]}, constant_methods={"get_width": 4}
+    )
     program = lowered.to_executorch(ExecutorchBackendConfig(external_constants=True))
     (folder / "m.pte").write_bytes(program.buffer)
     program.write_tensor_data_to_file(folder)
@@ -81,7 +86,7 @@ def test_a_method_runs_with_the_ptd_beside_it_and_the_others_are_named(investiga
 
     assert inv.verdict == "healthy"
     assert "The reference is the file computed exactly" in inv.reason
-    assert "other methods: norm, total. Only encode ran" in inv.reason
+    assert "other methods: delegated, norm, total. Only encode ran" in inv.reason
 
 
 def test_beside_its_model_the_ptd_that_data_names_is_the_one_that_runs(investigate, pte, encoder, tmp_path):
@@ -96,8 +101,9 @@ def test_beside_its_model_the_ptd_that_data_names_is_the_one_that_runs(investiga
     assert [run.status for run in inv.runs.itertuples()] == ["ok", "wrong"]
 
 
-def test_the_group_norm_of_the_cpu_kernels_is_located_with_no_model(investigate, pte):
-    inv = investigate(pte, backend="executorch,method=norm", runs=1, probes=["locate"])
+@pytest.mark.parametrize("method", ["norm", "delegated"])
+def test_the_group_norm_of_the_cpu_kernels_is_located_with_no_model(investigate, pte, method):
+    inv = investigate(pte, backend=f"executorch,method={method}", runs=1, probes=["locate"])
 
     assert (inv.verdict, inv.culprit.op, inv.culprit.proven) == ("faulty", "aten.native_group_norm.out", True)
 
@@ -173,7 +179,7 @@ def test_a_missing_or_doubtful_ptd_is_refused(pte, change, message):
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
-        ("executorch", "has the methods encode, norm, total, and none named forward.*method=encode"),
+        ("executorch", "has the methods delegated, encode, norm, total, and none named forward.*method="),
         ("executorch,method=decode", "no method named decode"),
         (["executorch,method=encode", "executorch-xnnpack,method=norm"], "the same method= and data="),
         ("executorch,method=encode,data=gone.ptd", "Cannot read .*gone.ptd"),

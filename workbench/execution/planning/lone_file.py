@@ -16,6 +16,7 @@ from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.setup import Setup
 from workbench.execution.planning import precision
 from workbench.execution.planning.further_sizes import Point, as_made_at, count_elements, note_sizes, points_to_try
+from workbench.execution.reference.delegates import with_its_kernels_judged
 from workbench.execution.reference.lone_file import LoneReference
 from workbench.execution.reference.plain_paths import plain_runners
 from workbench.execution.reference.sources import OwnReference, ReferenceSource
@@ -87,7 +88,7 @@ def plan_of_a_lone_file(case: Prebuilt, setup: Setup, *, one_size: bool) -> RunP
         calls = [dataclasses.replace(call, floors=reference.floors(call.job.inputs)) for call in calls]
     except UnavailableError as error:
         why = f"The file cannot be computed exactly, and {error}."
-        return dataclasses.replace(plan, doubt=f"{why} {reference.dispute}".strip())
+        return with_its_kernels_judged(dataclasses.replace(plan, doubt=f"{why} {reference.dispute}".strip()))
 
     further = [] if one_size else _at_more_sizes(case, file, calls, reference, setup)
     source = OwnReference(_named([*calls, *further]))

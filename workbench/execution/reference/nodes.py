@@ -12,12 +12,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from workbench.execution.reference.estimated import as_if_in_8_bits, floors_of_function
-from workbench.execution.reference.plain_paths import PlainRunner, plain_runners
+from workbench.execution.reference.plain_paths import PlainRunner, file_job, plain_runners
 from workbench.execution.sessions.target import Target
 from workbench.formats.arrays import is_float, to_array, to_tensor, with_floats_as
 from workbench.formats.graph import Computer, Evaluator, FileGraph, FileNode, NotComputable, Value
@@ -134,7 +135,9 @@ class NodeReferences:
         yield from slow
 
     def compute(self, node: FileNode, given: Mapping[str, Value], *, wide: bool = True) -> list[Value]:
-        """By the first trusted reference that can. Raises NotComputable."""
+        """By the first trusted reference that can, or for a delegate by the backend. Raises NotComputable."""
+        if self.is_delegate(node):
+            return self._as_it_comes(node, given)
         failure = NotComputable("the workbench", node, NotImplementedError())
         for reference in self.trusted(node, given):
             try:
@@ -142,6 +145,26 @@ class NodeReferences:
             except NotComputable as error:
                 failure = error
         raise failure
+
+    def is_delegate(self, node: FileNode) -> bool:
+        return node.op in self.file.delegates
+
+    def on_the_backend(self, path: Path, inputs: Tensors) -> Tensors:
+        """Raises UnavailableError if it gives no outputs."""
+        with self._backend.session() as session:
+            result = session.run(file_job(path, inputs))
+        if result.failure:
+            raise UnavailableError(result.detail)
+        return result.outputs
+
+    def _as_it_comes(self, node: FileNode, given: Mapping[str, Value]) -> list[Value]:
+        # A file with a delegate has nodes only if it computes in fp32.
+        values = {name: with_floats_as(given[name], "float32") for name in node.inputs}
+        inputs = tuple(to_tensor(value) for name, value in values.items() if name in self.graph.varying)
+        try:
+            return list(map(to_array, self.on_the_backend(self.graph.write_part([node], values, node.outputs), inputs)))
+        except UnavailableError as error:
+            raise NotComputable("the backend", node, error) from None
 
     def compute_in_float32(
         self, node: FileNode, given: Mapping[str, Value], budget: Budget | None = None

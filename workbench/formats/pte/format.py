@@ -20,6 +20,7 @@ from workbench.results.errors import InputError
 # These delegates hold a shared library, which the runtime loads.
 _NATIVE_DELEGATES = ("CudaBackend", "MetalBackend")
 _RANDOM = ("aten.rand.", "aten.randn.")
+_NOT_FLOAT32 = {"float16", "bfloat16", "float64"}
 _MOST_MEMORY = 1 << 36  # bytes for one method's tensors
 _STATE = (
     "Any call but the first. The file writes in place, as one with a cache does, and only its model could tell what "
@@ -30,6 +31,7 @@ _STATE = (
 @dataclass(frozen=True)
 class ChosenMethod:
     method: Method
+    is_alone: bool
     keeps_state: bool  # False if it must be loaded anew for each call
     left_out: tuple[str, ...]  # sentences on what that leaves unchecked
 
@@ -69,7 +71,7 @@ class Pte:
             path,
             inputs=tuple(map(_port, signature.inputs)),
             outputs=tuple(_port(spec) for spec in signature.outputs if spec.is_tensor),
-            parsed=ChosenMethod(methods[index], keeps_state, tuple(left_out)),
+            parsed=ChosenMethod(methods[index], choices.is_alone, keeps_state, tuple(left_out)),
             data=dict(zip(names, data, strict=True)),
             data_shares_stem=len(data) == 1,
             delegates=signature.backends,
@@ -85,6 +87,11 @@ class Pte:
 
     def graph(self, file: ModelFile) -> PteGraph | None:
         method = file.parsed.method.name
+        # Beside a model, its export reaches further. And no node's floor allows for what a narrow delegate rounds.
+        if file.delegates and (
+            not file.parsed.is_alone or file.quantized_operator or file.stored_dtypes & _NOT_FLOAT32
+        ):
+            return None
         with open_pte(file.path) as pte:
             plan = next(each for each in plans_of(pte) if each["name"] == method)
             try:

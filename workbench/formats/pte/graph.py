@@ -1,4 +1,4 @@
-"""A method's kernels as nodes. It is written again with some tapped or cut out, which needs no event tracer."""
+"""A method's kernels and delegates as nodes. It is written again to tap or cut them, so no event tracer is needed."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ from workbench.formats.pte.audit.methods import scalar_type_of
 from workbench.formats.pte.audit.schema import package_file
 from workbench.formats.pte.evaluators import COPIES, TorchDecompositions, TorchKernels, named_operands
 from workbench.formats.pte.steps import SCALAR_FIELDS, Argument, NotAGraph, Step, Steps
-from workbench.formats.pte.writing import Table, aligned, program_bytes
+from workbench.formats.pte.writing import ALIGNMENT, Table, aligned, program_bytes
 from workbench.graph.ir import Site
 from workbench.results.errors import UnavailableError
 
+_MOST_ELEMENTS = 1 << 30  # in all its tensors, which a tapped run holds at once
 _NO_ONE_RESULT = re.compile(r"aten::(empty|randn?|native_dropout)\.")
 _MOVES_VALUES = re.compile(r"\w*_copy|clone|_clone_dim_order")
 _JUMPS = re.compile(r"floor\w*|ceil|round|trunc|sign|fmod|remainder|argm(ax|in)|topk|bucketize|eq|ne|[lg][et]")
@@ -51,7 +52,10 @@ class PteGraph(FileGraph):
     """Raises NotAGraph for an operator that is not one of ExecuTorch's own, since the file may be a stranger's."""
 
     def __init__(self, path: Path, method: str, steps: Steps) -> None:
-        if not all(each.operator in _own_kernels() and not _NO_ONE_RESULT.match(each.operator) for each in steps.steps):
+        kernels = [step.operator for step in steps.steps if not step.delegate]
+        if not all(each in _own_kernels() and not _NO_ONE_RESULT.match(each) for each in kernels):
+            raise NotAGraph
+        if sum(math.prod(spec.shape) for spec in steps.specs.values()) > _MOST_ELEMENTS:
             raise NotAGraph
         self._method, self._specs, self._stored = method, steps.specs, steps.weights
         weights = {name: steps.specs[name].shape for name in steps.weights}
@@ -96,6 +100,8 @@ class PteGraph(FileGraph):
                 return f"float('{argument.value}')"
             return repr(list(argument.value) if argument.kind.endswith("List") else argument.value)
 
+        if step.delegate:
+            raise UnavailableError("A delegate's part of the file cannot be written without its weights.")
         results = ", ".join(names.get(name, "_") for name in step.results)
         dtype = f"torch.{self._specs[step.results[0]].dtype}"
         if step.operator in COPIES:
@@ -121,7 +127,13 @@ class PteGraph(FileGraph):
         for name in dict.fromkeys([*(name for node in nodes for name in node.inputs), *outputs]):
             if name not in plan.tensors:
                 plan.add_tensor(name, held[name] if name in held else self.weight(name))
-        content = program_bytes(plan.table(self._method, steps, fed, outputs), plan.constants)
+        delegates = [step.delegate for step in steps if step.delegate]
+        content = program_bytes(
+            plan.table(self._method, steps, fed, outputs),
+            plan.constants,
+            [each.payload.read() for each in delegates],
+            {key: stored.read() for each in delegates for key, stored in each.weights.items()},
+        )
         path = self.path.with_name(f"{hashlib.sha256(content).hexdigest()[:16]}.pte")
         if not path.exists():
             path.write_bytes(content)
@@ -152,20 +164,27 @@ class _PlanWriter:
         self.tensors[name] = self._add("Tensor", {**table, **where})
 
     def table(self, method: str, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Table:
-        operators = list(dict.fromkeys(step.operator for step in steps))
-        calls = [
-            {"op_index": operators.index(step.operator), "args": list(map(self._argument, step.arguments))}
-            for step in steps
-        ]
+        operators = list(dict.fromkeys(step.operator for step in steps if not step.delegate))
+        calls = []
+        delegates: list[Table] = []
+        for step in steps:
+            arguments = list(map(self._argument, step.arguments))
+            if step.delegate is None:
+                calls.append(("KernelCall", {"op_index": operators.index(step.operator), "args": arguments}))
+                continue
+            calls.append(("DelegateCall", {"delegate_index": len(delegates), "args": arguments}))
+            options = [{"key": key, "value": value} for key, value in step.delegate.options.items()]
+            payload = {"location": "SEGMENT", "index": 1 + len(delegates)}
+            delegates.append({"id": step.operator, "processed": payload, "compile_specs": options})
         return {
             "name": method,
             "values": self._values,
             "inputs": [self.tensors[name] for name in inputs],
             "outputs": [self.tensors[name] for name in outputs],
-            "chains": [{"instructions": [{"instr_args": ("KernelCall", call)} for call in calls]}],
+            "chains": [{"instructions": [{"instr_args": call} for call in calls]}],
             "operators": [dict(zip(("name", "overload"), each.split("."), strict=True)) for each in operators],
-            "delegates": [],
-            "non_const_buffer_sizes": [0, self._memory],
+            "delegates": delegates,
+            "non_const_buffer_sizes": [0, self._memory + ALIGNMENT],  # XNNPACK reads a little past a tensor's end.
         }
 
     def _argument(self, argument: Argument) -> int:
@@ -195,11 +214,11 @@ def _nodes(steps: Steps) -> list[FileNode]:
         inputs = tuple(dict.fromkeys(each for operand in step.operands for each in operand.names))
         outputs = tuple(each for each in step.results if each in read) or step.results[:1]
         # A cast to integers, and the index of a largest value, can jump.
-        rounds = any("float" not in steps.specs[each].dtype for each in outputs)
+        rounds = not step.delegate and any("float" not in steps.specs[each].dtype for each in outputs)
         nodes.append(
             FileNode(
                 op,
-                f"at instruction {step.instruction}",
+                f"instruction_{step.instruction}",
                 Site(op, "", seen[op]),
                 inputs,
                 outputs,

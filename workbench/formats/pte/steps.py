@@ -1,4 +1,4 @@
-"""A method's instructions as calls on named values, where it is a straight line of kernels on static shapes."""
+"""A method's instructions as calls on named values, where it is a straight line of calls on static shapes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 
 from workbench.formats.pte.audit.container import PteContainer
 from workbench.formats.pte.audit.declared import TensorSpec
-from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedError, pick
-from workbench.formats.pte.audit.methods import external_key, spec_of
+from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedError, Region, pick
+from workbench.formats.pte.audit.methods import external_key, graph_of, named_weights, spec_of
 from workbench.formats.pte.data_files import Stored
 
 VIEW = "aten::view_copy.out"
@@ -23,7 +23,7 @@ _TENSOR_LISTS = ("TensorList", "OptionalTensorList")
 
 
 class NotAGraph(Exception):
-    """The method has a delegate, a branch, a size that varies or state."""
+    """The method has a vendor's delegate, a branch, a size that varies or state."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,24 @@ class Argument:
 
 
 @dataclass(frozen=True, eq=False)
+class Delegate:
+    payload: Stored
+    weights: Mapping[str, Stored]  # by the keys that the payload has for them
+    options: Mapping[str, bytes]
+    results: int
+
+
+@dataclass(frozen=True, eq=False)
 class Step:
-    operator: str  # "aten::add.out"
+    operator: str  # "aten::add.out", or a delegate's id
     instruction: int  # its number in the method, as the runtime's messages and ETDump give it
     arguments: tuple[Argument, ...]  # The tensors that it fills follow its operands, and the last is what it returns.
+    delegate: Delegate | None = None  # Its arguments are only its operands, and then its results.
 
     @property
     def results(self) -> tuple[str, ...]:
+        if self.delegate:
+            return tuple(each.value for each in self.arguments[-self.delegate.results :])
         return self.arguments[-1].names
 
     @property
@@ -60,14 +71,19 @@ class Steps:
         self.specs: dict[str, TensorSpec] = {}
         self.weights: dict[str, Stored] = {}
         self.steps: list[Step] = []
-        self._pte, self._path, self._external = pte, path, external
+        self._pte, self._path, self._named = pte, path, dict(external)
+        for entry in pte.program["named_data"]:
+            self._named[entry["key"]] = self._lying_in(pick(pte.segments, entry["segment_index"], "segment"))
         self._values = plan["values"]
         self._offsets = pte.program["constant_segment"]["offsets"] if pte.program["constant_segment"] else []
         self._holders: dict[tuple[int, int], str] = {}  # the tensor that was last written at each place in memory
         self.inputs = [self._written(index) for index in plan["inputs"]]
-        operators = plan["operators"]
+        operators, delegates = plan["operators"], plan["delegates"]
         calls = [each["instr_args"] for chain in plan["chains"] for each in chain["instructions"]]
         for number, call in enumerate(calls):
+            if call and call.kind == "DelegateCall":
+                self._add_delegate(pick(delegates, call["delegate_index"], "delegate"), number, call)
+                continue
             if call is None or call.kind != "KernelCall" or not call["args"]:
                 raise NotAGraph
             operator = pick(operators, call["op_index"], "operator")
@@ -88,6 +104,21 @@ class Steps:
             operator = VIEW
             arguments.append(arguments[-1])
         self.steps.append(Step(operator, number, tuple(arguments)))
+
+    def _add_delegate(self, table: FlatbufferTable, number: int, call: FlatbufferTable) -> None:
+        graph, indices = graph_of(self._pte, table), call["args"]
+        results = len(graph["output_ids"]) if graph else 0
+        if graph is None or not 0 < results <= len(indices) or ("scratch" in call.fields and call["scratch"]):
+            raise NotAGraph
+        arguments = [self._argument(index, number) for index in indices[:-results]]
+        arguments += [Argument("Tensor", self._written(index)) for index in indices[-results:]]
+        weights = {key: self._named[key] for key in named_weights(graph)}
+        options = {spec["key"]: spec["value"].head(spec["value"].size) for spec in table["compile_specs"]}
+        delegate = Delegate(self._lying_in(self._pte.payload(table)), weights, options, results)
+        self.steps.append(Step(table["id"], number, tuple(arguments), delegate))
+
+    def _lying_in(self, region: Region) -> Stored:
+        return Stored(self._path, region.start, region.size)
 
     def _argument(self, index: int, number: int) -> Argument:
         value = self._value(index)
@@ -136,7 +167,7 @@ class Steps:
 
     def _stored(self, tensor: FlatbufferTable, size: int) -> Stored:
         if key := external_key(tensor):
-            stored = self._external[key]
+            stored = self._named[key]
             if stored.size < size:
                 raise MalformedError(f"its weight {key} is larger than in {stored.path.name}")
             return Stored(stored.path, stored.offset, size)
@@ -145,8 +176,7 @@ class Steps:
         if not tensor["data_buffer_idx"] or not self._offsets:
             raise NotAGraph
         segment = pick(self._pte.segments, self._pte.program["constant_segment"]["segment_index"], "segment")
-        region = segment.part(pick(self._offsets, tensor["data_buffer_idx"], "constant"), size)
-        return Stored(self._path, region.start, size)
+        return self._lying_in(segment.part(pick(self._offsets, tensor["data_buffer_idx"], "constant"), size))
 
     def _spec(self, index: int) -> TensorSpec:
         spec = spec_of(self._value(index))

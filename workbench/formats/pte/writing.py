@@ -23,18 +23,22 @@ def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def program_bytes(plan: Table, constants: Sequence[bytes]) -> bytes:
-    """A file of one method. A tensor's `data_buffer_idx` counts the constants from 1."""
-    offsets = _offsets(map(len, constants))
+def program_bytes(
+    plan: Table, constants: Sequence[bytes], payloads: Sequence[bytes], named: Mapping[str, bytes]
+) -> bytes:
+    """A file of one method. It counts the constants from 1, and the segments of the delegates' payloads too."""
+    segments = [b"".join(map(_padded, constants)), *payloads, *named.values()]
+    offsets = _offsets(map(len, segments))
     program = {
         "execution_plan": [plan],
-        "segments": [{"offset": 0, "size": offsets[-1]}],
-        "constant_segment": {"segment_index": 0, "offsets": [0, *offsets[:-1]]},
+        "segments": [{"offset": offsets[index], "size": len(segment)} for index, segment in enumerate(segments)],
+        "constant_segment": {"segment_index": 0, "offsets": [0, *_offsets(map(len, constants))[:-1]]},
+        "named_data": [{"key": key, "segment_index": index} for index, key in enumerate(named, 1 + len(payloads))],
     }
     body = _flatbuffer(load_schema(*PROGRAM_SCHEMA), "Program", program, b"ET12")
     size = len(body) + 32
     header = struct.pack("<4sIQQQ", b"eh00", 32, size, aligned(size), offsets[-1])
-    return b"".join(map(_padded, [_with_header(body, header), *constants]))
+    return b"".join(map(_padded, [_with_header(body, header), *segments]))
 
 
 def write_weights(path: Path, entries: Sequence[tuple[Table, Path, int, int]]) -> None:

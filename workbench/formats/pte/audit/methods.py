@@ -20,7 +20,7 @@ from workbench.formats.pte.audit.flatbuffer import FlatbufferTable, MalformedErr
 from workbench.formats.pte.audit.shapes import MAX_RANK, checked_shape
 
 _DELEGATE_READERS = {VULKAN: vulkan.read_operators, XNNPACK: xnnpack.read_operators}
-_WEIGHT_READERS = {VULKAN: vulkan.named_weights, XNNPACK: xnnpack.named_weights}
+_DELEGATE_GRAPHS = {VULKAN: vulkan.graph_in, XNNPACK: xnnpack.graph_in}
 
 # The schema's other names are torch's, in upper case.
 _DTYPES = {
@@ -49,9 +49,20 @@ def external_weights(pte: PteContainer, plan: FlatbufferTable) -> set[str]:
     tensors = (value["val"] for value in plan["values"])
     keys = {external_key(tensor) for tensor in tensors if tensor and tensor.kind == "Tensor"}
     for delegate in plan["delegates"]:
-        if reader := _WEIGHT_READERS.get(delegate["id"]):
-            keys.update(reader(pte.payload(delegate)))
+        if graph := graph_of(pte, delegate):
+            keys.update(named_weights(graph))
     return keys - {"", *(entry["key"] for entry in pte.program["named_data"])}
+
+
+def graph_of(pte: PteContainer, delegate: FlatbufferTable) -> FlatbufferTable | None:
+    reader = _DELEGATE_GRAPHS.get(delegate["id"])
+    return reader(pte.payload(delegate)) if reader else None
+
+
+def named_weights(graph: FlatbufferTable) -> list[str]:
+    """The keys of those that lie outside a delegate's graph."""
+    constants = graph["constants" if "constants" in graph.fields else "constant_data"]
+    return [key for constant in constants if (key := constant["named_key"])]
 
 
 def external_key(tensor: FlatbufferTable) -> str:

@@ -12,20 +12,18 @@ _SCHEMA = "backends/vulkan/serialization/schema.fbs"
 _ENUM_OPTIONS = {"storage_type_override": "VkStorageType", "memory_layout_override": "VkMemoryLayout"}
 
 
-def read_operators(payload: Region) -> tuple[Operator, ...] | None:
+def graph_in(payload: Region) -> FlatbufferTable | None:
+    """None for a format that we do not read."""
     region = delegate_graph(payload, b"VH00", (b"VK00",))
-    if region is None:
+    return region.root(load_schema(_SCHEMA), "VkGraph") if region else None
+
+
+def read_operators(payload: Region) -> tuple[Operator, ...] | None:
+    graph = graph_in(payload)
+    if graph is None:
         return None
-    graph = region.root(load_schema(_SCHEMA), "VkGraph")
     values = graph["values"]
     return tuple(_operator(call, values) for call in graph["chain"])
-
-
-def named_weights(payload: Region) -> list[str]:
-    """The keys of those that lie outside the graph."""
-    region = delegate_graph(payload, b"VH00", (b"VK00",))
-    constants = region.root(load_schema(_SCHEMA), "VkGraph")["constants"] if region else []
-    return [constant["named_key"] for constant in constants]
 
 
 def name_options(options: Mapping[str, str]) -> dict[str, str]:

@@ -15,11 +15,16 @@ _NO_VALUE = 0xFFFFFFFF
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
-def read_operators(payload: Region) -> tuple[Operator, ...] | None:
+def graph_in(payload: Region) -> FlatbufferTable | None:
+    """None for a format that we do not read."""
     region = delegate_graph(payload, b"XH00", (b"XN00", b"XN01"))
-    if region is None:
+    return region.root(load_schema(_SCHEMA), "XNNGraph") if region else None
+
+
+def read_operators(payload: Region) -> tuple[Operator, ...] | None:
+    graph = graph_in(payload)
+    if graph is None:
         return None
-    graph = region.root(load_schema(_SCHEMA), "XNNGraph")
     tensors = (_tensor(value["xvalue_union"]) for value in graph["xvalues"])
     operands = {tensor["id_out"]: _operand(tensor) for tensor in tensors}
     return tuple(_operator(node["xnode_union"], operands) for node in graph["xnodes"])
@@ -46,10 +51,3 @@ def _operator(node: FlatbufferTable | None, operands: Mapping[int, Operand]) -> 
     if unknown := [id_ for id_ in ids if id_ not in operands and id_ != _NO_VALUE]:
         raise MalformedError(f"an XNNPACK node uses value {unknown[0]:,}, which is not defined")
     return Operator(node.kind, tuple((operands[id_],) if id_ in operands else () for id_ in ids))
-
-
-def named_weights(payload: Region) -> list[str]:
-    """The keys of those that lie outside the graph."""
-    region = delegate_graph(payload, b"XH00", (b"XN00", b"XN01"))
-    constants = region.root(load_schema(_SCHEMA), "XNNGraph")["constant_data"] if region else []
-    return [constant["named_key"] for constant in constants]
