@@ -66,7 +66,9 @@ def test_a_picture_is_prepared_by_the_processor_or_else_fitted_to_a_usual_size(t
 
 
 def test_the_next_step_gets_the_likeliest_token_and_each_part_of_the_cache_by_its_name(tmp_path):
-    case = load_case(save(tmp_path, DECODER, 'float logits, float "present.0.key", float "present.0.value"'))
+    outputs = ["logits", '"present.0.key"', '"present.0.value"']
+    nodes = " ".join(f"{name} = Identity(table)" for name in outputs)
+    case = load_case(save(tmp_path, DECODER, ", ".join(f"float {name}" for name in outputs), nodes))
     keys, values = torch.zeros(1, 2, 16, 4), torch.ones(1, 2, 16, 4)
     logits = torch.eye(16)[None]
     ids, mask, positions, *cache = CacheLoop.of(case.file).next_inputs(case.inputs[0], (logits, keys, values))

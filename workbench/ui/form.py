@@ -8,7 +8,7 @@ from collections.abc import Callable
 from workbench.api.investigate import investigate
 from workbench.api.sweep import sweep
 from workbench.backends.registry import backend_names
-from workbench.backends.spec import parse_literal
+from workbench.backends.spec import parse_literal, quoted
 from workbench.cases import script
 from workbench.cases.load import CATALOGUE, factory_of
 from workbench.results.errors import InputError
@@ -155,7 +155,8 @@ def _specs(state: PanelState) -> list[str]:
             parts = [name, *shared, state.text("options"), own]
             specs.append(spec if name == "recorded" else ",".join(filter(None, parts)))
     if state.text("dumps"):
-        specs.append(",".join(filter(None, [f"recorded,path={state.text('dumps')}", state.text("dump_options")])))
+        recorded = f"recorded,path={quoted(state.text('dumps'))}"
+        specs.append(",".join(filter(None, [recorded, state.text("dump_options")])))
     if not specs:
         raise InputError("No backend is chosen. Under Set up, tick one, type a SPEC, or give an app's dumps.")
     return specs

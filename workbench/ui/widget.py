@@ -105,8 +105,7 @@ class PanelWidget(anywidget.AnyWidget):
         elif field == "file":
             take_as_the_case(self.state, files)
         elif field == "dumps":
-            alone = len(files) == 1 and "," not in files[0].name  # a comma may end the path within a SPEC
-            self.state.values[field] = str(files[0] if alone else upload.folder)
+            self.state.values[field] = str(files[0] if len(files) == 1 else upload.folder)
         else:
             raise InputError(f"{field} takes no upload.")
 

@@ -21,12 +21,14 @@ def model_with(tensor, place="initializer"):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 4]) for name in "xy")
     model = helper.make_model(helper.make_graph([helper.make_node("Add", ["x", "w"], ["y"])], "g", [x], [y]))
     constant = helper.make_node("Constant", [], ["w"], value=tensor)
+    if place.startswith("function"):
+        model.graph.node.insert(0, helper.make_node("F", [], ["w"], domain="own"))
     if place == "initializer":
         model.graph.initializer.append(tensor)
     elif place == "attribute":
         model.graph.node.insert(0, constant)
     elif place == "subgraph":
-        inner = helper.make_node("If", ["c"], ["w"], then_branch=helper.make_graph([], "inner", [], [], [tensor]))
+        inner = helper.make_node("If", ["x"], ["w"], then_branch=helper.make_graph([], "inner", [], [], [tensor]))
         model.graph.node.append(helper.make_node("Loop", [], ["w"], body=helper.make_graph([inner], "body", [], [])))
     elif place == "function":
         model.functions.append(helper.make_function("own", "F", [], ["w"], [constant], []))
@@ -112,3 +114,26 @@ def test_a_file_that_is_no_model_says_what_it_is(tmp_path, content, message):
     (tmp_path / "m.onnx").write_bytes(content)
     with pytest.raises(InputError, match=message):
         read_file(tmp_path / "m.onnx")
+
+
+def calling_itself():
+    call = helper.make_node("F", ["a"], ["b"], domain="own")
+    return helper.make_function("own", "F", ["a"], ["b"], [call], [])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda model: model.graph.initializer[0].dims.append(10**12), "'w' does not fit its shape"),
+        (lambda model: model.graph.initializer[0].ClearField("raw_data"), "'w' does not fit its shape"),
+        (lambda model: model.graph.node[0].input.append("z"), "nothing gives the value 'z'"),
+        (lambda model: model.graph.node[0].input.append("y"), "nodes depend on each other in a circle"),
+        (lambda model: model.graph.node.add(op_type="Relu"), "a Relu node has no output"),
+        (lambda model: model.functions.append(calling_itself()), "functions call each other in a circle"),
+    ],
+)
+def test_a_file_that_parses_but_makes_no_sense_is_refused_at_once(save, spoil, message):
+    model = model_with(helper.make_tensor("w", TensorProto.FLOAT, [4], VALUES.tobytes(), raw=True))
+    spoil(model)
+    with pytest.raises(InputError, match=message):
+        read_file(save(model))

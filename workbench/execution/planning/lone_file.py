@@ -18,7 +18,7 @@ from workbench.execution.planning import precision
 from workbench.execution.planning.further_sizes import Point, as_made_at, count_elements, note_sizes, points_to_try
 from workbench.execution.reference.delegates import with_its_kernels_judged
 from workbench.execution.reference.lone_file import LoneReference
-from workbench.execution.reference.plain_paths import plain_runners
+from workbench.execution.reference.plain_paths import NoEnd, plain_runners
 from workbench.execution.reference.sources import OwnReference, ReferenceSource
 from workbench.execution.sessions.target import Target
 from workbench.execution.user_files.calls import lone_calls, lone_file, own_copy
@@ -61,6 +61,8 @@ def with_valid_inputs(case: Prebuilt, backend: Target) -> Prebuilt:
                 outputs = plain.run(file.path, candidate.inputs[0])
             except UnavailableError as error:
                 refusals.append(str(error).rstrip(". "))
+                if isinstance(error, NoEnd):  # Each further guess would cost another timeout.
+                    break
                 continue
             if not any(output.isnan().any() for output in outputs):
                 return candidate

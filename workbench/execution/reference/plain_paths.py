@@ -19,6 +19,10 @@ from workbench.worker.protocol.forms import FileForm
 _MOST_LOADED = 200  # files in one process, which keeps each of them
 
 
+class NoEnd(UnavailableError):
+    """A run on a plain path took longer than its timeout."""
+
+
 class PlainRunner:
     """One plain path, beside a backend that it is to judge. Its process ends when that backend's target is closed.
 
@@ -32,6 +36,8 @@ class PlainRunner:
         if spec.info.packages[:1] == backend.spec.info.packages[:1]:
             shared = {key: value for key, value in backend.spec.options.items() if key in ("python", "release")}
             spec = spec.changed(shared, {})
+        if timeout := backend.spec.get("timeout"):
+            spec = spec.changed({"timeout": timeout}, {})
         self.target = Target(spec, backend.blobs, backend.check)
         self._open = contextlib.ExitStack()
         self._loaded = set[Path]()
@@ -66,7 +72,7 @@ class PlainRunner:
         result = self.load(path).run(file_job(path, inputs))
         if result.failure:
             self.close()
-            raise UnavailableError(result.detail)
+            raise (NoEnd if result.failure == "hang" else UnavailableError)(result.detail)
         return result.outputs
 
     def close(self) -> None:

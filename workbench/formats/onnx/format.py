@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench.formats.onnx.checks import check_model
 from workbench.formats.onnx.graph import OnnxGraph
 from workbench.formats.onnx.noise import random_nodes
 from workbench.formats.onnx.reading import data_files, load_onnx, parts_of
@@ -29,6 +30,8 @@ class Onnx:
         from onnx import NodeProto
 
         parts = list(parts_of(model))
+        data = data_files(parts, path)
+        check_model(model, parts, path)
         nodes = [part for part in parts if isinstance(part, NodeProto)]
         operators = list(dict.fromkeys(node.op_type for node in nodes))
         native_code = next((f"its {name} node" for name in operators if name in _RUN_CODE), "")
@@ -44,7 +47,7 @@ class Onnx:
             inputs=inputs,
             outputs=tuple(map(_port, model.graph.output)),
             parsed=model,
-            data=data_files(parts, path),
+            data=data,
             native_code=native_code,
             is_opaque=bool(native_code),
             computes_in=next((name for name in ("bfloat16", "float16") if name in dtypes), ""),

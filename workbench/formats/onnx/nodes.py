@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from workbench.formats.graph import FileNode
 from workbench.graph.ir import Site
-from workbench.results.errors import UnavailableError
 
 if TYPE_CHECKING:
     from onnx import GraphProto, NodeProto
@@ -54,10 +53,7 @@ def _in_order(nodes: list[FileNode]) -> list[FileNode]:
     needs = {index: [made_by[name] for name in node.inputs if name in made_by] for index, node in enumerate(nodes)}
     if all(earlier < index for index in needs for earlier in needs[index]):
         return nodes
-    try:
-        return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
-    except graphlib.CycleError:
-        raise UnavailableError("the file's nodes depend on each other in a circle") from None
+    return [nodes[index] for index in graphlib.TopologicalSorter(needs).static_order()]
 
 
 def _in_context(nodes: Sequence[FileNode], graph: GraphProto) -> Iterator[FileNode]:
@@ -98,7 +94,7 @@ def _node(proto: NodeProto, site: Site) -> FileNode:
         op,
         str(proto.name),
         site,
-        inputs=_reads(proto),
+        inputs=reads_of(proto),
         outputs=tuple(filter(None, proto.output)),
         parsed=proto,
         exported_from=_exported_from(proto),
@@ -130,13 +126,13 @@ def _casts_to_integers(node: NodeProto) -> bool:
     return node.op_type == "Cast" and any(each.name == "to" and each.i not in _FLOAT_TYPES for each in node.attribute)
 
 
-def _reads(node: NodeProto) -> tuple[str, ...]:
+def reads_of(node: NodeProto) -> tuple[str, ...]:
     """With what its subgraphs read from outside."""
     names = list(node.input)
     for graph in subgraphs_of(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        read = [*(name for inner in graph.node for name in _reads(inner)), *(value.name for value in graph.output)]
+        read = [*(name for inner in graph.node for name in reads_of(inner)), *(value.name for value in graph.output)]
         names += [name for name in read if name not in own]
     return tuple(dict.fromkeys(filter(None, names)))
 
