@@ -53,6 +53,8 @@ def test_openvino_2026_5_converts_log_sigmoid_to_the_log_of_a_sigmoid(investigat
     assert select(inv, Workaround)[0].title == "Decompose log_sigmoid into simpler operators"
     assert re.search(r"OPENVINO_TELEMETRY_OPTOUT'\] = '1'\n(.*\n)*import openvino", select(inv, Workaround)[0].code)
     assert issue(inv).link.startswith("https://github.com/openvinotoolkit/openvino/issues/new?template=bug.yml")
+    assert "CPU plugin" in issue(inv).fields["Device used for inference"]
+    assert issue(inv).fields["Framework"].strip() == "PyTorch"
 
 
 def test_openvino_2026_5_misdivides_an_overhanging_window_and_no_reference_kernel_can_say_where(investigate):
@@ -65,6 +67,20 @@ def test_openvino_2026_5_misdivides_an_overhanging_window_and_no_reference_kerne
 
 
 # Its pool that divides a last window as if it were whole is in the notebook.
+def test_a_reference_that_borrows_openvinos_wrong_pool_does_not_clear_a_lone_file(investigate, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENVINO_TELEMETRY_OPTOUT", "1")
+    import openvino
+
+    x = openvino.opset14.parameter([1, 2, 3, 5], openvino.Type.f32)
+    y = openvino.opset14.avg_pool(x, [2, 2], [1, 1], [1, 1], [4, 4], False, "ceil_torch")
+    openvino.save_model(openvino.Model([openvino.opset14.clamp(y, -9, 9)], [x]), tmp_path / "m.xml")
+
+    inv = investigate(tmp_path / "m.xml", backend="openvino,precision=f32", runs=1)
+
+    assert inv.verdict == "inconclusive"
+    assert "One suspect is left: the AvgPool node" in inv.reason
+
+
 @pytest.mark.parametrize(("layer", "op"), [(nn.LogSigmoid(), "log_sigmoid"), (nn.CircularPad2d(1), "pad")])
 def test_pnnx_20261020_converts_these_wrongly(investigate, layer, op):
     image = torch.linspace(-200, 10, 30).view(1, 2, 3, 5)

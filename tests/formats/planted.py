@@ -1,5 +1,6 @@
 """For each format that has nodes: a small file, and a plugin that plants a fault in one of its nodes."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,6 +110,7 @@ interpreter.Interpreter.__init__ = start
 
 def write_ir(folder):
     """With its weight in fp16, as OpenVINO saves by default."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     import openvino
     from openvino import opset13 as ops
 

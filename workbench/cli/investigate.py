@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         metavar="CASE",
         help="sd-vae, smolvlm-vision, qwen3.5-vision, linear-8da4w, soft-mask, a Hugging Face id or folder, "
-        "FILE.py:FUNC, a .pt2, a .pte or an .onnx; a recording can go without",
+        "FILE.py:FUNC, a .pt2, .pte, .onnx, .tflite, .xml or .param; a recording can go without",
     )
     add("--backend", required=True, action="append", metavar="SPEC", help="name[,key=value...]; may be repeated")
     add("--runs", type=int, metavar="N", help="by default 6 to 30, as many as are quick")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-Part = Literal["conclusion", "reproduce", "evidence", "logs", "versions"]  # each has a template in report/
+# Each has a template in report/. The last four are short answers to questions on the set-up.
+Part = Literal["conclusion", "reproduce", "evidence", "logs", "versions", "system", "device", "framework", "package"]
 _DESCRIPTION: tuple[Part, ...] = ("conclusion", "reproduce", "evidence")
 
 
@@ -36,7 +37,13 @@ FORMS = {
     "openvino": IssueForm(
         "openvinotoolkit/openvino",
         "bug.yml",
-        {"Issue description": ("conclusion", "evidence"), "Step-by-step reproduction": ("reproduce", "versions")},
+        {
+            "Operating System": ("system",),
+            "Device used for inference": ("device",),
+            "Framework": ("framework",),
+            "Issue description": ("conclusion", "evidence"),
+            "Step-by-step reproduction": ("reproduce", "versions"),
+        },
     ),
     "ncnn": IssueForm(
         "Tencent/ncnn",
@@ -57,10 +64,17 @@ FORMS = {
             "Any other information you'd like to share?": ("versions",),
         },
     ),
+    "litert-runtime": IssueForm("google-ai-edge/LiteRT"),  # It has no forms.
     "onnxruntime-qnn": IssueForm(
         "onnxruntime/onnxruntime-qnn",
         "07-general.yml",
-        {"Describe the issue": ("conclusion", "evidence"), "To reproduce": ("reproduce", "versions")},
+        {
+            "Describe the issue": ("conclusion", "evidence"),
+            "To reproduce": ("reproduce", "versions"),
+            "Platform, OS Version and Architecture": ("system",),
+            "ONNX Runtime Installation and API": ("package",),
+            "ONNX Runtime Version or Commit ID": ("device",),
+        },
     ),
     "generic": IssueForm(),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -13,7 +14,7 @@ from workbench.execution.plan.call import StageCall
 from workbench.execution.plan.setup import Setup
 from workbench.execution.reference.estimated import floors_of_function
 from workbench.execution.reference.nodes import Budget, PlainNodes
-from workbench.execution.reference.plain_paths import plain_runners
+from workbench.execution.reference.plain_paths import PlainRunner, file_job, plain_runners
 from workbench.execution.reference.stretches import borders, follow
 from workbench.formats.arrays import FLOATS, to_array, to_tensor, with_floats_as
 from workbench.formats.graph import FileNode, Values
@@ -40,29 +41,37 @@ class LoneReference:
             runners = [path.runner for path in self.references.paths]
         else:
             runners = plain_runners(file, setup.target)
-        self.plain = runners[0] if runners else None
+        self.plain = _first_that_loads(runners, file)
         # The backend cannot be its own reference, but it still shows which inputs are valid, and confirms `EXACT`.
         self.stands_alone = self.plain is not None and not self.plain.is_the_backend
         self.disputed: dict[FileNode, str] = {}  # where the plain path and an evaluator differ, with that one's title
         self._budget = Budget(_BUDGET if self.stands_alone else _BUDGET_WITH_NO_PLAIN_PATH)
         self._last_cost: float = 0
+        self._unchecked: set[str] | None = None  # operators that it borrows from the backend, and no evaluator has
         declared = [parse_dtype(port.dtype) for port in (*file.inputs, *file.outputs) if port.dtype in FLOATS]
         self._dtype = max(filter(None, [*declared, dtype_like(setup.narrow)]), key=roundoff, default=torch.float32)
 
     @property
     def dispute(self) -> str:
         """Why runs that agree with the plain path would not clear the backend. Empty if they would."""
-        if not self.disputed or self.plain is None or not self.plain.shares_kernels:
+        if not self.disputed or self.plain is None or self.references is None:
             return ""
         node, evaluator = next(iter(self.disputed.items()))
+        if not self.plain.shares_kernels and node.op not in self.references.borrowed:
+            return ""
+        theirs = self.plain.title if self.plain.shares_kernels else "the engine"
         return (
-            f"One suspect is left: {node}. There, {evaluator} gives another result than {self.plain.title}, and no "
+            f"One suspect is left: {node}. There, {evaluator} gives another result than {theirs}, and no "
             "third reference can tell which is right."
         )
 
     def left_out(self, calls: Sequence[StageCall]) -> list[str]:
         """Sentences on what it cannot show of these calls."""
         is_exact = any(floor.how == EXACT for call in calls for floor in call.floors or ())
+        if self._unchecked and not is_exact:
+            return [
+                f"A fault in {', '.join(sorted(self._unchecked))}, for which the reference has no kernel of its own."
+            ]
         if is_exact or self.plain is None or not self.plain.shares_kernels:
             return []
         return [f"A fault that {self.plain.title} have too, since the file could not be computed exactly in good time."]
@@ -78,6 +87,8 @@ class LoneReference:
                 raise
             return self._by_evaluators(inputs)
 
+        if self._unchecked is None:
+            self._unchecked = self._judge_what_it_borrows(inputs)
         exact = self._exact_within_budget(inputs)
         if exact is not None and not _are_near(exact, floors):
             if self._differ_by_jumps_alone(inputs):
@@ -159,6 +170,40 @@ class LoneReference:
         except UnavailableError:
             return False
 
+    def _judge_what_it_borrows(self, inputs: Tensors) -> set[str]:
+        """A plain path may leave operators to the backend's own kernels. Returns those that no evaluator can check."""
+        plain, references, path = self.plain, self.references, self.file.path
+        if plain is None or plain.shares_kernels or (references and references.wide_graph is not references.graph):
+            return set()
+        if plain.target.spec.name != self.setup.target.spec.name:
+            return set()
+        placement = plain.load(path).inspect(file_job(path, inputs)).placement
+        borrowed = set(placement[1]) if placement else set()
+        if not borrowed or references is None:
+            return borrowed
+        references.borrowed = borrowed
+        graph, unchecked = references.graph, set[str]()
+        nodes = [node for node in graph.nodes if node.op in borrowed]
+        seen = dict(zip(graph.inputs, map(to_array, inputs), strict=True))
+        used = dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.outputs))
+        names = [name for name in used if name not in seen and name not in graph.weights]
+        try:
+            seen.update(
+                zip(names, map(to_array, plain.run(graph.write(graph.nodes, seen, names), inputs)), strict=True)
+            )
+        except UnavailableError:
+            return borrowed
+        for node in nodes:
+            given = {name: seen[name] if name in seen else graph.weight(name) for name in node.inputs}
+            results = tuple(to_tensor(seen[name]) for name in node.outputs)
+            try:
+                is_right = functools.partial(references.agrees, node, given, results)
+                if not (vote := references.vote(node, given, is_right, graph.evaluators)).is_right:
+                    self.disputed[node] = vote.reference.title
+            except UnavailableError:
+                unchecked.add(node.op)
+        return unchecked
+
     def _judge_the_plain_path(self, inputs: Tensors) -> bool:
         """Whether two evaluators find one of its nodes wrong. Where only one does, that node is `disputed`."""
         references, is_wrong = self.references, False
@@ -181,6 +226,16 @@ class LoneReference:
             elif not vote.is_right:
                 self.disputed[node] = vote.reference.title
         return is_wrong
+
+
+def _first_that_loads(runners: Sequence[PlainRunner], file: ModelFile) -> PlainRunner | None:
+    """The plainest kernels may lack an operator."""
+    if runners[1:]:
+        for runner in runners:
+            with contextlib.suppress(UnavailableError):
+                runner.load(file.path)
+                return runner
+    return runners[0] if runners else None
 
 
 def _are_near(exact: Tensors, floors: Floors) -> bool:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +101,7 @@ class NodeReferences:
         self.graph = file.graph
         self.narrow = narrow
         self._backend, self._patient = backend, patient
+        self.borrowed: Collection[str] = ()  # operators that even the plainest path leaves to the backend's kernels
         self._outvoted: dict[FileNode, set[Reference]] = defaultdict(set)
 
     @functools.cached_property
@@ -217,7 +218,7 @@ class NodeReferences:
                         self._outvoted[node].update(filter(None, [disputed_by]))
                         return Vote(earlier, theirs, is_right=False, confirmed_by=reference)
                 against.append((reference, expected))
-            elif not against or _has_kernels_of_its_own(reference):
+            elif not against or self._has_kernels_of_its_own(reference, node):
                 self._outvoted[node].update(other for other, _ in against)
                 return Vote(reference, expected)
             else:  # It has the backend's own kernels, so its word for the node settles nothing.
@@ -298,6 +299,9 @@ class NodeReferences:
             return tuple(dataclasses.replace(floor, quantized=True) for floor in floors)
         return floors
 
+    def _has_kernels_of_its_own(self, reference: Reference, node: FileNode) -> bool:
+        return not (isinstance(reference, PlainNodes) and (reference.runner.shares_kernels or node.op in self.borrowed))
+
     @functools.cached_property
     def _wide_nodes(self) -> dict[FileNode, FileNode]:
         return dict(zip(self.graph.nodes, self.wide_graph.nodes, strict=True))
@@ -318,10 +322,6 @@ def is_within_a_level(output: torch.Tensor, exact: torch.Tensor, *, mostly_equal
     if mostly_equal and off.count_nonzero() > max(_FEW_ELEMENTS, _MOST_TIPPED * off.numel()):
         return False
     return bool((off <= 1).all())
-
-
-def _has_kernels_of_its_own(reference: Reference) -> bool:
-    return not (isinstance(reference, PlainNodes) and reference.runner.shares_kernels)
 
 
 def _is_close(output: torch.Tensor, exact: torch.Tensor, narrow: torch.dtype | None) -> bool:

@@ -112,10 +112,15 @@ def _transposed_convolution(settings: Settings, x: Tensor, weight: Tensor) -> Te
 
 
 def _average_pool(settings: Settings, x: Tensor) -> Tensor:
-    if settings.get("rounding_type", "floor") != "floor" or set(numbers(settings.get("dilations", ""))) - {1}:
-        raise NotImplementedError("a window that may overhang")
+    rounding = settings.get("rounding_type", "floor").lower()
+    if rounding not in ("floor", "ceil_torch") or set(numbers(settings.get("dilations", ""))) - {1}:
+        raise NotImplementedError("a window that overhangs otherwise than torch's, or has gaps")
     pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[x.ndim - 3]
     window = numbers(settings["kernel"]), numbers(settings["strides"])
+    if rounding == "ceil_torch":
+        if settings.get("auto_pad", "explicit") != "explicit" or settings["pads_begin"] != settings["pads_end"]:
+            raise NotImplementedError("uneven pads")
+        return pool(x, *window, numbers(settings["pads_begin"]), True, not _is_on(settings, "exclude-pad"))
     means = pool(_padded(settings, x), *window)
     return means / pool(_padded(settings, torch.ones_like(x)), *window) if _is_on(settings, "exclude-pad") else means
 
