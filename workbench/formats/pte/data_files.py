@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.formats.protocol import MissingData
 from workbench.formats.pte.audit.container import WEIGHTS_SCHEMA, map_file
 from workbench.formats.pte.audit.flatbuffer import MalformedError, pick
 from workbench.formats.pte.audit.schema import load_schema
@@ -58,9 +59,10 @@ def find_data(pte: Path, needed: Collection[str], given: Path | None) -> list[Pa
     if useful.get(pte.with_suffix(SUFFIX)) == set(needed):
         return [pte.with_suffix(SUFFIX)]
     if lacking := sorted(set(needed).difference(*useful.values())):
-        raise InputError(
+        raise MissingData(
             f"{pte.name} keeps weights in a .ptd, and none beside it has {lacking[0]}. Put that file there, or pass "
-            f"data=PATH in the backend's SPEC.{unread}"
+            f"data=PATH in the backend's SPEC.{unread}",
+            "" if pte.with_suffix(SUFFIX).exists() else pte.with_suffix(SUFFIX).name,
         )
     if sum(map(len, useful.values())) > len(set(needed)):
         names = " and ".join(path.name for path in useful)

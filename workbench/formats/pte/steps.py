@@ -161,7 +161,7 @@ class Steps:
             raise NotAGraph
         spec = self.specs[name] = self._spec(index)
         tensor = self._value(index)
-        if tensor["allocation_info"] is not None and math.prod(spec.shape):
+        if tensor["allocation_info"] is not None and 0 not in spec.shape:
             self._holders[_place(tensor)] = name
         return name
 
