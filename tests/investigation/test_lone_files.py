@@ -153,3 +153,20 @@ def test_a_file_runs_with_no_exporter_and_no_transformers(investigate, tmp_path)
     blocked += "import workbench.backends.onnxruntime.runtime as runtime\nruntime.installed = None\n"
 
     assert investigate(write_onnx(tmp_path), backend=with_plugin(tmp_path, blocked), runs=1).verdict == "healthy"
+
+
+def test_an_engine_that_takes_no_taps_is_bisected_and_gets_only_a_suspect(investigate, tmp_path):
+    refusing = """
+class Refusing(Session):
+    def __init__(self, model, *args, **kwargs):
+        super().__init__(model, *args, **kwargs)
+        if len(self.get_outputs()) > 1:
+            raise RuntimeError("One output is all that this engine takes.")
+
+onnxruntime.InferenceSession = Refusing
+"""
+    (plugin := tmp_path / "planted.py").write_text(onnx_plugin("Tanh", "Sigmoid") + refusing)
+    inv = investigate(write_onnx(tmp_path), backend=f"onnxruntime,plugin={plugin}", runs=1, probes=["locate"])
+
+    assert [(culprit.op, culprit.proven) for culprit in inv.findings[0].culprits] == [("Tanh", False)]
+    assert "It fails alone" in inv.culprit.evidence

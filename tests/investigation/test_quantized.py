@@ -201,3 +201,16 @@ def test_a_bad_way_to_quantize_names_the_fix(investigate, options, message):
     model, x = mlp()
     with pytest.raises(wb.InputError, match=message):
         investigate(model, (x,), "cpu", **options)
+
+
+def test_a_lone_qdq_file_is_judged_with_no_export_and_its_layers_are_ranked(investigate, tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).eval(), torch.rand(4, 8)
+    torch.onnx.export(Int8(model.requires_grad_(False), x).eval(), (x,), tmp_path / "int8.onnx", verbose=False)
+    (plugin := tmp_path / "no_exporter.py").write_text("import torch\ntorch.export.export = None")
+
+    inv = investigate(tmp_path / "int8.onnx", backend=f"onnxruntime,plugin={plugin}", runs=1)
+
+    assert inv.verdict == "healthy" or (inv.verdict == "faulty" and onnx_runtime_clips_sums())
+    assert len(inv.table("quantization")) > 0

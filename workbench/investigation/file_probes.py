@@ -32,7 +32,7 @@ def for_what_runs(probe: Probe, fault: Fault) -> Probe:
     if fault.replay.call.fresh_job is not None:
         after = ("export", *after)
     if probe.name == "quantization":  # It works on the model, and runs nothing in the file's place.
-        return probe
+        return dataclasses.replace(probe, needs_graph=fault.conditions.stage not in fault.plan.quantized)
     if probe.name in _ON_NODES and node_references_of(fault.replay):
         run = functools.partial(_ON_NODES[probe.name], probe)
         return dataclasses.replace(probe, run=run, after=after, needs_graph=False)

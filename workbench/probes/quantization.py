@@ -206,9 +206,8 @@ def _size(size: int) -> str:
 
 
 def _is_automatic(fault: Fault) -> bool:
-    if fault.conditions.stage not in fault.plan.quantized:
-        return False
-    return elements_of(fault.replay.call.graph) < _MOST_ELEMENTS_UNASKED
+    quantized = fault.plan.quantized.get(fault.conditions.stage)
+    return quantized is not None and elements_of(quantized.calls[0].graph) < _MOST_ELEMENTS_UNASKED
 
 
 PROBE = Probe(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import runpy
 import signal
 import socket
@@ -31,6 +32,8 @@ from workbench.worker.twin import TwinCommands
 from workbench.worker.user_code.dependency_walk import file_of, is_users_module
 from workbench.worker.user_code.imported_files import imports_digest
 from workbench.worker.user_code.operators import register
+
+_ONLY_A_PLACE = re.compile(r"Exception from \S+:\d+:")  # Each layer of OpenVINO puts one before the cause.
 
 
 class _Terminated(BaseException):
@@ -160,4 +163,5 @@ def _explain(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {' '.join(lines[:2])[:400]}"
+    telling = [line for line in lines if not _ONLY_A_PLACE.fullmatch(line)] or lines
+    return f"{type(error).__name__}: {' '.join(telling[:2])[:400]}"

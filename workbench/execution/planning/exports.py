@@ -96,14 +96,11 @@ class UsersFile(ExportedByUser):
         return ()
 
 
-def export_for(packed: PackedModel, setup: Setup, lone: Path | None) -> OurExport:
-    """`lone` is a file that is the case itself, and from which the model was read."""
+def export_for(packed: PackedModel, setup: Setup) -> OurExport:
     export = setup.target.user_export
     file = setup.target.spec.get("file")
     if export:
         setup.notes.facts.update({"export": export.name, **digests(setup.target, None)})
-    if lone:
-        return UsersFile(packed, setup, lone, is_compared_with_ours=False)
     if file:
         return UsersFile(packed, setup, Path(file), is_compared_with_ours=not export)
     return ExportedByUser(packed, setup) if export else OurExport()

@@ -26,9 +26,9 @@ from workbench.execution.planning.exports import export_for
 from workbench.execution.planning.file_decoding import with_decoding_steps
 from workbench.execution.planning.kinds import plan_of_a_file, plan_of_a_model, plan_of_a_recording
 from workbench.execution.planning.lone_file import plan_of_a_lone_file, with_valid_inputs
-from workbench.execution.planning.quantized_file import as_its_own_reference
+from workbench.execution.planning.quantized_file import as_its_own_reference, with_its_ideal_model
 from workbench.execution.planning.quantizing import quantizer_for
-from workbench.execution.reference.sources import reference_for
+from workbench.execution.reference.sources import Float64Reference, reference_for
 from workbench.execution.sessions.releases import provide_release
 from workbench.execution.sessions.target import Target
 from workbench.execution.user_files.calls import check_files
@@ -62,11 +62,6 @@ class Planner:
         self.one_size = one_size
         self.torch_settings = getattr(case, "torch_settings", None) or TorchSettings()
         self._lender = reference
-        self._lone_file: Path | None = None  # a quantized file that is the case, and from which the model was read
-        if isinstance(case, Prebuilt) and not reference and not case.decode:
-            read = described_by(case.file, case)
-            if isinstance(read, Case):
-                self._lone_file, self.case = case.path, read
         self.libraries: list[str] = []
         if isinstance(self.case, Case):
             declared_sizes(self.case)  # This raises at once for a sample that is out of bounds.
@@ -101,7 +96,7 @@ class Planner:
         """Raises InputError if inputs must be made for a file, and no valid ones can be. It follows `check`."""
         recordings = [spec for spec in specs if not self.target(spec).executes]
         given = self.given
-        if isinstance(given, Prebuilt) and (recordings or self.case is given):
+        if isinstance(given, Prebuilt):
             target = self.target([*recordings, *specs][0])
             self.case = with_valid_inputs(given, target)
             if given.decode:
@@ -116,19 +111,29 @@ class Planner:
             notes.facts["environment"] = f"built for {spec.release}; collect_env describes that of the reference"
         if isinstance(self.case, Case):
             return self._plan_with_a_model(self.case, setup)
-        if self.case and target.executes and not self._lender:
-            plan = plan_of_a_lone_file(self.case, setup, one_size=self.one_size or bool(self.case.decode))
-            return dataclasses.replace(plan, decoder=self.case if self.case.decode else None)
+        if self.case and not self._lender:
+            return self._plan_of_its_own_reference(self.case, setup)
         if self.case and target.executes:
             return plan_of_a_file(self.case, setup, self.reference)
         return plan_of_a_recording(self.case, setup, self.reference)
+
+    def _plan_of_its_own_reference(self, case: Prebuilt, setup: Setup) -> RunPlan:
+        """A quantized file may be read into torch as well. That ranks its layers, and is a recording's reference."""
+        read = "" if case.decode else described_by(case.file, case)
+        ideal = self._pack(read, None) if isinstance(read, Case) else None
+        if not setup.target.executes:
+            return plan_of_a_recording(ideal or case, setup, Float64Reference() if ideal else self.reference)
+        plan = plan_of_a_lone_file(case, setup, one_size=self.one_size or bool(case.decode))
+        if ideal:
+            plan = with_its_ideal_model(plan, ideal, setup)
+        return dataclasses.replace(plan, decoder=case if case.decode else None)
 
     def _plan_with_a_model(self, given: Case, setup: Setup) -> RunPlan:
         target = setup.target
         path = setup.target.spec.get("file")
         files = [target.read(path)] if path else []
         case = as_the_backend_gets_it(given, setup)
-        file_is_the_model = self._lone_file is not None
+        file_is_the_model = False
         unread = ""
         if files and not self._lender:
             described = described_by(files[0], case)
@@ -144,7 +149,7 @@ class Planner:
             return plan_of_a_recording(self._pack(case, None), setup, self.reference)
         packed = self._pack(case, target.spec.get("dtype"))
         setup = precision.as_files_declare(setup, files, packed)
-        export = export_for(packed, setup, self._lone_file)
+        export = export_for(packed, setup)
         if unread:
             plan = plan_of_a_model(packed, setup, self.reference, export, one_size=True)
             plan = dataclasses.replace(plan, unread_quantization=unread)

@@ -1,17 +1,30 @@
-"""The plan of a quantized file beside its float model, where the file cannot be read into torch as a whole."""
+"""The plan of a quantized file that is its own reference, and what is added to it to tell quantization's loss."""
 
 from __future__ import annotations
 
 import dataclasses
 
 from workbench.cases.case import Prebuilt
+from workbench.execution.packing.model import PackedModel
 from workbench.execution.plan.call import are_steps
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.plan.setup import Setup
+from workbench.execution.plan.unquantized import quantized_stages
 from workbench.execution.planning.lone_file import plan_of_a_lone_file
+from workbench.execution.reference.sources import Float64Reference
 from workbench.formats.protocol import ModelFile
+from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.protocol.forms import FileForm
 from workbench.worker.wiring import picked_tensors
+
+
+def with_its_ideal_model(plan: RunPlan, ideal: PackedModel, setup: Setup) -> RunPlan:
+    """`ideal` is the file read into torch. It has no say in the verdict, so the plan does without it if need be."""
+    try:
+        calls, _ = Float64Reference().model_calls(ideal, setup)
+    except (InputError, UnavailableError):
+        return plan
+    return dataclasses.replace(plan, quantized=quantized_stages(ideal, calls, setup))
 
 
 def as_its_own_reference(beside: RunPlan, file: ModelFile, setup: Setup, *, one_size: bool) -> RunPlan:

@@ -44,7 +44,7 @@ def described_by(file: ModelFile, case: Case | Prebuilt) -> Case | str:
         return "its ideal output cannot be computed here"
     note = f"{path.name} is quantized, so it is judged against the ideal quantized model that its own nodes describe."
     if isinstance(case, Prebuilt):
-        return Case(model, list(case.inputs), name=path.name, notes=(*case.notes, note), freeze=True)
+        return Case(model, list(case.inputs), name=path.name, freeze=True)
     stages = dict.fromkeys(stages_of(case.model), model)
     notes = (*case.notes, note)
     return dataclasses.replace(

@@ -86,7 +86,7 @@ def decide_party(trials: Trials) -> Blame:
         evidence = f"{trials.foreign_operator} is not one of torch's own operators. Start with whoever defines it."
         return Blame("unknown", evidence)
     if not is_apart_from_the_model(trials):
-        return Blame("unknown", "No part of the model was found to fail away from the model's own code.")
+        return Blame("unknown", "No part of the model was found to fail by itself.")
     return _by_phases(trials)
 
 

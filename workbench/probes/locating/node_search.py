@@ -3,6 +3,7 @@
 1. Tap every node, and suspect each that is wrong given the inputs that it really got.
 2. A tap keeps the engine from fusing across it. If the taps heal the file, suspect the nodes around the fewest that do.
    If the fault stays, suspect the node in which the error grows, and those that feed it.
+   If the engine takes no taps, suspect the nodes at which the shortest part of the file that is wrong ends.
    If the call dies, suspect the node at which the shortest part of the file that dies ends.
 3. Cut the suspects out and run them alone. Then feed the file their exact results in place of the engine's.
 """
@@ -35,6 +36,7 @@ from workbench.judging.taps.nodes import (
 )
 from workbench.probes.base.experiment import Trial, experiment
 from workbench.probes.locating.isolation import name_pattern
+from workbench.probes.locating.node_prefixes import stretch_where_it_goes_wrong
 from workbench.probes.locating.search import first_where, minimal_subset
 from workbench.probes.locating.subgraph import conditions_for_subgraph
 from workbench.results.errors import UnavailableError
@@ -66,12 +68,20 @@ class NodeSearch:
         self.alone: dict[FileNode, FailingNodes | None] = {}
         self.pinning: Trial | None = None
         self._together = False  # The suspects are wrong only together.
+        self._untapped = False  # They were found with no taps, and so no second reference was asked about them.
         self._borders = [] if replay.call.fresh_job else borders(references.file)
 
     def find(self) -> None:
         if self.replay.dies:
             self._find_where_it_dies()
             return
+        try:
+            self._find_with_taps()
+        except UnavailableError:
+            if self.replay.conditions.status == "ok" or not self._find_without_taps():
+                raise
+
+    def _find_with_taps(self) -> None:
         taps = self.taps = self.taps or read_node_taps(self.replay, self.references)
         for node in self.graph.nodes:
             if suspect := taps.suspects.get(node.site):
@@ -113,7 +123,7 @@ class NodeSearch:
         return self.failing is not None and not any(map(self._lacks_a_second, self.failing.nodes))
 
     def _lacks_a_second(self, node: FileNode) -> bool:
-        return self.taps is not None and node.site in self.taps.unconfirmed
+        return self._untapped or (self.taps is not None and node.site in self.taps.unconfirmed)
 
     def culprits(self) -> tuple[Culprit, ...]:
         ranked = sorted(self.suspects, key=lambda node: (not self.alone.get(node), self._lacks_a_second(node)))
@@ -200,6 +210,16 @@ class NodeSearch:
         if before and self._alone([*before, reader], None):
             self._together = True
             self.suspects = dict.fromkeys([*before, reader], f"A small error becomes a large one in {reader}")
+
+    def _find_without_taps(self) -> bool:
+        stretch = stretch_where_it_goes_wrong(self.replay, self.references, self._borders)
+        nodes = [node for node in stretch if node.can_be_tapped and not self.graph.varying.isdisjoint(node.outputs)]
+        # A product says more of a stretch than the quantizers and reshapes around it.
+        nodes.sort(key=lambda node: (not node.is_product, node.quantizes or node.moves_values))
+        self.suspects = dict.fromkeys(nodes, "The file is right up to its part, and wrong with it")
+        self._together = len(nodes) > 1
+        self._untapped = True
+        return bool(nodes)
 
     def _find_where_it_dies(self) -> None:
         graph = self.graph
