@@ -5,8 +5,11 @@ import json
 import platform
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from torch import nn
 
 import workbench as wb
@@ -111,6 +114,18 @@ def test_a_zero_point_that_is_off_by_one_is_located_and_reproduced(investigate, 
     assert (inv.folder / "repro.py").read_text().count(".quantize_per_tensor(") == 2
 
 
+def quantized_by_onnx_runtime(model, x, folder, **options):
+    class Samples(CalibrationDataReader):
+        feeds = iter([{"x": x.numpy()}])
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    torch.onnx.export(model, (x,), folder / "float.onnx", input_names=["x"], verbose=False)
+    quantize_static(folder / "float.onnx", folder / "int8.onnx", Samples(), **options)
+    return folder / "int8.onnx"
+
+
 def onnx_runtime_clips_sums():
     """It does on an x86 CPU without VNNI, as of ONNX Runtime 1.32."""
     import onnxruntime
@@ -158,20 +173,11 @@ def test_openvinos_clipped_sums_are_named_with_three_channels_and_a_grid_for_eac
 
 @pytest.mark.parametrize("is_stale", [False, True])
 def test_a_qdq_file_of_other_weights_does_not_clear_the_model(investigate, tmp_path, is_stale):
-    from onnxruntime.quantization import CalibrationDataReader, quantize_static
-
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model, other, x = nn.Linear(16, 8).eval(), nn.Linear(16, 8).eval(), torch.randn(2, 8, 16)
 
-    class Samples(CalibrationDataReader):
-        feeds = iter([{"x": x.numpy()}])
-
-        def get_next(self):
-            return next(self.feeds, None)
-
-    torch.onnx.export(other if is_stale else model, (x,), tmp_path / "float.onnx", input_names=["x"], verbose=False)
-    quantize_static(tmp_path / "float.onnx", tmp_path / "int8.onnx", Samples(), reduce_range=True)
+    quantized_by_onnx_runtime(other if is_stale else model, x, tmp_path, reduce_range=True)
     inv = investigate(model, (x,), f"onnxruntime,file={tmp_path}/int8.onnx", runs=1, probes=[])
 
     assert inv.verdict == ("faulty" if is_stale else "healthy"), inv.reason
@@ -214,3 +220,19 @@ def test_a_lone_qdq_file_is_judged_with_no_export_and_its_layers_are_ranked(inve
 
     assert inv.verdict == "healthy" or (inv.verdict == "faulty" and onnx_runtime_clips_sums())
     assert len(inv.table("quantization")) > 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86 sums pairs of products in 16 bits.")
+def test_a_lone_qdq_files_integer_kernel_is_judged_whole_and_named_as_the_file_does(investigate, tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1)).eval().requires_grad_(False), torch.randn(1, 16, 8, 8)
+    path = quantized_by_onnx_runtime(model, x, tmp_path, activation_type=QuantType.QUInt8)
+
+    inv = investigate(path, backend="openvino,env.ONEDNN_MAX_CPU_ISA=AVX2", runs=1, probes=["reduce"])
+
+    (bias,) = (numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer if t.name == "0.bias_quantized")
+    assert ", ".join(map(str, bias[:3])) not in (inv.folder / "repro.py").read_text()
+
+    assert (inv.culprit.op, inv.culprit.proven) == ("Conv", True)
+    assert "summed in 16 bits" in inv.culprit.behaves

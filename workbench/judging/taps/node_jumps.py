@@ -2,7 +2,8 @@
 
 1. Tap only its borders, which must leave the outputs as they are in a plain run, and judge each stretch.
 2. If all are right, that is the check. Only the nodes that it is blind to are then tapped one by one.
-3. If one is not, tap every node. If that heals it, suspect the nodes around the first tap that does.
+3. If one is not and is an integer kernel, judge that as a whole.
+4. Otherwise tap every node. If that heals it, suspect the nodes around the first tap that does.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from workbench.formats.graph import FileNode, NotComputable, Value
 from workbench.judging.operators.check import Judgement
 from workbench.judging.replay import Replay, judge_call
 from workbench.judging.taps.node_judge import EIGHT_BITS
+from workbench.judging.taps.node_kernels import wrong_kernel
 from workbench.judging.taps.nodes import NodeTaps, file_inputs, following_of, read_node_taps, run_tapped
 from workbench.judging.taps.operators import Suspect
 from workbench.judging.verdict.measurements import Following
@@ -46,6 +48,9 @@ def read_across_jumps(replay: Replay, references: NodeReferences, attempts: int 
         elif followed.blind:
             taps = read_node_taps(replay, references, 1, leading_to=followed.blind)
         return taps if taps.suspects else reading.explaining(taps)
+
+    if followed and reading.stands_for_plain_runs and (taps := reading.of_integer_kernels()).suspects:
+        return taps
 
     taps = read_node_taps(replay, references, attempts)
     if taps.suspects or taps.unjudged or followed is None:
@@ -109,6 +114,26 @@ class _Reading:
         following = dataclasses.replace(following, far=False, by_stretches=True)
         return dataclasses.replace(
             taps, runs=self.runs, shown=self.shown, ratio=self.ratio, excused=excused, following=following
+        )
+
+    def of_integer_kernels(self) -> NodeTaps:
+        """With the product of each wrong one as a suspect."""
+        assert self.followed
+        found = list(filter(None, (wrong_kernel(self.references, name, self._seen) for name in self.followed.strays)))
+        suspects = {}
+        for kernel in found:
+            site, judgement = kernel.product.site, kernel.judgement
+            why = (
+                f"Its integer kernel is off by up to {judgement.levels:.0f} levels, given the inputs that it really got"
+            )
+            suspects[site] = Suspect(site, None, judgement, why)
+        return NodeTaps(
+            runs=self.runs,
+            shown=self.shown,
+            ratio=self.ratio,
+            suspects=suspects,
+            unconfirmed=[kernel.product.site for kernel in found if not kernel.is_confirmed],
+            kernels={kernel.product.site: kernel.nodes for kernel in found},
         )
 
     def fused_suspects(self) -> dict[FileNode, Suspect]:

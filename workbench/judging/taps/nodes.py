@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +49,7 @@ class NodeTaps(TapResult):
     held: Mapping[Site, Mapping[str, Value]] = field(default_factory=dict)  # the inputs that the first suspects got
     # Whether the file, computed exactly, gives what the reference does. A node with no reference is taken as it came.
     is_the_reference: bool = True
+    kernels: Mapping[Site, Sequence[FileNode]] = field(default_factory=dict)  # for a suspect in one, all its nodes
     are_fused: bool = False  # The suspects are wrong only together, and right once they are tapped.
 
 

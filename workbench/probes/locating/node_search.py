@@ -27,6 +27,7 @@ from workbench.execution.sessions.session import Session
 from workbench.formats.arrays import to_array, to_tensor
 from workbench.formats.graph import FileNode, Value, Values
 from workbench.judging.replay import Replay
+from workbench.judging.taps.node_jumps import read_across_jumps
 from workbench.judging.taps.nodes import (
     NodeTaps,
     file_inputs,
@@ -82,6 +83,8 @@ class NodeSearch:
                 raise
 
     def _find_with_taps(self) -> None:
+        if self.taps is None and self._borders:
+            self.taps = read_across_jumps(self.replay, self.references, None)
         taps = self.taps = self.taps or read_node_taps(self.replay, self.references)
         for node in self.graph.nodes:
             if suspect := taps.suspects.get(node.site):
@@ -96,11 +99,12 @@ class NodeSearch:
 
     def prove(self) -> None:
         nodes = list(self.suspects)
-        held = self.taps.held if self.taps else {}
+        taps = self.taps or NodeTaps()
         if self._together:
             self.alone = dict.fromkeys(nodes, self._with_company(nodes))
         else:
-            self.alone = {node: self._alone([node], held.get(node.site)) for node in nodes[:_MOST_LISTED]}
+            for node in nodes[:_MOST_LISTED]:
+                self.alone[node] = self._alone(taps.kernels.get(node.site, [node]), taps.held.get(node.site))
         # A node that hangs may be a loop with no end, which the evaluator could not be stopped in.
         if self.replay.conditions.status not in ("ok", "hang") and self.replay.call.floors:
             with contextlib.suppress(UnavailableError):
@@ -147,6 +151,7 @@ class NodeSearch:
         if self._together and failing and failing.nodes[1:]:
             is_fused = bool(self.taps and (self.taps.are_fused or not self.taps.shown))
             pattern = name_pattern([f"file.{each.op}" for each in failing.nodes], is_fused=is_fused)
+        suspect = self.taps.suspects.get(node.site) if self.taps else None
         op = node.op
         module = node.site.module or node.name
         engine_op = None
@@ -161,6 +166,7 @@ class NodeSearch:
             proven=bool(failing) and self.is_proven and not self._lacks_a_second(node),
             inputs=tuple(f"{value.dtype}{list(value.shape)}" for value in given if isinstance(value, np.ndarray)),
             evidence=". ".join(sentences) + ".",
+            behaves=suspect.judgement.relative if suspect else "",
             pattern=pattern,
         )
 

@@ -49,11 +49,14 @@ def _script(failing: FailingNodes, reference: str, tolerance: float) -> str:
     everything = dict.fromkeys([*failing.given, *(name for node in failing.nodes for name in node.outputs)])
     names = {name: f"v{index}" for index, name in enumerate(everything)}  # The file's may be private.
     settings = {name for node in failing.nodes if node.reads_settings for name in node.inputs}
+    # A quantized product's bias is an int32 vector too. It gets that directly, or through a node that dequantizes it.
+    biases = {name for node in failing.nodes if node.is_product for name in node.inputs[2:]}
+    biases |= {node.inputs[0] for node in failing.nodes if node.inputs and not biases.isdisjoint(node.outputs)}
     inputs: dict[str, str] = {}
     constants: dict[str, str] = {}
     for name, value in failing.given.items():
         # Shapes and axes are int64 or int32 vectors. A narrower or a deeper tensor of integers is a quantized weight.
-        is_index = not is_float(value) and value.itemsize >= 4 and value.ndim <= 1
+        is_index = not is_float(value) and value.itemsize >= 4 and value.ndim <= 1 and name not in biases
         is_short = value.size <= (_LONGEST_SETTING if name in settings or is_index else 1)
         if name in graph.varying:
             inputs[names[name]] = _random(value)
