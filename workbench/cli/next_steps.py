@@ -26,7 +26,8 @@ def next_steps(found: Investigation, case: str | None, specs: Mapping[str, str],
 
     unfinished: dict[tuple[str, str], list[str]] = {}
     for asked in cut_short(found):
-        unfinished.setdefault((asked.backend, asked.stage), []).append(asked.probe)
+        if found.verdicts.get(asked.backend) != "inconclusive":  # No probe would give it a verdict.
+            unfinished.setdefault((asked.backend, asked.stage), []).append(asked.probe)
     for (backend, stage), probes in unfinished.items():
         yield f"\nThe budget of {budget:g} s ended the probes. {_suspicion(found, backend, stage)} This goes on:"
         more = ["--stage", stage] if len(opened(found).stages) > 1 else []
