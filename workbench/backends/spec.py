@@ -116,7 +116,8 @@ class Spec:
 
 def split_spec(text: str) -> list[str]:
     """The name, and each key=value. A comma splits only before "key=", and never within a value that is in quotes."""
-    parts, start = [], 0
+    parts: list[str] = []
+    start = 0
     while True:
         in_quotes = _QUOTED_PAIR.match(text, start)
         comma = _COMMA.search(text, in_quotes.end() if in_quotes else start)

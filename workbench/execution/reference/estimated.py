@@ -23,11 +23,15 @@ _SEED = 0x5EED_0000  # far from the seeds that people use, so that the noise doe
 
 
 def floors_of_function(
-    run: Callable[[Tensors], Tensors], inputs: Tensors, least_precise: torch.dtype | None
+    run: Callable[[Tensors], Tensors], inputs: Tensors, least_precise: torch.dtype | None, *, are_taps: bool = False
 ) -> tuple[tuple[Floor, ...], Tensors]:
-    """The usual error of the dtype, or what moving the inputs by an ulp does to the output, whichever is more."""
+    """The usual error of the dtype, or what moving the inputs by an ulp does to the output, whichever is more.
+
+    Args:
+        are_taps: An engine may have had more bits of them, so a whole number in half precision is moved too.
+    """
     outputs = run(inputs)
-    shaken = (tuple(_shaken(inputs, least_precise, seed)) for seed in range(_TRIALS))
+    shaken = (tuple(_shaken(inputs, least_precise, seed, are_taps)) for seed in range(_TRIALS))
     # Token ids cannot be moved, and one more run shows how much the reference varies by itself.
     trials = [run(each) for n, each in enumerate(shaken) if not n or any(map(operator.is_not, each, inputs))]
     floors = []
@@ -66,11 +70,12 @@ def as_if_in_8_bits(tensor: torch.Tensor, random: torch.Generator) -> torch.Tens
     return torch.cat(blocks, -1).to(tensor.dtype)
 
 
-def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int) -> Iterator[torch.Tensor]:
+def _shaken(inputs: Tensors, dtype: torch.dtype | None, seed: int, are_taps: bool) -> Iterator[torch.Tensor]:
     """The inputs, each moved at random by up to an ulp. Whole numbers are counts or masks, and stay."""
     random = torch.Generator().manual_seed(_SEED + seed)
     for tensor in inputs:
-        if not tensor.is_floating_point() or (tensor == tensor.round()).all():
+        may_be_rounded = are_taps and is_narrow(tensor.dtype)
+        if not tensor.is_floating_point() or (not may_be_rounded and (tensor == tensor.round()).all()):
             yield tensor
             continue
         ulp = 2 * max(roundoff(tensor.dtype), roundoff(dtype or tensor.dtype))

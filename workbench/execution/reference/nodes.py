@@ -277,7 +277,9 @@ class NodeReferences:
 
     def floors(self, nodes: Sequence[FileNode], given: Mapping[str, Value], by: Computer | None = None) -> Floors:
         """For the last node's outputs. Only what varies is moved by an ulp, since a constant may decide a shape."""
-        varying = [name for name in given if name in self.graph.varying and not isinstance(given[name], list)]
+        settings = {name for node in nodes if node.reads_settings for name in node.inputs[1:]}
+        varying = [name for name in given if name in self.graph.varying and name not in settings]
+        varying = [name for name in varying if not isinstance(given[name], list)]
         inputs = tuple(to_tensor(given[name]) for name in varying)
 
         random = torch.Generator().manual_seed(0)
@@ -292,9 +294,8 @@ class NodeReferences:
             return tuple(to_tensor(values[name]) for name in nodes[-1].outputs)
 
         dtypes = [tensor.dtype for tensor in (*inputs, *run(inputs, wide=False)) if tensor.is_floating_point()]
-        floors, _ = floors_of_function(
-            run, inputs, max(filter(None, [*dtypes, self.narrow]), key=roundoff, default=None)
-        )
+        least_precise = max(filter(None, [*dtypes, self.narrow]), key=roundoff, default=None)
+        floors, _ = floors_of_function(run, inputs, least_precise, are_taps=not any(node.jumps for node in nodes))
         if any(node.may_quantize_operand for node in nodes):
             return tuple(dataclasses.replace(floor, quantized=True) for floor in floors)
         return floors
