@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper, parser
 
@@ -170,3 +171,17 @@ onnxruntime.InferenceSession = Refusing
 
     assert [(culprit.op, culprit.proven) for culprit in inv.findings[0].culprits] == [("Tanh", False)]
     assert "It fails alone" in inv.culprit.evidence
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "healthy"), (1.1, "faulty")])
+def test_what_an_app_dumped_is_judged_against_the_file_alone(investigate, tmp_path, factor, verdict):
+    path, ids = write_onnx(tmp_path), np.array([[0, 3, 4, 1]])
+    np.save(tmp_path / "ids.npy", ids)
+    (dumps := tmp_path / "dumps").mkdir()
+    (output,) = onnxruntime.InferenceSession(path).run(None, {"ids": ids})
+    np.save(dumps / "run0.npy", output * np.float32(factor))
+
+    inv = investigate(path, [tmp_path / "ids.npy"], f"recorded,path={dumps}")
+
+    assert inv.verdict == verdict
+    assert "ONNX Runtime's CPU kernels with no optimizations" in (inv.folder / "issue.md").read_text()

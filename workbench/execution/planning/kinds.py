@@ -58,13 +58,28 @@ def plan_of_a_recording(case: PackedModel | Prebuilt | None, setup: Setup, refer
     if isinstance(case, PackedModel):
         return _recording_of_a_model(case, setup, reference)
     if case:
-        calls = reference.file_calls(lone_calls(case.path, case), setup)
-        recording = _read(_outputs_of(calls) or declared_outputs(case), setup)
-    else:
-        recording = _read({}, setup)
-        calls = [StageCall(stage, 0, Job("", FileForm(""), ())) for stage in recording.stages]
+        return _recording_of_a_file(case, setup, reference)
+    recording = _read({}, setup)
+    calls = tuple(StageCall(stage, 0, Job("", FileForm(""), ())) for stage in recording.stages)
     facts = _engine_of(recording)
-    return RunPlan(**vars(setup), calls=tuple(calls), reference=reference, engine_facts=facts, recording=recording)
+    return RunPlan(**vars(setup), calls=calls, reference=reference, engine_facts=facts, recording=recording)
+
+
+def _recording_of_a_file(case: Prebuilt, setup: Setup, reference: ReferenceSource) -> RunPlan:
+    setup = precision.as_files_declare(setup, [case.file])
+    calls = reference.file_calls(lone_calls(case.path, case), setup)
+    recording = _read(_outputs_of(calls) or declared_outputs(case), setup)
+    if setup.narrow is None and (narrow := precision.recorded_in(recording)):
+        setup = dataclasses.replace(setup, narrow=narrow)
+        calls = reference.file_calls(calls, setup)
+    return RunPlan(
+        **vars(setup),
+        calls=tuple(calls),
+        reference=reference,
+        engine_facts=_engine_of(recording),
+        recording=recording,
+        files=[case.file],
+    )
 
 
 def _recording_of_a_model(packed: PackedModel, setup: Setup, reference: ReferenceSource) -> RunPlan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -10,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench.backends.spec import Spec
+from workbench.backends.spec import Spec, parse_spec
 from workbench.cases.case import Case, Prebuilt, stages_of
 from workbench.cases.dynamic import declared_sizes
 from workbench.cases.torch_settings import TorchSettings
@@ -28,11 +29,13 @@ from workbench.execution.planning.kinds import plan_of_a_file, plan_of_a_model, 
 from workbench.execution.planning.lone_file import plan_of_a_lone_file, with_valid_inputs
 from workbench.execution.planning.quantized_file import as_its_own_reference, with_its_ideal_model
 from workbench.execution.planning.quantizing import quantizer_for
-from workbench.execution.reference.sources import Float64Reference, reference_for
+from workbench.execution.reference.sources import BorrowedReference, Float64Reference, ReferenceSource, reference_for
 from workbench.execution.sessions.releases import provide_release
 from workbench.execution.sessions.target import Target
-from workbench.execution.user_files.calls import check_files
+from workbench.execution.user_files.calls import check_files, lone_calls
 from workbench.execution.user_files.quantized import described_by
+from workbench.results.errors import UnavailableError
+from workbench.results.records import REFERENCE
 from workbench.results.store import Store
 from workbench.worker.launch import scratch_root
 from workbench.worker.protocol.blobs import Blobs
@@ -121,12 +124,25 @@ class Planner:
         """A quantized file may be read into torch as well. That ranks its layers, and is a recording's reference."""
         read = "" if case.decode else described_by(case.file, case)
         ideal = self._pack(read, None) if isinstance(read, Case) else None
+        if ideal and not setup.target.executes:
+            return plan_of_a_recording(ideal, setup, Float64Reference())
         if not setup.target.executes:
-            return plan_of_a_recording(ideal or case, setup, Float64Reference() if ideal else self.reference)
+            return plan_of_a_recording(case, setup, self._plain_path_of(case, setup))
         plan = plan_of_a_lone_file(case, setup, one_size=self.one_size or bool(case.decode))
         if ideal:
             plan = with_its_ideal_model(plan, ideal, setup)
         return dataclasses.replace(plan, decoder=case if case.decode else None)
+
+    def _plain_path_of(self, case: Prebuilt, setup: Setup) -> ReferenceSource:
+        """The reference of a file's recording: the plainest CPU path that is installed and runs the file, if any."""
+        for path in case.file.format.plain_paths(case.file):
+            with contextlib.suppress(UnavailableError), self.target(parse_spec(path.spec)) as plain:
+                with plain.session() as session:
+                    if session.run(lone_calls(case.path, case)[0].job).failure:
+                        continue
+                setup.notes.facts[REFERENCE] = f"{path.title}, with an estimated noise floor"
+                return BorrowedReference(plain, case)
+        return self.reference
 
     def _plan_with_a_model(self, given: Case, setup: Setup) -> RunPlan:
         target = setup.target
