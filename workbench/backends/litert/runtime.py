@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -125,17 +126,17 @@ class LiteRt:
         not_checked = []
         if file.parsed.keeps_state:
             not_checked.append(STATE_IS_RESET)
-
-            def run(*arrays: np.ndarray) -> list[np.ndarray]:  # Nothing resets a resource variable.
-                return self._open(file)[0](*arrays)
-
+            run = functools.partial(self._run_afresh, file)
         if others := file.parsed.other_signatures:
             not_checked.append(f"The file's other signatures: {', '.join(others)}.")
-        facts = {}
         if type(self) is LiteRt and self.kernels == "xnnpack" and not placement()[0]:
-            facts["XNNPACK"] = "took nothing, so LiteRT's kernels ran"
+            facts = {"XNNPACK": "took nothing, so LiteRT's kernels ran"}
             return ConvertedProgram(on_tensors(run), lambda: placement()[::-1], facts, not_checked)
-        return ConvertedProgram(on_tensors(run), placement, facts, not_checked)
+        return ConvertedProgram(on_tensors(run), placement, not_checked=not_checked)
+
+    def _run_afresh(self, file: ModelFile, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Nothing else resets a resource variable."""
+        return self._open(file)[0](*arrays)
 
     def _open(self, file: ModelFile) -> tuple[ArrayProgram, Callable[[], Placement]]:
         interpreter = self._start(file.path.read_bytes())

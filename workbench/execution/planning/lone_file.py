@@ -59,7 +59,7 @@ def with_valid_inputs(case: Prebuilt, backend: Target) -> Prebuilt:
             candidate = with_made_inputs(case.file, guess)
             try:
                 outputs = plain.run(file.path, candidate.inputs[0])
-            except UnavailableError as error:
+            except (InputError, UnavailableError) as error:
                 refusals.append(str(error).rstrip(". "))
                 if isinstance(error, NoEnd):  # Each further guess would cost another timeout.
                     break

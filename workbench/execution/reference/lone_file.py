@@ -74,7 +74,10 @@ class LoneReference:
             ]
         if is_exact or self.plain is None or not self.plain.shares_kernels:
             return []
-        return [f"A fault that {self.plain.title} have too, since the file could not be computed exactly in good time."]
+        why = "nothing else computes this file"
+        if self.references and self.references.graph.evaluators:
+            why = "the file could not be computed exactly in good time"
+        return [f"A fault that {self.plain.title} have too, since {why}."]
 
     def floors(self, inputs: Tensors, *, is_further: bool = False) -> Floors:
         """Raises UnavailableError, with a clause that says why, if there is no reference for these inputs."""

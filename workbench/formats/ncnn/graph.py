@@ -65,7 +65,7 @@ class NcnnGraph(FileGraph):
                     self._codes.update(layer.outputs)
                 operations.append(Operation(layer.kind, layer.name, "", (*inputs, *own), layer.outputs, layer))
         outputs = [same.get(name, name) for name in model.outputs]
-        weights = {name: (span.count,) for name, span in self._spans.items()}
+        weights = {name: (span.length,) for name, span in self._spans.items()}
         # An int8 layer quantizes its input, which fp16 may have rounded first.
         nodes = [
             dataclasses.replace(node, may_quantize_operand=node.parsed[-1].parsed.is_quantized and node.op != "Embed")
@@ -80,7 +80,7 @@ class NcnnGraph(FileGraph):
             data = stream.read(bytes_of(span))
         if span.dtype != "table":
             return np.frombuffer(data, span.dtype)
-        return np.frombuffer(data[: -span.count], np.float32)[np.frombuffer(data[-span.count :], np.uint8)]
+        return np.frombuffer(data[: -span.length], np.float32)[np.frombuffer(data[-span.length :], np.uint8)]
 
     def write(self, nodes: Sequence[FileNode], fed: Mapping[str, Value], outputs: Sequence[str]) -> Path:
         return self._write(nodes, list(fed), {}, outputs)

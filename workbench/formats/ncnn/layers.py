@@ -62,7 +62,7 @@ class Layer:
 class Stored(NamedTuple):
     """One array in the .bin."""
 
-    count: int
+    length: int
     is_tagged: bool = False  # It begins with a word that tells its type. If not, it is fp32.
 
 
@@ -202,7 +202,7 @@ def shape_wanted(layer: Layer) -> tuple[int | None, ...] | None:
     if layer.kind == "MultiHeadAttention":
         return None, layer.get(2) // max(1, layer.get(0))
     if layer.kind in _RECURRENT:
-        return None, layer.get(1) // max(1, stored_by(layer)[2].count // max(1, layer.get(0)))
+        return None, layer.get(1) // max(1, stored_by(layer)[2].length // max(1, layer.get(0)))
     return None
 
 
@@ -220,7 +220,7 @@ def takes(layer: Layer, shapes: Sequence[Shape]) -> bool:
             first = *first, 1, 1
         return len(first) == len(wanted) and all(size in (None, own) for size, own in zip(wanted, first, strict=True))
     if kind in ("BatchNorm", "Bias", "InstanceNorm", "GroupNorm", "PReLU", "Scale") and (stored := stored_by(layer)):
-        return stored[0].count == first[0] or (kind == "PReLU" and stored[0].count == 1)
+        return stored[0].length == first[0] or (kind == "PReLU" and stored[0].length == 1)
     if kind in ("LayerNorm", "RMSNorm") and stored_by(layer):
         return any(layer.get(0) == math.prod(first[start:]) for start in range(len(first)))
     if kind == "Eltwise":

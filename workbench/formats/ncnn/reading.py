@@ -28,7 +28,7 @@ class Span(NamedTuple):
     """Where one array lies in the .bin, without its tag."""
 
     offset: int
-    count: int
+    length: int
     dtype: str  # "table" for one that is looked up
 
 
@@ -80,7 +80,7 @@ def load_ncnn(path: Path) -> tuple[NcnnModel, dict[str, Path]]:
 def bytes_of(span: Span) -> int:
     """Without the padding that fills its last word."""
     return (
-        _TABLE + span.count if span.dtype == "table" else span.count * {"float32": 4, "float16": 2}.get(span.dtype, 1)
+        _TABLE + span.length if span.dtype == "table" else span.length * {"float32": 4, "float16": 2}.get(span.dtype, 1)
     )
 
 
@@ -90,7 +90,7 @@ def _next_span(stream: BinaryIO, stored: Stored) -> Span:
         tag = int.from_bytes(stream.read(4), "little")
         dtypes = {_OTHER_TAG_OF_FLOAT32: "float32", **{number: name for name, number in TAGS.items()}}
         dtype, offset = dtypes.get(tag, "table"), offset + 4
-    span = Span(offset, stored.count, dtype)
+    span = Span(offset, stored.length, dtype)
     stream.seek(offset + bytes_of(span) + -bytes_of(span) % 4)
     return span
 
@@ -102,7 +102,7 @@ def _checked(layer: Layer, path: Path) -> list[Stored]:
         _ = layer.is_quantized, layer.kind == "Input" and declared_shape(layer)
     except ValueError:
         raise damaged(path, f"a size of the layer {layer.name!r} is no whole number") from None
-    if not all(0 < each.count < 1 << 31 for each in stored):
+    if not all(0 < each.length < 1 << 31 for each in stored):
         raise damaged(path, f"the layer {layer.name!r} has weights of an impossible size")
     return stored
 

@@ -144,7 +144,9 @@ def _fake_quantize(settings: Settings, x: Tensor, low: Tensor, high: Tensor, fir
 def _gather(settings: Settings, x: Tensor, chosen: Tensor, axis: Tensor) -> Tensor:
     if int(settings.get("batch_dims", 0)):
         raise NotImplementedError("batch_dims")
-    return x[(*[slice(None)] * (int(axis.item()) % x.ndim), chosen.long())]
+    dim = int(axis.item()) % x.ndim
+    picked = x.index_select(dim, torch.where(chosen < 0, chosen + x.shape[dim], chosen).long().flatten())
+    return picked.reshape((*x.shape[:dim], *chosen.shape, *x.shape[dim + 1 :]))
 
 
 def _matmul(settings: Settings, a: Tensor, b: Tensor) -> Tensor:

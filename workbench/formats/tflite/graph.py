@@ -54,9 +54,9 @@ class TfliteGraph(FileGraph):
             module = _module(text_of(tensors[outputs[0]].name)) if outputs else ""
             op = parsed.operator_names[operator.opcodeIndex]
             operations.append(Operation(op, f"#{number}", module, inputs, tuple(map(str, outputs)), operator))
-        inputs, outputs = ([str(index) for index in ports.values()] for ports in (parsed.inputs, parsed.outputs))
-        nodes = [self._with_its_roundings(node, weights) for node in nodes_of(operations, weights, outputs, KINDS)]
-        super().__init__(path, nodes, inputs, outputs, weights)
+        starts, ends = ([str(index) for index in ports.values()] for ports in (parsed.inputs, parsed.outputs))
+        nodes = [self._with_its_roundings(node, weights) for node in nodes_of(operations, weights, ends, KINDS)]
+        super().__init__(path, nodes, starts, ends, weights)
 
     def weight(self, name: str) -> np.ndarray:
         """One that is sparse, or of a type that NumPy lacks, comes as its bytes."""
