@@ -25,6 +25,7 @@ from workbench.results.words import count
 
 _QUESTION = "Does quantization itself, on any backend, change the output?"
 _SAME = 1e-6  # A smaller relative error is the rounding of fp32.
+_ONLY_A_FILE = "To see what quantization itself costs, pass the float model as the case, and this file as file=."
 NO_FLOAT_MODEL = (
     "What quantization itself costs is unknown, since the case has no float model. Give it one, with "
     "Case(quantized, inputs, unquantized=model), or pass the float model with quantize=FILE.py:FUNC."
@@ -54,7 +55,8 @@ def split_loss(plan: RunPlan, stage: str, runs: Sequence[Run], *, is_faulty: boo
         distance = f"is {percent(added)} from" if added > _SAME else "gives the values of"
         backend = f"The backend {distance} the ideal quantized model, and only that is judged."
     warnings = quantized.warnings
-    loss = Quantization(plan.label, stage, f"{backend} {NO_FLOAT_MODEL}", backend_error=added, warnings=warnings)
+    advice = NO_FLOAT_MODEL if plan.packed else _ONLY_A_FILE
+    loss = Quantization(plan.label, stage, f"{backend} {advice}", backend_error=added, warnings=warnings)
     if plain is None:
         yield loss
         return
