@@ -19,6 +19,7 @@ def test_a_tflite_tells_integer_kernels_from_floats_that_meet_a_quantized_weight
     kinds = [(node.may_quantize_operand, node.gives_levels) for node in file.graph.nodes]
     assert kinds == [(True, False), (False, True), (False, True)]
     assert file.quantized_operator == "int8"
+    assert file.graph.quantized_weights() == {"1": 1}
 
 
 def test_our_fake_quantize_gives_openvinos_levels_with_an_exact_zero(tmp_path, monkeypatch):

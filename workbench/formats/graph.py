@@ -36,6 +36,7 @@ class FileNode:
     quantizes_operand: bool = False  # It rounds its first input to a grid that it fits to those very values.
     may_quantize_operand: bool = False  # An engine is free to round its first input to 8 bits, in a way of its own.
     cancels_ones: bool = False  # A small result is the difference of values near 1, as in a log softmax or a GRU.
+    has_fixed_range: bool = False  # It clips that input to a range that was measured on other samples.
     hides_jumps: bool = False  # It quantizes within a subgraph, where no tap reaches.
 
     @property

@@ -9,6 +9,7 @@ from __future__ import annotations
 import graphlib
 import hashlib
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -75,6 +76,14 @@ def nodes_of(
 def operations_of(nodes: Iterable[FileNode]) -> list[Operation]:
     """Each once, in an order in which they can be computed."""
     return list(dict.fromkeys(step for node in nodes for step in node.parsed))
+
+
+def lowest_bits(dtype: str) -> int:
+    """Those of each level in a byte of a weight, such as "int4". It is 0 where levels do not fill a byte evenly."""
+    width = re.search(r"\d+", dtype)
+    if not width or int(width[0]) not in (1, 2, 4, 8):
+        return 0
+    return sum(1 << shift for shift in range(0, 8, int(width[0])))
 
 
 def save_beside(own: Path, content: bytes, weights: bytes | Path | None = None) -> Path:

@@ -89,6 +89,7 @@ def _by_the_files_nodes(plan: RunPlan) -> FileAsModel:
     is_far = error > _MARGIN * explained
     # Ranges that were fixed on other samples may clip, which no trial here shows.
     may_clip = any(node.hides_jumps or (node.gives_levels and not node.quantizes_operand) for node in file.jumps)
+    may_clip = may_clip or any(node.has_fixed_range for node in file.jumps)
     if (is_far and may_clip) or not (is_far or error < MOST_FROM_QUANTIZATION):
         return FileAsModel(doubt=f"{so_far} Its rounding explains {percent(explained)}. Quantize the model again.")
     return FileAsModel(error, explained, far=is_far, is_unrounded=False)

@@ -151,7 +151,8 @@ def _convolve(x: np.ndarray, weight: np.ndarray, settings: Mapping[str, list[int
     x = np.pad(x, [(0, 0), (0, 0), *zip(settings["pads_begin"], settings["pads_end"], strict=True)])
     spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, settings["dilations"], strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))
-    windows = windows[(..., *(slice(None, None, step) for step in (*settings["strides"], *settings["dilations"])))]
+    steps = (1, 1, *settings["strides"], *settings["dilations"])
+    windows = windows[tuple(slice(None, None, step) for step in steps)]
     sizes = windows.shape[2 : x.ndim]
     columns = np.moveaxis(windows, range(2, x.ndim), range(-len(sizes), 0))
     columns = columns.reshape(len(x), groups, channels * np.prod(kernel), -1)

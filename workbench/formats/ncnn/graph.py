@@ -66,11 +66,7 @@ class NcnnGraph(FileGraph):
                 operations.append(Operation(layer.kind, layer.name, "", (*inputs, *own), layer.outputs, layer))
         outputs = [same.get(name, name) for name in model.outputs]
         weights = {name: (span.length,) for name, span in self._spans.items()}
-        # An int8 layer quantizes its input, which fp16 may have rounded first.
-        nodes = [
-            dataclasses.replace(node, may_quantize_operand=node.parsed[-1].parsed.is_quantized and node.op != "Embed")
-            for node in nodes_of(operations, weights, outputs, _KINDS)
-        ]
+        nodes = list(map(_with_its_roundings, nodes_of(operations, weights, outputs, _KINDS)))
         super().__init__(path, nodes, model.inputs, outputs, weights)
 
     def weight(self, name: str) -> np.ndarray:
@@ -99,6 +95,9 @@ class NcnnGraph(FileGraph):
     def index_limits(self, node: FileNode) -> Mapping[str, int]:
         operation = node.parsed[-1]
         return {operation.inputs[0]: operation.parsed.get(1)} if node.op == "Embed" else {}
+
+    def quantized_weights(self) -> Mapping[str, int]:
+        return {name: 1 for name, span in self._spans.items() if span.dtype == "int8"}
 
     def _write(
         self, nodes: Sequence[FileNode], fed: Sequence[str], held: Mapping[str, Value], outputs: Sequence[str]
@@ -129,6 +128,12 @@ class NcnnGraph(FileGraph):
 
     def _tag(self, name: str, is_tagged: bool) -> bytes:
         return TAGS[self._dtype(name)].to_bytes(4, "little") if is_tagged else b""
+
+
+def _with_its_roundings(node: FileNode) -> FileNode:
+    """An int8 layer quantizes its input, which fp16 may have rounded first."""
+    quantizes = node.parsed[-1].parsed.is_quantized and node.op != "Embed"
+    return dataclasses.replace(node, may_quantize_operand=quantizes, has_fixed_range=quantizes)
 
 
 def with_layers_on_the_cpu(file: ModelFile, names: Sequence[str], folder: Path) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -16,7 +17,7 @@ from workbench.formats.graph import FileGraph, FileNode, Value
 from workbench.formats.openvino.evaluator import IrEvaluator
 from workbench.formats.openvino.reading import IrModel, dtype_named, is_quantized, numbers, settings_of
 from workbench.formats.openvino.script import make_file_source
-from workbench.formats.operations import OperatorKinds, nodes_of, operations_of, save_beside
+from workbench.formats.operations import OperatorKinds, lowest_bits, nodes_of, operations_of, save_beside
 
 _KINDS = OperatorKinds(
     reads_only_shapes=("ShapeOf",),
@@ -103,6 +104,15 @@ class IrGraph(FileGraph):
             return {}
         return {inputs[1]: int(shape[axis])}
 
+    def quantized_weights(self) -> Mapping[str, int]:
+        types = {name: settings_of(layer)["element_type"] for name, layer in self._model.constants.items()}
+        masks = {}
+        for node in self.nodes:
+            if levels := [name for name in node.inputs if name in types and is_quantized(types[name])]:
+                name = max(levels, key=lambda name: math.prod(self.weights[name]))  # The others are zero points.
+                masks[name] = lowest_bits(types[name])
+        return masks
+
     def _completed(self, node: FileNode) -> FileNode:
         # The converter of traces notes the torch operator in a layer's name.
         operator = node.name.partition("/aten::")[2].partition("/")[0]
@@ -116,6 +126,7 @@ class IrGraph(FileGraph):
             exported_from=exported_from,
             jumps=node.jumps or is_cast,
             may_quantize_operand=is_compressed or node.op == "FakeQuantize",
+            has_fixed_range=node.op.startswith("Fake"),
         )
 
     def _dtype(self, name: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from workbench.formats.graph import FileGraph, FileNode, Value
-from workbench.formats.operations import Operation, OperatorKinds, nodes_of, operations_of, save_beside
+from workbench.formats.operations import Operation, OperatorKinds, lowest_bits, nodes_of, operations_of, save_beside
 from workbench.formats.tflite.reading import Tensor, TfliteModel, dtype_of, indices, is_quantized, item_size, text_of
 from workbench.formats.tflite.script import make_file_source, options_of
 from workbench.results.errors import UnavailableError
@@ -91,6 +91,11 @@ class TfliteGraph(FileGraph):
         shape = indices(self._tensor(table).shape) if table and table not in self.varying else []
         axis = getattr(operation.parsed.builtinOptions, "axis", 0)
         return {chosen: shape[axis]} if -len(shape) <= axis < len(shape) else {}
+
+    def quantized_weights(self) -> Mapping[str, int]:
+        tensors = {name: self._tensor(name) for name, shape in self.weights.items() if len(shape) > 1}
+        masks = {name: lowest_bits(dtype_of(tensor)) for name, tensor in tensors.items() if is_quantized(tensor)}
+        return {name: mask for name, mask in masks.items() if mask}
 
     def _with_its_roundings(self, node: FileNode, weights: Collection[str]) -> FileNode:
         if not node.outputs or not node.inputs:
