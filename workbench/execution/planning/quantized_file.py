@@ -15,7 +15,6 @@ from workbench.execution.reference.sources import Float64Reference
 from workbench.formats.protocol import ModelFile
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.protocol.forms import FileForm
-from workbench.worker.wiring import picked_tensors
 
 
 def with_its_ideal_model(plan: RunPlan, ideal: PackedModel, setup: Setup) -> RunPlan:
@@ -39,9 +38,10 @@ def as_its_own_reference(beside: RunPlan, file: ModelFile, setup: Setup, *, one_
     for call in beside.calls:
         assert isinstance(call.job.model, FileForm) and call.floors
         wiring = call.job.model.wiring
-        samples.append(picked_tensors(call.job.inputs, wiring.inputs))
+        samples.append(wiring.to_file(call.job.inputs))
         positions = wiring.outputs or range(len(call.floors))
-        float_outputs.append({at: floor.expected for at, floor in zip(positions, call.floors, strict=False)})
+        floats = {at: floor.expected for at, floor in zip(positions, call.floors, strict=False)}
+        float_outputs.append(floats | {at: floats[at].movedim(1, -1) for at in wiring.channels_last_outputs})
     plan = plan_of_a_lone_file(Prebuilt(file, samples), setup, one_size=one_size)
     if plan.reference.kind is None:
         return beside

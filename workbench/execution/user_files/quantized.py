@@ -8,12 +8,14 @@ import importlib
 import torch
 
 from workbench.cases.case import Case, Prebuilt, samples_of, stages_of
+from workbench.execution.user_files.conversions import as_wired, input_wiring
 from workbench.execution.user_files.ports import Given, check_inputs, match_inputs
 from workbench.formats.protocol import ModelFile
 from workbench.graph.flat import named_tensors
 from workbench.graph.ir import DEFINED_IN
 from workbench.numerics.formats import dtype_name
 from workbench.results.errors import InputError
+from workbench.worker.wiring import Wiring
 
 
 def described_by(file: ModelFile, case: Case | Prebuilt) -> Case | str:
@@ -30,9 +32,12 @@ def described_by(file: ModelFile, case: Case | Prebuilt) -> Case | str:
     given = [Given(name, dtype_name(tensor.dtype), tuple(tensor.shape)) for name, tensor in tensors]
     try:
         order = match_inputs(file, given)
-        check_inputs(file, order, given, "the case")
+        wiring = input_wiring(file, order, tuple(tensor for _, tensor in tensors), {"int64": "int32"})
+        check_inputs(as_wired(file, wiring), order, given, "the case")
     except InputError:  # That is said again, and better, when the file is fitted to the case's own model.
         return ""
+    if wiring != Wiring(order):
+        return "its ideal output cannot be computed here, since it takes its inputs in another form"
     importlib.import_module(DEFINED_IN["quantized_decomposed"])
     try:
         model = file.graph.as_module(order)
