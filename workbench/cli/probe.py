@@ -18,7 +18,7 @@ from workbench.results.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR")
-    add("names", metavar="PROBE,...", help="such as releases, locate or reduce")
+    add("name", metavar="PROBE,...", help="such as releases, locate or reduce")
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="one of the probe's own; may be repeated")
     add("--case", metavar="CASE", help="the one that was investigated")
     add("--spec", metavar="SPEC", help="the backend that was investigated")
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     texts = pairs("--option", args.option)
-    names = args.names.split(",")
+    names = args.name.split(",")
 
     with getting_ready() as control:
         from workbench.api.probe import probe
