@@ -119,6 +119,10 @@ def _compute(node: Node, given: list[Tensor], on_the_plugin: list[str]) -> list[
     import openvino
 
     kind, settings = node.get_type_name(), node.get_attributes()
+    if kind in ("ReadValue", "Assign"):  # Every call starts from the initial state, which is zeros unless it is given.
+        if given:
+            return given[:1]
+        return [openvino.Tensor(np.zeros(node.output(0).shape, node.output(0).element_type.to_dtype()))]
     if kind in ("MatMul", "Convolution", "GroupConvolution"):
         a, b = given[0].data, given[1].data
         if kind != "MatMul":
