@@ -2,6 +2,7 @@
 
 import json
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -199,7 +200,7 @@ def test_the_device_is_the_one_that_the_release_takes(monkeypatch, release, opti
         vulkan.Device("Built-in", "integrated GPU", "1.3.0", "", "", (), texture_limits=(16384, 16384)),
         vulkan.Device("Card", "discrete GPU", "1.3.0", "", "", (), texture_limits=(16384, 2048)),
     ]
-    monkeypatch.setattr(executorch_vulkan, "_devices_here", lambda: devices)
+    monkeypatch.setattr(executorch_vulkan, "_route", lambda: SimpleNamespace(devices=devices))
     monkeypatch.setattr(executorch_vulkan, "installed_version", lambda *_: release)
     monkeypatch.setattr("workbench.backends.executorch.runtime.ExecuTorch.describe", lambda _: {})
 
