@@ -32,6 +32,7 @@ def pytest_collection_finish(session):
         for name in ("decompositions", "onnx"):
             importlib.import_module(f"workbench.backends.warm_up.{name}")
     gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_sessionfinish():
@@ -45,6 +46,12 @@ def top_folder(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_processes():
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture(scope="session")

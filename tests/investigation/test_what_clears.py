@@ -101,8 +101,10 @@ def test_the_noise_of_a_random_node_is_neither_a_floor_nor_a_fault(reference, in
         str(tmp_path / "m.onnx"), [tmp_path / "x.npy"], backend="onnxruntime", reference=reference, runs=2
     )
 
-    assert found.verdict == "inconclusive"
-    assert "RandomNormalLike" in found.reason
+    assert found.verdict == "healthy"
+    assert found.runs.floor_ratio.max() < 3
+    assert found.runs.error.max() < 1e-6
+    assert "Not checked: The engine's own RandomNormalLike" in found.reason
 
 
 class Board(nn.Module):

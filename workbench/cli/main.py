@@ -55,5 +55,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def script() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what is finished gets its reports
     # Imports make a million lasting objects, and Python's usual search for garbage takes a fifth of their time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(10_000)
     return main()

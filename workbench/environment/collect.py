@@ -46,12 +46,13 @@ _FLAGS = (
     "mkldnn.conv.fp32_precision",
 )
 _ASK_TORCH = """
-import gc, json, sys
+import gc, json, os, sys
 gc.disable()
 sys.path[:] = json.loads(sys.argv[1])
 from torch.utils.collect_env import get_pretty_env_info
 from workbench.environment.collect import precision_flags
-print("\\n" + json.dumps([get_pretty_env_info(), precision_flags()]))
+print("\\n" + json.dumps([get_pretty_env_info(), precision_flags()]), flush=True)
+os._exit(0)  # Taking torch down takes a second.
 """
 _SECONDS = 120
 _first_call = threading.Lock()

@@ -25,6 +25,7 @@ from workbench.worker.launcher import BranchRequest, StartRequest
 
 SERVE = "workbench.worker.serve"  # what every worker runs; it imports torch
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}  # each engine declares its own switches
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # A fork copies the table of pages, which these keep short.
 # Libraries read these as they load, so a launcher that started with other values cannot serve.
 _READ_AT_LOAD = re.compile(
     r"(LD|GLIBC|OMP|MKL|KMP|GOMP|OPENBLAS|ATEN|ONEDNN|DNNL|NVIDIA|HF)_|PYTHON|TORCH|PYTORCH|CUDA|CUBLAS|CUDNN|TRITON"
@@ -96,7 +97,7 @@ class _Trunk:
             self._process = subprocess.Popen(
                 [python, script, "launch", str(theirs.fileno()), scratch_root(), *preload],
                 pass_fds=[theirs.fileno()],
-                env={**_inherited(python), **env, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
+                env={**_HUGE_PAGES, **_inherited(python), **env, **_NO_TELEMETRY, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

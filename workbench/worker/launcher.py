@@ -20,6 +20,7 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict
 
@@ -48,10 +49,23 @@ def _import_workbench() -> None:
     spec.loader.exec_module(module)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Imports leave little garbage, and searching for it takes a fifth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _serve(descriptor: int, threads: int = 0) -> NoReturn:
     status = 1
     try:
-        importlib.import_module("workbench.worker.serve").serve(socket.socket(fileno=descriptor), threads)
+        with _without_garbage_collection():
+            server = importlib.import_module("workbench.worker.serve")
+        server.serve(socket.socket(fileno=descriptor), threads)
         status = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -137,9 +151,9 @@ class _Launcher:
         finally:
             os._exit(1)
 
+    @_without_garbage_collection()
     def _preload(self, modules: list[str]) -> bool:
         """Import the modules. Returns False if one of them opened a device, which a fork must not inherit."""
-        gc.disable()  # imports leave little garbage, and searching for it takes a fifth of their time
         try:
             torch: Any = importlib.import_module("torch")
             if not self.threads:
@@ -154,9 +168,6 @@ class _Launcher:
             torch.cuda.is_available = is_available
         except Exception:
             return False
-        finally:
-            gc.freeze()
-            gc.enable()
         opened = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
         return not any(path.startswith("/dev/") and not path.startswith(_HARMLESS_DEVICES) for path in opened)
 
@@ -180,7 +191,8 @@ if __name__ == "__main__":
     _import_workbench()
     if sys.argv[1] == "serve":
         os.set_inheritable(int(sys.argv[2]), False)
-        importlib.import_module("workbench.worker.plugin").import_before_torch()
+        with _without_garbage_collection():
+            importlib.import_module("workbench.worker.plugin").import_before_torch()
         _serve(int(sys.argv[2]))
     _Launcher(socket.socket(fileno=int(sys.argv[2])), sys.argv[3]).run(sys.argv[4:])
     os._exit(0)
