@@ -165,7 +165,7 @@ class Launcher:
 
         Args:
             shared: Modules that change no engine, and so may be imported once for all families.
-            family: What tells this launcher from others, such as the modules of its engine.
+            family: The modules that tell this launcher from others.
         """
         if os.name != "posix":
             raise UnavailableError("The workbench needs Linux or macOS. On Windows, run it in WSL.")

@@ -24,7 +24,6 @@ from workbench.worker.protocol.messages import Command, Count, Reply, Result
 
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
 _BARE_CODE = re.compile(r".{,80}\b0x[0-9a-fA-F]+\W*")  # a short error that ends in a code
-_DYNAMO = "torch._dynamo"
 _LONGEST_ERROR = 600  # characters
 _POLL_SECONDS = 0.1  # between looks at whether the user has stopped the work
 _GRACE_SECONDS = 1.0  # for a busy worker to end when it is told to
@@ -79,11 +78,9 @@ class WorkerProcess:
         if forked:
             shared = [SERVE]
             if family or libraries:
-                shared.append(_DYNAMO)  # They all import it, and it must see torch as it is.
+                shared.append("torch._dynamo")  # They all import it, and it must see torch as it is.
             preload = [*shared, *family, *libraries]
-            # A model's libraries make each fork a third slower, so plain models keep a launcher without them.
-            branch = family or (["libraries"] if set(libraries) - {_DYNAMO} else [])
-            self._launcher = Launcher.take(shared, branch, env or {}, no_telemetry or {}, python)
+            self._launcher = Launcher.take(shared, family, env or {}, no_telemetry or {}, python)
         else:
             preload = []
             self._launcher = Launcher.take((), (), {}, no_telemetry or {})
