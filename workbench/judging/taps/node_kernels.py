@@ -6,11 +6,8 @@ whole is read into torch, and judged as a quantized model's layer is.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import torch
-from torch import nn
 
 from workbench.execution.reference.nodes import NodeReferences
 from workbench.formats.arrays import to_tensor
@@ -20,6 +17,7 @@ from workbench.graph.quantized import qdq
 from workbench.graph.tracing.tap import Observation
 from workbench.graph.tracing.trace import trace
 from workbench.judging.operators.check import Judgement, judge_operator
+from workbench.judging.taps.node_module import NodesAsModule
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,8 @@ def wrong_kernel(references: NodeReferences, name: str, seen: Mapping[str, Value
 
     inputs = {each: to_tensor(seen[each]) for each in read}
     try:
-        traced, _ = trace(_AsModule(graph, [*stretch, dequantize], list(inputs)), tuple(inputs.values()))
-        (output,) = _AsModule(graph, [dequantize], [name])(to_tensor(seen[name]))
+        traced, _ = trace(_as_module(graph, [*stretch, dequantize], list(inputs)), tuple(inputs.values()))
+        (output,) = _as_module(graph, [dequantize], [name])(to_tensor(seen[name]))
     except NotImplementedError:
         return None
     readings = [node for node in traced.nodes if qdq.is_reading(node)]
@@ -62,6 +60,11 @@ def wrong_kernel(references: NodeReferences, name: str, seen: Mapping[str, Value
     quantizers = [node for node in graph.nodes if node.gives_levels and not read.isdisjoint(node.outputs)]
     nodes = [*quantizers, *stretch, dequantize]
     return WrongKernel(products[0], nodes, judgement, _references_agree(references, stretch, products[0], seen))
+
+
+def _as_module(graph: FileGraph, nodes: Sequence[FileNode], varying: Sequence[str]) -> NodesAsModule:
+    weights = {name: graph.weight(name) for name in _read_from_outside(nodes) - set(varying)}
+    return NodesAsModule(graph, nodes, varying, weights)
 
 
 def _read_from_outside(nodes: Sequence[FileNode]) -> set[str]:
@@ -77,17 +80,3 @@ def _references_agree(
         values.update(zip(node.outputs, references.compute(node, values), strict=True))
     given = {name: values[name] for name in product.inputs}
     return references.vote(product, given, lambda *_: False).confirmed_by is not None
-
-
-class _AsModule(nn.Module):
-    def __init__(self, graph: FileGraph, nodes: Sequence[FileNode], varying: Collection[str]) -> None:
-        super().__init__()
-        self.steps = [(node.outputs, graph.as_torch(node)) for node in nodes]
-        self.varying = varying
-        self.held = {name: to_tensor(graph.weight(name)) for name in _read_from_outside(nodes) - set(varying)}
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        values = self.held | dict(zip(self.varying, inputs, strict=True))
-        for names, run in self.steps:
-            values.update(zip(names, run(values), strict=True))
-        return tuple(values[name] for name in names)

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 
 import torch
-from torch import nn
 
 from workbench.execution.clock import OutOfTime
 from workbench.execution.reference.plain_paths import file_job
@@ -19,6 +18,7 @@ from workbench.graph.tracing.trace import trace
 from workbench.judging.operators import experiments
 from workbench.judging.operators.check import Judgement, judge_operator
 from workbench.judging.replay import Replay
+from workbench.judging.taps.node_module import NodesAsModule
 from workbench.numerics.formats import is_narrow
 from workbench.results.errors import UnavailableError
 
@@ -38,8 +38,9 @@ class NodeSums:
         if not node.is_product or not is_half:
             return None
         varying = {name: to_tensor(given[name]) for name in node.inputs if name in graph.varying}
+        constants = {name: given[name] for name in node.inputs if name not in varying}
         try:
-            traced, _ = trace(_AsModule(graph, node, given, list(varying)), tuple(varying.values()))
+            traced, _ = trace(NodesAsModule(graph, [node], list(varying), constants), tuple(varying.values()))
         except NotImplementedError:
             return None
         seen = Observation(traced, tuple(varying.values()), outputs)
@@ -86,14 +87,3 @@ def _as_the_node_has_them(
         name: to_array(tensor.as_strided([tensor.numel()], [1])).reshape(given[name].shape)
         for name, tensor in zip(node.inputs, operands, strict=True)
     }
-
-
-class _AsModule(nn.Module):
-    def __init__(self, graph: FileGraph, node: FileNode, given: Mapping[str, Value], varying: list[str]) -> None:
-        super().__init__()
-        self.run = graph.as_torch(node)
-        self.varying = varying
-        self.held = {name: to_tensor(given[name]) for name in node.inputs if name not in varying}
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[object, ...]:
-        return self.run(self.held | dict(zip(self.varying, inputs, strict=True)))
