@@ -197,8 +197,10 @@ class Floor:
         octaves = count_by_octave(torch.empty(0, dtype=torch.float64))
         # An odd step does not keep to one column of a tensor whose width is a power of two.
         step = max(1, self.expected.numel() // _MEDIAN_SAMPLE) | 1
-        samples = []
-        blocks = blocks_of(self.expected) if self.expected.numel() else ()
+        blocks = list(blocks_of(self.expected)) if self.expected.numel() else []
+        # Small tensors kept from each block would lie between the freed blocks, and keep malloc from using those again.
+        sample = self.spread.new_empty(2, self.expected.numel() // step + len(blocks), dtype=torch.float64)
+        sampled = 0
         for part in map(self.part, blocks):
             size = part.expected.abs().flatten()
             spread = part.spread.flatten()
@@ -209,9 +211,10 @@ class Floor:
             largest_spread = max(largest_spread, spread.max().item())
             octaves += count_by_octave(size if part.judged is None else size[part.judged.flatten()])
             live = slice(None) if size.min() > 0 else size > 0
-            samples.append(torch.stack([spread[live][::step], size[live][::step]]))
-        sample = torch.cat(samples, 1) if samples else torch.empty(0)
-        medians = (sample[0].median().item(), sample[1].median().item()) if sample.numel() else None
+            taken = torch.stack([spread[live][::step], size[live][::step]])
+            sample[:, sampled : sampled + taken.shape[1]] = taken
+            sampled += taken.shape[1]
+        medians = (sample[0, :sampled].median().item(), sample[1, :sampled].median().item()) if sampled else None
         signal, noise = (math.sqrt(squares / max(1, count)) for squares in (signal, noise))
         return _Sizes(count, signal, noise, largest, largest_spread, gaps(octaves), medians)
 
