@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 import torch
 
 from workbench.scans.batches import BatchFailure, CaseRun
@@ -44,15 +45,22 @@ def is_3d(case):
 def test_sound_cases_share_their_builds():
     search, verdicts = searched()
 
-    assert (Counter(verdicts.values()), search.builds) == ({"healthy": 80}, 2)
+    assert (Counter(verdicts.values()), search.builds) == ({"healthy": 80}, 3)
 
 
-def test_a_crash_costs_one_case():
-    search, verdicts = searched(fails=lambda case: "crash" if case.label == "2 30" else "")
+@pytest.mark.parametrize("death", ["crash", "hang"])
+def test_a_crash_or_a_hang_costs_one_case(death):
+    search, verdicts = searched(fails=lambda case: death if case.label == "2 30" else "")
 
     assert Counter(verdicts.values()) == {"healthy": 79, "suspect": 1}
-    assert [(each.case.label, each.symptom) for each in search.suspicions] == [("2 30", "crash")]
-    assert search.builds <= 14
+    assert [(each.case.label, each.symptom) for each in search.suspicions] == [("2 30", death)]
+    assert search.builds <= 17
+
+
+def test_an_operator_that_falls_back_costs_one_small_build():
+    search, verdicts = searched(falls_back=lambda case: True)
+
+    assert (Counter(verdicts.values()), search.builds) == ({"unsupported": 6, "not tried": 74}, 1)
 
 
 def test_a_rank_that_does_not_export_costs_none_of_the_other_cases():

@@ -16,7 +16,8 @@ from workbench.scans.screening import Suspicion
 
 Batch = Sequence[ReferencedCase]
 
-_FIRST_BATCH = 24  # cases of as many forms as there are
+# The first batch has one case of each form, within these bounds. An exporter's time grows with each case.
+_FEWEST_FIRST, _MOST_FIRST = 6, 24
 _LARGEST_BATCH = 64
 _MOST_ELEMENTS = 1 << 24  # in one batch
 # So many ordinary cases must fail alone before an operator counts as not taken, and so many before a trait does.
@@ -60,7 +61,8 @@ class Search:
     def run(self, cases: Sequence[ReferencedCase]) -> None:
         most_builds = _SPARE_BUILDS + len(cases) // _CASES_FOR_A_FURTHER_BUILD
         ordinary = [case for case in cases if not case.is_degenerate] or cases
-        first = _of_many_forms(ordinary)[:_FIRST_BATCH]
+        forms = len({case.form for case in ordinary})
+        first = _of_many_forms(ordinary)[: min(max(forms, _FEWEST_FIRST), _MOST_FIRST)]
         self._try(first)
         if self._may_take_more(first, most_builds):
             self._waiting += map(_Waiting, _batches([case for case in cases if case not in first]))
