@@ -47,7 +47,7 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module, sample: object = None, parts: Sequence[ResultPart] = ()) -> None:
         super().__init__()
         self.model, self.parts = model, parts
-        self.template = None if sample is None else _map(sample, torch.Tensor, lambda _: _Slot())
+        self.template = None if sample is None else without_tensors(sample)
         self.results: list[object] | None = None  # Set it to a list, to keep what the model returns.
         self.dynamic_shapes: object = None  # what torch.export takes for this module
         self.sizes_are_ours = False  # as `StageForm` has it
@@ -108,6 +108,11 @@ def numbers_as_tensor(numbers: object, dtype: torch.dtype | None = None) -> torc
 
 def with_tensors(tree: Tree, change: Callable[[torch.Tensor], object]) -> Tree:
     return _map(tree, torch.Tensor, change)
+
+
+def without_tensors(tree: Tree) -> Tree:
+    """All that `Flat` needs of a sample."""
+    return with_tensors(tree, lambda _: _Slot())
 
 
 def input_structure(sample: object) -> str:

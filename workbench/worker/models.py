@@ -26,7 +26,7 @@ from workbench.worker.protocol.blobs import Blob, Blobs
 from workbench.worker.protocol.forms import CaseFile, GraphForm, ModelForm, Pickled, StageForm
 from workbench.worker.user_code.module_matching import match_modules
 
-Bundle = tuple[dict[str, nn.Module], list[Sample]]  # a case's stages and samples
+Bundle = tuple[dict[str, nn.Module], list[Sample]]  # a case's stages, and its samples, which may lack their tensors
 Patch = tuple[object, str, object]  # a module or class, a name in it, and what that is set to
 
 

@@ -31,6 +31,7 @@ from workbench.cases.exported import picklable_copy
 from workbench.cases.script import MODULE_PREFIX
 from workbench.execution.packing.library_patches import library_patches
 from workbench.execution.resources import check_disk
+from workbench.graph.flat import without_tensors
 from workbench.graph.tracing.observables import is_plain
 from workbench.results.errors import InputError, UnavailableError
 from workbench.worker.models import Bundle, Patch, restore_parametrized, with_patches
@@ -72,7 +73,8 @@ def pack_case(
         for key, own in parameters.items()
         if casts_plainly and dtype and is_plain(own) and own.is_floating_point() and dtype.itemsize < own.element_size()
     }
-    bundle = dict(stages), samples
+    # Each call brings its own tensors. With them in here, every fresh copy of the model would read all the samples.
+    bundle = dict(stages), without_tensors(samples)
     patches = library_patches({kind for part in parts for kind in type(part).__mro__}) if patched else []
     return pack(_Patched(patches, bundle) if patches else bundle, blobs, _defining_modules(stages), narrowed)
 
