@@ -177,12 +177,13 @@ def test_a_fault_of_the_users_export_is_located_through_it_and_the_reproducer_ho
         wb.probe(inv, "origin", progress=False)
 
 
-def test_an_exception_of_the_users_function_comes_with_their_own_lines(investigate):
+def test_an_exception_of_the_users_function_comes_with_their_own_lines(investigate, tmp_path):
     def to_onnx(model, inputs):
         return {"fast": model.dense}["slow"]
 
     with pytest.raises(wb.InputError, match=r"(?s)line \d+, in to_onnx\n +return \{\"fast\".*KeyError: 'slow'"):
-        investigate(Pooled(), sample(6), "onnxruntime", export=to_onnx)
+        investigate(Pooled(), sample(6), "onnxruntime", export=to_onnx, out=tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
 
 
 def test_an_export_that_ignores_its_model_is_not_taken_for_the_parts(investigate, tmp_path):

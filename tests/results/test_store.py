@@ -88,6 +88,18 @@ def test_a_log_cut_anywhere_opens_with_every_whole_run_and_can_grow_again(store)
         assert wb.load(store.folder).runs.run.tolist() == [*range(finished), 9]
 
 
+def test_a_discarded_store_takes_away_only_what_it_made(tmp_path):
+    (tmp_path / "mine/tensors").mkdir(parents=True)
+    (tmp_path / "mine/notes.txt").write_text("Mine.")
+    before = sorted(tmp_path.rglob("*"))
+    for folder in ("mine", "new/deep"):
+        store = Store.create(tmp_path / folder)
+        store.put("0123abcd", torch.ones(2))
+        store.discard()
+
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 def test_a_full_disk_is_a_clear_error_and_loses_nothing_finished(store):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     saved, room = 0, store.log.stat().st_size + int(6.5 * len(log_line(run(0))))  # It ends in the middle of a line.

@@ -16,8 +16,9 @@ from workbench.investigation.conduct import Investigator
 from workbench.investigation.request import BUDGET, Request
 from workbench.report.files import write_reports
 from workbench.results.control import Control
-from workbench.results.investigation import Investigation
-from workbench.results.records import Conditions
+from workbench.results.errors import InputError
+from workbench.results.investigation import Investigation, select, store_of
+from workbench.results.records import Conditions, Run
 
 
 class Replaying(NamedTuple):
@@ -94,11 +95,18 @@ def investigate(
         investigator.begin()
         found = investigator.investigation
         remember(found.folder)
+        is_refused = False
         try:
             investigator.carry_out()
+        except InputError:
+            is_refused = not select(found, Run)
+            raise
         except KeyboardInterrupt:
             print(f"Interrupted. What was finished is in {found.folder}; open it with wb.load.", file=sys.stderr)
             raise
         finally:
-            write_reports(found)
+            if is_refused:  # There is nothing to keep, and the corrected call must be able to use the same `out`.
+                store_of(found).discard()
+            else:
+                write_reports(found)
     return found

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -37,17 +37,31 @@ class Store:
     def __init__(self, folder: Path, log: str = INVESTIGATION_LOG) -> None:
         self.folder = folder
         self.log = folder / log
+        self._made: list[Path] = []  # the files and folders that this object has made, outermost first
 
     @classmethod
     def create(cls, folder: str | os.PathLike[str], log: str = INVESTIGATION_LOG) -> Store:
         store = cls(check_unused(folder), log)
         try:
+            store._note_missing(store.log)
             store.folder.mkdir(parents=True, exist_ok=True)
             with store.log.open("xb") as file:
                 file.write(LOG_HEADER)
         except OSError as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder for out.") from None
         return store
+
+    def discard(self) -> None:
+        """Take back `create` and each `put`. Whatever else the folder holds stays, and then so does the folder."""
+        for path in reversed(self._made):
+            with suppress(OSError):
+                if path.is_dir():
+                    path.rmdir()
+                else:
+                    path.unlink()
+
+    def _note_missing(self, file: Path) -> None:
+        self._made += [path for path in (*reversed(file.parents), file) if not os.path.lexists(path)]
 
     def append(self, record: object) -> None:
         line = log_line(record)
@@ -95,6 +109,7 @@ class Store:
             # safetensors has no dtype for some complex numbers, so they go as pairs of real ones.
             as_pairs = tensor.is_complex() and tensor.dtype != torch.complex64
             content = {"pairs": torch.view_as_real(tensor)} if as_pairs else {"tensor": tensor}
+            self._note_missing(self._tensor_path(name))
             write_whole(self._tensor_path(name), save(content))
 
     def has(self, name: str) -> bool:
