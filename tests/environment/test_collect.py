@@ -30,6 +30,7 @@ def test_reports_torch_and_a_vendor_plugin_without_importing_either(tmp_path):
 
     text, sections, imported_torch = json.loads(output)
     assert f"PyTorch version: {torch.__version__}" in text
+    assert "Vulnerability" not in text
     assert sections["Packages"]["acme-npu"] == "3.1"
     assert sections["Variables"]["OMP_DYNAMIC"] == "1"
     assert sections["Precision flags"]["float32_matmul_precision"] == "highest"

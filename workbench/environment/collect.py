@@ -31,6 +31,8 @@ _VARIABLES = re.compile(
 _PLUGIN_GROUPS = ("[torch.backends]", "[workbench.backends]")  # a package with such an entry point is listed too
 # Containers and torch set these by themselves, and they change no result.
 _NOISE = re.compile(r"NVIDIA_(REQUIRE_|PRODUCT_|BUILD_|VISIBLE_)\w*|TORCHINDUCTOR_CACHE_DIR")
+# lscpu lists the attacks that this machine is open to, which a public issue should not, and which change no result.
+_VULNERABILITY = re.compile(r"^Vulnerability .*\n", re.MULTILINE)
 _FLAGS = (
     "cuda.matmul.allow_tf32",
     "cuda.matmul.fp32_precision",
@@ -158,7 +160,7 @@ def _ask_torch() -> tuple[str, dict[str, str]]:
         )
         if child.returncode == 0:
             text, flags = json.loads(child.stdout.strip().rpartition("\n")[2])
-            return text, flags
+            return _VULNERABILITY.sub("", text), flags
         reason = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
     except subprocess.TimeoutExpired:
         reason = f"no answer in {_SECONDS} s"
