@@ -77,7 +77,7 @@ def test_runs_only_when_asked_and_then_says_which_release_fixed_it(investigate, 
     wb.probe(found, "releases", progress=False)
     assert found.reason.endswith(" Fixed in 9.2: upgrade.")
     assert (answer(found).answer, set(tried), offer(found)) == ("ruled out", {"9.2"}, [])
-    assert answer(found).evidence.startswith("The reproducer on each release of torch.")
+    assert answer(found).evidence.startswith("The reproducer was run on these releases of torch.")
 
     wb.probe(found.folder, "releases", case=case, spec=planted_device(PLANT), bisect=True, progress=False)
     saved = wb.load(found.folder)

@@ -3,6 +3,7 @@ import re
 import pytest
 from bs4 import BeautifulSoup
 
+from tests.plots import builders
 from tests.plots.builders import BACKEND
 from tests.report.test_issue import rendered
 from workbench.cli.summary import summary
@@ -58,6 +59,22 @@ def test_an_overflow_beside_a_wrong_operator_is_part_of_the_cause(builder):
     found = said(builder.add(wrong, narrow, r.Conditions(BACKEND, "model", overflows=True)))
 
     assert found["cause"] == "An overflow, and a wrong operator as well. It overflows in wo. ReduceMean in module norm"
+
+
+def test_a_recording_promises_no_later_answer_and_says_what_would_give_one(tmp_path):
+    inv = builders.Builder(tmp_path, backends=("recorded",)).add(r.Finding("wrong", "recorded", "model", "It is off."))
+    found = said(inv)
+
+    assert (found["cause"], found["party"]) == ("Not known.", "Not known.")
+    assert found["cure"].startswith("Run the model itself on that device")
+
+
+def test_an_overflow_is_not_told_again_as_a_cost_of_half_precision(builder):
+    overflow = r.Finding("overflow", BACKEND, "model", "It overflows.", (r.Culprit("Gemm", "wo"),))
+    found = said(builder.add(overflow, r.HalfPrecision(BACKEND, "model", "It overflows in wo.", "float16")))
+
+    assert found["cause"] == "An overflow. Gemm in module wo"
+    assert "in wo" not in found["bug"]
 
 
 @pytest.mark.parametrize(("before", "shown"), [(float("inf"), "NaN or infinity"), (0.44, "44%")])

@@ -39,7 +39,7 @@ def test_opens_with_the_conclusion_and_says_it_once(located):
         "🐛 Describe the bug", "Is it a bug?", "What is the cause?", "Trigger:", "Whose is it?", "What do I do now?",
         "How to reproduce", "Releases:", "The workaround's lines:",
         "In full", "Expected and observed", "The layers around the culprit", "What was checked",
-        "Measurements", "Steps", "Versions", "collect_env",
+        "Measurements", "On the way to the engine", "Versions", "collect_env",
     ]  # fmt: skip
     assert "<!-- Attach plots/depth.png here" in result.markdown
     assert page.select_one("code.language-python").text == builders.REPRO
@@ -105,6 +105,26 @@ def test_a_suspect_is_never_called_proven(builder):
     assert result.title == "Wrong output from resize-net on executorch-xnnpack, suspect aten.gelu.default"
     assert "Suspect, not proven" in result.markdown
     assert "Proven" not in result.markdown
+
+
+@pytest.mark.parametrize(
+    ("kind", "party", "title"),
+    [
+        ("overflow", "model", "Overflow in resize-net on executorch-xnnpack, at Gemm"),
+        ("wrong", "file", "Wrong output from resize-net on executorch-xnnpack: the file is not the model"),
+        ("unstable", "engine", "Output of resize-net on executorch-xnnpack changes between runs, suspect Gemm"),
+    ],
+)
+def test_a_title_has_a_suspect_only_where_the_engine_may_be_at_fault(builder, kind, party, title):
+    finding = r.Finding(kind, BACKEND, "model", "It is off.", (r.Culprit("Gemm", "down"),))
+    assert issue(builder.add(finding, r.Origin(BACKEND, "model", "a step", "", party))).title == title
+
+
+@pytest.mark.parametrize(("answer", "is_shown"), [("confirmed", True), ("ruled out", False)])
+def test_the_table_of_a_cause_that_was_ruled_out_stays_out_of_the_issue(builder, answer, is_shown):
+    asked = r.Hypothesis(BACKEND, "model", "races", "Is it a race?", answer, "It was tried.")
+    inv = builder.add(fault(), asked, r.Table("races", BACKEND, "model", ({"change": "using one thread"},)))
+    assert ("using one thread" in issue(inv).markdown) == is_shown
 
 
 def test_a_culprit_of_two_kinds_of_fault_is_listed_once(builder):

@@ -28,12 +28,9 @@ from workbench.formats.registry import read_file
 from workbench.readers.checks import whole_number
 from workbench.readers.images import is_image
 from workbench.results.errors import InputError
+from workbench.results.words import MADE_INPUTS
 
 _MOST_STEPS = 1024
-_MADE = (
-    "The inputs are made from what the file declares: seeded random values, with indices in range, masks of ones and "
-    "an empty cache. A fault that needs real data may not show. Pass yours with --input."
-)
 
 
 def lone_file(path: Path, paths: Sequence[Path], /, *, prompt: str | None = None, decode: int = 0) -> Prebuilt:
@@ -82,7 +79,7 @@ def _prepared(file: ModelFile, pictures: Sequence[Path], prompt: str | None, pro
 
 
 def with_made_inputs(file: ModelFile, guess: Guess) -> Prebuilt:
-    return Prebuilt(file, [made_sample(file, first_sizes(file, guess), guess)], [_MADE], guess)
+    return Prebuilt(file, [made_sample(file, first_sizes(file, guess), guess)], [MADE_INPUTS], guess)
 
 
 def ask_for_inputs(file: ModelFile, why: str) -> InputError:

@@ -9,7 +9,7 @@ from workbench.report.answers import Answer
 from workbench.report.summary import summarize
 from workbench.report.text import printable
 from workbench.results.investigation import Investigation, scripts
-from workbench.results.words import count
+from workbench.results.words import MADE_INPUTS, count
 
 _WIDTH = 110
 _MOST_CULPRITS = 4
@@ -20,7 +20,9 @@ def summary(found: Investigation) -> str:
     lines = []
     if report.case.random_weights:
         lines.append(f"WARNING: {report.case.random_weights}")
-    lines += [f"Note: {note}" for note in report.case.notes]
+    for note in report.case.notes:
+        advice = " Pass yours with --input." if note == MADE_INPUTS else ""
+        lines.append(textwrap.fill(f"Note: {note}{advice}", _WIDTH, subsequent_indent="  ", break_on_hyphens=False))
     for outcome in report.outcomes:
         lines += ["", f"{outcome.verdict.upper()} on {outcome.backend}"]
         for answer in outcome.answers:

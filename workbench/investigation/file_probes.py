@@ -162,7 +162,7 @@ def _reduce(probe: Probe, fault: Fault, **options: object) -> ProbeResults:
     if not script.reproduces:
         yield fault.answer(reduce.QUESTION, "undecided", f"With random values, the script {script.outcome}.")
         return
-    summary = f"{what}. It exits 1 on the engine and 0 with --cpu."
+    summary = f"The script runs {what}. It exits 1 on the engine and 0 with --cpu."
     yield fault.answer(reduce.QUESTION, "confirmed", summary)
     yield Reproducer(*fault.place, script.code, len(failing.nodes), summary, prints=script.prints)
 

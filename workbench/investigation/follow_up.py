@@ -138,7 +138,7 @@ class FollowUp:
     def _cannot_run(self, probe: Probe) -> str:
         replay = self.fault.replay
         if probe.needs_engine and not replay.plan.executes:
-            return "A recording cannot be run again. Run the model itself, through runner=PATH for a phone."
+            return "A recording cannot be run again."
         if (probe.needs_graph and replay.call.trace is None) or (replay.call.floors is None and not replay.dies):
             return NEEDS_THE_MODEL
         return ""

@@ -27,7 +27,7 @@ class Plot:
 _WORDS = {
     "depth": (
         "Error against depth",
-        "Each operator's own error is measured on the inputs that it really got, so inherited error blames nobody. "
+        "Each operator's own error is measured on the inputs that it really got, so it is not blamed for earlier ones. "
         "What rounding explains is drawn in grey.",
     ),
     "error-by-input": (
@@ -48,7 +48,7 @@ _WORDS = {
     ),
     "mend": (
         "What a mend costs",
-        "Each point was run on the backend. Its number is its row in the table Mend, from 0.",
+        "Each point was run on the backend. Its number is its row in the table of workarounds tried, from 0.",
     ),
     "steps": (
         "Error by step",

@@ -111,7 +111,7 @@ def _points(inv: Investigation, runs: Sequence[Run], heights: np.ndarray, *, rin
     for run, x, y in zip(runs, floats(run.run for run in runs), heights, strict=True):
         sample = f", sample {run.sample}" if several_samples else ""
         headline = f"Run {run.run}{sample}, call {run.call} of process {run.process}: {run.status}"
-        figures = {"PSNR": run.psnr, "× floor": run.floor_ratio, "min": run.min, "max": run.max, "std": run.std}
+        figures = {"PSNR": run.psnr, "× rounding": run.floor_ratio, "min": run.min, "max": run.max, "std": run.std}
         pick = {name: getattr(run, name) for name in ("backend", "stage", "output", "sample", "run")}
         points.append(ChartPoint(x, y, run.status, hover_text(headline, figures), pick, rings and run.call == 0))
     return sorted(points, key=lambda point: point.x)

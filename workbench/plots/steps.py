@@ -41,7 +41,7 @@ def _point(table: Table, position: int, y: float) -> ChartPoint:
     row = table.rows[position]
     step = row["step"] if type(row.get("step")) is int else position
     status = str(row.get("status"))
-    figures = {"relative error": row.get("error"), "× floor": row.get("floor_ratio")}
+    figures = {"relative error": row.get("error"), "× rounding": row.get("floor_ratio")}
     text = hover_text(f"Step {step}: {status}", figures)
     if "reference_picks" in row:
         text += f"\nThe reference picks {row.get('reference_picks')!r}, and the backend {row.get('backend_picks')!r}"

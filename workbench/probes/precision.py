@@ -114,7 +114,7 @@ def documented_precision_note(fault: Fault, *, thorough: bool) -> Iterator[Recor
 
 def _as_documented(fault: Fault) -> str:
     plan = fault.plan
-    return f"It computes in {precision_name(plan.narrow)}, by {plan.narrowed_by}, so that rounding is allowed for."
+    return f"It computes in {precision_name(plan.narrow)} because of {plan.narrowed_by}, and is judged as such."
 
 
 def _held_to_fp32(fault: Fault) -> Fault:

@@ -126,7 +126,8 @@ def _ranking(rows: Sequence[Mapping[str, object]], errors: Sequence[float], samp
         f"{name_layer(str(row['module']))} ({percent(error)})"
         for row, error in zip(rows[:_NAMED], errors, strict=False)
     ]
-    cause = f" The first has {first['cause']} in its {first['part']}." if first["cause"] else ""
+    which = "It" if len(rows) == 1 else "The first"
+    cause = f" {which} has {first['cause']} in its {first['part']}." if first["cause"] else ""
     subject = f"Of {len(rows):,} layers, these add the most error when quantized alone"
     if len(rows) == 1:
         subject = "One layer adds error when it is quantized"

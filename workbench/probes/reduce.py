@@ -89,7 +89,7 @@ def _conclude(
         yield fault.answer(QUESTION, "undecided", f"The script {script.outcome}.")
         return
     operators, what = _described(subgraph, "seeded random values" if case else f"the real values, in {DATA_FILE}")
-    summary = f"{what}. It exits 1 on the engine and 0 with --cpu."
+    summary = f"The script runs {what}. It exits 1 on the engine and 0 with --cpu."
     if case is None:
         _save_real_values(subgraph, fault.plan.store.folder)
     yield fault.answer(QUESTION, "confirmed" if case else "ruled out", summary)

@@ -67,7 +67,7 @@ def releases(fault: Fault, *, bisect: bool = False) -> ProbeResults:
             figures = " ".join(f"{result.release}: {result.detail}." for result in in_order)
             answer = _ANSWERS.get(verdicts[search.newest], "undecided")
             yield ReleaseHistory(*fault.place, package, search.summary(verdicts), in_order, bisect and not release)
-            yield fault.answer(QUESTION, answer, f"The {name} on each release of {package}. {figures}")
+            yield fault.answer(QUESTION, answer, f"The {name} was run on these releases of {package}. {figures}")
         if release is None:
             return
         # An upgrade is advised only if it also heals the model, which may have a second fault.

@@ -55,8 +55,8 @@ def _trigger(fault: Fault) -> ProbeResults:
             rows.append({"change": change, "fails": fails})
             if not fails and _heals_at_full_size(fault, reduced, term):
                 terms.append(term)
-    needs = [f"an input that is {term}" if term == _STRIDED else term for term in terms]
-    clauses = [f"It needs {' and '.join(needs)}"] if needs else []
+    needs = [f"an input is {term}" if term == _STRIDED else term for term in terms]
+    clauses = [f"It fails only when {' and '.join(needs)}"] if needs else []
     values = _VALUES.get(reduced.smallest.likeness)
     if reduced.smallest.likeness != ONE_CHANNEL and (value_rule := _value_rule(fault, reduced, rows)):
         terms.append(value_rule.expression)

@@ -6,6 +6,7 @@ This module decides what is said under which question. The terminal, the issue, 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,9 @@ QUESTIONS = {
 _IS_IT_A_BUG = {"faulty": "Yes.", "healthy": "No.", "inconclusive": "Not known."}
 # What these probes confirm is a cause, and no finding repeats it.
 _CAUSAL_PROBES = ("export", "dynamic", "races")
+_RUN_THE_MODEL = (
+    "Run the model itself on that device, through runner=PATH for a phone. That can find the operator and a workaround."
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class _Backend:
         self.findings = [finding for finding in inv.findings if finding.backend == self.name]
         self.culprits = distinct_culprits(self.findings)
         self.origins = self._worst_first(select(inv, Origin, backend=self.name))
+        self.is_recording = opened(inv).spec_of(self.name).partition(",")[0] == "recorded"
+        self.file_is_at_fault = any(origin.party == "file" for origin in self.origins)
         self.mends = select(inv, records.Mend, backend=self.name)
         self.overflows = any(finding.kind == "overflow" for finding in self.findings) or bool(
             select(inv, records.Conditions, backend=self.name, overflows=True)
@@ -105,7 +111,8 @@ class _Backend:
     def cause(self) -> Answer:
         confirmed = [each for each in self._asked(*_CAUSAL_PROBES) if each.answer == "confirmed"]
         said = [Statement("cause", each.evidence, self._place(each.stage)) for each in confirmed]
-        if self.overflows:
+        # A finding of an overflow has given its layers and its effect already.
+        if self.overflows and not any(finding.kind == "overflow" for finding in self.findings):
             said += self._half_precision()
         said += self._culprits()
         for trigger in select(self.inv, records.Trigger, backend=self.name):
@@ -116,8 +123,8 @@ class _Backend:
         losses = [each for each in self._asked("quantization") if each.question != WIDER_QUESTION]
         said += [Statement("loss", each.evidence, self._place(each.stage)) for each in losses]
         if not said and self.is_faulty:
-            return Answer("cause", "", (self._nothing("locate", "No operator was found at fault.", "Not known yet."),))
-        if any(origin.party == "file" for origin in self.origins):
+            return Answer("cause", "", (self._nothing("locate", "No operator was found at fault.", "Not known"),))
+        if self.file_is_at_fault:
             return Answer("cause", "The file is not the model.", tuple(said))
         if self.findings and self.findings[0].kind == "overflow":
             return Answer("cause", "An overflow.", tuple(said))
@@ -126,9 +133,13 @@ class _Backend:
         return Answer("cause", "", tuple(said))
 
     def party(self) -> Answer:
+        causes = " ".join(each.evidence for each in self._asked("export") if each.answer == "confirmed")
         said = []
         for origin in self.origins:
             text = origin.statement
+            for sentence in re.findall(r"(?<=\. )[A-Z][^.]*\.", text):
+                if sentence in causes:  # It stands just above.
+                    text = text.replace(f" {sentence}", "")
             if "/" not in origin.project:  # A repository's name keeps its spelling.
                 text = text[:1].upper() + text[1:]
             said.append(Statement("origin", text, self._place(origin.stage, self._culprit_of(origin))))
@@ -136,7 +147,7 @@ class _Backend:
             if asked.answer != "confirmed" and not any(asked.evidence in each.text for each in said):
                 said.append(Statement("export", asked.evidence, self._place(asked.stage), is_aside=bool(self.origins)))
         if not said and self.is_faulty:
-            said.append(self._nothing("origin", "Not known.", "Not known yet."))
+            said.append(self._nothing("origin", "Not known.", "Not known"))
         return Answer("party", "", tuple(said))
 
     def cure(self) -> Answer:
@@ -148,15 +159,19 @@ class _Backend:
             changes = of_mend(self.inv, mend, self.conclusion.verdict)
             said.append(Statement("mend", mend.summary, label, changes=changes, file=mend.file or ""))
         workarounds = select(self.inv, records.Workaround, backend=self.name)
+        is_narrowed = any(finding.kind == "lower-precision" for finding in self.findings)
+        what = "For full precision" if is_narrowed and self.conclusion.verdict == "healthy" else "Workaround"
         for workaround in workarounds:
             if not self._is_in_a_mend(workaround.title.removesuffix(", in a new export")):
                 text = f"{workaround.title}. {workaround.cost}".strip()
-                said.append(Statement("workaround", text, self._about("Workaround", workaround.stage)))
+                said.append(Statement("workaround", text, self._about(what, workaround.stage)))
         for asked in self._asked("quantization"):
             if asked.question == WIDER_QUESTION and not self._is_in_a_mend(asked.evidence):
                 said.append(Statement("tried", asked.evidence, self._place(asked.stage)))
-        if self.is_faulty and not (self.mends or workarounds):
-            said.append(self._nothing("workaround", "No workaround was found.", "No workaround has been sought yet."))
+        if self.is_faulty and self.is_recording:
+            said.append(Statement("open", _RUN_THE_MODEL))
+        elif self.is_faulty and not (self.mends or workarounds):
+            said.append(self._nothing("workaround", "No workaround was found.", "No workaround has been sought"))
         projects = dict.fromkeys(origin.project for origin in self.origins if origin.project)
         if self.is_faulty and projects and not select(self.inv, records.Engine, backend=self.name, simulated=True):
             said.append(Statement("report", f"Report it to {' and '.join(projects)}."))
@@ -184,6 +199,8 @@ class _Backend:
                 role = "Proven culprit"
             elif finding.kind == "overflow":
                 role = "Out of range"
+            elif self.file_is_at_fault:
+                role = "First to differ"
             else:
                 role = "Suspect, not proven"
             by_operator.setdefault((role, finding.stage, culprit.pattern or culprit.op), []).append(culprit)
@@ -193,15 +210,15 @@ class _Backend:
                 text += f", the first of {len(calls)} places"
             yield Statement("culprit", text, self._about(role, stage), culprits=tuple(calls))
 
-    def _nothing(self, probe: str, in_vain: str, not_yet: str) -> Statement:
-        """An answer for a probe that has given none, with its reason."""
+    def _nothing(self, probe: str, in_vain: str, unknown: str) -> Statement:
+        """An answer for a probe that has given none, with its reason. `unknown` gets "yet" if the probe may still."""
         asked = select(self.inv, Hypothesis, backend=self.name, probe=probe)
         if not asked:
-            return Statement("open", not_yet)
+            return Statement("open", f"{unknown}." if self.is_recording else f"{unknown} yet.")
         if OUT_OF_TIME in asked[0].evidence:
-            return Statement("open", f"{not_yet} {OUT_OF_TIME}")
+            return Statement("open", f"{unknown} yet. {OUT_OF_TIME}")
         if asked[0].answer == "not tested":  # Nothing was looked for, so it cannot be said that nothing was found.
-            return Statement("open", f"{not_yet} {asked[0].evidence}")
+            return Statement("open", f"{unknown}. {asked[0].evidence}")
         return Statement("open", f"{in_vain} {asked[0].evidence}")
 
     def _asked(self, *probes: str) -> list[Hypothesis]:

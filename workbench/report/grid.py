@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 30
 MAX_CELL = 400
 # A multiple of the noise floor rests on a few random trials, so more than two digits would be chance.
-_MULTIPLES = ("× floor", "floor_ratio", "own error ÷ rounding")
+_MULTIPLES = ("× rounding", "floor_ratio", "own error ÷ rounding")
 Row = Mapping[str, object]
 
 

@@ -69,7 +69,10 @@ def issue(
     context: dict[str, object] = {
         "report": summary,
         "observed": tables.observed(inv, 16),
-        "details": (tables.differing_calls(inv, 12), *tables.probe_tables(inv, 12, with_layers=False)),
+        "details": (
+            tables.differing_calls(inv, 12),
+            *tables.probe_tables(inv, 12, with_layers=False, with_ruled_out=False),
+        ),
         "around_culprits": tuple(tables.around_culprits(inv)),
         "software": taking_part(summary),
         "attach": plot and {"file": name_for(inv.folder, f"plots/{plot.name}.png"), "title": plot.title},

@@ -28,7 +28,7 @@ FIGURES = {
     "call": "call",
     "psnr": "PSNR (dB)",
     "error": "relative error",
-    "floor_ratio": "× floor",
+    "floor_ratio": "× rounding",
     "min": "min",
     "max": "max",
     "mean": "mean",

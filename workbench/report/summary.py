@@ -26,18 +26,18 @@ MAX_TITLE = 256  # GitHub's limit
 _SHORT_EVIDENCE = 60  # Evidence of up to this many characters is quicker to repeat than to point to.
 _VERDICTS = ("faulty", "inconclusive", "healthy")
 _SYMPTOMS = {
-    "crash": "Crash",
-    "hang": "Hang",
-    "refused": "Error at run time",
-    "state-leak": "Output that depends on earlier calls",
-    "stale-memory": "Output that depends on stale memory",
-    "non-finite": "NaN or infinite output",
-    "all-zero": "Zeroed output",
-    "wrong": "Wrong output",
-    "unstable": "Output that changes between runs",
-    "overflow": "Overflow",
-    "lower-precision": "Lower precision than declared",
-    "jitter": "Rounding that changes between runs",
+    "crash": "Crash from {}",
+    "hang": "Hang from {}",
+    "refused": "Error at run time from {}",
+    "state-leak": "Output of {} depends on earlier calls",
+    "stale-memory": "Output of {} depends on stale memory",
+    "non-finite": "NaN or infinite output from {}",
+    "all-zero": "Zeroed output from {}",
+    "wrong": "Wrong output from {}",
+    "unstable": "Output of {} changes between runs",
+    "overflow": "Overflow in {}",
+    "lower-precision": "Lower precision than declared from {}",
+    "jitter": "Rounding of {} changes between runs",
 }
 
 
@@ -227,12 +227,21 @@ def _title(inv: Investigation) -> str:
     proven = list(dict.fromkeys(culprit.pattern or culprit.op for culprit in fault.culprits if culprit.proven))
     if not proven:
         stage = f" ({fault.stage})" if fault.stage and len(case.stages) > 1 else ""
-        suspect = f", suspect {fault.culprits[0].pattern or fault.culprits[0].op}" if fault.culprits else ""
-        return f"{prefix}{_SYMPTOMS[fault.kind]} from {subject}{stage} on {where}{suspect}"
+        return prefix + _SYMPTOMS[fault.kind].format(f"{subject}{stage} on {where}") + _unproven_cause(inv, fault)
     operators = " and ".join(proven) if len(proven) <= 2 else f"{proven[0]} and {len(proven) - 1} other operators"
     rules = [t.expression for t in select(inv, records.Trigger, backend=fault.backend, stage=fault.stage)]
     # A trigger is found for one reduced operator, and must not be claimed for a second.
     when = f" when {rules[0]}" if len(fault.culprits) == 1 and rules and rules[0] and len(rules[0]) <= 50 else ""
     if len(proven) == 1 and (behaves := fault.culprits[0].behaves):
         return f"{prefix}{operators} on {where} behaves {behaves.replace('`', '')}"
-    return f"{prefix}{_SYMPTOMS[fault.kind]} from {operators} on {where}{when}"
+    return prefix + _SYMPTOMS[fault.kind].format(f"{operators} on {where}") + when
+
+
+def _unproven_cause(inv: Investigation, fault: Finding) -> str:
+    """The end of a title. An operator is called a suspect only where the engine may be at fault."""
+    if select(inv, records.Origin, backend=fault.backend, stage=fault.stage, party="file"):
+        return ": the file is not the model"
+    if not fault.culprits:
+        return ""
+    operator = fault.culprits[0].pattern or fault.culprits[0].op
+    return f", at {operator}" if fault.kind == "overflow" else f", suspect {operator}"

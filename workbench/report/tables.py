@@ -22,6 +22,18 @@ _LAYER_HEADINGS = {
     "index": "#", "op": "operator", "module": "module", "shape": "shape", "own_error": "own error",
     "own_ratio": "own error ÷ rounding", "error": "error so far", "floor": "noise floor",
 }  # fmt: skip
+# A probe's table keeps its short name and columns for scripts. A reader gets these.
+_TITLES = {
+    "pins": "With some operators moved",
+    "memory": "With free memory filled",
+    "steps": "On the way to the engine",
+    "mend": "Workarounds tried",
+    "trigger": "Variations tried",
+    "races": "Tests for a race",
+}
+_HEADINGS = {"floor_ratio": "× rounding", "pinned": "moved", "kept": "parts changed"}
+# These tables are all the evidence of one probe, so they have nothing to add once it has ruled its cause out.
+_PROBES = {"memory": "stale-memory", "races": "races", "switches": "switches", "sequence": "sequence"}
 _AROUND = 3  # layers on each side of a culprit
 
 
@@ -50,7 +62,7 @@ def observed(inv: Investigation, limit: int) -> Grid:
                 row |= {
                     "relative error": run.error,
                     "noise floor": reference.floor_error,
-                    "× floor": run.floor_ratio,
+                    "× rounding": run.floor_ratio,
                     "worst element": run.worst_error,
                     "PSNR (dB)": run.psnr,
                     "bits kept": run.bits,
@@ -118,10 +130,15 @@ def differing_calls(inv: Investigation, limit: int) -> Grid:
     return grid(rows, "Runs that differ", limit, _failed)
 
 
-def probe_tables(inv: Investigation, limit: int, *, with_layers: bool = True) -> list[Grid]:
+def probe_tables(
+    inv: Investigation, limit: int, *, with_layers: bool = True, with_ruled_out: bool = True
+) -> list[Grid]:
     left_out = ["quantization-ranges"]  # It holds the histograms of a plot.
     if not with_layers:
         left_out.append("layers")
+    if not with_ruled_out:
+        standing = {each.probe for each in inv.hypotheses if each.answer != "ruled out"}
+        left_out += [name for name, probe in _PROBES.items() if probe not in standing]
     tables = [table for table in select(inv, Table) if table.rows and table.name not in left_out]
     where = _varying([*tables, *select(inv, Run)], "backend", "stage")
     grids = []
@@ -130,7 +147,11 @@ def probe_tables(inv: Investigation, limit: int, *, with_layers: bool = True) ->
         if table.name == "layers":
             names = [name for name in dict.fromkeys([*_LAYER_HEADINGS, *rows[0]]) if name not in _NOT_SHOWN]
             rows = [{_LAYER_HEADINGS.get(name, name): row.get(name) for name in names} for row in rows]
-        title = " · ".join(filter(None, [table.name.capitalize(), *(getattr(table, name) for name in where)]))
+        else:
+            rows = [{_HEADINGS.get(name, name): value for name, value in row.items()} for row in rows]
+        kind, _, culprit = table.name.partition(" of ")
+        places = [getattr(table, name) for name in where]
+        title = " · ".join(filter(None, [_TITLES.get(kind, kind.capitalize()), culprit, *places]))
         grids.append(grid(rows, title, limit, lambda row: row.get("suspect") is True))
     return [table for table in grids if table.rows]
 

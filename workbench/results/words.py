@@ -8,6 +8,10 @@ from collections.abc import Iterable, Sequence
 LEFT_OUT = "<left out>"  # stands for an input or an output in an export without data
 TOKENS_QUESTION = "Would the backend pick another token than the reference?"  # Its answer quotes the model's output.
 WIDER_QUESTION = "Does keeping a few layers wider win the accuracy back?"  # Its answer is a cure, and not a cause.
+MADE_INPUTS = (  # a note on a case, which each front end follows with its own way to give real ones
+    "The inputs are made from what the file declares: seeded random values, with indices in range, masks of ones and "
+    "an empty cache. A fault that needs real data may not show."
+)
 NEARLY_ONE = 0.9999  # Further digits of a cosine or an SSIM tell a reader nothing.
 _LEAST_SHARE = 1e-6  # fp32's own rounding is about this large.
 _FAR_BEYOND = 1000  # times the noise floor

@@ -7,10 +7,11 @@ import functools
 import jinja2
 
 from workbench.report.render import html_environment
+from workbench.results.words import MADE_INPUTS
 
 
 def html(template: str, **context: object) -> str:
-    return _environment().get_template(template).render(context)
+    return _environment().get_template(template).render(context, MADE_INPUTS=MADE_INPUTS)
 
 
 @functools.cache

@@ -45,7 +45,8 @@ class Problem:
                 "backend, tick “I trust these”, and press the button again."
             )
         if isinstance(error, WorkbenchError):
-            return cls(str(error), passes=isinstance(error, Busy))
+            # The panel has a field where the command has a flag.
+            return cls(str(error).replace(" with --input", " under Set up"), passes=isinstance(error, Busy))
         text = f"An unexpected error, which says nothing of the backend: {type(error).__name__}: {error}"
         return cls(text, "".join(traceback.format_exception(error)))
 

@@ -25,6 +25,7 @@ def spread(low, high, dtype=torch.float32):
     [
         (spread(0, 9e10, torch.int64), "plain", lambda x: x.int() != x, "abs(x) >= 2**31"),
         (spread(0, 1e9, torch.int64), "plain", lambda x: x.float().long() != x, "abs(x) >= 2**24"),
+        (spread(0, 100), "same range", lambda x: x >= 8, "x >= 8"),
         (spread(-200, 10), "same range", lambda x: x < -88.7, "x <= -92"),
         (spread(1e-9, 1e-8), "plain", lambda x: x.abs() < 2**-14, "0 < x < 2**-14"),
         (spread(-1, 1).relu(), "zeros", lambda x: x == 0, "x == 0"),

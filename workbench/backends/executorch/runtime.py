@@ -373,7 +373,8 @@ def _load_in_python(pte: Path | bytes, *, method: str = "forward", data: Path | 
         loaded = Runtime.get().load_program(pte, data_path=data)
     else:
         loaded = Runtime.get().load_program(pte)
-    loaded.load_method(method)  # a model that does not load must fail here, and not in a call
+    # A model that does not load must fail here, and not in a call.
+    loaded.load_method(method)
     return lambda *inputs: loaded.load_method(method).execute([_dense(x) for x in inputs])
 
 

@@ -90,9 +90,9 @@ def fill_like(tensor: torch.Tensor, likeness: str) -> Fill:
         span = _two_digits(figures.max - figures.min)
         if likeness == "plain" and figures.max > _LARGEST_PLAIN:  # a variance or a scale must stay positive
             start, span = 0.5, 1.0
-        return Fill(f"torch.rand({{sizes}}) * {span}{_plus(start)}", edits)
+        return Fill(f"torch.rand({{sizes}}){_times(span)}{_plus(start)}", edits)
     mean = _two_digits(figures.mean) if abs(figures.mean) > figures.std * _NEGLIGIBLE_MEAN else 0.0
-    return Fill(f"torch.randn({{sizes}}) * {_two_digits(figures.std)}{_plus(mean)}", edits)
+    return Fill(f"torch.randn({{sizes}}){_times(_two_digits(figures.std))}{_plus(mean)}", edits)
 
 
 def zeros_like(tensor: torch.Tensor) -> Fill:
@@ -169,6 +169,10 @@ def _number(value: float) -> str:
 
 def _two_digits(value: float) -> float:
     return float(f"{value:.2g}")
+
+
+def _times(factor: float) -> str:
+    return "" if factor == 1 else f" * {factor}"
 
 
 def _plus(value: float) -> str:

@@ -17,11 +17,12 @@ from workbench.judging.verdict.reasons import where_it_overflows
 from workbench.numerics.assessment import WITHOUT_LARGER_VALUES
 from workbench.numerics.floor import NEAR
 from workbench.results.records import DIED, FAILED, SUSPICIOUS, Culprit, Finding, Kind, Run
-from workbench.results.words import beyond_rounding, count, first_few, magnitude, off_by, percent
+from workbench.results.words import beyond_rounding, count, first_few, magnitude, multiple, off_by, percent
 
 _KINDS: tuple[Kind, ...] = ("crash", "hang", "refused", "non-finite", "all-zero", "wrong")
 _MOST_CULPRITS = 8
 _LONGEST_DETAILS = 120  # characters
+_ALL_ZERO = "every value is zero"  # a run's detail, which "is all zeros" says already
 _SHOWN_BY = {
     NARROW_ACCUMULATOR: "its sums are exact until a partial sum needs more bits",
     TOWARDS_ZERO: "its results are the exact ones with their last bits cut off",
@@ -75,14 +76,14 @@ def hidden(runs: Sequence[Run], suspects: Mapping[Site, Suspect], floors: Floors
 
 def overflow(runs: Sequence[Run], found: Overflow, narrowed_by: str) -> Finding:
     """`narrowed_by` is the setting by which an fp32 model runs in that format, if there is one."""
-    because = f", in which it runs by {narrowed_by}" if narrowed_by else ""
+    because = f" It runs in {found.dtype} because of {narrowed_by}." if narrowed_by else ""
     what = "The output" if len({run.output for run in runs}) == 1 else f"Output {found.output}"
     effect = "has NaN or infinity"
     if math.isfinite(found.error):
         effect = f"is off by {off_by(found.error)}, where rounding alone gives {percent(found.usual_error)}"
     part = "those layers" if len(found.layers) > 1 else "that part"
     text = (
-        f"The model overflows {found.dtype}{because}: {where_it_overflows(found)}. {what} {effect}. Correct "
+        f"The model overflows {found.dtype}: {where_it_overflows(found)}. {what} {effect}.{because} Correct "
         f"{found.dtype} arithmetic overflows too, so keep {part} in a wider format."
     )
     culprits = tuple(
@@ -170,6 +171,8 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
         return f"The engine accepts the model, and then returns an error {often}: {error}."
     if kind in ("crash", "hang"):
         return f"The engine {'crashes' if kind == 'crash' else 'hangs'} {often}: {worst.detail.rstrip('.')}."
+    if kind == "all-zero" and all(run.min == run.max == 0 for run in bad):
+        return f"{what} is all zeros {often}{_details(bad, but=_ALL_ZERO)}."
     if kind in ("all-zero", "non-finite"):
         return f"{what} is {'zeros' if kind == 'all-zero' else 'not finite'} {often}{_details(bad)}."
     if not math.isfinite(worst.floor_ratio):
@@ -178,17 +181,17 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
     # Other sentences give the error of one sample, or of all together, so this one says that it is the worst.
     at_worst = "at worst " if len({off_by(run.error) for run in bad}) > 1 or len(samples) < total else ""
     text = (
-        f"{what} is wrong {often}: {at_worst}off by {off_by(worst.error)} (RMS) and by up to {largest:.3g} in one "
-        f"value, which is {beyond_rounding(max(run.floor_ratio for run in bad))}."
+        f"{what} is wrong {often}: {at_worst}off by {off_by(worst.error)} (RMS) and by up to {multiple(largest)} "
+        f"in one value, which is {beyond_rounding(max(run.floor_ratio for run in bad))}."
     )
     if WITHOUT_LARGER_VALUES in worst.detail:
         text += " Those figures leave out some far larger values, such as a mask's."
     return text
 
 
-def _details(bad: Sequence[Run]) -> str:
+def _details(bad: Sequence[Run], but: str = "") -> str:
     """Such as the files of a recording. One alone would seem to be the only one."""
-    details = list(dict.fromkeys(part for run in bad for part in run.detail.split("; ") if part))
+    details = list(dict.fromkeys(part for run in bad for part in run.detail.split("; ") if part not in ("", but)))
     # All that is known of the first run stays, since it may say under which conditions that was made.
     fitting = max(len(bad[0].detail.split("; ")), _LONGEST_DETAILS // max(map(len, details), default=1))
     more = f"; and {len(details) - fitting:,} more" if len(details) > fitting else ""

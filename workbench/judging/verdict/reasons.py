@@ -69,9 +69,9 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
             "is not to blame. No one operator's result is too large, so look for one that becomes zero."
         ),
         Inconclusive.BEYOND_RANGE: (
-            f"The output is off, but the model does not fit float16, in which the engine computes by {m.narrowed_by}: "
-            f"{where_it_overflows(m.overflow or Overflow())}. An engine may saturate there, so that shows no fault. "
-            "Scale that part down, or keep it in fp32."
+            f"The output is off, but the model does not fit float16: {where_it_overflows(m.overflow or Overflow())}. "
+            f"The engine computes in float16 because of {m.narrowed_by}, and may saturate there, so that shows no "
+            "fault. Scale that part down, or keep it in fp32."
         ),
         Inconclusive.NO_REFERENCE: (
             (
@@ -83,8 +83,8 @@ def reason_for(decision: Healthy | Inconclusive, m: Measurements) -> str:
             + " Pass the model as the case, or a backend as the reference."
         ),
         Inconclusive.MADE_INPUTS: (
-            "No call gives an output, but the inputs that we made may not be valid for this file. Pass yours with "
-            "--input."
+            "No call gives an output, but the inputs that we made may not be valid for this file. Give it input "
+            "files of your own."
         ),
         Inconclusive.ONLY_A_SUSPECT: (
             f"One reference finds a fault in {operators.suspected}, but no second one confirms it, so that is only a "

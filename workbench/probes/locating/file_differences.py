@@ -75,7 +75,9 @@ def changed_weights(plan: RunPlan, stage: str, graph: FileGraph) -> str:
     if not changed:
         return ""
     error = next(iter(changed.values()))
-    amount = f"; the first is off by {off_by(error)}" if math.isfinite(error) else ""
+    amount = ""
+    if math.isfinite(error):
+        amount = f"{'; the first is' if len(changed) > 1 else ', which is'} off by {off_by(error)}"
     return (
         f"it holds other values for {len(changed):,} of the {count(compared, 'weight')} that have the model's names "
         f"({_some(list(changed))}{amount})"

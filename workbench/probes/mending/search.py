@@ -29,7 +29,7 @@ _ALIKE = 5
 _CHECKED_ALONE = "It was checked on the failing operator alone, since the model's output hides the fault."
 _TOO_FEW = (
     f"No gain can be claimed, since that takes {FEWEST} inputs which calibration and the search have not seen. Pass "
-    f"some with --evaluate-on or evaluate_on=, or give the case {2 * FEWEST} or more."
+    f"some as held-out inputs (--evaluate-on), or give the case {2 * FEWEST} or more."
 )
 
 

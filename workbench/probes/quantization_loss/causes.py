@@ -11,7 +11,7 @@ from workbench.graph.ir import named_arguments
 from workbench.graph.quantized.partly_rounded import Change, Unrounded, as_the_model_does
 from workbench.graph.quantized.roundings import Rounding
 from workbench.probes.quantization_loss.layer_costs import CostMeter
-from workbench.results.words import first_few, percent
+from workbench.results.words import first_few, multiple, percent
 
 # A cause is shown when the error without it is under this share.
 _EXPLAINS = 0.5
@@ -51,7 +51,7 @@ def cause_of(rounding: Rounding, meter: CostMeter) -> Cause:
                 who = f"Channel {channels[0]} of dimension {dim} reaches"
             else:
                 who = f"Channels {first_few(channels, _MOST_NAMED)} of dimension {dim} reach"
-            test = f"{who} {times:.0f} times as far as any other. With a range for the others alone"
+            test = f"{who} {multiple(times)} times as far as any other. With a range for the others alone"
             return shown("an outlier channel", test, error)
     unclipped, finer = error_with(_unclipped), error_with(_finer)
     if unclipped < _EXPLAINS * cost and unclipped <= finer:

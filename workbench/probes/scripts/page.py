@@ -62,7 +62,7 @@ def page_reproducer(
     else:
         yield fault.answer(question, "undecided", f"With {_ON_CPU}, the page says: {on_cpu.text}")
         return
-    summary = f"{record.summary}. Open the page in a browser: it shows the fault, {control}."
+    summary = f"The page runs {record.summary}. Open it in a browser: it shows the fault, {control}."
     yield fault.answer(question, "confirmed", summary)
     yield dataclasses.replace(record, code=html, summary=summary, prints=on_engine.text, language="html")
 

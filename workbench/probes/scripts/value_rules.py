@@ -19,6 +19,7 @@ from workbench.probes.scripts.shrinking import Synthetic
 
 _MOST_INPUTS = 3
 _ORDINARY_OCTAVES = 7  # Plain values within so many octaves of 1 need no rule.
+_LARGEST_SPELT_OUT = 1024  # 8 reads better than 2**3, and 2**31 better than its ten digits.
 _JUST_ABOVE = 1 + 1 / 64
 _REFINEMENTS = 4  # They narrow a bound that is no power of two to a sixteenth of its octave.
 
@@ -93,9 +94,11 @@ class _ValueSearch:
             return None
         octave = first_where(0, top, lambda octave: self._fails_in_octave(sign, octave))
         start = 2.0**octave
+        about = ""
         if self._fails_between(sign, start, start * _JUST_ABOVE):
-            bound = f"2**{octave}"
+            bound = f"2**{octave}" if start > _LARGEST_SPELT_OUT else f"{start:g}"
         else:
+            about = ", roughly"
             steps = 2**_REFINEMENTS
             step = first_where(0, steps, lambda step: self._fails_between(sign, start, start * (1 + step / steps)))
             bound = f"{start * (1 + step / steps):.3g}"
@@ -104,7 +107,6 @@ class _ValueSearch:
         if self.values.dtype.is_signed and self._is_the_same_for(-sign, octave):
             subject = f"abs({self.x})"
             relation = f">= {bound}"
-        about = "" if "**" in bound else ", roughly"
         sentence = f"It fails where {subject} {relation}{about}, and not on the values nearer to 0 that were tried"
         return ValueRule(f"{subject} {relation}", sentence)
 

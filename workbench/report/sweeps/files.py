@@ -106,7 +106,7 @@ def _points(sweep: Sweep, limit: int) -> Grid:
             "cosine": cosine_text(point.figures.cosine),
             "error": point.figures.error,
             "scale": point.figures.scale,
-            "× floor": point.figures.floor_ratio,
+            "× rounding": point.figures.floor_ratio,
             "worker": point.worker if several else "",
             "note": _note(point),
         }
