@@ -19,6 +19,7 @@ from typing import Protocol
 
 from workbench.environment import vulkan
 from workbench.environment.redact import SECRET, is_secret_name, redact
+from workbench.results.errors import UnavailableError, WorkbenchError
 from workbench.results.records import Environment
 from workbench.version import __version__
 
@@ -50,16 +51,15 @@ _FLAGS = (
 _ASK_TORCH = """
 import gc, json, os, sys
 gc.disable()
-if hasattr(os, "nice"):
-    os.nice(10)  # Only the report needs this, so the work that leads to the verdict goes first.
 sys.path[:] = json.loads(sys.argv[1])
-from torch.utils.collect_env import get_pretty_env_info
-from workbench.environment.collect import precision_flags
-print("\\n" + json.dumps([get_pretty_env_info(), precision_flags()]), flush=True)
+from workbench.environment.collect import describe_torch
+print("\\n" + json.dumps(describe_torch()), flush=True)
 os._exit(0)  # Taking torch down takes a second.
 """
 _SECONDS = 120
 _first_call = threading.Lock()
+
+TorchFacts = tuple[str, dict[str, str]]  # the text of `torch.utils.collect_env`, and the default precision flags
 
 
 class EngineDeclarations(Protocol):
@@ -73,10 +73,16 @@ class EngineDeclarations(Protocol):
     def variables(self) -> Sequence[str]: ...
 
 
-def collect(engines: Sequence[EngineDeclarations] = ()) -> Environment:
-    """This machine, redacted. Never raises, and touches no device here: child processes do that, once."""
+def collect(
+    engines: Sequence[EngineDeclarations] = (), ask_a_child: Callable[[float], TorchFacts] | None = None
+) -> Environment:
+    """This machine, redacted. Never raises, and touches no device here: child processes do that, once.
+
+    Args:
+        ask_a_child: Has another process call `describe_torch` within so many seconds. By default, a new interpreter.
+    """
     with _first_call:
-        text, default_flags = _ask_torch()
+        text, default_flags = _ask_torch(ask_a_child or _ask_a_new_interpreter)
         devices = _attempt(_vulkan_section)
     sections = {
         "Packages": _attempt(lambda: package_versions(engines)),
@@ -86,9 +92,18 @@ def collect(engines: Sequence[EngineDeclarations] = ()) -> Environment:
         "Variables": _attempt(lambda: relevant_variables(engines)),
     }
     return Environment(
-        redact(text),
+        redact(_VULNERABILITY.sub("", text)),
         {title: {key: redact(value) for key, value in rows.items()} for title, rows in sections.items() if rows},
     )
+
+
+def describe_torch() -> TorchFacts:
+    """For a child process, since it opens the GPU."""
+    if hasattr(os, "nice"):
+        os.nice(10)  # Only the report needs this, so the work that leads to the verdict goes first.
+    from torch.utils.collect_env import get_pretty_env_info
+
+    return get_pretty_env_info(), precision_flags()
 
 
 def precision_flags() -> dict[str, str]:
@@ -147,7 +162,15 @@ def _package_versions(path: tuple[str, ...], patterns: tuple[str, ...]) -> dict[
 
 
 @functools.cache
-def _ask_torch() -> tuple[str, dict[str, str]]:
+def _ask_torch(ask_a_child: Callable[[float], TorchFacts]) -> TorchFacts:
+    try:
+        return ask_a_child(_SECONDS)
+    except (OSError, ValueError, WorkbenchError) as error:
+        basics = f"Python version: {platform.python_version()}\nPython platform: {platform.platform()}"
+        return f"torch.utils.collect_env failed: {error}\n{basics}", {}
+
+
+def _ask_a_new_interpreter(seconds: float) -> TorchFacts:
     try:
         child = subprocess.run(
             [sys.executable, "-c", _ASK_TORCH, json.dumps([str(entry) for entry in sys.path] + [_package_parent()])],
@@ -156,18 +179,14 @@ def _ask_torch() -> tuple[str, dict[str, str]]:
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            timeout=_SECONDS,
+            timeout=seconds,
         )
-        if child.returncode == 0:
-            text, flags = json.loads(child.stdout.strip().rpartition("\n")[2])
-            return _VULNERABILITY.sub("", text), flags
-        reason = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
     except subprocess.TimeoutExpired:
-        reason = f"no answer in {_SECONDS} s"
-    except (OSError, ValueError) as error:
-        reason = str(error)
-    basics = f"Python version: {platform.python_version()}\nPython platform: {platform.platform()}"
-    return f"torch.utils.collect_env failed: {reason}\n{basics}", {}
+        raise UnavailableError(f"no answer in {seconds} s") from None
+    if child.returncode:
+        raise UnavailableError(child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}")
+    text, flags = json.loads(child.stdout.strip().rpartition("\n")[2])
+    return text, flags
 
 
 def _package_parent() -> str:

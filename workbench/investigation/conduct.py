@@ -14,10 +14,10 @@ from workbench.backends.spec import labels
 from workbench.cases.case import Prebuilt
 from workbench.cases.catalogue.stand_in import RANDOM, StandIn
 from workbench.cases.load import SLOW_IMPORTS
-from workbench.environment.collect import collect
 from workbench.environment.host import require_posix
 from workbench.environment.redact import redact
 from workbench.execution.clock import Clock
+from workbench.execution.machine import describe_machine
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.planning.planner import Planner
 from workbench.execution.reference import hidden_state
@@ -80,10 +80,10 @@ class Investigator:
         request = self.request
         if request.out is not None:
             check_unused(request.out)
+        self._load()
         self._environment: Future[Environment] = Future()
         engines = [spec.info for spec in request.specs]
-        Thread(target=lambda: self._environment.set_result(collect(engines)), daemon=True).start()
-        self._load()
+        Thread(target=lambda: self._environment.set_result(describe_machine(engines)), daemon=True).start()
         opened = opening(self.request, self.planner, list(self.specs))
         self.attach(Investigation(Store.create(request.out if request.out is not None else new_folder(opened.name))))
         if opened.input_image:

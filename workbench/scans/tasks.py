@@ -13,8 +13,8 @@ import torch
 
 from workbench.cases.case import Case
 from workbench.cases.load import load_case
-from workbench.environment.collect import collect
 from workbench.environment.redact import redact
+from workbench.execution.machine import describe_machine
 from workbench.numerics.formats import parse_dtype
 from workbench.results.errors import InputError, WorkbenchError
 from workbench.results.investigation import Investigation
@@ -73,7 +73,7 @@ def survey(request: ScanRequest) -> Survey:
         simulated=facts.pop("simulated", "no").lower() not in ("", "no", "false", "0"),
         facts=facts,
     )
-    return Survey(engine, collect([target.spec.info]), cells)
+    return Survey(engine, describe_machine([target.spec.info]), cells)
 
 
 def _cells(request: ScanRequest) -> dict[Cell, Sequence[ModelCall]]:

@@ -18,6 +18,7 @@ from typing import NoReturn, cast
 import torch
 
 from workbench.cases.torch_settings import TorchSettings
+from workbench.environment.collect import TorchFacts, describe_torch
 from workbench.results.errors import WorkbenchError
 from workbench.worker.eager import EagerCommands
 from workbench.worker.engine import EngineCommands, EngineSettings
@@ -97,6 +98,9 @@ class Server:
         """A hash of the user's code that starting the engine has imported, and of all that this may yet import."""
         files = [file_of(module) for module in list(sys.modules.values()) if is_users_module(module)]
         return imports_digest(files, [] if plugin.endswith(".py") else [plugin])
+
+    def describe_torch(self) -> TorchFacts:
+        return describe_torch()
 
     def call(self, function: Pickled) -> Pickled:
         """For work that needs the user's own Python environment, and so may be written in any part of the workbench."""
