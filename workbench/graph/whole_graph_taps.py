@@ -11,7 +11,7 @@ from workbench.graph import cut
 from workbench.graph.arithmetic.evaluate import Arithmetic
 from workbench.graph.ir import Graph, Tensors
 from workbench.graph.tracing.tap import Observation
-from workbench.numerics.layout import restride
+from workbench.numerics.layout import Layout, restride
 
 
 def tapped(graph: Graph) -> Graph:
@@ -26,7 +26,7 @@ def replay(graph: Graph, inputs: Tensors, taps: Iterator[torch.Tensor]) -> Itera
     units = cut.operator_graphs(graph)
     last_use = {name: node for node, unit in units.items() for name in (*unit.inputs, *unit.outputs)}
     for node, unit in units.items():
-        outputs = tuple(next(taps) for _ in unit.outputs)
+        outputs = tuple(_as_traced(next(taps), graph.layouts[name]) for name in unit.outputs)
         yield Observation(unit, tuple(_copy(values[name], name in written) for name in unit.inputs), outputs)
 
         # A write through a view must reach the tensor behind it, as it did in the engine.
@@ -43,6 +43,13 @@ def replay(graph: Graph, inputs: Tensors, taps: Iterator[torch.Tensor]) -> Itera
         for name in (*unit.inputs, *unit.outputs):
             if last_use[name] is node:
                 values.pop(name, None)
+
+
+def _as_traced(tap: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """An engine that has no complex numbers gives them as pairs."""
+    if layout.dtype.is_complex and tap.is_floating_point() and tap.shape == (*layout.shape, 2):
+        return torch.view_as_complex(tap.contiguous())
+    return tap
 
 
 def _copy(tensor: torch.Tensor, may_change: bool) -> torch.Tensor:

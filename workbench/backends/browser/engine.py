@@ -19,7 +19,7 @@ from workbench.backends.browser.chromium import find_chromium, has_chromium
 from workbench.backends.browser.facts import browser_facts
 from workbench.backends.browser.program import PageProgram
 from workbench.backends.browser.release import PACKAGE, PINNED, public_address
-from workbench.backends.onnxruntime.runtime import LEVELS, SMALLEST_MODEL, OnnxRuntime
+from workbench.backends.onnxruntime.runtime import COMPLEX_AS_PAIRS, LEVELS, SMALLEST_MODEL, OnnxRuntime
 from workbench.backends.protocol import EngineInfo, LoweringPhase, PageResult, PageSource, Program, Switch, Tensors
 from workbench.backends.pytorch.exported import installed_version
 from workbench.environment.vulkan import is_software_driver
@@ -92,6 +92,7 @@ class Browser:
             FORMS["onnxruntime-web"],
             packages=(PACKAGE, "onnx", "onnxscript"),
             from_npm=True,
+            dtype_changes=COMPLEX_AS_PAIRS,
             refusals=r"Non-zero status code|OrtRun\(\)\. ERROR_CODE: [16],",  # 2 is about the inputs that we passed
             no_telemetry=OnnxRuntime().engine_info.no_telemetry,  # for the phases that it runs
             safe_options=("provider", "device", "optimization"),

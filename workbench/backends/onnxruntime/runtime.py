@@ -56,6 +56,9 @@ LEVELS = {
 }
 SMALLEST_MODEL = '<ir_version: 9, opset_import: ["": 18]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
 
+# Torch's exporter gives a complex tensor as a real one with a last dimension of 2.
+COMPLEX_AS_PAIRS = {"complex64": "float32", "complex128": "float64"}
+
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _PLAIN_EXPORT = "Export with optimize=False"
 _PLAIN_SESSION = "Turn off graph optimizations"
@@ -112,6 +115,7 @@ class OnnxRuntime:
             device=f"{self._kind}:{index}" if index else self._kind,
             computes_in=self._precision.computes_in,
             narrowed_by=self._precision.narrowed_by,
+            dtype_changes=COMPLEX_AS_PAIRS,
             refusals="Non-zero status code returned while running",  # others are about the inputs that we passed
             no_telemetry=_NO_TELEMETRY,
             safe_options=("provider", "optimization", "chip"),
