@@ -47,7 +47,7 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module, sample: object = None, parts: Sequence[ResultPart] = ()) -> None:
         super().__init__()
         self.model, self.parts = model, parts
-        self.template = None if sample is None else without_tensors(sample)
+        self.template: Any = None if sample is None else without_tensors(sample)
         self.results: list[object] | None = None  # Set it to a list, to keep what the model returns.
         self.dynamic_shapes: object = None  # what torch.export takes for this module
         self.sizes_are_ours = False  # as `StageForm` has it

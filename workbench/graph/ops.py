@@ -35,6 +35,7 @@ _DECOMPOSITIONS = re.compile(r"_?linalg_(eigh?|eigvals|svd|qr|lu|lu_factor(_ex)?
 _WRITES = re.compile(r"scatter|index_put|index_copy|put|max_unpool.d")
 _GATED = re.compile(r"gelu|silu|mish|hardswish")
 _SATURATING = re.compile(r"(hard|log_)?sigmoid|tanh|erf|softplus|[sc]?elu|glu")
+_THROUGH_ZERO = re.compile(r"a?(sin|tan)h?|erf|[sc]?elu")
 _PICKS = re.compile(r"embedding|index|index_select|gather")
 _MOVES = re.compile(
     r"cat|stack|clone|contiguous|reshape|flatten|repeat(_interleave)?|.*pad.*|.*nearest.*|.*max_pool.*|relu|dropout|where"
@@ -93,6 +94,11 @@ def is_gated(site: Site) -> bool:
 def saturates(site: Site) -> bool:
     """An activation with a flat tail, where the usual formulas cancel and are right only in absolute terms."""
     return is_gated(site) or _matches(_SATURATING, site)
+
+
+def may_cancel_near_zero(site: Site) -> bool:
+    """It passes through zero, where shading languages promise only an absolute accuracy. log1p and expm1 owe more."""
+    return _matches(_THROUGH_ZERO, site)
 
 
 def is_activation(site: Site) -> bool:

@@ -71,7 +71,7 @@ class Confirmation:
 
     def _investigate(self, suspicion: Suspicion) -> Outcome:
         case = suspicion.case
-        note = f"This is a case of a scan: {self.name}, {case.label}."
+        note = f"A scan of the backend's operators made this case ({case.label})."
         model = Case(GraphModel(case.graph), case.inputs, name=self.name, notes=(note,))
         with tempfile.TemporaryDirectory(prefix="workbench-scan-") as folder:
             request = Request(

@@ -6,7 +6,15 @@ from torch.nn import functional as F
 
 from tests.judging.one_operator import judged, observed, randn
 from workbench.graph.arithmetic.reference import measure_floors
+from workbench.graph.flat import Flat
+from workbench.graph.tracing.trace import trace
+from workbench.judging.operators.check import ABSOLUTE_NEAR_ZERO
 from workbench.numerics.assessment import assess
+
+
+class LogOfSoftmax(torch.nn.Module):
+    def forward(self, x):
+        return x.softmax(-1).log()
 
 
 def one_pass_norm(x):
@@ -109,3 +117,25 @@ def test_a_norm_of_large_half_precision_values_is_ill_conditioned_though_they_ar
 
     x = (randn(16, 256) * 0.6 + 1000).bfloat16()
     assert judged(norm, norm, x).status == "ok"
+
+
+def test_a_function_that_cancels_near_zero_is_excused_unless_small_values_are_its_job_or_are_lost():
+    def tanh_from_exp(x):
+        return ((2 * x).exp() - 1) / ((2 * x).exp() + 1)
+
+    small = randn(20, 20) * 1e-3
+
+    found = judged(torch.tanh, tanh_from_exp, small)
+    assert (found.status, found.excuse) == ("ok", ABSOLUTE_NEAR_ZERO)
+    assert judged(torch.tanh, tanh_from_exp, small * 1e-4).status != "ok"
+    assert judged(torch.tanh, lambda x: x.tanh() * 1.0005, small * 1000).status == "wrong"
+    assert judged(torch.expm1, lambda x: x.exp() - 1, small).status == "wrong"
+
+
+def test_the_log_of_a_share_that_was_flushed_to_zero_is_not_held_against_an_engine():
+    x = torch.tensor([[0.0, -95.0, -3.0]])
+    floor = measure_floors(trace(Flat(LogOfSoftmax()), (x,))[0], (x,))[0][0]
+    exact = x.double().log_softmax(-1).float()
+
+    assert assess(exact.where(x != -95, -torch.inf), floor).status == "ok"
+    assert assess(exact.where(x != -3, -torch.inf), floor).status == "non-finite"

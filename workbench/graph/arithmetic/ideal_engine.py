@@ -44,6 +44,8 @@ _NOISE_PERIOD = 32749
 _LARGE_TENSOR = 1 << 20
 # A result of these near 0 is the logarithm of a sum near 1, so it is right only in absolute terms.
 _LOG_OF_A_SHARE = ("log_softmax", "_log_softmax", "cross_entropy_loss")
+# Engines may flush the subnormal results of these to zero, and every second trial does. A log after one is then -inf.
+_UNDERFLOWING = ("softmax", "_softmax", "exp", "sigmoid")
 # Rounding to nearest errs by this many roundings, RMS.
 _USUAL_ROUNDING = 0.42
 
@@ -112,6 +114,8 @@ class IdealEngine(Arithmetic):
             results[0] = results[0] + self._tail_error(node, arguments[node.inputs[0]], results[0], dtype)
         if node.site.short_op in _LOG_OF_A_SHARE:
             results[0] = results[0] + self._noise(results[0]) * inner
+        if self.direction > 0 and dtype == torch.float32 and node.site.short_op in _UNDERFLOWING:
+            results[0] = results[0].masked_fill(results[0] < torch.finfo(dtype).tiny, 0.0)
         names = (*node.outputs, *node.writes)
         pairs = zip(names, results, strict=False)
         return [self._round(node, tensor, self.claimed(name), drift) for name, tensor in pairs]

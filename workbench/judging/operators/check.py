@@ -28,6 +28,7 @@ from workbench.numerics.scales import ordinary_size
 from workbench.results.records import Status
 
 TOWARDS_ZERO = "rounds towards zero"
+ABSOLUTE_NEAR_ZERO = "is accurate only in absolute terms near zero"
 _UNQUANTIZED = "leaves its activations unquantized, which is more exact"
 OTHER_ANSWER = "gives another of several right answers, such as a tie's other index or a vector's other sign"
 
@@ -74,6 +75,9 @@ _FEWEST_FOR_COSINE = 16
 _LEFT_BY_A_RELATIVE, _LEFT_BY_ANOTHER_ACTIVATION = 0.1, 0.4
 # A match convicts by itself only if it rests on so many different values.
 _FEWEST_TO_CONVICT = 12
+# A formula that goes through values near 1, such as (eˣ - 1) / (eˣ + 1), errs by up to so many roundings of 1. That is
+# excused while it leaves all but this share of the result.
+_ROUNDINGS_OF_ONE, _MOST_LOST_NEAR_ZERO = 16, 1e-3
 # An error under this multiple of a format's floor is too small to come from that format.
 _TOO_SMALL_FOR_FORMAT = 0.1
 
@@ -221,6 +225,8 @@ def _against_the_floor(
         ratio = _ratio(seen.outputs, measure_floors(finer, seen.inputs, narrow, lenient=True)[0])
         if ratio <= limit:
             return Judgement("ok", ratio, fine.error, excuse=_UNQUANTIZED)
+    if floor.dtype == torch.float32 and _cancels_near_zero(seen, exact[0], fine.error):
+        return dataclasses.replace(fine, ratio=LIMIT, excuse=ABSOLUTE_NEAR_ZERO)
 
     rough = worst.status in ("ok", "elevated", "wrong") and math.isfinite(worst.ratio)
     wrong = dataclasses.replace(
@@ -238,6 +244,12 @@ def _against_the_floor(
         status: Status = "wrong" if exact_sums.is_plain_sum(seen.graph) else "ok"
         return dataclasses.replace(wrong, status=status, unsure=True)
     return wrong
+
+
+def _cancels_near_zero(seen: Observation, exact: torch.Tensor, error: float) -> bool:
+    if not ops.may_cancel_near_zero(seen.node.site) or not error < _MOST_LOST_NEAR_ZERO:
+        return False
+    return bool(((seen.outputs[0] - exact).abs() <= _ROUNDINGS_OF_ONE * roundoff(torch.float32)).all())
 
 
 def _steady_error(seen: Observation, floor: Floor) -> str | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from workbench.graph.arithmetic.reference import Floors
 from workbench.graph.ir import Site, name_sites
-from workbench.judging.operators.check import TOWARDS_ZERO
+from workbench.judging.operators.check import ABSOLUTE_NEAR_ZERO, TOWARDS_ZERO
 from workbench.judging.operators.experiments import NARROW_ACCUMULATOR
 from workbench.judging.taps.operators import Suspect
 from workbench.judging.verdict.measurements import FileAsModel, Overflow
@@ -26,6 +26,7 @@ _ALL_ZERO = "every value is zero"  # a run's detail, which "is all zeros" says a
 _SHOWN_BY = {
     NARROW_ACCUMULATOR: "its sums are exact until a partial sum needs more bits",
     TOWARDS_ZERO: "its results are the exact ones with their last bits cut off",
+    ABSOLUTE_NEAR_ZERO: "its small results are off by a few roundings of 1",
 }
 
 
