@@ -13,6 +13,9 @@ from workbench.graph.arithmetic.cost import peak_bytes
 from workbench.graph.ir import Graph
 from workbench.results.errors import UnavailableError
 
+# An exporter holds its libraries, and many copies of the weights in the forms that they pass through.
+_EXPORTER_BYTES, _COPIES_IN_AN_EXPORTER = 2 << 30, 12
+
 
 def check_disk(folder: Path, weights: Iterable[torch.Tensor], dtype: torch.dtype | None) -> None:
     """Workers map the weights from files in this folder, cast to `dtype` if that is smaller."""
@@ -31,6 +34,12 @@ def check_memory(graph: Graph) -> None:
             f"The float64 reference needs about {_gib(needed)} of memory, and {_gib(free)} is free. Use smaller "
             "inputs, or judge against a backend: --reference SPEC."
         )
+
+
+def has_memory_for_builds(graph: Graph, count: int) -> bool:
+    """Whether so many exporters can each work on such a graph at once."""
+    weights = sum(tensor.nbytes for tensor in graph.constants.values())
+    return count * (_EXPORTER_BYTES + _COPIES_IN_AN_EXPORTER * weights) < psutil.virtual_memory().available
 
 
 def _gib(size: int) -> str:

@@ -44,6 +44,7 @@ from workbench.judging.fault_effect import fault_effect
 from workbench.judging.free_measurements import free_measurements
 from workbench.judging.quantization_loss import split_loss
 from workbench.judging.replay import Replay
+from workbench.judging.taps.early import start_tapped_builds
 from workbench.numerics import gpu
 from workbench.probes.base.fault import Fault
 from workbench.probes.mending.measuring import built_size
@@ -245,6 +246,8 @@ class Investigator:
         if plan.recording:
             self._record_all(judge_recording(plan, meter, plan.recording))
             return ""
+        if not self.request.one_size:  # A sweep has work for every core already.
+            start_tapped_builds(plan)
         if hasattr(plan.target.backend, "build"):
             for call in plan.calls:
                 is_ready = isinstance(call.job.model, FileForm)

@@ -11,6 +11,7 @@ from workbench.execution.reference.sources import OwnReference
 from workbench.execution.runs.meter import RunMeter
 from workbench.graph import ops
 from workbench.graph.arithmetic.reference import working_dtype
+from workbench.graph.ir import Graph
 from workbench.graph.quantized import qdq
 from workbench.judging import screen
 from workbench.judging.quantization_loss import looks_quantized
@@ -63,7 +64,7 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         half_precision=dtype is not None and is_narrow(dtype),
         in_float16=_is_in_float16(replay),
         integer_kernels=has_tipped_floor or (graph is not None and qdq.has_readings(graph)),
-        high_floor=graph is not None and any(f.relative > _HIGH_FLOOR for each in calls for f in each.floors or ()),
+        high_floor=graph is not None and _has_a_high_floor(replay),
         looks_quantized=looks_quantized(plan, stage, runs),
         defective=any((run.stage, run.process, run.call) in meter.defective for run in runs),
         hides_numbers=any(each.hides_numbers for each in calls),
@@ -77,6 +78,16 @@ def free_measurements(replay: Replay, runs: Sequence[Run], meter: RunMeter, *, t
         setting=switch.title if switch else "",
         narrowed_by=plan.narrowed_by if dtype is not None and plan.narrow == torch.float16 else "",
     )
+
+
+def is_coarse_beforehand(replay: Replay, graph: Graph) -> bool:
+    """Whether `Measurements.coarse` will hold, as far as the call's graph tells before anything has run."""
+    dtype = working_dtype(graph, dtype_like(replay.plan.narrow))
+    return is_narrow(dtype) or qdq.has_readings(graph) or _has_a_high_floor(replay)
+
+
+def _has_a_high_floor(replay: Replay) -> bool:
+    return any(floor.relative > _HIGH_FLOOR for call in replay.calls.values() for floor in call.floors or ())
 
 
 def _working_dtype(replay: Replay) -> torch.dtype | None:

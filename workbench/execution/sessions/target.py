@@ -24,6 +24,7 @@ from workbench.environment.vulkan import is_software_driver
 from workbench.execution.cache import cached, content_key
 from workbench.execution.clock import Clock
 from workbench.execution.packing.operators import calls_only_known_operators
+from workbench.execution.sessions.early_builds import Check, EarlyBuilds
 from workbench.execution.sessions.job import History, Job, not_a_finding
 from workbench.execution.sessions.session import Session
 from workbench.execution.user_files.user_export import UserExport
@@ -83,6 +84,7 @@ class Target:
         self._files: set[ModelFile] = set()
         self._builder: WorkerProcess | None = None  # kept, since an exporter's first use is by far its slowest
         self._parked: Session | None = None  # one that can be relaunched
+        self._early_builds = EarlyBuilds()
 
     def __enter__(self) -> Target:
         return self
@@ -147,6 +149,7 @@ class Target:
         """With variables that are read only after torch has been imported, which spares importing it again."""
         other = copy.copy(self)
         other._builder = other._parked = other._without_user_export = None
+        other._early_builds = EarlyBuilds()
         other.extra_env = {**self.extra_env, **variables}
         return other
 
@@ -271,6 +274,7 @@ class Target:
 
     def built(self, job: Job) -> Path:
         """The folder of the engine's files for this job, from the cache if they are there."""
+        self._early_builds.wait_for(job.key, self.check)
 
         settings = getattr(self.backend, "build_settings", self.options)
         # A third party's backend, a plugin or the user's own export can change without any version doing so.
@@ -284,6 +288,17 @@ class Target:
         environment = self.spec.get("python"), dict(self.spec.env), versions, self.torch_settings
         key = content_key(name, content, self.kind, settings, environment)
         return cached(key, functools.partial(self._build, job), None if content else self.blobs.folder)
+
+    def build_early(self, job: Job) -> None:
+        """Starts `built` in the background, in an exporter of its own."""
+
+        def build(check: Check) -> None:
+            other = self.with_late_env({})
+            other.check, other.on_close = check, []
+            with other:
+                other.built(job)
+
+        self._early_builds.start(job.key, build)
 
     def _build(self, job: Job, folder: Path) -> None:
         if isinstance(job.model, FileForm):
@@ -351,6 +366,7 @@ class Target:
                 session.worker.close()
 
     def close(self) -> None:
+        self._early_builds.end()
         for close in self.on_close:
             close()
         if self._without_user_export:

@@ -1,0 +1,38 @@
+"""Starts the builds for the check of each operator beside the model's own, where that check is certain and slow."""
+
+from __future__ import annotations
+
+import os
+
+from workbench.backends.protocol import Compiler
+from workbench.execution.plan.run_plan import RunPlan
+from workbench.execution.reference.sources import Parts
+from workbench.execution.reference.state import state_of
+from workbench.execution.resources import has_memory_for_builds
+from workbench.graph import whole_graph_taps
+from workbench.graph.state import with_state_passed
+from workbench.judging.free_measurements import is_coarse_beforehand, shapes_to_check
+from workbench.judging.replay import Replay
+from workbench.results.records import Conditions
+
+# An exporter takes about a minute for so many operators. Under that, a second exporter's start eats the gain.
+MANY_OPERATORS = 500
+
+
+def start_tapped_builds(plan: RunPlan) -> None:
+    """Under coarse rounding even a right output has its operators checked, in one more build for each shape."""
+    if not plan.target.can(Compiler) or plan.target.runs_users_file or os.cpu_count() == 1:
+        return
+    for stage in dict.fromkeys(call.stage for call in plan.calls):
+        replay = Replay.of(plan, Conditions(plan.label, stage))
+        graph = plan.reference.graph_of(replay.call)
+        if graph is None or replay.parts is not Parts.OPERATORS or len(graph.nodes) < MANY_OPERATORS:
+            continue
+        calls = [replay.calls[sample] for sample in shapes_to_check(replay)]
+        if not is_coarse_beforehand(replay, graph) or not has_memory_for_builds(graph, len(calls) + 1):
+            continue
+        for call in calls:
+            tapped = whole_graph_taps.tapped(with_state_passed(call.graph))
+            inputs = (*call.job.inputs, *state_of(stage, call.graph).values())
+            plan.target.build_early(replay.job_for(tapped, inputs))
+        return  # Further stages would only take cores from these.
