@@ -191,3 +191,17 @@ def test_searches_a_vendors_own_switches(investigate, planted_device, mlp):
     inv = investigate(*mlp, device + ",switches=VENDOR_OP_{op}=safe", runs=6, probes=["switches"])
 
     assert select(inv, Workaround)[0].code == "export VENDOR_OP_addmm=safe"
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "fault"),
+    [
+        (torch.nn.Tanh(), torch.randn(5, 10)[:, ::2], dict(op="tanh", when="not call.args[0].is_contiguous()")),
+        (torch.nn.RMSNorm(8), torch.randn(4, 8) * 1e-4, dict(op="rsqrt", when="call.args[0].max() < 1e-6")),
+    ],
+    ids=["an input with gaps", "a default that follows the dtype"],
+)
+def test_a_reproducer_keeps_what_a_plain_move_or_cast_would_change(investigate, planted_device, model, x, fault):
+    inv = investigate(model, (x,), planted_device(dict(effect="scale", **fault)), runs=1, probes=["reduce"])
+
+    assert (inv.folder / "repro.py").exists()

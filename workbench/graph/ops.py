@@ -101,6 +101,11 @@ def may_cancel_near_zero(site: Site) -> bool:
     return _matches(_THROUGH_ZERO, site)
 
 
+def has_default_epsilon(node: Node) -> bool:
+    """Torch then takes that of the input's dtype."""
+    return node.site.short_op == "rms_norm" and named_arguments(node).get("eps") is None
+
+
 def is_activation(site: Site) -> bool:
     """It is defined for every input, and does all of its bending near zero."""
     return saturates(site) or "relu" in site.short_op

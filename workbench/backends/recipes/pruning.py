@@ -1,4 +1,4 @@
-"""Takes out of a recipe the parts that do nothing for one case, so that its reproducer holds only what matters.
+"""Fits a recipe to one case, so that its reproducer holds what matters and nothing else.
 
 A recipe serves any model. Each rule here knows one printed part by its text, and leaves any other recipe as it is.
 """
@@ -14,6 +14,8 @@ _QUANTIZED_KERNELS = re.compile(
 )
 _MOVE_TO_THE_CPU = re.compile(r"^    (model = )?model.to\('cpu'\)\n", re.MULTILINE)
 _CALL_ON_THE_CPU = "lambda *inputs: [y.cpu() for y in model(*[x.to('cpu') for x in inputs])]"
+_MOVE_OF_AN_INPUT = re.compile(r"\[x\.to\(('[\w:]+')\) for x in ")
+_MOVE_WITH_ITS_GAPS = r"[x.new_empty_strided(x.shape, x.stride(), device=\1).copy_(x) for x in "
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,15 @@ class Needs:
     other_layouts: bool  # Some input is not contiguous.
     quantization: bool
     bfloat16: bool
+    gaps: bool = False  # Some input has gaps between its elements, which a plain move to a device would close.
 
 
 def pruned(recipe: str, needs: Needs) -> str:
     recipe = recipe.replace(_DYNAMIC_SHAPES, ", dynamic_shapes=model.dynamic_shapes" if needs.dynamic_shapes else "")
     if _CALL_ON_THE_CPU in recipe:
         recipe = _MOVE_TO_THE_CPU.sub("", recipe).replace(_CALL_ON_THE_CPU, "model")
+    if needs.gaps:
+        recipe = _MOVE_OF_AN_INPUT.sub(_MOVE_WITH_ITS_GAPS, recipe)
     if not needs.other_layouts:
         calls = {"    inputs = tuple(map(dense, inputs))\n": "", "[dense(x) for x in inputs]": "inputs"}
         recipe = _without_helper(recipe, "dense", calls)

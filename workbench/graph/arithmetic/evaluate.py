@@ -192,7 +192,7 @@ class Arithmetic:
         args, kwargs = arguments
         op = resolve_op(node.site.op)
         dtype = self.graph.layouts[node.outputs[0]].dtype
-        if node.site.short_op == "rms_norm" and named_arguments(node).get("eps") is None:
+        if ops.has_default_epsilon(node):
             computes_in = torch.promote_types(dtype, torch.float32)
             return args[:3], {**kwargs, "eps": torch.finfo(computes_in).eps}
         if node.site.short_op == "nan_to_num" and is_inexact(dtype):

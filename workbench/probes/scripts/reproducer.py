@@ -118,6 +118,7 @@ def _recipe(replay: Replay, subgraph: FailingSubgraph) -> str:
         # A program may hold operators that its graph does not show.
         quantization=subgraph.program is not None or any(ops.is_quantization(node.site) for node in graph.nodes),
         bfloat16=any(layout.dtype == torch.bfloat16 for layout in graph.layouts.values()),
+        gaps=any(not Layout.of(x).is_dense and 0 not in x.stride() for x in inputs),
     )
     return pruned(recipe, needs)
 
@@ -179,8 +180,10 @@ def _inputs(subgraph: FailingSubgraph, names: Mapping[str, str], case: Synthetic
 
 
 def _widening_method(graph: Graph) -> str | None:
-    """The method that turns the model into its own reference. None if its operators name their dtypes."""
+    """The method that turns the model into its own reference. None if that would change what it computes."""
     for node in graph.nodes:
+        if node.site.short_op == "nan_to_num" or ops.has_default_epsilon(node):  # Their defaults follow the dtype.
+            return None
         for value in (*node.args, *node.kwargs.values()):
             if isinstance(value, torch.dtype) and value.is_floating_point:
                 return None
