@@ -110,3 +110,10 @@ def test_a_sample_that_kills_torch_itself_is_passed_over():
         assert lanes.in_a_lane(work, Control()) == ["first", "last"]
     finally:
         lanes.close_lanes()
+
+
+def test_work_that_kills_its_process_gives_way_to_its_fallback():
+    try:
+        assert lanes.in_a_lane(os.abort, Control(), [lambda: "fallback"]) == "fallback"
+    finally:
+        lanes.close_lanes()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -22,7 +22,7 @@ from workbench.results.scan import Cell, Known, OperatorResult, Scan, Scanned, S
 from workbench.results.store import SCAN_LOG, Store, check_unused, write_whole
 from workbench.scans.lanes import close_lanes, in_a_lane
 from workbench.scans.request import ScanRequest
-from workbench.scans.tasks import OperatorDone, OperatorTask, Survey, scan_operator, survey
+from workbench.scans.tasks import OperatorDone, OperatorTask, Survey, fallbacks_of, scan_operator, survey
 from workbench.sweeps.executor import Dispatcher
 from workbench.sweeps.locks import device_lock, folder_lock
 from workbench.sweeps.resuming import engine_difference, engine_facts
@@ -46,15 +46,17 @@ class Reports:
 class _Errand(Generic[T]):
     """Work for a lane. `control` can stop it in this process only, since it is not pickled with the work."""
 
-    def __init__(self, work: Callable[[], T], control: Control | None = None) -> None:
-        self.work = work
+    def __init__(
+        self, work: Callable[[], T], control: Control | None = None, fallbacks: Sequence[Callable[[], T]] = ()
+    ) -> None:
+        self.work, self.fallbacks = work, fallbacks
         self.control = control or Control()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Errand, (self.work,)
+        return _Errand, (self.work, None, self.fallbacks)
 
     def run(self) -> T:
-        return in_a_lane(self.work, self.control)
+        return in_a_lane(self.work, self.control, self.fallbacks)
 
 
 def conduct_scan(
@@ -139,7 +141,7 @@ class _ScanRunner:
         if not tasks:
             return
         began, stopped = time.monotonic(), True
-        errands = [_Errand(functools.partial(scan_operator, task), self.control) for task in tasks]
+        errands = [_Errand(functools.partial(scan_operator, task), self.control, fallbacks_of(task)) for task in tasks]
         try:
             self._progress()
             dispatcher.run(_Errand.run, errands, self.control, self._keep)

@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, cast
@@ -53,6 +53,10 @@ class LaneDied(Exception):
     """An earlier lane died of this very step."""
 
 
+class LaneLost(UnavailableError):
+    """A lane died of something other than a step that could be left out."""
+
+
 @contextmanager
 def risking(label: str) -> Iterator[None]:
     """For a step that might crash or hang this process. The work is then begun again, and this raises LaneDied."""
@@ -73,8 +77,16 @@ def pass_on_links(event: object) -> None:
         write_whole(_note.with_name(_LINK), json.dumps(vars(event)))
 
 
-def in_a_lane(work: Callable[[], T], control: Control) -> T:
-    """`work` and its result are pickled. A stop ends the lane."""
+def in_a_lane(work: Callable[[], T], control: Control, fallbacks: Sequence[Callable[[], T]] = ()) -> T:
+    """`work` and its result are pickled. A stop ends the lane. If the work kills it, the next fallback is tried."""
+    *earlier, last = work, *fallbacks
+    for attempt in earlier:
+        with suppress(LaneLost):
+            return _leaving_out_fatal_steps(attempt, control)
+    return _leaving_out_fatal_steps(last, control)
+
+
+def _leaving_out_fatal_steps(work: Callable[[], T], control: Control) -> T:
     fatal: set[str] = set()
     while True:
         lane = _take()
@@ -82,7 +94,7 @@ def in_a_lane(work: Callable[[], T], control: Control) -> T:
             return lane.run(work, frozenset(fatal), control)
         except (Crashed, Hung) as error:
             if not lane.note.exists() or len(fatal) == _MOST_DEATHS:
-                raise UnavailableError(f"A process of the scan was lost ({error}).") from None
+                raise LaneLost(f"A process of the scan was lost ({error}).") from None
             fatal.add(lane.note.read_text())
         finally:
             _give_back(lane)

@@ -110,6 +110,13 @@ def scan_operator(task: OperatorTask) -> OperatorDone:
     )
 
 
+def fallbacks_of(task: OperatorTask) -> list[Callable[[], OperatorDone]]:
+    """For a task that kills its process. Probes try odd sizes on the CPU, where a kernel may crash on them."""
+    without_probes = dataclasses.replace(task, request=dataclasses.replace(task.request, probes=()))
+    lost = OperatorResult(*task.cell, "inconclusive", "The workbench died of it, which says nothing of the backend.")
+    return [functools.partial(scan_operator, without_probes), functools.partial(OperatorDone, lost)]
+
+
 @functools.cache
 def _spare_the_collector() -> None:
     """PyTorch's samples are a million lasting objects, which each full collection would go through."""
