@@ -69,6 +69,8 @@ def with_layouts(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
     try:
         for node in graph.nodes:
             node = _following_its_input(node, graph.layouts, layouts)
+            if _has_more_key_heads(node, layouts):
+                return None
             results = arithmetic.call(node, {name: values[name] for name in node.inputs}, torch.float32)
             for name, tensor in zip(node.outputs, results, strict=True):
                 values[name] = tensor
@@ -79,6 +81,14 @@ def with_layouts(graph: Graph, layouts: Mapping[str, Layout]) -> Graph | None:
     if any(not layouts[name].numel and graph.layouts[name].numel for name in graph.outputs):
         return None
     return dataclasses.replace(graph, nodes=tuple(nodes), layouts=layouts, constants=constants)
+
+
+def _has_more_key_heads(node: Node, layouts: Mapping[str, Layout]) -> bool:
+    """Torch's flash attention for the CPU then divides by zero, which kills the process."""
+    if "flash_attention" not in node.site.op:
+        return False
+    query, key = (layouts[name].shape for name in node.inputs[:2])
+    return key[1] > query[1]
 
 
 def _zeros(layout: Layout) -> torch.Tensor:
