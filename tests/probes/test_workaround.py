@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -105,12 +106,15 @@ def test_a_lone_fp16_file_is_mended_into_another_that_is_judged_too(investigate,
 
     mend = mend_of(inv)
     assert [finding.kind for finding in inv.findings] == ["overflow"]
-    assert (len(mend["keeps"]), mend["file"], mend["file_verdict"]) == (3, "mended_2.onnx", "healthy")
+    assert (len(mend["keeps"]), mend["file"], mend["file_verdict"]) == (4, "mended_2.onnx", "healthy")
     assert path.read_bytes() == theirs
     exec(inv.workarounds[0].code.replace('"model_', f'"{tmp_path}/model_'), {})
     for name in (mend["file"], "model_fp16.onnx"):
         (got,) = onnxruntime.InferenceSession(tmp_path / name).run(None, {"x": x.numpy()})
         assert relative(torch.tensor(got), model(x)) < 0.003
+    # The inputs were made up, so the mend must hold for far larger ones.
+    np.save(larger := tmp_path / "larger.npy", x.numpy() * 100)
+    assert investigate(inv.folder / mend["file"], [larger], "vulkan", runs=1).verdict == "healthy"
 
 
 def test_a_smaller_error_is_no_gain_unless_the_tasks_own_figure_gains(investigate):

@@ -25,6 +25,7 @@ QUESTIONS = {
 _IS_IT_A_BUG = {"faulty": "Yes.", "healthy": "No.", "inconclusive": "Not known."}
 # What these probes confirm is a cause, and no finding repeats it.
 _CAUSAL_PROBES = ("export", "dynamic", "races")
+_OVERFLOWS_TOO = "The overflow is no engine's fault: the model's own values are too large for fp16."
 _RUN_THE_MODEL = (
     "Run the model itself on that device, through runner=PATH for a phone. That can find the operator and a workaround."
 )
@@ -143,6 +144,8 @@ class _Backend:
             if "/" not in origin.project:  # A repository's name keeps its spelling.
                 text = text[:1].upper() + text[1:]
             said.append(Statement("origin", text, self._place(origin.stage, self._culprit_of(origin))))
+        if said and self.overflows and not any(finding.kind == "overflow" for finding in self.findings):
+            said.append(Statement("overflow-party", _OVERFLOWS_TOO))
         for asked in self._asked("export"):
             if asked.answer != "confirmed" and not any(asked.evidence in each.text for each in said):
                 said.append(Statement("export", asked.evidence, self._place(asked.stage), is_aside=bool(self.origins)))

@@ -26,6 +26,8 @@ def taking_part(summary: Summary) -> dict[str, dict[str, str]]:
     def bears(heading: str, name: str) -> bool:
         if heading == "Packages" and name in _MODEL_LIBRARIES:
             return libraries is None or name in libraries
+        if (heading, name) == ("Vulkan", "Devices") and "llvmpipe" in used:
+            return False  # The machine has no device of its own, which the software driver that ran makes up for.
         # A vendor's plugin may sit on top of any of these.
         needs = [need for fact, need in _ONLY_WITH.items() if re.search(fact, f"{heading} {name}")]
         return "plugin=" in used or all(re.search(need, used) for need in needs)

@@ -37,6 +37,9 @@ from workbench.worker.reference import ReferenceCommands
 
 # Other inputs give other values, so whatever comes within so many times of the end of the range is kept too.
 _HEADROOMS = (2, 16)
+# Random token ids leave a T5 encoder's values a hundred times smaller than a sentence does.
+_HEADROOMS_FOR_MADE_INPUTS = (256,)
+_TRY_REAL_INPUTS = "Its inputs were made up, and real ones may give larger values, so try it on some of yours."
 _ALL_IN_FLOAT32 = "def mend(model):\n    return model.float()\n"
 
 
@@ -156,7 +159,8 @@ def _of_a_file(fault: Fault, seen: Sequence[StageCall]) -> tuple[list[Candidate]
     if references is None or references.file.computes_in != "float16":
         return [], None
     ranges = [file_ranges(fault.plan, references, call) for call in seen]
-    found = filter(None, (_wide_nodes(fault, ranges, HALF.max / headroom) for headroom in _HEADROOMS))
+    headrooms = _HEADROOMS_FOR_MADE_INPUTS if fault.plan.has_made_inputs else _HEADROOMS
+    found = filter(None, (_wide_nodes(fault, ranges, HALF.max / headroom) for headroom in headrooms))
     return list({each.keeps: each for each in found}.values()), _wide_nodes(fault, ranges, -1.0)
 
 
@@ -185,12 +189,15 @@ def _wide_nodes(fault: Fault, ranges: Sequence[FileRanges], limit: float) -> Can
     kept = _read_by([*nodes, *graph.leading_to(_read_by(nodes) - graph.varying)]) & weights.keys()
     layers = list(dict.fromkeys(node.site.module or node.name for node in nodes))
     named = _named(layers, [each for _, each in first.by_node()], "layer")
+    remark = "The file stores every weight as it did."
+    if fault.plan.has_made_inputs and not fault.plan.held_out and limit >= 0:
+        remark = f"{_TRY_REAL_INPUTS} {remark}"
     return Candidate(
-        f"Keep {count(len(nodes), 'node')}, in {named}, in fp32" if limit >= 0 else "Keep every node in fp32",
+        f"Keep {count(len(nodes), 'node')} in fp32, in {named}" if limit >= 0 else "Keep every node in fp32",
         lines,
         tuple(node.name or node.outputs[0] for node in nodes),
         change_call=functools.partial(on_the_file, path),
-        remark="The file still stores every weight as it did.",
+        remark=remark,
         share=_share_of_weights(sum(weights[name] for name in kept), sum(weights.values())),
         file=built_file,
     )
@@ -217,9 +224,9 @@ def with_short_sums(fault: Fault, candidate: Candidate) -> Candidate | None:
         return None
     return dataclasses.replace(
         candidate,
-        title=f"{candidate.title}, and sum {count(found[1], 'long product')} in pieces",
+        title=f"{candidate.title}, and split the long sums of {count(found[1], 'matrix product')}",
         change_call=change,
-        remark=f"{candidate.remark} Only the mended file has the pieces, and not the lines.".strip(),
+        remark=f"{candidate.remark} The mended file has the split sums, which the lines to paste lack.".strip(),
     )
 
 

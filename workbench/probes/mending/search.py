@@ -182,7 +182,7 @@ class Search:
         fault, goal, cure, candidate = self.fault, self.goal, self._cure, chosen.candidate
         figures = self._figures(chosen)
         remark = candidate.remark if not (cure and candidate.keeps_off) or cure.stayed == [] else ""
-        if candidate.share is not None:
+        if candidate.share:
             remark = _sentences(f"That keeps {percent(candidate.share)} of the weights in fp32.", remark)
         cost = _CHECKED_ALONE if goal.at_the_operator else _sentences(remark, self._cost(chosen))
         evidence = _sentences(figures, cost)

@@ -112,7 +112,12 @@ function render({ model, el }) {
       const template = document.createElement("template");
       template.innerHTML = model.get(name).html ?? "";
       const news = () => region.querySelector(".wbp-alert, .wbp-meter"), before = news();
+      const was = root.getBoundingClientRect();
       morph(region, template.content, model.get(name).stamp);
+      // A much shorter page would leave the reader looking at the blank space under it.
+      const now = root.getBoundingClientRect();
+      const wasBeingRead = was.top < 0 && was.bottom > innerHeight / 2;
+      if (wasBeingRead && now.height < was.height && now.bottom < innerHeight / 2) root.scrollIntoView();
       silent.hidden = true;
       expectNews(false);
       expectNews(root.querySelector("[data-state=running]"));
