@@ -120,6 +120,9 @@ class Tap:
             self.product = call, before, outputs[0]
         else:
             self._observe(call, self._graph(call, outputs), before, outputs)
+        if call.reshapes is not None:  # Its copy has the old shape.
+            self.copies.pop(call.reshapes, None)
+            self.watched.pop(call.reshapes, None)
         return result
 
     def _sum_of_product(self, call: Call) -> object:

@@ -70,6 +70,8 @@ class Tracer:
             return result
         is_view = not written and any(memory_of(outputs[0]) == memory_of(tensor) for tensor in call.tensors[:1])
         names = tuple(self._define(tensor, identifier(call.site.short_op)) for tensor in outputs)
+        if call.reshapes is not None:
+            self.names[call.reshapes] = names[0]
         for tensor in written:
             self.writers[memory_of(tensor)].append(names[0])
         self.nodes.append(Node(call.site, args, kwargs, names, call.source, is_view, writes, after))

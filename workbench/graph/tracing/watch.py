@@ -25,6 +25,8 @@ from workbench.graph.module import MODULE_PATH
 Kwargs = dict[str, object]
 
 CAST = torch.ops.aten.to.dtype  # as autocast calls it
+# These change a tensor's shape and none of its values, so they are seen as the views that they stand for.
+_VIEWS_IN_PLACE = ("squeeze_", "unsqueeze_", "transpose_", "t_", "swapdims_", "swapaxes_")
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _OURS, _WORKER = (str(Path(__file__).parents[2] / name) + os.sep for name in ("graph", "worker"))
@@ -39,6 +41,7 @@ class Call:
     kwargs: Kwargs
     site: Site
     source: tuple[str, int]
+    reshapes: torch.Tensor | None = None  # The model called this view in place, so that tensor becomes its result.
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -109,10 +112,12 @@ class _Watcher(TorchDispatchMode):
             return NotImplemented
         module, source = caller_of(sys._getframe(1), self.paths)
 
-        def handle(op: torch._ops.OpOverload, args: tuple[object, ...], kwargs: Kwargs) -> object:
+        def handle(
+            op: torch._ops.OpOverload, args: tuple[object, ...], kwargs: Kwargs, reshapes: torch.Tensor | None = None
+        ) -> object:
             site = Site(str(op), module, self.counts[str(op), module])
             self.counts[str(op), module] += 1
-            return self.handle(Call(op, args, kwargs, site, source))
+            return self.handle(Call(op, args, kwargs, site, source, reshapes))
 
         def cast(tensor: torch.Tensor) -> object:
             is_eligible = tensor.is_floating_point() and tensor.dtype not in (dtype, torch.float64)
@@ -121,6 +126,9 @@ class _Watcher(TorchDispatchMode):
         autocast = _autocast_inside(op, args) if is_inside_autocast() else None
         # With the keys put back, the device gets the same kernels as in a run that nobody watches.
         with torch._C._ForceDispatchKeyGuard(*self.plain_keys):
+            if (view := _as_a_view(op)) and isinstance(args[0], torch.Tensor):
+                handle(view, args, kwargs, reshapes=args[0])
+                return op(*args, **kwargs)
             if autocast and (dtype := _dtype_under(autocast, op, args, kwargs)):
                 args, kwargs = replace((args, kwargs), torch.Tensor, cast)
             return handle(op, args, kwargs)
@@ -142,6 +150,14 @@ class _Watcher(TorchDispatchMode):
             raise NotImplementedError(f"the control-flow operator {op.name()} cannot be followed")
         with self:
             return follow(*args, **kwargs)
+
+
+@functools.cache
+def _as_a_view(op: torch._ops.OpOverload) -> torch._ops.OpOverload | None:
+    if op.namespace != "aten" or op._opname not in _VIEWS_IN_PLACE:
+        return None
+    views = getattr(torch.ops.aten, op._opname.removesuffix("_"))
+    return getattr(views, op._overloadname if op._overloadname in views.overloads() else views.overloads()[0])
 
 
 def is_inside_autocast() -> bool:
