@@ -182,3 +182,13 @@ def test_listing_the_backends_builds_no_environment(monkeypatch, tmp_path):
 
     assert not found.usable and "workbench backends --install litert" in found.detail
     assert not any(tmp_path.iterdir())
+
+
+def test_a_first_input_that_openvino_drops_as_unused_is_no_fault(investigate):
+    class SecondOnly(nn.Module):
+        def forward(self, unused, x):
+            return x * 2
+
+    inv = investigate(SecondOnly(), (torch.randn(2, 3), torch.randn(4)), "openvino", runs=1)
+
+    assert inv.verdict == "healthy"

@@ -159,7 +159,11 @@ class OpenVino:
         import openvino
 
         refuse_float64(inputs, "OpenVINO")
-        openvino.save_model(self._convert(model, inputs), file_in(folder, IR), compress_to_fp16=False)
+        converted = self._convert(model, inputs)
+        if len(converted.inputs) < len(inputs):  # The converter takes an unused first input for `self`, and drops it.
+            unused = openvino.opset13.parameter([-1] * inputs[0].dim(), _to_openvino(inputs[0]).element_type)
+            converted = openvino.Model(converted.get_results(), [unused, *converted.get_parameters()])
+        openvino.save_model(converted, file_in(folder, IR), compress_to_fp16=False)
 
     def _convert(self, model: nn.Module, inputs: Tensors) -> Model:
         import openvino
