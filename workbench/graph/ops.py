@@ -35,7 +35,7 @@ _DECOMPOSITIONS = re.compile(r"_?linalg_(eigh?|eigvals|svd|qr|lu|lu_factor(_ex)?
 _WRITES = re.compile(r"scatter|index_put|index_copy|put|max_unpool.d")
 _GATED = re.compile(r"gelu|silu|mish|hardswish")
 _SATURATING = re.compile(r"(hard|log_)?sigmoid|tanh|erf|softplus|[sc]?elu|glu")
-_THROUGH_ZERO = re.compile(r"a?(sin|tan)h?|erf|[sc]?elu")
+_CANCELLING = re.compile(r"a?(sin|tan)h?|erf|[sc]?elu|sigmoid")
 _PICKS = re.compile(r"embedding|index|index_select|gather")
 _MOVES = re.compile(
     r"cat|stack|clone|contiguous|reshape|flatten|repeat(_interleave)?|.*pad.*|.*nearest.*|.*max_pool.*|relu|dropout|where"
@@ -97,8 +97,8 @@ def saturates(site: Site) -> bool:
 
 
 def may_cancel_near_zero(site: Site) -> bool:
-    """It passes through zero, where shading languages promise only an absolute accuracy. log1p and expm1 owe more."""
-    return _matches(_THROUGH_ZERO, site)
+    """It comes near zero, where shading languages promise only an absolute accuracy. log1p and expm1 owe more."""
+    return _matches(_CANCELLING, site)
 
 
 def has_default_epsilon(node: Node) -> bool:

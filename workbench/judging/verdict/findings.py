@@ -181,8 +181,11 @@ def _summary(kind: Kind, bad: Sequence[Run], runs: Sequence[Run]) -> str:
     largest = max(run.worst_error for run in bad)
     # Other sentences give the error of one sample, or of all together, so this one says that it is the worst.
     at_worst = "at worst " if len({off_by(run.error) for run in bad}) > 1 or len(samples) < total else ""
+    in_all = f"{at_worst}off by {off_by(worst.error)} (RMS) and"
+    if math.isinf(worst.error):
+        in_all = "it should be zero, and is off"
     text = (
-        f"{what} is wrong {often}: {at_worst}off by {off_by(worst.error)} (RMS) and by up to {multiple(largest)} "
+        f"{what} is wrong {often}: {in_all} by up to {multiple(largest)} "
         f"in one value, which is {beyond_rounding(max(run.floor_ratio for run in bad))}."
     )
     if WITHOUT_LARGER_VALUES in worst.detail:
