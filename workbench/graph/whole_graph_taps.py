@@ -26,7 +26,7 @@ def replay(graph: Graph, inputs: Tensors, taps: Iterator[torch.Tensor]) -> Itera
     units = cut.operator_graphs(graph)
     last_use = {name: node for node, unit in units.items() for name in (*unit.inputs, *unit.outputs)}
     for node, unit in units.items():
-        outputs = tuple(_as_traced(next(taps), graph.layouts[name]) for name in unit.outputs)
+        outputs = tuple(as_traced(next(taps), graph.layouts[name]) for name in unit.outputs)
         yield Observation(unit, tuple(_copy(values[name], name in written) for name in unit.inputs), outputs)
 
         # A write through a view must reach the tensor behind it, as it did in the engine.
@@ -45,7 +45,7 @@ def replay(graph: Graph, inputs: Tensors, taps: Iterator[torch.Tensor]) -> Itera
                 values.pop(name, None)
 
 
-def _as_traced(tap: torch.Tensor, layout: Layout) -> torch.Tensor:
+def as_traced(tap: torch.Tensor, layout: Layout) -> torch.Tensor:
     """An engine that has no complex numbers gives them as pairs."""
     if layout.dtype.is_complex and tap.is_floating_point() and tap.shape == (*layout.shape, 2):
         return torch.view_as_complex(tap.contiguous())

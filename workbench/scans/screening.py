@@ -15,6 +15,7 @@ from workbench.graph import ops
 from workbench.graph.arithmetic.reference import measure_floors, working_dtype
 from workbench.graph.ir import Tensors, replace
 from workbench.graph.tracing.tap import Observation
+from workbench.graph.whole_graph_taps import as_traced
 from workbench.judging.operators.check import judge_operator
 from workbench.numerics.assessment import assess
 from workbench.numerics.floor import NEAR
@@ -64,7 +65,8 @@ def suspicion_of_outputs(case: ReferencedCase, outputs: Tensors, narrow: Narrow 
     graph = case.graph
     could_hide = is_narrow(working_dtype(graph, dtype_like(narrow))) or case.rounding_decides
     if len(graph.nodes) == 1 and graph.outputs == graph.nodes[0].outputs and (could_hide or not is_near):
-        judgement = judge_operator(Observation(graph, case.inputs, outputs), narrow)
+        results = tuple(map(as_traced, outputs, (graph.layouts[name] for name in graph.outputs)))
+        judgement = judge_operator(Observation(graph, case.inputs, results), narrow)
         is_near = judgement.status == "ok" and (is_near or not judgement.unsure)
         symptom = re.sub(r"[-\d.]+", "", judgement.relative) or symptom
     if is_near or (worst.status != "ok" and _is_right_in_another_reading(case, outputs, narrow)):
