@@ -44,7 +44,7 @@ _NOISE_PERIOD = 32749
 _LARGE_TENSOR = 1 << 20
 # A result of these near 0 is the logarithm of a sum near 1, so it is right only in absolute terms.
 _LOG_OF_A_SHARE = ("log_softmax", "_log_softmax", "cross_entropy_loss")
-# Engines may flush the subnormal results of these to zero, and every second trial does. A log after one is then -inf.
+# Engines may flush subnormal numbers to zero within these, and every second trial does. A log after one shows it.
 _UNDERFLOWING = ("softmax", "_softmax", "exp", "sigmoid")
 # Rounding to nearest errs by this many roundings, RMS.
 _USUAL_ROUNDING = 0.42
@@ -115,7 +115,7 @@ class IdealEngine(Arithmetic):
         if node.site.short_op in _LOG_OF_A_SHARE:
             results[0] = results[0] + self._noise(results[0]) * inner
         if self.direction > 0 and dtype == torch.float32 and node.site.short_op in _UNDERFLOWING:
-            results[0] = results[0].masked_fill(results[0] < torch.finfo(dtype).tiny, 0.0)
+            results[0] = _without_subnormal_part(results[0])
         names = (*node.outputs, *node.writes)
         pairs = zip(names, results, strict=False)
         return [self._round(node, tensor, self.claimed(name), drift) for name, tensor in pairs]
@@ -274,6 +274,13 @@ def _last_activations(graph: Graph) -> set[Node]:
         ):
             reaching.update(node.inputs)
     return found
+
+
+def _without_subnormal_part(positive: torch.Tensor) -> torch.Tensor:
+    """The nearest multiple of fp32's smallest normal number that is not larger."""
+    info = torch.finfo(torch.float32)
+    is_tiny = positive < info.tiny / info.eps
+    return torch.where(is_tiny, (positive / info.tiny).floor() * info.tiny, positive) if is_tiny.any() else positive
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
