@@ -90,7 +90,8 @@ class _Backend:
         self.is_recording = opened(inv).spec_of(self.name).partition(",")[0] == "recorded"
         self.file_is_at_fault = any(origin.party == "file" for origin in self.origins)
         self.mends = select(inv, records.Mend, backend=self.name)
-        self.overflows = any(finding.kind == "overflow" for finding in self.findings) or bool(
+        self.has_overflow_finding = any(finding.kind == "overflow" for finding in self.findings)
+        self.overflows = self.has_overflow_finding or bool(
             select(inv, records.Conditions, backend=self.name, overflows=True)
         )
 
@@ -113,7 +114,7 @@ class _Backend:
         confirmed = [each for each in self._asked(*_CAUSAL_PROBES) if each.answer == "confirmed"]
         said = [Statement("cause", each.evidence, self._place(each.stage)) for each in confirmed]
         # A finding of an overflow has given its layers and its effect already.
-        if self.overflows and not any(finding.kind == "overflow" for finding in self.findings):
+        if self.overflows and not self.has_overflow_finding:
             said += self._half_precision()
         said += self._culprits()
         for trigger in select(self.inv, records.Trigger, backend=self.name):
@@ -144,7 +145,7 @@ class _Backend:
             if "/" not in origin.project:  # A repository's name keeps its spelling.
                 text = text[:1].upper() + text[1:]
             said.append(Statement("origin", text, self._place(origin.stage, self._culprit_of(origin))))
-        if said and self.overflows and not any(finding.kind == "overflow" for finding in self.findings):
+        if said and self.overflows and not self.has_overflow_finding:
             said.append(Statement("overflow-party", _OVERFLOWS_TOO))
         for asked in self._asked("export"):
             if asked.answer != "confirmed" and not any(asked.evidence in each.text for each in said):
