@@ -10,6 +10,7 @@ family of engines, which imports the rest and forks the workers.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
@@ -20,7 +21,7 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict
 
@@ -58,6 +59,33 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@contextlib.contextmanager
+def _counting_gpus_in_a_fork(torch: Any) -> Iterator[None]:
+    """Libraries ask whether there is a GPU as they are imported, and asking opens it.
+
+    `torch.cuda.is_available` itself stays as it is, since dynamo notes which function that is.
+    """
+    count = getattr(torch._C, "_cuda_getDeviceCount", None)
+    if count is None:  # This torch was built without CUDA.
+        yield
+        return
+    torch._C._cuda_getDeviceCount = functools.partial(_ask_a_fork, count)
+    try:
+        yield
+    finally:
+        torch._C._cuda_getDeviceCount = count
+
+
+@functools.cache
+def _ask_a_fork(count: Callable[[], int]) -> int:
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(count())
+        finally:
+            os._exit(0)
+    return max(0, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
 def _serve(descriptor: int, threads: int = 0) -> NoReturn:
@@ -159,13 +187,10 @@ class _Launcher:
             if not self.threads:
                 self.threads = torch.get_num_threads()
                 torch.set_num_threads(1)  # a thread pool does not survive a fork
-            is_available = torch.cuda.is_available
-            for name in modules:
-                # diffusers asks for CUDA as it is imported, only to pick a default, and asking opens the device.
-                torch.cuda.is_available = (lambda: False) if name.startswith("diffusers") else is_available
-                with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
-                    importlib.import_module(name)
-            torch.cuda.is_available = is_available
+            with _counting_gpus_in_a_fork(torch):
+                for name in modules:
+                    with contextlib.suppress(Exception):  # the worker will meet the same error, and report it
+                        importlib.import_module(name)
         except Exception:
             return False
         opened = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]

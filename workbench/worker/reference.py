@@ -63,10 +63,14 @@ class ReferenceCommands:
         self._weight = functools.cache(blobs.get)
         self._wide = WideWeights()
 
-    def trace(self, model: StageForm, inputs: Tensors, in_order: bool = False) -> Traced:
-        """With `in_order`, a model that keeps state goes on from the last such call of its stage."""
+    def trace(self, model: StageForm, inputs: Tensors, in_order: bool = False, helper: str | None = None) -> Traced:
+        """With `in_order`, a model that keeps state goes on from the last such call of its stage.
+
+        `helper` is a CUDA device for the largest products.
+        """
         steps = self._steps.setdefault(model.stage, Steps(self.blobs))
-        call = steps.next(model, inputs) if in_order else steps.alone(model, inputs)
+        with gpu.helping(helper):
+            call = steps.next(model, inputs) if in_order else steps.alone(model, inputs)
         graph = call.graph if call.step else dataclasses.replace(call.graph, state_before={}, state_after={})
         return Traced(
             graph_to_json(graph, self.blobs.put), call.effects, call.hashes, call.seconds, call.random, call.step
@@ -123,14 +127,17 @@ class ReferenceCommands:
                 own, inputs, how.narrow, trial_inputs=trial_inputs, check=count, keep_trials=how.keep_trials
             )
 
-    def call(self, model: StageForm, inputs: Tensors, aftermath: Aftermath, one_thread: bool) -> list[str]:
+    def call(
+        self, model: StageForm, inputs: Tensors, aftermath: Aftermath, one_thread: bool, helper: str | None
+    ) -> list[str]:
         """Hashes of what a call gives, on a model that keeps the state which this worker's earlier calls left."""
         if one_thread:
             torch.set_num_threads(1)
         flat = self._models.stage(model)
         observer = self._observers.setdefault(model, Observer(flat))
         inputs = tuple(tensor.clone() for tensor in inputs)  # as for a trace, which this must equal bit for bit
-        outputs, overwritten = observer.call(lambda given: Tracer(given).run(flat), inputs, aftermath)
+        with gpu.helping(helper):
+            outputs, overwritten = observer.call(lambda given: Tracer(given).run(flat), inputs, aftermath)
         return [*map(digest, outputs), *overwritten]
 
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from workbench.graph.arithmetic import cost, products
 from workbench.graph.arithmetic.evaluate import Arithmetic
@@ -106,3 +107,30 @@ def test_counts_the_multiplications_and_the_memory_of_a_pass():
         graph, _, _ = traced(nn.Sequential(nn.Conv2d(512, 512, 3, padding=1), nn.SiLU()), torch.empty(1, 512, 256, 256))
     assert cost.is_large(graph)
     assert cost.peak_bytes(graph) == 5 * 512 * 256 * 256 * 8
+
+
+@pytest.mark.parametrize("is_wrong", [True, False])
+def test_a_trace_takes_a_large_linear_layer_from_the_gpu_only_if_it_is_right(monkeypatch, is_wrong):
+    class WrongInFloat64(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function == torch.ops.aten.linear.default and result.dtype == torch.float64:
+                on_gpu.append(function)
+                result[0, 0] += 0.01 if is_wrong else 0
+            return result
+
+    model, x, on_gpu = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32), nn.Linear(32, 2)), torch.randn(8, 32), []
+    monkeypatch.setattr(products, "_WORTH_A_GPU", 8 * 32 * 32)
+    check = products.large_linear_on_gpu
+    monkeypatch.setattr(products, "large_linear_on_gpu", lambda *call: within(WrongInFloat64(), check, *call))
+
+    with gpu.helping("cpu:0"):
+        _, (output,), _ = traced(model, x)
+
+    torch.testing.assert_close(output, model(x))
+    assert len(on_gpu) == (1 if is_wrong else 2)
+
+
+def within(context, function, *arguments):
+    with context:
+        return function(*arguments)

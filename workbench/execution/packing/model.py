@@ -66,6 +66,7 @@ class PackedModel:
         self.casts_attributes = False  # as `StageForm` has it
         self.device_casts: dict[tuple[str, int], DeviceCasts] = {}  # by stage and sample
         self.script: Script | None = None  # set when running the case's file again would give the same case
+        self.gpu: str | None = None  # the backend's CUDA device, which takes the largest products of a trace
         self._in_float32: dict[bool, PackedModel] = {}
         self._mapped = functools.cache(lambda named: blobs.get_constant(named[1]))
         narrowed = parse_dtype(dtype) if dtype else None
@@ -95,10 +96,12 @@ class PackedModel:
         """The same call of the twin, if there is one."""
         return dataclasses.replace(form, case=self.twin) if self.twin else form
 
-    def for_one_backend(self, script: Script | None) -> PackedModel:
+    def for_one_backend(self, script: Script | None, gpu: str | None) -> PackedModel:
         """A copy that shares the pickle, and takes what is learned on one device."""
         own = copy.copy(self)
-        own.device_casts, own.script = {}, script
+        own.device_casts = {}
+        own.script = script
+        own.gpu = gpu
         return own
 
     def with_case(self, case: Case) -> PackedModel:
@@ -186,7 +189,7 @@ class PackedModel:
             what += f" on sample {sample}"
         try:
             form = self.for_the_reference(self.form(stage, sample))
-            traced = worker.ask(command(ReferenceCommands.trace, form, inputs, in_order), timeout=limit)
+            traced = worker.ask(command(ReferenceCommands.trace, form, inputs, in_order, self.gpu), timeout=limit)
         except RaisedInWorker as error:
             if self.casts and not self.casts_attributes and not sample and _MIXED_DTYPES.search(str(error)):
                 self.casts_attributes = True  # It may hold a table from before the cast.
@@ -258,7 +261,7 @@ class PackedModel:
                 start = time.monotonic()
                 assert isinstance(job.model, StageForm)
                 limit = _CPU_LOAD_SECONDS + _TIMES_AN_EARLIER_CALL * max(slowest, call.job.cpu_seconds)
-                again = command(ReferenceCommands.call, job.model, job.inputs, job.aftermath, one_thread)
+                again = command(ReferenceCommands.call, job.model, job.inputs, job.aftermath, one_thread, self.gpu)
                 try:
                     hashes = worker.ask(again, timeout=limit if slowest else math.inf)
                 except (RaisedInWorker, Crashed, Hung):

@@ -169,7 +169,7 @@ class Planner:
         setup.progress("copying the model")
         if not target.executes:  # A recording's dtype is that of its files, and casts no model.
             return plan_of_a_recording(self._pack(case, None), setup, self.reference)
-        packed = self._pack(case, target.spec.get("dtype"))
+        packed = self._pack(case, target.spec.get("dtype"), target.gpu)
         setup = precision.as_files_declare(setup, files, packed)
         export = export_for(packed, setup)
         if unread:
@@ -182,10 +182,10 @@ class Planner:
             plan = plan_of_a_model(packed, narrower, self.reference, export, one_size=self.one_size)
         return dataclasses.replace(plan, file_is_the_model=file_is_the_model)
 
-    def _pack(self, case: Case, dtype: str | None) -> PackedModel:
+    def _pack(self, case: Case, dtype: str | None, gpu: str | None = None) -> PackedModel:
         if (case, dtype) not in self._packed:
             self._packed[case, dtype] = PackedModel(case, self.blobs, self.clock, dtype)
-        return self._packed[case, dtype].for_one_backend(self.script)
+        return self._packed[case, dtype].for_one_backend(self.script, gpu)
 
     def _keep_shipped_files(self) -> None:
         """One backend's export may write, by any means, where another's file lies."""

@@ -22,8 +22,6 @@ Values = dict[str, torch.Tensor]
 _Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 _CPU = torch.device("cpu")
-# Two sound float64 results differ by far less than this share, and an fp32 one by far more.
-_SAME_IN_FLOAT64 = 1e-10
 _MEDIAN_SAMPLE = 1 << 14  # elements
 
 
@@ -181,7 +179,7 @@ class Arithmetic:
 
     def _is_as_on_the_cpu(self, node: Node, arguments: Values, results: list[torch.Tensor]) -> bool:
         if products.can_be_checked(node, arguments) and products.is_right(
-            node, arguments, results[0], _SAME_IN_FLOAT64
+            node, arguments, results[0], products.SAME_IN_FLOAT64
         ):
             return True
         pairs = zip(results, self._call(node, arguments, torch.float64, _CPU), strict=True)
@@ -235,7 +233,9 @@ def _is_same(got: torch.Tensor, want: torch.Tensor) -> bool:
         return torch.equal(got, want)
     # The median is the scale, so that a mask of huge values does not raise it for the rest.
     typical = want.flatten()[:: want.numel() // _MEDIAN_SAMPLE | 1].abs().nan_to_num_(0.0, 0.0, 0.0).median().item()
-    return torch.allclose(got, want, rtol=_SAME_IN_FLOAT64, atol=_SAME_IN_FLOAT64 * typical, equal_nan=True)
+    return torch.allclose(
+        got, want, rtol=products.SAME_IN_FLOAT64, atol=products.SAME_IN_FLOAT64 * typical, equal_nan=True
+    )
 
 
 def _wider(dtype: torch.dtype, work: torch.dtype) -> torch.dtype:

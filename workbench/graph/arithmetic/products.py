@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 
@@ -9,15 +10,21 @@ import torch
 from torch.nn import functional
 
 from workbench.graph.ir import Node, Ref, named_arguments, replace
+from workbench.numerics import gpu
 from workbench.numerics.metrics import rms
 
-_LINEAR, CONV2D = "aten.linear.default", "aten.conv2d.default"
+LINEAR = "aten.linear.default"
+CONV2D = "aten.conv2d.default"
 GROUPED_MM = "aten._grouped_mm.default"
 # The C library reuses a block of up to 32 MiB, and gets a larger one from the system each time, which is slow.
 _UNFOLDED_BYTES = 24 << 20
 _SEED = 0x5EED_F2E1
 # The worst of many sums that round at random is under this multiple of their RMS error.
 _WORST_OVER_RMS = 16
+# Two sound float64 results differ by far less than this share, and an fp32 one by far more.
+SAME_IN_FLOAT64 = 1e-10
+# With fewer multiplications, the CPU is done with a layer before its operands have been copied.
+_WORTH_A_GPU = 2e9
 
 
 def conv2d_in_bands(
@@ -73,8 +80,32 @@ def grouped_mm(
     return result if bias is None else result + bias
 
 
+def large_linear_on_gpu(node: Node, arguments: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    """What a linear layer gives on the CPU, to within rounding. None unless it is large, and a GPU gets it right.
+
+    The GPU is the suspect, so the first layer of each shape is checked.
+    """
+    helper = gpu.current()
+    is_plain = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in arguments.values())
+    dtypes = {tensor.dtype for tensor in arguments.values()}
+    if helper is None or not is_plain or len(dtypes) != 1 or not can_be_checked(node, arguments):
+        return None
+    x, weight = (arguments[ref.name] for ref in node.args[:2] if isinstance(ref, Ref))
+    kind = LINEAR, x.shape, weight.shape
+    if x.numel() * len(weight) < _WORTH_A_GPU or not helper.agrees.get(kind, True):
+        return None
+    with contextlib.suppress(RuntimeError, AssertionError):  # It has no memory, or this torch cannot reach it.
+        args, kwargs = node.bind(lambda name: arguments[name].to(helper.device).double())
+        result = torch.ops.aten.linear.default(*args, **kwargs)
+        if kind not in helper.agrees:
+            helper.agrees[kind] = is_right(node, arguments, result, SAME_IN_FLOAT64)
+        if helper.agrees[kind]:
+            return result.to(x.dtype).cpu()
+    return None
+
+
 def can_be_checked(node: Node, arguments: Mapping[str, torch.Tensor]) -> bool:
-    if node.site.op not in (_LINEAR, CONV2D) or not all(tensor.is_floating_point() for tensor in arguments.values()):
+    if node.site.op not in (LINEAR, CONV2D) or not all(tensor.is_floating_point() for tensor in arguments.values()):
         return False
     given = replace(named_arguments(node), Ref, lambda ref: arguments[ref.name])
     has_plain_bias = given.get("bias") is None or given["bias"].shape == given["weight"].shape[:1]
@@ -92,7 +123,7 @@ def is_right(node: Node, arguments: Mapping[str, torch.Tensor], result: torch.Te
     weight = given["weight"]
     signs = torch.randint(2, weight.shape[:1], generator=torch.Generator().manual_seed(_SEED)).double() * 2 - 1
     merged = (signs.to(result.device) @ weight.to(result.device).double().flatten(1)).cpu()
-    if node.site.op == _LINEAR:
+    if node.site.op == LINEAR:
         got = result @ signs.to(result.device)
         want = x @ merged
     else:

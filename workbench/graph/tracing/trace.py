@@ -10,10 +10,12 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
+from workbench.graph.arithmetic import products
 from workbench.graph.ir import Graph, Node, Ref, Site, Tensors, identifier, leaves, replace
 from workbench.graph.ops import accumulates
 from workbench.graph.quantized.qdq import with_readings
 from workbench.graph.tracing.watch import Call, watching
+from workbench.numerics import gpu
 from workbench.numerics.formats import is_narrow
 from workbench.numerics.layout import Layout
 
@@ -63,7 +65,9 @@ class Tracer:
             self._preserve_constants(tensor)
         writes = tuple(self.names[tensor] for tensor in written)
 
-        result = _run_quickly(call)
+        result = self._linear_on_gpu(call, Node(call.site, args, kwargs, (), call.source))
+        if result is None:
+            result = _run_quickly(call)
         outputs = list(leaves(result, torch.Tensor)) or written
         unchanged = not written and isinstance(result, torch.Tensor) and any(result is t for t in call.tensors)
         if not outputs or unchanged:
@@ -83,6 +87,12 @@ class Tracer:
             outputs = tuple(tensor.clone() if self._later_writes(tensor) else tensor for tensor in outputs)
         names = tuple(map(self._name, outputs))
         return with_readings(Graph(self.inputs, tuple(self.nodes), names, self.layouts, self.constants))
+
+    def _linear_on_gpu(self, call: Call, node: Node) -> torch.Tensor | None:
+        """Large linear layers are nearly all of a large model's trace. None if the CPU must compute this call."""
+        if gpu.current() is None or call.site.op != products.LINEAR:
+            return None
+        return products.large_linear_on_gpu(node, {self._name(tensor): tensor for tensor in call.tensors})
 
     def _define(self, tensor: torch.Tensor, stem: str) -> str:
         name = self.names[tensor] = f"{stem}_{self.counts[stem]}"
