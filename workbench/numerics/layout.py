@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import math
+import mmap
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from workbench.numerics.formats import dtype_name, parse_dtype
 _DIGEST_CHARACTERS = 32
 _CHANNELS_LAST = (0, 2, 3, 1)
 _HASHED_TOGETHER = 1 << 21  # bytes
+_WORTH_HUGE_PAGES = 1 << 23  # bytes
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,21 @@ class Layout:
         return self.numel == 0 or all(size == 1 or ours == theirs for size, ours, theirs in steps)
 
     def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
+        tensor = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="cpu")
+        _ask_for_huge_pages(tensor.untyped_storage())
+        return tensor
 
     def __str__(self) -> str:
         text = f"{dtype_name(self.dtype)}{list(self.shape)}"
         return text if self.is_contiguous else f"{text} strides {self.stride}"
+
+
+def _ask_for_huge_pages(memory: torch.UntypedStorage) -> None:
+    """With small pages, touching a large tensor's memory for the first time costs more than filling it."""
+    if sys.platform == "linux" and memory.nbytes() >= _WORTH_HUGE_PAGES:
+        skipped = -memory.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(memory.data_ptr() + skipped), ctypes.c_size_t(memory.nbytes() - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
 
 
 def restride(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:

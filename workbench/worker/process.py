@@ -25,7 +25,6 @@ from workbench.worker.protocol.messages import Command, Count, Reply, Result
 _OUR_ERRORS = {kind.__name__: kind for kind in (InputError, UnavailableError, Crashed, Hung)}
 _BARE_CODE = re.compile(r".{,80}\b0x[0-9a-fA-F]+\W*")  # a short error that ends in a code
 _LONGEST_ERROR = 600  # characters
-_BUFFER_BYTES = 4 << 20  # With the usual 200 kB, two processes take thousands of turns to pass a large tensor.
 _POLL_SECONDS = 0.1  # between looks at whether the user has stopped the work
 _GRACE_SECONDS = 1.0  # for a busy worker to end when it is told to
 _CLEAN_UP_SECONDS = 15.0  # for an idle one, which may have files to remove on another machine
@@ -86,8 +85,6 @@ class WorkerProcess:
             preload = []
             self._launcher = Launcher.take((), (), {}, no_telemetry or {})
         self._link, theirs = socket.socketpair()
-        for end in (self._link, theirs):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._link.settimeout(_POLL_SECONDS)
         try:
             variables = {**(env or {}), **(late_env or {})}

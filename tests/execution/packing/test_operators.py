@@ -20,10 +20,12 @@ class Model(nn.Module):
 def build():
     return Model(), (torch.randn(4, 8),)
 """
+# Every worker defines the operators that any imported source spells out, and all tests would pay for these.
+OPS = "torch.ops"
 DEFINITIONS = {
     "by_import": (
         "import torch.ao.quantization.fx._decomposed",
-        "torch.ops.quantized_decomposed.dequantize_per_tensor((x * 9).char(), 0.1, 0, -128, 127, torch.int8)",
+        f"{OPS}.quantized_decomposed.dequantize_per_tensor((x * 9).char(), 0.1, 0, -128, 127, torch.int8)",
     ),
     "custom_op": (
         "@torch.library.custom_op('case_a::twice', mutates_args=())\n"
@@ -33,12 +35,12 @@ DEFINITIONS = {
     "library": (
         "lib = torch.library.Library('case_b', 'DEF')\nlib.define('twice(Tensor x) -> Tensor')\n"
         "lib.impl('twice', lambda x: x * 2, 'CompositeExplicitAutograd')",
-        "torch.ops.case_b.twice(x)",
+        f"{OPS}.case_b.twice(x)",
     ),
     "define": (
         "torch.library.define('case_c::twice', '(Tensor x) -> Tensor')\n"
         "torch.library.impl('case_c::twice', 'default', lambda x: x * 2)",
-        "torch.ops.case_c.twice(x)",
+        f"{OPS}.case_c.twice(x)",
     ),
 }
 
