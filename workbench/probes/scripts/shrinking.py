@@ -182,6 +182,8 @@ def shrink(replay: Replay, subgraph: FailingSubgraph) -> Iterator[Reduced]:
     if not any(cut(dict.fromkeys(best.sizes, limit)) for limit in _BOLD_SIZES):
         while cut({name: size // 2 for name, size in best.sizes.items()}):
             yield best
+    if cut(dict.fromkeys(best.sizes, _LEAST_SIZE)):  # Most faults need no size at all.
+        yield best
     for _ in range(2):  # Shrinking one dimension can let another shrink further.
         for name in sorted(best.sizes, key=lambda name: -best.sizes[name]):
             if not cut({name: _LEAST_SIZE}):
