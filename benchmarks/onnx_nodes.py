@@ -23,6 +23,7 @@ import onnx
 from onnx.backend.test.case.node import collect_testcases
 
 from workbench.backends.spec import parse_spec
+from workbench.execution.clock import Clock
 from workbench.execution.reference.nodes import NodeReferences, PlainNodes
 from workbench.execution.reference.plain_paths import PlainRunner, plain_runners
 from workbench.execution.sessions.target import Target
@@ -31,6 +32,7 @@ from workbench.formats.graph import Value, Values
 from workbench.formats.protocol import ModelFile, PlainPath
 from workbench.formats.registry import read_file
 from workbench.judging.taps.node_judge import NodeJudge
+from workbench.results.control import Control
 from workbench.results.errors import WorkbenchError
 from workbench.worker.protocol.blobs import Blobs
 
@@ -134,7 +136,7 @@ def main() -> None:
     counts = Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         spec = dataclasses.replace(parse_spec("onnxruntime"), exports=False)
-        with (target := Target(spec, Blobs(Path(folder)), lambda: None)):
+        with (target := Target(spec, Blobs(Path(folder)), Clock(Control()))):
             bench = Bench(target)
             for number, test in enumerate(tests):
                 counts.update(bench.outcomes(test, Path(folder) / f"test{number}.onnx"))

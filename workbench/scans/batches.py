@@ -196,7 +196,7 @@ class BatchRunner:
 
 def turn_on_the_device(target: Target) -> contextlib.AbstractContextManager[None]:
     """Lanes take turns on another machine, which may be a phone. Cases are small enough to share a local device."""
-    return device_lock(target.spec, target.check) if target.spec.get("via") else contextlib.nullcontext()
+    return device_lock(target.spec, target.clock.check) if target.spec.get("via") else contextlib.nullcontext()
 
 
 def _output_places(cases: Sequence[ReferencedCase]) -> list[range]:

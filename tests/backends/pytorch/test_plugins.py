@@ -12,8 +12,10 @@ from workbench.backends.executorch.remote.variables import as_set_here, given_va
 from workbench.backends.protocol import GIVEN_VARIABLES
 from workbench.backends.pytorch.eager import Accelerator, device_name
 from workbench.backends.spec import parse_spec
+from workbench.execution.clock import Clock
 from workbench.execution.sessions import target as target_module
 from workbench.execution.sessions.target import Target
+from workbench.results.control import Control
 from workbench.results.investigation import select
 from workbench.results.records import Reproducer
 from workbench.worker.protocol.blobs import Blobs
@@ -41,7 +43,7 @@ def torch_fl(tmp_path, monkeypatch):
 
 
 def target_of(text, folder):
-    return Target(parse_spec(text), Blobs(folder), lambda: None)
+    return Target(parse_spec(text), Blobs(folder), Clock(Control()))
 
 
 @pytest.mark.parametrize("options", ["plugin=torch_fl", "plugin={file}", f"plugin={{file}},python={sys.executable}"])

@@ -47,10 +47,10 @@ def test_each_shape_is_built_early_and_never_again(investigate, monkeypatch, tmp
 def test_ending_them_stops_a_build_that_is_under_way():
     builds, is_over = EarlyBuilds(), threading.Event()
 
-    def endless(check):
+    def endless(control):
         try:
             while True:
-                check()
+                control.check()
         finally:
             is_over.set()
 

@@ -85,7 +85,7 @@ def quantized_file(setup: Setup, quantizer: FileQuantizer, case: Case) -> Path:
 @contextmanager
 def _worker(target: Target) -> Iterator[Callable[[Callable[[], object], set[str]], object]]:
     """Calibration runs on the CPU, whichever provider or browser is to run the result."""
-    on_cpu = Target(parse_spec("onnxruntime"), target.blobs, target.check, target.libraries, target.torch_settings)
+    on_cpu = Target(parse_spec("onnxruntime"), target.blobs, target.clock, target.libraries, target.torch_settings)
     with on_cpu.start() as worker, not_a_finding("The model cannot be quantized"):
         try:
             yield lambda work, modules: worker.ask(command(Server.call, pack(work, target.blobs, modules)))

@@ -81,8 +81,7 @@ class Planner:
     def target(self, spec: Spec) -> Target:
         if str(spec) not in self._targets:
             spec = dataclasses.replace(spec, exports=not isinstance(self.given, Prebuilt))
-            self._targets[str(spec)] = Target(spec, self.blobs, self.clock.check, self.libraries, self.torch_settings)
-            self._targets[str(spec)].clock = self.clock
+            self._targets[str(spec)] = Target(spec, self.blobs, self.clock, self.libraries, self.torch_settings)
         return self._targets[str(spec)]
 
     def check(self, spec: Spec) -> None:

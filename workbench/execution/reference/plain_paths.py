@@ -38,7 +38,7 @@ class PlainRunner:
             spec = spec.changed(shared, {})
         if timeout := backend.spec.get("timeout"):
             spec = spec.changed({"timeout": timeout}, {})
-        self.target = Target(spec, backend.blobs, backend.check)
+        self.target = Target(spec, backend.blobs, backend.clock)
         self._open = contextlib.ExitStack()
         self._loaded = set[Path]()
         self._session: Session | None = None

@@ -75,7 +75,7 @@ def held_out_floats(plan: RunPlan, calls: Sequence[StageCall]) -> list[Tensors]:
 
 def on_the_cpu(plan: RunPlan, model: PackedModel, stage: str, samples: Sequence[Tensors]) -> list[Tensors]:
     """What torch's own kernels return for each sample, in one process and in this order."""
-    cpu = Target(parse_spec("cpu"), model.blobs, plan.clock.check, model.libraries, model.torch_settings)
+    cpu = Target(parse_spec("cpu"), model.blobs, plan.clock, model.libraries, model.torch_settings)
     cpu.operators = plan.target.operators
     outputs = []
     with cpu, cpu.session() as session:

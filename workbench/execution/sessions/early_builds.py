@@ -6,9 +6,8 @@ import contextlib
 import threading
 from collections.abc import Callable
 
-from workbench.results.errors import Cancelled, WorkbenchError
-
-Check = Callable[[], None]  # It is called during every wait, and raises to end the wait.
+from workbench.results.control import Control
+from workbench.results.errors import WorkbenchError
 
 _POLL_SECONDS = 0.1
 
@@ -18,29 +17,27 @@ class EarlyBuilds:
 
     def __init__(self) -> None:
         self._threads: dict[str, threading.Thread] = {}
-        self._ending = False
+        self._control = Control()
 
-    def start(self, key: str, build: Callable[[Check], object]) -> None:
+    def start(self, key: str, build: Callable[[Control], object]) -> None:
+        """`build` must end soon after its control is stopped."""
+
         def quietly() -> None:
             with contextlib.suppress(WorkbenchError):
-                build(self._check)
+                build(self._control)
 
         if key not in self._threads:
             self._threads[key] = threading.Thread(target=quietly, daemon=True)
             self._threads[key].start()
 
-    def wait_for(self, key: str, check: Check) -> None:
+    def wait_for(self, key: str, check: Callable[[], None]) -> None:
         thread = self._threads.get(key)
         while thread and thread.is_alive():
             check()
             thread.join(_POLL_SECONDS)
 
     def end(self) -> None:
-        self._ending = True
+        self._control.stop()
         while self._threads:
             self._threads.popitem()[1].join()
-        self._ending = False
-
-    def _check(self) -> None:
-        if self._ending:
-            raise Cancelled
+        self._control = Control()

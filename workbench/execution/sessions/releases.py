@@ -36,8 +36,7 @@ def provide_release(target: Target, control: Control) -> None:
 def on_release(target: Target, release: Version) -> Target:
     """The same backend on another release. It has its own history, since what worked on one need not on another."""
     spec = target.spec.changed({"release": str(release), "python": None}, {})
-    other = Target(spec, target.blobs, target.check, target.libraries, target.torch_settings)
-    other.clock = target.clock
+    other = Target(spec, target.blobs, target.clock, target.libraries, target.torch_settings)
     return other.with_late_env(target.extra_env)
 
 
@@ -55,7 +54,7 @@ def _start_engine(target: Target, python: Path) -> None:
     spec = Spec(target.spec.name, options, {**target.spec.env, "PYTHONDONTWRITEBYTECODE": ""})
     inputs = (torch.ones(2, 4),)
     has_exporter = target.spec.needs_exporter or not target.spec.info.exporter
-    with Target(dataclasses.replace(spec, exports=has_exporter), target.blobs, target.check) as trial:
+    with Target(dataclasses.replace(spec, exports=has_exporter), target.blobs, target.clock) as trial:
         job = dataclasses.replace(trial.graph_job(trace(_Trial(), inputs)[0], inputs), lasting=False)
         try:
             if not has_exporter and trial.facts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -14,7 +14,7 @@ from workbench.execution.clock import Clock
 from workbench.execution.sessions.releases import provide_release
 from workbench.execution.sessions.target import Target
 from workbench.results.control import Control
-from workbench.results.errors import Cancelled, WorkbenchError
+from workbench.results.errors import WorkbenchError
 from workbench.worker.launch import scratch_root
 from workbench.worker.protocol.blobs import Blobs
 
@@ -32,8 +32,9 @@ class Availability:
     detail: str  # the engine and the device, or what to install
 
 
-def survey(check: Callable[[], None] = lambda: None) -> Iterator[Availability]:
+def survey() -> Iterator[Availability]:
     """Each backend is really started, in a worker."""
+    control = Control()
     vendors = [device for device, plugin in KNOWN_PLUGINS.items() if find_spec(plugin)]
     # Each set of these variables would need a launcher of its own, and so another import of torch.
     no_telemetry = {key: value for name in backend_names() for key, value in default_info(name).no_telemetry.items()}
@@ -42,7 +43,7 @@ def survey(check: Callable[[], None] = lambda: None) -> Iterator[Availability]:
             yield Availability(name, True, "outputs or statistics that an app saved: recorded,path=DIR")
             continue
         try:
-            target = Target(parse_spec(name), Blobs(scratch_root()), check)
+            target = Target(parse_spec(name), Blobs(scratch_root()), Clock(control))
             if (release := target.spec.release) and not CachedEnvironment.of(release).is_whole:
                 yield Availability(name, False, _NOT_BUILT.format(name=name))
                 continue
@@ -51,19 +52,16 @@ def survey(check: Callable[[], None] = lambda: None) -> Iterator[Availability]:
                 continue
             target.family = ()  # nothing is built, so the exporters need not be imported
             target.no_telemetry = no_telemetry
-            with target.clock.control.keeping():
+            with control.keeping():
                 facts = target.facts
             yield Availability(name, True, f"{facts.get('engine', name)} on {facts.get('device', '?')}")
-        except Cancelled:
-            raise
         except WorkbenchError as error:
             yield Availability(name, False, str(error))
 
 
 def install(spec: str, control: Control) -> str:
     """Build a backend's own environment, if it needs one, and start it. Returns a sentence on what then runs."""
-    with Target(parse_spec(spec), Blobs(scratch_root()), control.check) as target, control.keeping():
-        target.clock = Clock(control)
+    with Target(parse_spec(spec), Blobs(scratch_root()), Clock(control)) as target, control.keeping():
         provide_release(target, control)
         target.family = ()
         return f"{spec} is ready: {target.facts.get('engine', spec)}."

@@ -24,7 +24,7 @@ from workbench.environment.vulkan import is_software_driver
 from workbench.execution.cache import cached, content_key
 from workbench.execution.clock import Clock
 from workbench.execution.packing.operators import calls_only_known_operators
-from workbench.execution.sessions.early_builds import Check, EarlyBuilds
+from workbench.execution.sessions.early_builds import EarlyBuilds
 from workbench.execution.sessions.job import History, Job, not_a_finding
 from workbench.execution.sessions.session import Session
 from workbench.execution.user_files.user_export import UserExport
@@ -57,14 +57,13 @@ class Target:
         self,
         spec: Spec,
         blobs: Blobs,
-        check: Callable[[], None],
+        clock: Clock,
         libraries: Sequence[str] = (),
         torch_settings: TorchSettings | None = None,
     ) -> None:
         self.spec = spec
         self.blobs = blobs
-        self.check = check
-        self.clock = Clock(Control())  # Its owner sets one whose control keeps the host of a `Hosted` backend.
+        self.clock = clock
         self.libraries = libraries
         self.torch_settings = torch_settings or TorchSettings()
         self.kind, self.options = spec.backend()
@@ -120,8 +119,7 @@ class Target:
 
     def switched(self, options: Mapping[str, object], env: Mapping[str, str]) -> Target:
         """The same backend with other settings."""
-        other = Target(self.spec.changed(options, env), self.blobs, self.check, self.libraries, self.torch_settings)
-        other.clock = self.clock
+        other = Target(self.spec.changed(options, env), self.blobs, self.clock, self.libraries, self.torch_settings)
         other.history = self.history
         other.extra_env = self.extra_env
         other.operators = self.operators
@@ -202,7 +200,7 @@ class Target:
 
         def status(run: Command[int], family: Sequence[str]) -> int:
             with WorkerProcess(
-                self.check,
+                self.clock.check,
                 python=self.spec.get("python"),
                 forkable=self.spec.release is not None,
                 family=family,
@@ -222,7 +220,7 @@ class Target:
 
     def reach_host(self) -> Mapping[str, str]:
         """The variables by which a worker reaches the backend's host. Raises UnavailableError if that is lost."""
-        return self.backend.host(self.clock.control, self.check) if self.can(Hosted) else {}
+        return self.backend.host(self.clock.control, self.clock.check) if self.can(Hosted) else {}
 
     def start(self) -> WorkerProcess:
         require_posix()
@@ -233,7 +231,7 @@ class Target:
         if self.history.plugin_first:
             late_env |= ask_for_it_before_torch(spec.get("plugin"), self._import_path())
         worker = WorkerProcess(
-            self.check,
+            self.clock.check,
             python=spec.get("python"),
             forkable=spec.release is not None,
             fresh=self.history.plugin_first,
@@ -274,7 +272,7 @@ class Target:
 
     def built(self, job: Job) -> Path:
         """The folder of the engine's files for this job, from the cache if they are there."""
-        self._early_builds.wait_for(job.key, self.check)
+        self._early_builds.wait_for(job.key, self.clock.check)
 
         settings = getattr(self.backend, "build_settings", self.options)
         # A third party's backend, a plugin or the user's own export can change without any version doing so.
@@ -292,9 +290,11 @@ class Target:
     def build_early(self, job: Job) -> None:
         """Starts `built` in the background, in an exporter of its own."""
 
-        def build(check: Check) -> None:
+        def build(control: Control) -> None:
+            control.root = self.clock.control.root  # That keeps the host of a `Hosted` backend.
             other = self.with_late_env({})
-            other.check, other.on_close = check, []
+            other.clock = Clock(control)
+            other.on_close = []
             with other:
                 other.built(job)
 

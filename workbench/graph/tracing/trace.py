@@ -65,7 +65,7 @@ class Tracer:
             self._preserve_constants(tensor)
         writes = tuple(self.names[tensor] for tensor in written)
 
-        result = self._linear_on_gpu(call, Node(call.site, args, kwargs, (), call.source))
+        result: object = self._linear_on_gpu(call, Node(call.site, args, kwargs, (), call.source))
         if result is None:
             result = _run_quickly(call)
         outputs = list(leaves(result, torch.Tensor)) or written

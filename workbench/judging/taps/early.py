@@ -7,12 +7,11 @@ import os
 from workbench.backends.protocol import Compiler
 from workbench.execution.plan.run_plan import RunPlan
 from workbench.execution.reference.sources import Parts
-from workbench.execution.reference.state import state_of
 from workbench.execution.resources import has_memory_for_builds
 from workbench.graph import whole_graph_taps
-from workbench.graph.state import with_state_passed
 from workbench.judging.free_measurements import is_coarse_beforehand, shapes_to_check
 from workbench.judging.replay import Replay
+from workbench.judging.taps.operators import graph_to_tap
 from workbench.results.records import Conditions
 
 # An exporter takes about a minute for so many operators. Under that, a second exporter's start eats the gain.
@@ -32,7 +31,6 @@ def start_tapped_builds(plan: RunPlan) -> None:
         if not is_coarse_beforehand(replay, graph) or not has_memory_for_builds(graph, len(calls) + 1):
             continue
         for call in calls:
-            tapped = whole_graph_taps.tapped(with_state_passed(call.graph))
-            inputs = (*call.job.inputs, *state_of(stage, call.graph).values())
-            plan.target.build_early(replay.job_for(tapped, inputs))
+            whole, inputs = graph_to_tap(call, call.graph, state={})
+            plan.target.build_early(replay.job_for(whole_graph_taps.tapped(whole), inputs))
         return  # Further stages would only take cores from these.

@@ -124,6 +124,21 @@ def read_steps(replay: Replay, *, overflows: bool = False) -> tuple[TapResult, i
     return found, min((first_seen.get(site, call.sample) for site in found.suspects), default=call.sample)
 
 
+def graph_to_tap(
+    call: StageCall, graph: Graph, state: Mapping[str, torch.Tensor], pinned: Collection[Site] = ()
+) -> tuple[Graph, Tensors]:
+    """The graph with its state and its pinned operators' results as further inputs, and all of its inputs.
+
+    `state` is what earlier calls left on the engine.
+    """
+    whole = with_state_passed(graph)
+    given = (*call.job.inputs, *(state.get(name, start) for name, start in state_of(call.stage, graph).items()))
+    unpinned = cut.fed_instead(whole, pinned)
+    if fed := unpinned.inputs[len(whole.inputs) :]:
+        given += cut.values_at(whole, given, fed)
+    return unpinned, given
+
+
 class ExperimentRunner:
     """An `experiments.Engine` on the replay's backend."""
 
@@ -264,12 +279,7 @@ class _OperatorTapper:
 
     def _with_every_value_as_an_output(self, session: Session, call: StageCall, is_last: bool) -> CallResult:
         own = call.graph if call.step else self.replay.call.graph
-        whole = with_state_passed(own)
-        state = state_of(call.stage, own)
-        given = (*call.job.inputs, *(session.state.get(name, start) for name, start in state.items()))
-        graph = cut.fed_instead(whole, self.pinned)
-        fed = graph.inputs[len(whole.inputs) :]
-        inputs = given + (cut.values_at(whole, given, fed) if fed else ())
+        graph, inputs = graph_to_tap(call, own, session.state, self.pinned)
         tapped = whole_graph.tapped(graph)
         self.plan.progress("building the model with each operator as an output")
         result = session.run(self.replay.job_for(tapped, inputs), keep=True)

@@ -102,7 +102,7 @@ def _opened(html: str, fragment: str, small: Replay) -> PageResult:
     end = time.monotonic() + _SECONDS_TO_START + target.timeout(small.call.job, True)
 
     def check() -> None:
-        target.check()
+        target.clock.check()
         if time.monotonic() > end:
             raise UnavailableError("The reproducer's page gave no answer.")
 
