@@ -8,7 +8,6 @@ import runpy
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -25,7 +24,7 @@ CHECKS = ("assert_close", "cosine", "dynamo_same")
 
 def alarms(case, found, dtype):
     """Each check sees all of our runs of the first sample, against eager torch on the CPU in the same dtype."""
-    model, inputs = _flat(case, dtype)
+    model, (inputs, *_) = _flat(case, dtype)
     with torch.no_grad():
         want = model(*inputs)[0]
     expected = select(found, Expected)[0]
@@ -43,7 +42,7 @@ def alarms(case, found, dtype):
     return raised
 
 
-def debug_mode(model, inputs, spec):
+def debug_mode(model, samples, spec):
     """As documented: hashes of each operator's output, compared between runs. It names kernels, such as addmm."""
     from torch.utils._debug_mode import DebugMode
 
@@ -55,7 +54,7 @@ def debug_mode(model, inputs, spec):
 
     runpy.run_path(spec.partition("plugin=")[2])
     device = spec.partition(",")[0]
-    model, inputs = model.to(device), [tensor.to(device) for tensor in inputs]
+    model, inputs = model.to(device), [tensor.to(device) for tensor in samples[0]]
     first = None
     for _ in range(12):
         with OnTheSimulatedDevice() as mode, DebugMode.log_tensor_hashes():
@@ -67,14 +66,14 @@ def debug_mode(model, inputs, spec):
     return []
 
 
-def tap_compare(model, inputs, spec):
+def tap_compare(model, samples, spec):
     """Each operator's output against eager torch's. It gives a table and no verdict."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.devtools import intermediate_output_tap as taps
 
     partitioners = [XnnpackPartitioner()] if "xnnpack" in spec else []
     rules = taps.select_all_call_function(), taps.FULL_TENSOR
-    table, _ = taps.tap_compare(model, inputs, partitioners, rules=rules)
+    table, _ = taps.tap_compare(model, samples[0], partitioners, rules=rules)
     return _by_eye(zip(table.op_target, table.sqnr_db, strict=True))
 
 
@@ -88,7 +87,7 @@ def _by_eye(rows):
     return blamed
 
 
-def inspector(model, inputs, spec):
+def inspector(model, samples, spec):
     """ExecuTorch's numeric gap, from an ETRecord and an ETDump. All that a delegate took is one row."""
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.devtools import Inspector
@@ -96,6 +95,7 @@ def inspector(model, inputs, spec):
     from executorch.runtime import Runtime
 
     partitioners = [XnnpackPartitioner()] if "xnnpack" in spec else []
+    inputs = samples[0]
     exported = torch.export.export(model, inputs)
     lowered = to_edge_transform_and_lower(exported, partitioner=partitioners, generate_etrecord=True).to_executorch()
     record = lowered.get_etrecord()
@@ -110,7 +110,7 @@ def inspector(model, inputs, spec):
     return [op for ops in rows for op in ops]
 
 
-def polygraphy(model, inputs, spec):
+def polygraphy(model, samples, spec):
     """Every output at its default tolerance, against ONNX's reference evaluator, since it cannot run torch."""
     from onnx.reference import ReferenceEvaluator
     from polygraphy import constants
@@ -118,6 +118,7 @@ def polygraphy(model, inputs, spec):
     from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
     from polygraphy.comparator import Comparator, IterationResult
 
+    inputs = samples[0]
     proto = torch.onnx.export(torch.export.export(model, inputs), verbose=False).model_proto
     makers = {name: node for node in proto.graph.node for name in node.output}
     feed = {value.name: tensor.numpy() for value, tensor in zip(proto.graph.input, inputs, strict=True)}
@@ -130,14 +131,16 @@ def polygraphy(model, inputs, spec):
     return re.findall(r"target=torch\.ops\.([\w.]+)", str(failed[0].metadata_props))[:1] if failed else []
 
 
-def compiler_bisector(model, inputs, spec):
+def compiler_bisector(model, samples, spec):
     """With assert_close as its test."""
     from torch._inductor.compiler_bisector import CompilerBisector
 
     def passes():
         torch._dynamo.reset()
+        compiled = torch.compile(model)
         try:
-            torch.testing.assert_close(torch.compile(model)(*inputs), model(*inputs))
+            for inputs in samples:
+                torch.testing.assert_close(compiled(*inputs), model(*inputs))
         except AssertionError:
             return False
         return True
@@ -146,12 +149,14 @@ def compiler_bisector(model, inputs, spec):
     return [str(result.debug_info)] if result else []
 
 
-def minifier(model, inputs, spec):
+def minifier(model, samples, spec):
     """Inductor's accuracy minifier. It blames the operators that are left in its last script."""
     torch._dynamo.config.repro_after, torch._dynamo.config.repro_level = "aot", 4
     torch._dynamo.config.debug_dir_root = os.getcwd()
+    compiled = torch.compile(model)
     try:
-        torch.compile(model)(*inputs)
+        for inputs in samples:
+            compiled(*inputs)
     except Exception:
         if not (scripts := list(Path().rglob("minifier_launcher.py"))):
             raise
@@ -187,23 +192,23 @@ def blames(load, spec, dtype, *, hangs=False):
 
 
 def _answer(tool, load, spec, dtype, folder, pipe):
-    model, inputs = _flat(load(), dtype)
+    model, samples = _flat(load(), dtype)
     os.chdir(folder)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # the minifier never sees a graph that comes from the cache
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    began = time.monotonic()
     try:
         with torch.no_grad():
-            pipe.send({"named": tool(model, inputs, spec), "seconds": time.monotonic() - began})
+            pipe.send({"named": tool(model, samples, spec)})
     except Exception as error:
         pipe.send({"named": None, "error": repr(error)[:300]})
 
 
 def _flat(case, dtype):
-    (model,), sample = stages_of(case.model).values(), samples_of(case.inputs)[0]
-    inputs = [tensor for _, tensor in named_tensors(sample)]
+    """The model as one that takes a tuple of tensors, and that tuple for each sample."""
+    (model,), samples = stages_of(case.model).values(), samples_of(case.inputs)
+    calls = [tuple(tensor for _, tensor in named_tensors(sample)) for sample in samples]
     if dtype:
         model = cast(copy.deepcopy(model), getattr(torch, dtype))
-        inputs = [tensor.to(getattr(torch, dtype)) if tensor.is_floating_point() else tensor for tensor in inputs]
-    return Flat(model, sample), tuple(inputs)
+        calls = [tuple(x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in call) for call in calls]
+    return Flat(model, samples[0]), calls

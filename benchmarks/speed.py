@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from memory import PeakMemory
 from planted_device import device
+from real_bugs import BUGS
 from torch import nn
 
 import workbench as wb
@@ -140,17 +141,20 @@ assert not torch.allclose(got, model(*inputs), atol=1e-4)
 
 
 def script_seconds(code):
-    return timed(lambda: subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, cwd=HERE))
+    return python_seconds(["-c", f"{code}\nprint('It ended well.')"], "It ended well.", HERE)[1]
 
 
 def command_seconds(words, marker):
-    """Until the command prints a line with `marker`, and until it ends. Every cache is empty."""
-    caches = {"WORKBENCH_CACHE": tempfile.mkdtemp(), "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp()}
-    command = [sys.executable, "-m", "workbench", *shlex.split(words)]
+    return python_seconds(["-m", "workbench", *shlex.split(words)], marker, tempfile.mkdtemp())
+
+
+def python_seconds(arguments, marker, folder):
+    """Until the program prints a line with `marker`, and until it ends. Every cache is empty."""
+    env = os.environ | {"WORKBENCH_CACHE": tempfile.mkdtemp(), "TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp()}
     began = time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, text=True, cwd=tempfile.mkdtemp(), env=os.environ | caches, **pipes) as ours:
-        first, *_ = [time.perf_counter() - began for line in ours.stdout if marker in line]
+    with subprocess.Popen([sys.executable, *arguments], text=True, cwd=folder, env=env, **pipes) as program:
+        first, *_ = [time.perf_counter() - began for line in program.stdout if marker in line]
     return first, time.perf_counter() - began
 
 
@@ -165,8 +169,6 @@ def small_bug():
 
 
 _COLD_COMPILATION = """
-import os, tempfile
-os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
 import torch
 from real_bugs import build
 
@@ -176,12 +178,44 @@ with torch.no_grad():
 """
 
 
-def inductor_bug():
-    plain = script_seconds(_COLD_COMPILATION)
+_PEER = """
+import torch
+from peers import {tool}
+from real_bugs import BUGS, build
+
+case = build("{name}")
+samples = case.inputs if isinstance(case.inputs, list) else [case.inputs]
+with torch.no_grad():
+    if named := {tool}(case.model, samples, BUGS["{name}"].backend):
+        print("Suspect:", named, flush=True)
+"""
+
+
+def peer_seconds(tool, name):
+    return python_seconds(["-c", _PEER.format(tool=tool, name=name)], "Suspect", HERE)[0]
+
+
+def real_bug_seconds(name, options=""):
+    """Until the command names a suspect, and until it ends."""
     case = shlex.quote(f"{HERE / 'real_bugs.py'}:build")
-    words = f"investigate {case} --set name=symbolic_length_is_not_rounded --backend inductor"
-    _, whole = command_seconds(words, "FAULTY")
-    yield f"An Inductor bug: the whole report ÷ a script that compiles once ({plain:.0f} s)", whole / plain, "at most 4"
+    return command_seconds(f"investigate {case} --set name={name} --backend {BUGS[name].backend} {options}", "Suspect")
+
+
+def beside_tap_compare():
+    for name, operators in (("resize_rounds_its_scale", 4), ("pool_ignores_its_divisor", 101)):
+        theirs = peer_seconds("tap_compare", name)
+        ours, _ = real_bug_seconds(name, "--probes locate")
+        what = f"Time to the culprit among {operators} operators on XNNPACK ÷ `tap_compare`'s ({theirs:.0f} s)"
+        yield what, ours / theirs, "at most 1"
+
+
+def inductor_bug():
+    name = "symbolic_length_is_not_rounded"
+    plain = script_seconds(_COLD_COMPILATION)
+    theirs = peer_seconds("compiler_bisector", name)
+    ours, whole = real_bug_seconds(name)
+    yield f"An Inductor bug: time to the culprit ÷ `CompilerBisector`'s ({theirs:.0f} s)", ours / theirs, "at most 1"
+    yield f"The same: the whole report ÷ a script that compiles once ({plain:.0f} s)", whole / plain, "at most 4"
 
 
 _PLAIN_DECODING = """
@@ -329,8 +363,8 @@ def second_look():
 
 
 MEASURES = (
-    start_up, small_bug, inductor_bug, many_samples, repeats, large_reference, large_memory, decoding,
-    figures, many_runs, depth, taps, second_look,
+    start_up, small_bug, beside_tap_compare, inductor_bug, many_samples, repeats, large_reference, large_memory,
+    decoding, figures, many_runs, depth, taps, second_look,
 )  # fmt: skip
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def summary(results):
     sets = {name: rows for name in (*_FAULTY, *_SOUND) if (rows := [row for row in results if row["set"] == name])}
     titles = ["Called faulty", "Inconclusive", "Errors", "Kind right", "Culprit right", "Proven", "Reproducer verified"]
     yield from _table(["Set", "Cases", *titles, "Median s to culprit", *CHECKS], map(_ours, sets.items()))
-    titles = ["Cases", "No answer", "Blames something", "Culprit right", "Median s", "Ours right", "Our median s"]
+    titles = ["Cases", "No answer", "Blames something", "Culprit right", "Ours right"]
     yield from _table(["Tool", "Set", *titles], _theirs(sets))
     titles = ["Dtype", "Size", "Faults", "Output above the floor", "Caught", "Located", "Smallest located"]
     yield from _table(titles, _by_size([row for row in sets.get("small", ()) if "size" in row]))
@@ -59,10 +59,9 @@ def _theirs(sets):
         for name, rows in sets.items():
             if rows := [row for row in rows if tool in row.get("peers", ())]:
                 answers = [row["peers"][tool] for row in rows]
-                right = [_count(answers, "right"), _median([a for a in answers if a["right"]], "seconds")]
-                ours = [_count(rows, "culprit_right"), _median(rows, "to_culprit")]
+                right = [_count(answers, "right"), _count(rows, "culprit_right")]
                 counts = [len(rows), sum(answer["named"] is None for answer in answers), _count(answers, "named")]
-                yield [tool, name, *counts, *(right + ours if name in _FAULTY else [""] * 4)]
+                yield [tool, name, *counts, *(right if name in _FAULTY else ["", ""])]
 
 
 def _problem(row):

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from workbench.report.text import printable
 from workbench.results.control import Control, Link, Pace
-from workbench.results.records import Conclusion, Opened, Progress
+from workbench.results.records import Conclusion, Finding, Opened, Progress
 
 _LONGEST_SILENCE = 4.0  # seconds
 _LINE_SECONDS = 0.2  # between the counts of one step, on a line that is replaced in place
@@ -79,7 +79,7 @@ class _LinkShower:
 
 
 class _Teller:
-    """Words each step for `show`. It words a fault for `announce` as soon as that is known, while probes go on.
+    """Words each step for `show`, and for `announce` a fault and its suspect as soon as they are known.
 
     As a context manager, it also repeats a step that takes long, so that nobody takes the wait for a hang.
     """
@@ -87,6 +87,7 @@ class _Teller:
     def __init__(self, show: Callable[[str], object], announce: Callable[[str], object]) -> None:
         self.show, self.announce = show, announce
         self.pace = Pace()
+        self.suspected: set[tuple[str, str]] = set()  # backends and stages
         self.latest = Progress("starting")
         self.heard = self.shown = time.monotonic()
         self._ended = threading.Event()
@@ -111,6 +112,12 @@ class _Teller:
     def __call__(self, event: object) -> None:
         if isinstance(event, Conclusion) and event.verdict == "faulty":
             self.announce(printable(f"FAULTY on {event.backend}: {event.reason}"))
+        elif isinstance(event, Finding) and event.culprits and (event.backend, event.stage) not in self.suspected:
+            self.suspected.add((event.backend, event.stage))
+            first = event.culprits[0]
+            place = f" in {first.module}" if first.module else ""
+            label = " (a simulated device)" if event.simulated else ""
+            self.announce(printable(f"Suspect on {event.backend}: {first.pattern or first.op}{place}{label}"))
         elif isinstance(event, Progress):
             self.pace.note(event)
             self.latest, self.heard = event, time.monotonic()

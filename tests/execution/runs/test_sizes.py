@@ -55,7 +55,8 @@ def test_weights_that_cannot_be_copied_are_refused_before_any_is(investigate, mo
 def test_a_fault_is_told_before_the_probes_begin(investigate, planted_device, mlp, capsys):
     investigate(*mlp, planted_device(dict(effect="roll", op="gelu")), runs=1, probes=["locate"], progress=True)
     said = capsys.readouterr().err
-    assert said.index("FAULTY on planted:0: The output is wrong") < said.index("pinning")
+    assert said.index("FAULTY on planted:0: The output is wrong") < said.index("Suspect on planted:0: aten.")
+    assert said.index("Suspect on planted:0: aten.") < said.index("pinning")
 
 
 def test_a_result_of_the_first_release_goes_on_at_the_size_that_was_its_default(investigate, monkeypatch):
