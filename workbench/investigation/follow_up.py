@@ -42,9 +42,14 @@ class FollowUp:
         if allowed is not None:
             return list(useful)
         names = [name for name, probe in useful.items() if probe.is_automatic(self.fault)]
-        # A fault that shows on every first call can be located with no help from its history or from poisoned memory.
-        if self.fault.plan.executes and self.fault.conditions.rate == 1 and not self.fault.conditions.earlier:
+        if not self.fault.plan.executes or self.fault.conditions.rate < 1:
+            return names
+        # A fault that shows every time can be located with no help from its history or from poisoned memory.
+        replay = self.fault.replay
+        if replay.steps_before or not replay.earlier:
             names.sort(key=lambda name: name not in ("export", "locate"))
+        if replay.steps_before:  # Each poisoned run goes through all of them, which could take the whole budget.
+            names.sort(key=lambda name: name == "stale-memory")
         return names
 
     def run(self, name: str, deadline: float, *, later: bool = False, **options: object) -> None:
