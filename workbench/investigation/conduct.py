@@ -174,6 +174,8 @@ class Investigator:
         self.planner = Planner(
             self.case, self.clock, self.request.reference, self.request.script, self.request.one_size
         )
+        if self.planner.libraries:  # The reference's workers import them while an engine starts.
+            warm_up_launcher((), tuple(self.planner.libraries))
         self.planner.held_out = self.request.held_out(self.case)
         for spec in filter(None, (*self.request.specs, self.request.reference)):
             self.clock.control.progress(f"starting {spec.name}")
