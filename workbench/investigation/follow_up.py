@@ -13,6 +13,7 @@ from workbench.execution.reference.sources import Parts
 from workbench.investigation.file_probes import for_what_runs
 from workbench.investigation.journal import Journal
 from workbench.investigation.ruling import rule_on_a_probe
+from workbench.judging.conditions import shows_reliably
 from workbench.judging.verdict.findings import with_relatives
 from workbench.probes.base.experiment import FaultGone, confirm_it_shows
 from workbench.probes.base.fault import Diagnosis, Fault, MendedFile, Pending, Probe, ProbeResults, Question
@@ -42,7 +43,7 @@ class FollowUp:
         if allowed is not None:
             return list(useful)
         names = [name for name, probe in useful.items() if probe.is_automatic(self.fault)]
-        if not self.fault.plan.executes or self.fault.conditions.rate < 1:
+        if not self.fault.plan.executes or not shows_reliably(self.fault.conditions):
             return names
         # A fault that shows every time can be located with no help from its history or from poisoned memory.
         replay = self.fault.replay
@@ -91,7 +92,8 @@ class FollowUp:
             for earlier in probe.after:
                 if earlier not in self.done:
                     self._run(PROBES[earlier], False, {})
-            if probe.needs_engine:
+            # Even with no time left, `locate` can name the suspects that the verdict found.
+            if probe.needs_engine and probe.name != "locate":
                 self.fault.plan.clock.check()
             self._take(probe, probe.run(self.fault, **options))
             self.done.add(probe.name)

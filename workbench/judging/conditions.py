@@ -27,6 +27,11 @@ def far_limit(calls: Sequence[StageCall]) -> float:
     return min((floor.far for call in calls for floor in call.floors or ()), default=math.inf)
 
 
+def shows_reliably(conditions: Conditions) -> bool:
+    """Whether the fault showed in all of its runs, however few, or in nearly all of many."""
+    return conditions.rate >= _RATE_IF_ALWAYS_SO_FAR
+
+
 def first_to_fail(runs: Sequence[Run]) -> int | None:
     """The first sample that failed. If none did, the first that is nearer to the worst one than to the floor."""
     elevated = [run for run in runs if run.status == "elevated"]
@@ -107,10 +112,14 @@ def where_runs_differ(runs: Sequence[Run], samples: int) -> tuple[Conditions, in
     hashes: dict[tuple[int, str], list[str]] = defaultdict(list)
     for run in runs:
         hashes[run.sample, run.output].append(run.hash)
-    (sample, _), seen = max(hashes.items(), key=lambda item: len(set(item[1])))
+    (sample, output), seen = max(hashes.items(), key=lambda item: len(set(item[1])))
     conditions = dataclasses.replace(conditions_of_runs(runs, samples), sample=sample, earlier=tuple(range(sample)))
     if len(set(seen)) == len(seen):
         return dataclasses.replace(conditions, attempts_per_process=2), _ATTEMPTS_IF_ALL_DIFFER
+    # A compiler that tunes its kernels differs from launch to launch, and a process's second call then shows nothing new.
+    outcomes = {(run.process, run.hash) for run in runs if (run.sample, run.output) == (sample, output)}
+    if len(outcomes) == len(dict(outcomes)):
+        return dataclasses.replace(conditions, attempts_per_process=1), len(outcomes)
     # Calls that repeat bit for bit are judged once, so where most do, many attempts cost little.
     per_process = max(run.call for run in runs) // samples + 1
     return dataclasses.replace(conditions, attempts_per_process=per_process), min(len(seen), _MOST_ATTEMPTS)
