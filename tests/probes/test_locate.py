@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 from workbench import plots
+from workbench.results.control import Control
+from workbench.results.records import Conclusion
 
 LOCATE = ["locate"]
 
@@ -146,6 +150,17 @@ def test_a_spent_budget_keeps_the_verdict_and_says_what_was_skipped(investigate,
     assert (inv.verdict, inv.culprit) == ("faulty", None)
     skipped = {h.probe for h in inv.hypotheses if h.answer == "not tested" and "time budget" in h.evidence}
     assert {"locate", "sequence", "stale-memory", "reduce"} <= skipped
+
+
+def test_a_budget_that_ends_with_the_verdict_still_names_its_suspect(investigate, planted_device, mlp, monkeypatch):
+    def spend_the_budget(event):
+        if isinstance(event, Conclusion):
+            monkeypatch.setattr("workbench.execution.clock.time", SimpleNamespace(monotonic=lambda: 1e18))
+
+    device = planted_device(dict(effect="scale", op="gelu", module="blocks.1.act", factor=1.03))
+    inv = investigate(*mlp, device, dtype="bfloat16", runs=1, progress=Control(spend_the_budget))
+
+    assert blamed(inv) == [("aten.gelu.default", "blocks.1.act", False)]
 
 
 def test_each_of_two_culprits_gets_its_own_script_and_trigger(investigate, planted_device):

@@ -116,7 +116,7 @@ def where_runs_differ(runs: Sequence[Run], samples: int) -> tuple[Conditions, in
     conditions = dataclasses.replace(conditions_of_runs(runs, samples), sample=sample, earlier=tuple(range(sample)))
     if len(set(seen)) == len(seen):
         return dataclasses.replace(conditions, attempts_per_process=2), _ATTEMPTS_IF_ALL_DIFFER
-    # A compiler that tunes its kernels differs from launch to launch, and a process's second call then shows nothing new.
+    # A compiler that tunes its kernels differs from launch to launch, and a second call then shows nothing new.
     outcomes = {(run.process, run.hash) for run in runs if (run.sample, run.output) == (sample, output)}
     if len(outcomes) == len(dict(outcomes)):
         return dataclasses.replace(conditions, attempts_per_process=1), len(outcomes)

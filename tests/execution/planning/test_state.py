@@ -6,6 +6,7 @@ from torch import nn
 
 import workbench as wb
 from workbench.graph.flat import Flat
+from workbench.investigation.follow_up import FollowUp
 from workbench.results.investigation import not_checked
 
 
@@ -88,6 +89,17 @@ def test_names_the_first_wrong_step_and_its_operator(investigate, planted_device
     assert wrong_steps(inv) == [2, 3]
     assert (inv.culprit.op, inv.culprit.module) == ("aten.linear.default", "qkv")
     assert inv.table("by-step").status.tolist() == ["ok", "ok", "wrong", "wrong"]
+
+
+def test_a_late_steps_fault_is_located_first_and_memory_is_poisoned_last(
+    investigate, planted_device, attention, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr(FollowUp, "run", lambda _, name, deadline: asked.append(name))
+
+    investigate(*attention, planted_device(dict(effect="scale", op="addmm", when="call.number == 2")), runs=1)
+
+    assert (asked[0], asked[-1]) == ("locate", "stale-memory")
 
 
 def test_finds_an_operator_that_spoiled_hidden_state_some_steps_before(investigate, planted_device):
