@@ -11,3 +11,5 @@ _ops = vars(import_module("torch._ops"))
 _utils["_materialize_cpp_cia_ops"] = functools.cache(_utils["_materialize_cpp_cia_ops"])
 # Each decomposition evaluates one annotation some ten thousand times, and only typing's Callable remembers the result.
 _ops["Callable"] = typing.Callable
+# Torch lists aten's composite operators once in each process. Done here, that serves every fork.
+_utils["_collect_all_valid_cia_ops_for_aten_namespace"]()
