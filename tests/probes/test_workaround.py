@@ -138,3 +138,24 @@ def test_with_too_few_inputs_no_gain_is_claimed(investigate):
 
     assert mend_of(inv) is None
     assert any("No gain can be claimed" in each.evidence for each in inv.hypotheses)
+
+
+class CacheInTwoPlaces(nn.Module):
+    """As in transformers, a plain object holds the same tensor as a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(4, 8))
+        self.cache = {"total": self.total}
+
+    def forward(self, x):
+        return self.cache["total"].add_(x.cos()).tanh()
+
+
+def test_a_workaround_is_tried_on_a_model_whose_cache_shares_its_buffers(investigate, planted_device):
+    device = planted_device(dict(effect="scale", op="cos"))
+    steps = [(torch.randn(4, 8),) for _ in range(2)]
+
+    inv = investigate(CacheInTwoPlaces(), steps, device, runs=1, probes=["workaround"])
+
+    assert [workaround.title for workaround in inv.workarounds] == ["Run cos on the CPU"]

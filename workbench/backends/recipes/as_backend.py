@@ -15,6 +15,7 @@ from torch import nn
 
 from workbench.backends.protocol import Program, Tensors
 from workbench.backends.recipes.keeping_off import Variables
+from workbench.graph.state import buffers_stay_shared
 
 STAYED = "still on the engine"  # the fact that lists such operators, with spaces between them
 
@@ -35,7 +36,7 @@ class Script:
         scope: dict[str, Any] = {"__name__": "recipe", "_variables": {}}
         linecache.cache["<recipe>"] = (len(self.source), None, self.source.splitlines(True), "<recipe>")
         exec(compile(_keeping_variables(self.source), "<recipe>", "exec"), scope)
-        with torch.no_grad():
+        with torch.no_grad(), buffers_stay_shared(model):  # The lines may move the model to a device.
             run = scope["load"](model, inputs)
         if self.save_to:
             _save_its_file(scope["_variables"], Path(self.save_to))
