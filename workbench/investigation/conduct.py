@@ -249,7 +249,7 @@ class Investigator:
             self._record_all(judge_recording(plan, meter, plan.recording))
             return ""
         if not self.request.one_size:  # A sweep has work for every core already.
-            start_tapped_builds(plan)
+            start_tapped_builds(plan, would_locate=self.request.probes != ())
         if hasattr(plan.target.backend, "build"):
             for call in plan.calls:
                 is_ready = isinstance(call.job.model, FileForm)

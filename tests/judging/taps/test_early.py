@@ -44,6 +44,28 @@ def test_each_shape_is_built_early_and_never_again(investigate, monkeypatch, tmp
     assert sorted(in_the_background) == [False] + [True] * early_builds
 
 
+def test_the_build_that_locates_a_fault_starts_beside_the_models_own(investigate, monkeypatch, tmp_path):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr(early, "MANY_OPERATORS", 1)
+    monkeypatch.setattr(early.os, "cpu_count", lambda: 2)
+    built, build_early, started, asked_for = Target.built, Target.build_early, [], []
+
+    def noted(target, job):
+        if threading.current_thread() is threading.main_thread():
+            asked_for.append(job.key)
+        return built(target, job)
+
+    monkeypatch.setattr(Target, "built", noted)
+    monkeypatch.setattr(Target, "build_early", lambda target, job: (started.append(job.key), build_early(target, job)))
+    # executorch 1.6.0 ignores this divisor.
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.AvgPool2d(3, 1, 1, count_include_pad=False, divisor_override=9))
+
+    inv = investigate(model, (torch.randn(1, 2, 4, 4),), "executorch-xnnpack", runs=1, probes=["pattern"])
+
+    assert inv.table("layers").query("suspect").op.tolist() == ["aten.avg_pool2d.default"]
+    assert len(started) == 1 and started[0] in asked_for
+
+
 def test_ending_them_stops_a_build_that_is_under_way():
     builds, is_over = EarlyBuilds(), threading.Event()
 

@@ -1,4 +1,4 @@
-"""Builds that are sure to be needed, made on other cores before anything asks for them."""
+"""Builds that are likely to be needed, made on other cores before anything asks for them."""
 
 from __future__ import annotations
 
