@@ -80,6 +80,13 @@ def test_the_seed_alone_decides_the_cases():
         assert set(keys(1)).isdisjoint(first)
 
 
+def test_prelu_is_tried_on_an_image_first_though_pytorchs_samples_have_none():
+    with torch.random.fork_rng():
+        cases = CaseMaker("nn.functional.prelu", torch.float32, 0, None, 2**63).own_cases()
+
+    assert cases[0].text == "prelu(float32[1, 8, 11, 12], float32[8])"
+
+
 def test_a_model_gives_each_distinct_call_at_its_own_shape_and_around_it():
     model = nn.Sequential(nn.Linear(6, 6), nn.GELU(), nn.Linear(6, 6), nn.Linear(6, 4))
     calls = calls_of(wb.Case(model, (torch.randn(5, 6),)), ())

@@ -69,6 +69,7 @@ LAYERS: dict[str, list[Layer]] = {
         Layer("tokens", lambda x, w, b: F.layer_norm(x, w.shape, w, b), (_TOKENS, (16,), (16,)))
     ],
     "nn.functional.rms_norm": [Layer("tokens", lambda x, w: F.rms_norm(x, w.shape, w), (_TOKENS, (16,)))],
+    "nn.functional.prelu": [Layer("an image", F.prelu, (_IMAGE, (8,)))],
     "nn.functional.interpolate.nearest": [_scaled("nearest")],
     "nn.functional.interpolate.bilinear": [_scaled("bilinear")],
     "nn.functional.interpolate.bicubic": [_scaled("bicubic")],
