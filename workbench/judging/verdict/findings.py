@@ -65,6 +65,9 @@ def hidden(runs: Sequence[Run], suspects: Mapping[Site, Suspect], floors: Floors
     error = max((run.error for run in runs if math.isfinite(run.error)), default=0.0)
     floor = max((floor.relative for floor in floors), default=0.0)
     size = f", by up to {off_by(own)}" if own else ""
+    # An error is measured on the finite values alone, so it would make such a fault look small.
+    if any(suspect.judgement.status == "non-finite" for suspect in suspects.values()):
+        size = ", with NaN or infinity where the exact result is finite"
     hides = (
         f"That moves the model's output too little to show there: it is off by {off_by(error)}, and rounding "
         f"alone gives {percent(floor)}."
