@@ -55,3 +55,25 @@ def test_a_step_that_a_wrong_value_crosses_excuses_nothing(planted_device, inves
     found = investigate(Thresholded(), (torch.randn(8, 64),), backend=planted_device(), runs=1, probes=())
 
     assert found.verdict == "faulty"
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1.0, "healthy"), (1.03, "faulty")])
+def test_an_activations_flat_tail_does_not_spoil_the_excuse_of_the_next_layer(
+    slope, verdict, planted_device, investigate
+):
+    """The device rounds the gate of its GELU to fp16, so the smallest results are right only in absolute terms."""
+    device = planted_device(dict(effect="narrow_accumulator", op="addmm"))
+    with open(device.partition("plugin=")[2], "a") as plugin:
+        plugin.write(
+            "\nimport torch\n"
+            f"gate = lambda x: 1 + torch.erf(x.float() * {slope} / 2**0.5).half()\n"
+            "planted.plant(lambda output, call: call.args[0] / 2 * gate(call.args[0]), op='gelu')\n"
+        )
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 2048), nn.GELU(), nn.Linear(2048, 16))
+    nn.init.constant_(model[0].bias, -3.0)
+
+    found = investigate(model, (torch.randn(16, 16),), device, dtype="float16", runs=1, probes=())
+
+    assert found.verdict == verdict
+    assert ("accumulates in its narrow dtype" in found.reason) == (verdict == "healthy")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -60,6 +61,7 @@ class IdealEngine(Arithmetic):
         narrow_sums: Accumulate in the claimed dtype, and not in fp32 as is usual.
         gain: Multiplies the errors. Trials then come in pairs with opposite errors, so that a value near a jump crosses
             it in one of the two.
+        also_judged: Names the inner values that are held to their floors, as the outputs are.
     """
 
     undefined = math.nan  # No floor then judges those elements.
@@ -73,11 +75,12 @@ class IdealEngine(Arithmetic):
         lenient: bool = False,
         narrow_sums: bool = False,
         gain: float = 1.0,
+        also_judged: Iterable[str] = (),
     ) -> None:
         super().__init__(graph, narrow)
         self.lenient, self.narrow_sums = lenient, narrow_sums
         self.readings = {node.inputs[0]: node for node in graph.nodes if qdq.is_reading(node)}
-        self.last_activations = set() if lenient else _last_activations(graph)
+        self.last_activations = set() if lenient else _last_activations(graph, {*graph.outputs, *also_judged})
         self.direction = 1 if trial % 2 else -1
         seed = _SEED + (trial if gain == 1 else trial // 2)
         self._random_on = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
@@ -257,13 +260,13 @@ class CheckedProducts(Arithmetic):
         return super().compute(node, values)
 
 
-def _last_activations(graph: Graph) -> set[Node]:
-    """The activations whose values reach an output as they are, or only scaled and shifted.
+def _last_activations(graph: Graph, judged: set[str]) -> set[Node]:
+    """The activations whose values reach a judged value as they are, or only scaled and shifted.
 
-    The error in their flat tails is part of that output's floor, since its tiny values are judged at their own scale.
+    The error in their flat tails is part of that value's floor, since its tiny values are judged at their own scale.
     Elsewhere it is left out, so that an operator which magnifies that error, such as a log, still brings it out.
     """
-    reaching, found = set(graph.outputs), set()
+    reaching, found = set(judged), set()
     for node in reversed(graph.nodes):
         if reaching.isdisjoint(node.outputs):
             continue

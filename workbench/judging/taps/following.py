@@ -116,10 +116,12 @@ class _Follower:
     def walk(self, tapped: TappedCall, own: Graph, taken: Mapping[Site, Observation]) -> None:
         graph = self._widen(with_state_passed(own))
         narrow = self.plan.narrow
-        engines = [Arithmetic(graph), *(IdealEngine(graph, narrow, trial) for trial in range(trials_for(graph)))]
+        operands, results = _by_traced_node(graph, taken)
+        compared = [name for names in operands.values() for name in names]
+        trials = (IdealEngine(graph, narrow, trial, also_judged=compared) for trial in range(trials_for(graph)))
+        engines = [Arithmetic(graph), *trials]
         walks = [engine.start(self._inputs(tapped.call, own, number)) for number, engine in enumerate(engines)]
         running = [engine.walk(values) for engine, values in zip(engines, walks, strict=True)]
-        operands, results = _by_traced_node(graph, taken)
         claimed = engines[1].claimed
         written = graph.written()
         unset = _never_initialised(graph)
