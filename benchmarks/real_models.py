@@ -19,6 +19,7 @@ MODELS = {
     "microsoft/resnet-50": {"size": 64},
 }
 ENGINES = (
+    "vulkan",
     "openvino",
     "ncnn",
     "ncnn-vulkan",
