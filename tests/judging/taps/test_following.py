@@ -26,17 +26,21 @@ class Thresholded(nn.Module):
         return (x * (1.0 if x.device.type == "cpu" else 3.0) > 0.5).float()
 
 
+def with_plugin_lines(device, *lines):
+    """For an effect that the simulated device does not have by name."""
+    with open(device.partition("plugin=")[2], "a") as plugin:
+        plugin.write("\n".join(["", "import torch", *lines]))
+    return device
+
+
 @pytest.fixture(scope="module")
 def tipping_device(planted_device):
     """It is sound, but the last bit of the router's second score is up."""
-    path = planted_device().partition("plugin=")[2]
-    with open(path, "a") as plugin:
-        plugin.write(
-            "\nimport torch\n"
-            "up = torch.tensor([-torch.inf, torch.inf])\n"
-            "planted.plant(lambda output, call: output.nextafter(up), op='addmm', module='router')\n"
-        )
-    return f"planted:0,plugin={path}"
+    return with_plugin_lines(
+        planted_device(),
+        "up = torch.tensor([-torch.inf, torch.inf])",
+        "planted.plant(lambda output, call: output.nextafter(up), op='addmm', module='router')",
+    )
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "healthy"), (1.5, "faulty")])
@@ -62,13 +66,11 @@ def test_an_activations_flat_tail_does_not_spoil_the_excuse_of_the_next_layer(
     slope, verdict, planted_device, investigate
 ):
     """The device rounds the gate of its GELU to fp16, so the smallest results are right only in absolute terms."""
-    device = planted_device(dict(effect="narrow_accumulator", op="addmm"))
-    with open(device.partition("plugin=")[2], "a") as plugin:
-        plugin.write(
-            "\nimport torch\n"
-            f"gate = lambda x: 1 + torch.erf(x.float() * {slope} / 2**0.5).half()\n"
-            "planted.plant(lambda output, call: call.args[0] / 2 * gate(call.args[0]), op='gelu')\n"
-        )
+    device = with_plugin_lines(
+        planted_device(dict(effect="narrow_accumulator", op="addmm")),
+        f"gate = lambda x: 1 + torch.erf(x.float() * {slope} / 2**0.5).half()",
+        "planted.plant(lambda output, call: call.args[0] / 2 * gate(call.args[0]), op='gelu')",
+    )
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 2048), nn.GELU(), nn.Linear(2048, 16))
     nn.init.constant_(model[0].bias, -3.0)
